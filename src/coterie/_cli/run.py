@@ -1,0 +1,36 @@
+"""The options of `coterie run`."""
+
+import math
+import os
+from typing import Annotated
+
+import typer
+
+from coterie._launch.job import GRACE_SECONDS
+from coterie._launch.script import run_script
+
+
+def run(
+    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
+    ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, help="How many ranks to start.")],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed on untouched.")] = None,
+    module: Annotated[
+        bool, typer.Option("--module", "-m", help="Run a module, as python -m does.")
+    ] = False,
+    bind: Annotated[
+        bool, typer.Option("--bind", help="Pin each rank to its own cores, by NUMA node.")
+    ] = False,
+    grace: Annotated[
+        float, typer.Option(min=0, help="Seconds between asking ranks to stop and killing them.")
+    ] = GRACE_SECONDS,
+) -> None:
+    """Run a script on several ranks. If one fails, say which and stop the rest."""
+    if math.isnan(grace):
+        raise typer.BadParameter("nan is not a number of seconds", param_hint="--grace")
+    if not module and not os.path.exists(script):
+        raise typer.BadParameter(
+            f"there is no file {script!r}. Give a Python script, or -m and a module.",
+            param_hint="script",
+        )
+    arguments = ["-m" if module else "--", script, *(args or [])]
+    raise typer.Exit(run_script(arguments, ranks, bind=bind, grace=grace))

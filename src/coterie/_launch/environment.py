@@ -1,0 +1,49 @@
+"""The command line and the environment that ranks start with."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+
+from coterie._system import usable_cores
+
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+
+
+def python_command(*arguments: str) -> list[str]:
+    """Runs this interpreter unbuffered, with its present options such as -O and -W."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *options, "-u", *arguments]
+
+
+def job_environment(size: int) -> dict[str, str]:
+    """What all ranks of a new job have in common."""
+    env = dict(os.environ)
+    # Every library falls back on OMP_NUM_THREADS, so setting the others would overrule the user.
+    if not env.get("OMP_NUM_THREADS"):
+        threads = str(max(1, usable_cores() // size))
+        env |= {name: env.get(name) or threads for name in _THREAD_COUNTS}
+    return env | {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "COTERIE_TOKEN": os.urandom(32).hex(),
+        "_COTERIE_JOB": os.urandom(16).hex(),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def rank_environment(rank: int) -> dict[str, str]:
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+
+
+def _free_port() -> int:
+    try:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return int(probe.getsockname()[1])
+    except OSError:  # There is no loopback interface, which Coterie itself can do without.
+        return 29500

@@ -1,0 +1,194 @@
+"""A job: ranks started on this host, and what becomes of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from coterie._bootstrap import tether
+from coterie._launch.environment import job_environment, rank_environment
+from coterie._launch.guardian import Guardian, socket_pair
+from coterie._launch.relay import Relay
+from coterie._wire import FrameReader
+
+GRACE_SECONDS = 5.0
+"""How long ranks have to obey a signal that asks them to stop."""
+
+_NAP_SECONDS = 0.25  # A signal that lands on another thread doesn't wake this one.
+_TETHER_FD = 3
+FIRST_EXTRA_FD = 4
+
+
+@dataclass(eq=False)
+class Rank:
+    """What the launcher knows of one process."""
+
+    number: int
+    pid: int
+    ready: bool = False
+    done: bool = False
+    report: tether.Report | None = None
+    status: int | None = None  # The exit status, or minus the signal. None while it runs.
+    exit_time: float = math.inf
+
+    @property
+    def fate(self) -> str:
+        """How it ended, in words that follow "rank 2"."""
+        if self.status is None:
+            return "is still running"
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        return f"was killed by {signal_name(-self.status)}"
+
+
+@dataclass
+class _Link:
+    sock: socket.socket
+    reader: FrameReader
+    unsent: bytearray = field(default_factory=bytearray)
+
+
+class Job:
+    """Starts ranks and follows them. Closing it kills what is left, descendants included.
+
+    `ranks` changes only inside `start` and the calls that wait. One thread uses a job at a time.
+    """
+
+    def __init__(self, size: int, relay: Relay) -> None:
+        self.size = size
+        self.ranks: dict[int, Rank] = {}
+        self._relay = relay
+        self._env = job_environment(size)
+        self._links: dict[Rank, _Link] = {}
+        self._selector = selectors.PollSelector()  # Unlike epoll, it shares nothing with forks.
+        self._guardian = Guardian()
+        self.watch(self._guardian.fileno(), self._note_exits)
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(
+        self,
+        number: int,
+        argv: Sequence[str],
+        *,
+        prefix: str = "",
+        stdin: int | None = None,
+        fds: Iterable[int] = (),
+        cpus: Iterable[int] = (),
+    ) -> Rank:
+        """Start a rank. It finds `fds` at `FIRST_EXTRA_FD` and up, and runs on `cpus` if given."""
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_failure:
+            ours, theirs = socket_pair()
+            on_failure.enter_context(ours)
+            cleanup.enter_context(theirs)
+            if stdin is None:
+                stdin = cleanup.enter_context(open(os.devnull, "rb")).fileno()
+            env = self._env | rank_environment(number)
+            env[tether.VARIABLE] = tether.describe(theirs, _TETHER_FD, self._guardian.pid)
+            fds = [stdin, *self._relay.pipes(prefix, cleanup), theirs.fileno(), *fds]
+            pid = self._guardian.start(argv, env, fds, cpus)
+            on_failure.pop_all()
+        rank = self.ranks[number] = Rank(number, pid)
+        self._links[rank] = _Link(ours, FrameReader(ours))
+        self.watch(ours.fileno(), functools.partial(self._exchange, rank))
+        return rank
+
+    def running(self) -> list[Rank]:
+        return [rank for rank in self.ranks.values() if rank.status is None]
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        """Have the calls that wait run `callback` whenever `fd` is readable."""
+        self._selector.register(fd, selectors.EVENT_READ, callback)
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Follow the ranks until `condition` holds. False means that the timeout came first."""
+        deadline = time.monotonic() + timeout
+        self._note_exits()  # Some may have been read during `start`.
+        while not condition():
+            left = deadline - time.monotonic()
+            for key, _ in self._selector.select(min(left, _NAP_SECONDS)):
+                key.data()
+            if left <= 0:
+                return bool(condition())
+        return True
+
+    def tell_all(self, message: tether.Message) -> None:
+        """Send `message` to every rank, without waiting for any to read it."""
+        data = tether.encode(message)
+        for rank, link in list(self._links.items()):
+            link.unsent += data
+            self._exchange(rank)
+
+    def signal(self, number: int) -> None:
+        self._guardian.signal([rank.pid for rank in self.running()], number)
+
+    def stop(self, number: int, grace: float, unless: Callable[[], object] = bool) -> None:
+        """Signal the ranks and give them `grace` seconds to exit, or until `unless` holds."""
+        self.signal(number)
+        self.signal(signal.SIGCONT)  # A stopped process handles no signal.
+        self.wait_until(lambda: not self.running() or unless(), grace)
+
+    def close(self) -> None:
+        try:
+            self._guardian.close()
+        finally:
+            for rank in list(self._links):
+                self._hang_up(rank)
+            self._selector.close()
+
+    def _note_exits(self) -> None:
+        for pid, status, when in self._guardian.exits():
+            rank = next(rank for rank in self.running() if rank.pid == pid)
+            self._exchange(rank)  # What it said comes before its exit.
+            self._hang_up(rank)
+            rank.status, rank.exit_time = status, when
+            self.tell_all(tether.Departed(rank.number, rank.fate))
+
+    def _exchange(self, rank: Rank) -> None:
+        if (link := self._links.get(rank)) is None:
+            return
+        try:
+            if link.unsent:
+                flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+                del link.unsent[: link.sock.send(link.unsent, flags)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            link.unsent.clear()
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if link.unsent else 0)
+        self._selector.modify(link.sock, events, self._selector.get_key(link.sock).data)
+        try:
+            while (message := tether.receive(link.reader)) is not None:
+                match message:
+                    case tether.Ready():
+                        rank.ready = True
+                    case tether.Done():
+                        rank.done = True
+                    case tether.Report() if rank.report is None:
+                        rank.report = message
+        except EOFError:
+            self._hang_up(rank)
+
+    def _hang_up(self, rank: Rank) -> None:
+        if (link := self._links.pop(rank, None)) is not None:
+            self._selector.unregister(link.sock)
+            link.sock.close()
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,131 @@
+"""The engine of `spawn` that starts ranks on this host.
+
+The task and the results travel in nameless files in memory. So the task is written once for all
+ranks, and neither side ever waits for the other to read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import sys
+from typing import IO, Any
+
+from coterie._bootstrap import tether
+from coterie._errors import DeadlineError, RankError, name_ranks
+from coterie._launch import worker
+from coterie._launch.blame import find_culprit
+from coterie._launch.environment import python_command
+from coterie._launch.job import FIRST_EXTRA_FD, GRACE_SECONDS, Job, Rank
+from coterie._launch.modules import module_files
+from coterie._launch.relay import Relay
+from coterie._launch.sinks import stream_sinks
+from coterie._launch.task import Task
+
+_START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
+_INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.
+_EXIT_SECONDS = 30.0  # For ranks that have returned to join their threads and flush their files.
+
+
+def run(task: Task, size: int) -> list[Any]:
+    """Run `task` on `size` new processes, and return their results."""
+    if worker.loading:
+        raise RuntimeError(
+            "spawn was called while a rank imported the module of its function, which would "
+            "start ranks without end. Move that call into a function, or into the main script."
+        )
+    with contextlib.ExitStack() as files:
+        task_file = files.enter_context(_memory_file())
+        pickle.dump((sys.argv, module_files()), task_file)
+        task.dump(task_file)
+        task_file.flush()
+        results = [files.enter_context(_memory_file()) for _ in range(size)]
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        argv = python_command("-c", worker.BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
+
+        relay = Relay(*stream_sinks())
+        patience = None
+        try:
+            with Job(size, relay) as job:
+                for rank, result in enumerate(results):
+                    job.start(rank, argv, fds=[task_file.fileno(), result.fileno()])
+                task_file.close()
+                culprit = _supervise(job, max(_START_SECONDS, task.options.get("timeout", 0)))
+                if culprit is not None:
+                    error = _rank_error(task, culprit)
+                    if all(rank.ready for rank in job.ranks.values()):
+                        job.stop(signal.SIGTERM, GRACE_SECONDS)
+                    raise error
+        except KeyboardInterrupt:
+            patience = _INTERRUPT_SECONDS
+            raise
+        finally:
+            relay.close(patience)
+        return [_load_result(task, rank, file) for rank, file in enumerate(results)]
+
+
+def _supervise(job: Job, start_seconds: float) -> Rank | None:
+    """Follow the job to its end, or to a failure: then return the rank at fault."""
+    ranks = job.ranks.values()
+    if not job.wait_until(
+        lambda: all(rank.ready for rank in ranks) or any(map(_failed, ranks)), start_seconds
+    ):
+        late = [rank.number for rank in ranks if not rank.ready]
+        raise DeadlineError(
+            f"{name_ranks(late)} did not load the function within {start_seconds:g} s. "
+            "Look for an import that hangs, or pass a longer timeout.",
+            late,
+        )
+    if any(map(_failed, ranks)):
+        return next(filter(_failed, ranks))
+    job.tell_all(tether.Go())
+    try:
+        job.wait_until(lambda: all(rank.done for rank in ranks) or any(map(_failed, ranks)))
+        if any(map(_failed, ranks)):
+            return find_culprit(job, _failed)
+        job.wait_until(lambda: not job.running(), _EXIT_SECONDS)
+    except KeyboardInterrupt:
+        job.stop(signal.SIGINT, _INTERRUPT_SECONDS)
+        raise
+    return None
+
+
+def _failed(rank: Rank) -> bool:
+    return not rank.done and (rank.report is not None or rank.status is not None)
+
+
+def _rank_error(task: Task, rank: Rank) -> RankError:
+    who = f"rank {rank.number} (pid {rank.pid})"
+    if (report := rank.report) is None:
+        when = "before its function returned" if rank.ready else "while starting"
+        return RankError(f"{who} {rank.fate} {when}", rank.number)
+    what = "raised" if rank.ready else "could not load the function:"
+    error = RankError(
+        f"{who} {what} {report.summary}\n\n{report.traceback.rstrip()}",
+        rank.number,
+        report.traceback,
+    )
+    error.__cause__ = RuntimeError(f"{report.summary} (the exception itself can't be pickled)")
+    if report.pickled is not None:
+        with contextlib.suppress(Exception):  # Its class may exist only in the rank.
+            error.__cause__ = task.load(io.BytesIO(report.pickled))
+    return error
+
+
+def _load_result(task: Task, rank: int, file: IO[bytes]) -> Any:
+    with file:
+        file.seek(0)
+        try:
+            return task.load(file)
+        except MemoryError:
+            raise
+        except Exception as error:
+            message = f"the result of rank {rank} can't be unpickled: {error!r}"
+            raise RankError(message, rank) from error
+
+
+def _memory_file() -> IO[bytes]:
+    return open(os.memfd_create("coterie-spawn"), "w+b")

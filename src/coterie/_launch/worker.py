@@ -1,0 +1,67 @@
+"""What each rank of a local `spawn` runs."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import sys
+
+import coterie
+from coterie._bootstrap import tether
+from coterie._launch.modules import ParentsModules
+from coterie._launch.task import Call, dump_error
+
+# The path comes first, since Coterie itself may be importable only through it.
+BOOTSTRAP = (
+    "import sys; _, fd, *sys.path[:] = sys.argv; "
+    "from coterie._launch.worker import main; main(int(fd))"
+)
+
+loading = False
+"""Whether this process is a rank that is still importing what its function needs."""
+
+
+def main(task_fd: int) -> None:
+    """Run the task in the file `task_fd`, and write its result to the next descriptor."""
+    result_fd = task_fd + 1
+    os.set_inheritable(result_fd, False)
+    link = tether.current()
+    assert link is not None
+    call = world = None
+    try:
+        init = coterie.init  # Imports the rest of Coterie, which must not count as waiting either.
+        call = _load(task_fd)
+        link.wait_for_all()
+        world = init(**call.options)
+        result = call.fn(world, *call.args)
+        if tether.current() is None:  # The function forked, and this is the child.
+            return
+        with open(result_fd, "wb") as file:
+            call.dump_result(result, file)
+    except BaseException as error:
+        if tether.current() is None:
+            raise
+        if error.__traceback__ is not None:
+            error.__traceback__ = error.__traceback__.tb_next  # The user's frames, not this one.
+        # The report goes first: closing the world makes the peers fail too.
+        link.send(tether.Report.of(error, dump_error(error, call)))
+        if world is not None:
+            world.__exit__(type(error), error, error.__traceback__)
+        sys.exit(1)
+    link.send(tether.Done())
+    world.__exit__(None, None, None)
+
+
+def _load(fd: int) -> Call:
+    global loading
+    # All ranks share this file's position, so it is mapped and not read.
+    with open(fd, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        sys.argv[:], files = pickle.load(data)
+        sys.meta_path.append(ParentsModules(files))
+        loading = True
+        try:
+            with memoryview(data)[data.tell() :] as pickled:
+                return Call(pickled)
+        finally:
+            loading = False
