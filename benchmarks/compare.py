@@ -1,0 +1,141 @@
+"""Compare Coterie with Open MPI, MPICH, Intel MPI, Gloo and a bare C loop.
+
+Tables go to standard output as Markdown, progress to standard error.
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from harness import machine, network, plot
+from harness.contenders import CONTENDERS
+from harness.install import ISOLATED, UnavailableError
+from harness.job import JobError
+from harness.report import Result, progress, table
+from harness.settings import Settings
+from harness.sweep import Sweep
+from suites import SUITES
+
+
+def _names(known: Collection[str]) -> Callable[[str], tuple[str, ...]]:
+    def names(text: str) -> tuple[str, ...]:
+        chosen = tuple(dict.fromkeys(text.split(",")))
+        if unknown := [name for name in chosen if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return chosen
+
+    return names
+
+
+def _size(text: str) -> int:
+    if match := re.fullmatch(r"(\d+) ?([KMG]?)(i?B)?", text, re.IGNORECASE):
+        nbytes = int(match[1]) << 10 * ["", "K", "M", "G"].index(match[2].upper())
+        if nbytes and nbytes % 8 == 0:
+            return nbytes
+    raise argparse.ArgumentTypeError(f"{text!r} is not a multiple of 8 bytes, such as 8, 1K or 16M")
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(sorted({_size(size) for size in text.split(",")}))
+
+
+def _cores(text: str) -> tuple[int, ...]:
+    return tuple(map(int, _names([str(cpu) for cpu in sorted(os.sched_getaffinity(0))])(text)))
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--suites", type=_names(SUITES), default=tuple(SUITES), help=", ".join(SUITES))
+    add(
+        "--contenders",
+        type=_names(CONTENDERS),
+        default=tuple(CONTENDERS),
+        help=", ".join(CONTENDERS),
+    )
+    add("--sizes", type=_sizes, help="such as 8,1K,16M (default: each suite's own)")
+    add("--rounds", type=int, default=9, help="default: %(default)s")
+    add("--ms", type=float, default=20, help="a contender's time in a round (default: %(default)s)")
+    add("--cores", type=_cores, default=machine.two_cores(), help="such as 0,1 (default: two)")
+    add("--json", type=Path, metavar="FILE", help="write every round's measurements")
+    add("--plot", type=Path, metavar="FILE", help="draw the first suite that covers several sizes")
+    options = parser.parse_args()
+
+    if options.rounds < 1 or not options.ms > 0:
+        parser.error("--rounds and --ms must be positive")
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            parser.error(f"can't write {path}")
+    if options.plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            parser.error("--plot needs matplotlib: pip install matplotlib")
+        if options.plot.suffix not in (".png", ".svg", ".pdf"):
+            parser.error("--plot writes .png, .svg or .pdf")
+        if not any(isinstance(SUITES[name], Sweep) for name in options.suites):
+            parser.error("--plot needs a suite that covers several sizes")
+    return options
+
+
+def _set_up(options: argparse.Namespace) -> Settings:
+    """Install the peers, which needs the network, and then leave the network."""
+    settings = Settings(options.contenders, options.sizes, options.rounds, options.ms / 1e3)
+    if ISOLATED not in os.environ:
+        sweeps = [suite for suite in map(SUITES.get, options.suites) if isinstance(suite, Sweep)]
+        problems: list[str] = []
+        settings.available(sorted({name for s in sweeps for name in s.contenders}), problems)
+        for problem in problems:
+            progress(problem)
+        try:
+            network.isolate()
+        except UnavailableError as reason:
+            progress(f"Running in the host's network namespace: {reason}")
+    os.sched_setaffinity(0, options.cores)
+    return settings
+
+
+def main() -> int:
+    options = _parse()
+    settings = _set_up(options)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    facts = machine.describe()
+    print("; ".join(f"{name}: {value}" for name, value in facts.items()), end=".\n\n")
+    print(f"Medians of {settings.rounds} interleaved rounds. Ratios above 1 mean faster.\n")
+
+    results: dict[str, Result] = {}
+    failed = False
+    for name in options.suites:
+        progress(name)
+        try:
+            results[name] = SUITES[name](settings)
+        except UnavailableError as reason:
+            results[name] = Result(name, notes=[f"Skipped: {reason}."])
+        except JobError as error:
+            results[name], failed = Result(name, notes=[f"Failed: {error}"]), True
+        print(results[name].markdown(), flush=True)
+
+    if len(results) > 1:
+        rows = [
+            [n, v.target, v.measured, v.outcome] for n, r in results.items() for v in r.verdicts
+        ]
+        print("## Targets\n\n" + table([["suite", "target", "measured", "outcome"], *rows], 4))
+    if options.json:
+        suites = {name: dataclasses.asdict(result) for name, result in results.items()}
+        report = {"machine": facts, "settings": dataclasses.asdict(settings), "suites": suites}
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+    if options.plot and not failed:
+        plot.draw(results, options.plot)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,1 @@
+"""Starts contenders, times them in interleaved rounds and reports. It knows of no suite."""

@@ -1,0 +1,87 @@
+"""Who competes, and how each is installed and started.
+
+Every launcher is told to leave its ranks unbound: they bind themselves, all in the same way.
+"""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from harness.install import PEERS, UnavailableError, build_bare_loop, install_mpi
+from harness.job import Job
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    library: str
+    install: Callable[[], None]
+    launch: Callable[[Job, bool], None]
+    """Starts the job's ranks; the flag asks for TCP instead of shared memory."""
+
+
+def _crowded(job: Job) -> bool:
+    return job.size > len(os.sched_getaffinity(0))
+
+
+def _need(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UnavailableError(f"{module} is not installed in this environment")
+
+
+def _coterie(job: Job, tcp: bool) -> None:
+    command = [sys.executable, "-m", "coterie", "run", "-n", str(job.size)]
+    job.launch(command, {"COTERIE_TRANSPORT": "tcp" if tcp else "shm"})
+
+
+def _mpiexec(job: Job, package: str, options: str, env: dict[str, str]) -> None:
+    programs = PEERS / package / "bin"
+    command = [programs / "mpiexec", *options.split(), "-n", str(job.size), programs / "python"]
+    job.launch(command, {"PATH": f"{programs}:{os.environ['PATH']}", **env})
+
+
+def _open_mpi(job: Job, tcp: bool) -> None:
+    options = f"--oversubscribe --bind-to none --mca mpi_yield_when_idle {_crowded(job):d}"
+    if tcp:
+        options += " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
+    env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    _mpiexec(job, "openmpi", options, env)
+
+
+def _mpich(job: Job, tcp: bool) -> None:
+    _mpiexec(job, "mpich", "-launcher fork -hosts 127.0.0.1", {})
+
+
+def _intel_mpi(job: Job, tcp: bool) -> None:
+    env = {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0"}
+    _mpiexec(job, "impi-rt", "-launcher fork -hosts 127.0.0.1", env)
+
+
+def _gloo(job: Job, tcp: bool) -> None:
+    for rank in range(job.size):
+        env = {"RANK": str(rank), "WORLD_SIZE": str(job.size), "GLOO_SOCKET_IFNAME": "lo"}
+        job.launch([sys.executable], env)
+
+
+def _bare(job: Job, tcp: bool) -> None:
+    with open(os.memfd_create("bare-loop"), "rb") as memory:
+        env = {"BARE_LOOP_FD": str(memory.fileno()), "PYTHONPATH": str(PEERS / "bare")}
+        for rank in range(2):
+            job.launch([sys.executable], {"RANK": str(rank), **env}, [memory.fileno()])
+
+
+_MPI = "ranks.with_mpi:Mpi"
+CONTENDERS = {
+    "coterie": Contender(
+        "Coterie", "ranks.with_coterie:Coterie", partial(_need, "coterie"), _coterie
+    ),
+    "openmpi": Contender("Open MPI", _MPI, partial(install_mpi, "openmpi"), _open_mpi),
+    "mpich": Contender("MPICH", _MPI, partial(install_mpi, "mpich"), _mpich),
+    "intel": Contender("Intel MPI", _MPI, partial(install_mpi, "impi-rt"), _intel_mpi),
+    "gloo": Contender("Gloo", "ranks.with_gloo:Gloo", partial(_need, "torch"), _gloo),
+    "bare": Contender("bare loop", "ranks.with_bare:Bare", build_bare_loop, _bare),
+}
+MPIS = ("openmpi", "mpich", "intel")

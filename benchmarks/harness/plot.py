@@ -1,0 +1,67 @@
+"""One picture of a sweep: each contender's speed against the fastest peer, size by size."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness.contenders import CONTENDERS
+from harness.report import Result, figure, size_label
+from harness.rounds import Samples
+from harness.targets import ratio
+
+COLOURS = {
+    "coterie": "#1f6feb",
+    "shared": "#0b2f6b",
+    "intel": "#6e7781",
+    "openmpi": "#a0a8b1",
+    "mpich": "#ccd2d8",
+    "gloo": "#e0a458",
+}
+
+
+def draw(results: Mapping[str, Result], path: Path) -> None:
+    """Draw the first sweep. For all_reduce, Coterie on shared arrays joins it if that ran."""
+    from matplotlib.figure import Figure
+
+    suite, result = next((name, r) for name, r in results.items() if "peers" in r.data)
+    rows, peers = result.data["seconds"], result.data["peers"]
+    shared = (
+        results["shared"].data["seconds"] if suite == "all_reduce" and "shared" in results else {}
+    )
+
+    picture = Figure(figsize=(9.5, 4.2), layout="constrained")
+    axes = picture.subplots()
+    width, labelled = 0.86 / len(COLOURS), {}
+    for position, (size, row) in enumerate(rows.items()):
+        speeds = {name: ratio(row, name, peers) for name in COLOURS}
+        speeds["shared"] = ratio(shared.get(size, {}), "coterie", peers)
+        bars = {name: speed for name, speed in speeds.items() if speed is not None}
+        for index, (name, speed) in enumerate(bars.items()):
+            x = position + (index - (len(bars) - 1) / 2) * width
+            bar = axes.bar(x, speed, width * 0.94, color=COLOURS[name])
+            if name in ("coterie", "shared"):
+                axes.bar_label(bar, [f"{speed:.1f}"], fontsize=9, padding=2)
+            labelled[name] = bar
+
+    axes.axhline(1, color="black", linewidth=0.7, linestyle=":")
+    axes.set_xticks(range(len(rows)), [_tick(size, row) for size, row in rows.items()])
+    against = "the fastest MPI" if len(peers) > 1 else CONTENDERS[peers[0]].label
+    axes.set_ylabel(f"speed against {against} (higher is better)")
+    axes.set_title(result.title, loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    names = [name for name in COLOURS if name in labelled]
+    picture.legend(
+        [labelled[name] for name in names],
+        [CONTENDERS[n].label if n in CONTENDERS else "Coterie, shared arrays" for n in names],
+        loc="outside lower center",
+        ncols=len(COLOURS),
+        frameon=False,
+    )
+    picture.savefig(path, dpi=150)
+
+
+def _tick(size: int, row: Samples) -> str:
+    if "coterie" not in row:
+        return size_label(size)
+    microseconds = figure(statistics.median(row["coterie"]) * 1e6)
+    return f"{size_label(size)}\nCoterie: {microseconds} \N{MICRO SIGN}s"

@@ -1,0 +1,70 @@
+"""Speed targets, and whether a sweep's times meet them."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from harness.contenders import CONTENDERS
+from harness.report import Outcome, Verdict, size_label, times
+from harness.rounds import Samples, speedup
+
+# Where a target lies this close to the bare loop, or beyond it, coming this close is enough.
+ALLOWANCE_FACTOR = 1.3
+ALLOWANCE_SECONDS = 0.25e-6
+
+
+def ratio(row: Samples, name: str, peers: Sequence[str]) -> float | None:
+    """Return how many times faster `name` is than the fastest peer, if both were timed."""
+    if name not in row:
+        return None
+    return min((speedup(row[name], row[peer]) for peer in peers if peer in row), default=None)
+
+
+def _against_allowance(row: Samples) -> float | None:
+    if "bare" not in row or "coterie" not in row:
+        return None
+    allowed = [max(t * ALLOWANCE_FACTOR, t + ALLOWANCE_SECONDS) for t in row["bare"]]
+    return speedup(row["coterie"], allowed)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Coterie is `factor` times as fast as the fastest peer: at each size, or on geometric mean."""
+
+    factor: float
+    sizes: Sequence[int]
+    mean: bool = False
+    peers: Sequence[str] = ()
+    """Replaces the sweep's peers."""
+
+    def judge(self, rows: Mapping[int, Samples], peers: Sequence[str]) -> Verdict:
+        ratios = {
+            size: ratio(rows.get(size, {}), "coterie", self.peers or peers) for size in self.sizes
+        }
+        known = {size: value for size, value in ratios.items() if value is not None}
+        complete = len(known) == len(self.sizes)
+        if not known or (self.mean and not complete):
+            return Verdict(self._name(), "needs sizes or contenders left out", "not judged")
+        slack = {size: _against_allowance(rows[size]) or 0 for size in known}
+        if self.mean:
+            value = statistics.geometric_mean(known.values())
+            allowed = all(slack.values()) and statistics.geometric_mean(slack.values()) >= 1
+            return Verdict(self._name(), times(value), _outcome(value >= self.factor, allowed))
+        short = [size for size in known if known[size] < self.factor]
+        shown = short or [min(known, key=known.__getitem__)]
+        measured = ", ".join(f"{times(known[size])} at {size_label(size)}" for size in shown)
+        outcome = _outcome(not short, all(slack[size] >= 1 for size in short))
+        if not complete and outcome != "missed":
+            return Verdict(self._name(), f"{measured}; some sizes left out", "not judged")
+        return Verdict(self._name(), measured, outcome)
+
+    def _name(self) -> str:
+        first, last = size_label(self.sizes[0]), size_label(self.sizes[-1])
+        where = f"at {first}" if first == last else f"from {first} to {last}"
+        whom = "".join(f" {CONTENDERS[name].label}" for name in self.peers)
+        factor = f"{self.factor:g}\N{MULTIPLICATION SIGN}{whom}"
+        return f"geometric mean {factor}" if self.mean else f"{factor} {where}"
+
+
+def _outcome(met: bool, allowed: bool) -> Outcome:
+    return "met" if met else "met by the bare-loop allowance" if allowed else "missed"

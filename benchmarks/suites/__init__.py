@@ -1,0 +1,15 @@
+"""The suites. Each is a function from the settings to a result."""
+
+from collections.abc import Callable
+
+from harness.report import Result
+from harness.settings import Settings
+from suites import dense, memory, shaped, startup, tcp
+
+SUITES: dict[str, Callable[[Settings], Result]] = {
+    **dense.SWEEPS,
+    "memory": memory.measure,
+    "startup": startup.measure,
+    "tcp": tcp.SWEEP,
+    "shaped": shaped.measure,
+}

@@ -1,0 +1,47 @@
+"""Buffers per rank and group, measured from /proc across large calls with out=."""
+
+from harness.contenders import CONTENDERS
+from harness.job import Job, JobError
+from harness.report import Result, Verdict, figure, size_label
+from harness.settings import Settings
+from ranks.cases import CASES
+
+NBYTES = 64 << 20
+LIMIT = 32 << 20
+LAYOUTS = {"2 ranks": (2, False), "8 ranks": (8, False), "2 ranks, TCP": (2, True)}
+
+
+def _footprint(size: int, tcp: bool, nbytes: int) -> dict[str, float]:
+    """Return the largest private growth of a rank, and one rank's share of all the segments."""
+    private = 0
+    segments: dict[str, int] = {}
+    with Job("Coterie", size, "ranks.footprint:Footprint") as job:
+        CONTENDERS["coterie"].launch(job, tcp)
+        for collective in CASES:
+            for reply in job.ask("measure", collective=collective, nbytes=nbytes):
+                if reply["wrong"]:
+                    raise JobError(f"Coterie got {reply['wrong']} values wrong in {collective}")
+                private = max(private, reply["private"])
+                for key, extent in reply["segments"].items():
+                    segments[key] = max(segments.get(key, 0), extent)
+    shared = sum(segments.values()) / size
+    return {"private": private, "shared": shared, "total": private + shared}
+
+
+def measure(settings: Settings) -> Result:
+    settings.need_coterie()
+    nbytes = max(settings.sizes or [NBYTES])
+    result = Result(f"Buffers per rank, across calls of {size_label(nbytes)}")
+    result.table = [["MiB", "private, at its peak", "shared segments", "total"]]
+    for name, (size, tcp) in LAYOUTS.items():
+        result.data[name] = parts = _footprint(size, tcp, nbytes)
+        result.table.append([name, *(figure(part / 2**20) for part in parts.values())])
+    worst = max(parts["total"] for parts in result.data.values())
+    result.verdicts = [
+        Verdict(
+            f"at most {size_label(LIMIT)}",
+            f"{figure(worst / 2**20)} MiB",
+            "met" if worst <= LIMIT else "missed",
+        )
+    ]
+    return result

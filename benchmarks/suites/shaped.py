@@ -1,0 +1,89 @@
+"""all_reduce between two hosts on a 1 Gbit/s link, against plain TCP streams."""
+
+import contextlib
+import secrets
+import statistics
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from harness.contenders import CONTENDERS
+from harness.job import Job
+from harness.network import Host, two_hosts
+from harness.report import Result, Verdict, figure, size_label, times
+from harness.rounds import interleave, speedup, time_calls
+from harness.settings import Settings
+
+NBYTES = 32 << 20
+SHARE_OF_STREAM = 0.9
+# The link's counters include headers and acknowledgements, whose number varies from run to run.
+COUNTER_TOLERANCE = 1.01
+
+STREAM, SINGLE, DOUBLE = "one TCP stream each way", "2 hosts of 1 rank", "2 hosts of 2 ranks"
+
+
+def _launch(job: Job, hosts: Sequence[Host], port: int) -> None:
+    env = {
+        "WORLD_SIZE": str(job.size),
+        "MASTER_ADDR": hosts[0].address,
+        "MASTER_PORT": str(port),
+        "COTERIE_TOKEN": secrets.token_hex(16),
+        "COTERIE_TRANSPORT": "auto",
+    }
+    for rank in range(job.size):
+        host = hosts[rank * len(hosts) // job.size]
+        job.launch([*host.enter, sys.executable], {"RANK": str(rank), **env})
+
+
+def _time_and_count(job: Job, hosts: Sequence[Host], crossed: list[int]) -> float:
+    before = sum(host.bytes_sent() for host in hosts)
+    seconds = time_calls(job, 1)
+    crossed.append(sum(host.bytes_sent() for host in hosts) - before)
+    return seconds
+
+
+def measure(settings: Settings) -> Result:
+    settings.need_coterie()
+    nbytes = max(settings.sizes or [NBYTES])
+    coterie = ("ranks.timer:Timer", CONTENDERS["coterie"].library)
+    layouts = {STREAM: (2, ("ranks.stream:Stream",)), SINGLE: (2, coterie), DOUBLE: (4, coterie)}
+    crossed: dict[str, list[int]] = {name: [] for name in layouts}
+    with two_hosts("1gbit") as hosts, contextlib.ExitStack() as stack:
+        timers = {}
+        for port, (name, (size, worker)) in enumerate(layouts.items(), 29500):
+            job = stack.enter_context(Job(name, size, *worker))
+            _launch(job, hosts, port)
+            job.ask("prepare", collective="all_reduce", nbytes=nbytes)
+            time_calls(job, 1)
+            timers[name] = partial(_time_and_count, job, hosts, crossed[name])
+        seconds = interleave(timers, settings.rounds)
+
+    result = Result(f"all_reduce of {size_label(nbytes)} of float32 over a 1 Gbit/s link")
+    result.data = {"nbytes": nbytes, "seconds": seconds, "bytes_crossed": crossed}
+    result.table = [["", "ms", "Mbit/s each way", "against the stream", "MiB crossing"]]
+    for name in layouts:
+        each = statistics.median(seconds[name])
+        result.table.append(
+            [
+                name if name == STREAM else f"Coterie, {name}",
+                figure(each * 1e3),
+                figure(8 * nbytes / each / 1e6),
+                times(speedup(seconds[name], seconds[STREAM])),
+                f"{statistics.median(crossed[name]) / 2**20:.2f}",
+            ]
+        )
+    share = min(speedup(seconds[name], seconds[STREAM]) for name in (SINGLE, DOUBLE))
+    growth = statistics.median(crossed[DOUBLE]) / statistics.median(crossed[SINGLE])
+    result.verdicts = [
+        Verdict(
+            f"{SHARE_OF_STREAM:.0%} of the stream's speed",
+            f"{share:.1%} in the slower layout",
+            "met" if share >= SHARE_OF_STREAM else "missed",
+        ),
+        Verdict(
+            "no more bytes cross with 2 ranks a host than with 1",
+            f"{growth:.2%} as many",
+            "met" if growth <= COUNTER_TOLERANCE else "missed",
+        ),
+    ]
+    return result

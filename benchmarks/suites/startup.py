@@ -1,0 +1,54 @@
+"""How long `import coterie` and `spawn` take, each in a fresh interpreter."""
+
+import statistics
+import subprocess
+import sys
+from functools import partial
+
+from harness.job import PATIENCE, JobError
+from harness.report import Outcome, Result, Verdict, figure
+from harness.rounds import interleave
+from harness.settings import Settings
+
+IMPORT = """
+import time, numpy
+start = time.perf_counter()
+import coterie
+print(time.perf_counter() - start)
+"""
+
+SPAWN = """
+import time, coterie
+start = time.perf_counter()
+totals = coterie.spawn(lambda world: world.all_reduce(world.rank + 1), 4)
+print(time.perf_counter() - start)
+assert totals == [10] * 4, totals
+"""
+
+PROGRAMS = {
+    "`import coterie` beyond NumPy": (IMPORT, 0.030),
+    "`spawn` of 4 ranks, one all_reduce and exit": (SPAWN, 1.0),
+}
+
+
+def _time(program: str) -> float:
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    if done.returncode:
+        raise JobError(f"Coterie failed:\n{done.stderr}")
+    return float(done.stdout)
+
+
+def measure(settings: Settings) -> Result:
+    settings.need_coterie()
+    timers = {name: partial(_time, program) for name, (program, _) in PROGRAMS.items()}
+    seconds = interleave(timers, settings.rounds)
+    result = Result("Start-up", [["ms", "median", "slowest"]], data={"seconds": seconds})
+    for name, (_, limit) in PROGRAMS.items():
+        median = statistics.median(seconds[name])
+        result.table.append([name, figure(median * 1e3), figure(max(seconds[name]) * 1e3)])
+        outcome: Outcome = "met" if median <= limit else "missed"
+        result.verdicts.append(
+            Verdict(f"{name} within {limit * 1e3:,.0f} ms", f"{figure(median * 1e3)} ms", outcome)
+        )
+    return result

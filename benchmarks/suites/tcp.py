@@ -1,0 +1,13 @@
+"""all_reduce over loopback TCP."""
+
+from harness.sweep import SIZES, Sweep
+from harness.targets import Target
+
+SWEEP = Sweep(
+    "all_reduce of float32 in place, 2 ranks, loopback TCP",
+    "all_reduce",
+    [Target(1.2, SIZES, mean=True), Target(0.9, SIZES), Target(1, SIZES, peers=["gloo"])],
+    contenders=("coterie", "openmpi", "gloo"),
+    peers=["openmpi"],
+    tcp=True,
+)
