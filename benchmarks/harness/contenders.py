@@ -39,7 +39,7 @@ def _coterie(job: Job, tcp: bool) -> None:
 
 def _mpiexec(job: Job, package: str, options: str, env: dict[str, str]) -> None:
     programs = PEERS / package / "bin"
-    command = [programs / "mpiexec", *options.split(), "-n", str(job.size), programs / "python"]
+    command = [f"{programs}/mpiexec", *options.split(), "-n", str(job.size), f"{programs}/python"]
     job.launch(command, {"PATH": f"{programs}:{os.environ['PATH']}", **env})
 
 

@@ -46,7 +46,7 @@ class Job:
         self._older_segments = set(Path("/dev/shm").glob("*"))
 
     def launch(
-        self, python: Sequence[str | Path], env: Mapping[str, str], fds: Sequence[int] = ()
+        self, python: Sequence[str], env: Mapping[str, str], fds: Sequence[int] = ()
     ) -> None:
         """Start ranks with a command that takes the arguments of `python`."""
         path = [str(BENCHMARKS), env.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
@@ -27,8 +28,8 @@ def _processor() -> str:
     return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
 
 
-def _versions(names: Iterable[str], **where: list[str]) -> dict[str, str]:
-    return {n: found.version for n in names for found in metadata.distributions(name=n, **where)}
+def _versions(names: Iterable[str], path: list[str]) -> dict[str, str]:
+    return {n: found.version for n in names for found in metadata.distributions(name=n, path=path)}
 
 
 def describe() -> dict[str, str]:
@@ -37,8 +38,8 @@ def describe() -> dict[str, str]:
         "cores used": f"{len(os.sched_getaffinity(0))} of {os.cpu_count()}",
         "Linux": platform.release(),
         "Python": platform.python_version(),
-        **_versions(["coterie", "numpy", "torch"]),
+        **_versions(["coterie", "numpy", "torch"], sys.path),
     }
     for packages in sorted(PEERS.glob("*/lib/python*/site-packages")):
-        facts |= _versions([packages.parents[2].name, "mpi4py"], path=[str(packages)])
+        facts |= _versions([packages.parents[2].name, "mpi4py"], [str(packages)])
     return facts

@@ -41,7 +41,7 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
             bar = axes.bar(x, speed, width * 0.94, color=COLOURS[name])
             if name in ("coterie", "shared"):
                 axes.bar_label(bar, [f"{speed:.1f}"], fontsize=9, padding=2)
-            labelled[name] = bar
+            labelled[name] = bar[0]
 
     axes.axhline(1, color="black", linewidth=0.7, linestyle=":")
     axes.set_xticks(range(len(rows)), [_tick(size, row) for size, row in rows.items()])

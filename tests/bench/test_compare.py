@@ -1,0 +1,65 @@
+"""The comparison in benchmarks/: its checks and verdicts can fail, and it runs."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize(
+    ("ours", "bare", "outcome"),
+    [
+        (5.0, None, "met"),
+        (5.1, None, "missed"),
+        (5.1, 4.0, "met by the bare-loop allowance"),
+        (5.3, 4.0, "missed"),
+    ],
+)
+@pytest.mark.parametrize("mean", [False, True])
+def test_a_target_is_judged_against_the_fastest_peer(load, ours, bare, outcome, mean):
+    times = {"coterie": ours, "intel": 10.0, "mpich": 99.0} | ({"bare": bare} if bare else {})
+    row = {name: [t * 1e-6 * drift for drift in (1, 4, 2)] for name, t in times.items()}
+    target = load("harness.targets").Target(1.99, [8], mean=mean)
+    assert target.judge({8: row}, ["mpich", "intel"]).outcome == outcome
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_a_target_is_not_met_by_leaving_sizes_out(load, mean):
+    target = load("harness.targets").Target(2, [8, 1024], mean=mean)
+    assert target.judge({8: {"coterie": [1], "intel": [9]}}, ["intel"]).outcome == "not judged"
+
+
+def test_a_library_that_moves_nothing_is_caught_in_every_collective(load):
+    class Idle(load("ranks.library").Library):
+        rank, size = 0, 2
+        all_reduce = broadcast = lambda *_: len
+        all_gather = reduce_scatter = all_to_all = lambda *_: len
+
+    for name, make in load("ranks.cases").CASES.items():
+        case = make(Idle(), 64, False)
+        case.reset(2)
+        case.run()
+        assert case.count_wrong() >= 32, name
+
+
+def test_a_short_run_of_coterie_alone(tmp_path):
+    suites = ["all_reduce", "reduce_scatter", "broadcast"]
+    options = ["--contenders", "coterie", "--sizes", "8,128K", "--rounds", "2", "--ms", "1"]
+    command = [BENCHMARKS / "compare.py", "--suites", ",".join(suites), *options, "--json", "out"]
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "out").read_text())["suites"]
+    for suite in suites:
+        rows = results[suite]["data"]["seconds"]
+        assert {size: len(row["coterie"]) for size, row in rows.items()} == {"8": 2, "131072": 2}
