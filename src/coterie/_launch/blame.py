@@ -22,10 +22,9 @@ def find_culprit(
 
     Call it before stopping the job: a rank that the launcher kills is not to blame.
     """
-    first = min(filter(failed, job.ranks.values()), key=_precedence)
 
     def culprit() -> Rank:
-        return min([first, *filter(failed, job.ranks.values())], key=_precedence)
+        return min(filter(failed, job.ranks.values()), key=_precedence)
 
     def settled() -> bool:
         suspect = lost_by(job, culprit())

@@ -33,12 +33,10 @@ def main(launcher: int) -> None:
     link = socket.socket(fileno=0)
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     # Batch systems signal every process of a job, and this one must be the last to go.
-    # A handler, unlike SIG_IGN, is not inherited. Under nohup, SIGHUP stays ignored.
-    for name in ("SIGCHLD", "SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            signal.signal(signal.Signals[name], lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # A child inherits the mask, so a signal sent while it starts waits until it is ready.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A fork of the launcher can hold the socket open, so its death needs a signal of its own.
     # That comes also when only the thread that started us ends, so it is no more than a wake-up.
@@ -103,6 +101,10 @@ def _become(
             os.dup2(spare, target)
         if cpus:
             os.sched_setaffinity(0, cpus)
+        # A shell starts background jobs with these ignored, but the launcher passes them on.
+        for number in (signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.execve(argv[0], argv, env)
     except (OSError, ValueError) as error:
         os.write(2, f"coterie: could not start {os.fsdecode(argv[0])!r}: {error}\n".encode())
