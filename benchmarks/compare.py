@@ -14,13 +14,13 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from harness import machine, network, plot
-from harness.contenders import CONTENDERS
-from harness.install import ISOLATED, UnavailableError
-from harness.job import JobError
-from harness.report import Result, progress, table
-from harness.settings import Settings
-from harness.sweep import Sweep
+from driver import machine, network, plot
+from driver.contenders import CONTENDERS
+from driver.install import ISOLATED, UnavailableError
+from driver.job import JobError
+from driver.report import Result, progress, table
+from driver.settings import Settings
+from driver.sweep import Sweep
 from suites import SUITES
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from harness.report import Result
-from harness.settings import Settings
+from driver.report import Result
+from driver.settings import Settings
 from suites import dense, memory, shaped, startup, tcp
 
 SUITES: dict[str, Callable[[Settings], Result]] = {

@@ -1,8 +1,8 @@
 """Dense collectives on one host, against the fastest MPI at each size."""
 
-from harness.contenders import MPIS
-from harness.sweep import SIZES, Sweep
-from harness.targets import Target
+from driver.contenders import MPIS
+from driver.sweep import SIZES, Sweep
+from driver.targets import Target
 
 WITH_BARE_LOOP = ("coterie", *MPIS, "gloo", "bare")
 

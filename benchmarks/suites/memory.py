@@ -1,9 +1,9 @@
 """Buffers per rank and group, measured from /proc across large calls with out=."""
 
-from harness.contenders import CONTENDERS
-from harness.job import Job, JobError
-from harness.report import Result, Verdict, figure, size_label
-from harness.settings import Settings
+from driver.contenders import CONTENDERS
+from driver.job import Job, JobError
+from driver.report import Result, Verdict, figure, size_label
+from driver.settings import Settings
 from ranks.cases import CASES
 
 NBYTES = 64 << 20

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from harness.contenders import CONTENDERS
-from harness.job import Job
-from harness.network import Host, two_hosts
-from harness.report import Result, Verdict, figure, size_label, times
-from harness.rounds import interleave, speedup, time_calls
-from harness.settings import Settings
+from driver.contenders import CONTENDERS
+from driver.job import Job
+from driver.network import Host, two_hosts
+from driver.report import Result, Verdict, figure, size_label, times
+from driver.rounds import interleave, speedup, time_calls
+from driver.settings import Settings
 
 NBYTES = 32 << 20
 SHARE_OF_STREAM = 0.9

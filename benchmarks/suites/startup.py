@@ -5,10 +5,10 @@ import subprocess
 import sys
 from functools import partial
 
-from harness.job import PATIENCE, JobError
-from harness.report import Outcome, Result, Verdict, figure
-from harness.rounds import interleave
-from harness.settings import Settings
+from driver.job import PATIENCE, JobError
+from driver.report import Outcome, Result, Verdict, figure
+from driver.rounds import interleave
+from driver.settings import Settings
 
 IMPORT = """
 import time, numpy

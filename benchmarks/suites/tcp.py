@@ -1,7 +1,7 @@
 """all_reduce over loopback TCP."""
 
-from harness.sweep import SIZES, Sweep
-from harness.targets import Target
+from driver.sweep import SIZES, Sweep
+from driver.targets import Target
 
 SWEEP = Sweep(
     "all_reduce of float32 in place, 2 ranks, loopback TCP",

@@ -30,13 +30,13 @@ def load(monkeypatch):
 def test_a_target_is_judged_against_the_fastest_peer(load, ours, bare, outcome, mean):
     times = {"coterie": ours, "intel": 10.0, "mpich": 99.0} | ({"bare": bare} if bare else {})
     row = {name: [t * 1e-6 * drift for drift in (1, 4, 2)] for name, t in times.items()}
-    target = load("harness.targets").Target(1.99, [8], mean=mean)
+    target = load("driver.targets").Target(1.99, [8], mean=mean)
     assert target.judge({8: row}, ["mpich", "intel"]).outcome == outcome
 
 
 @pytest.mark.parametrize("mean", [False, True])
 def test_a_target_is_not_met_by_leaving_sizes_out(load, mean):
-    target = load("harness.targets").Target(2, [8, 1024], mean=mean)
+    target = load("driver.targets").Target(2, [8, 1024], mean=mean)
     assert target.judge({8: {"coterie": [1], "intel": [9]}}, ["intel"]).outcome == "not judged"
 
 

@@ -84,7 +84,7 @@ def _draw(dtype: np.dtype[Any], op: str, ranks: int) -> Array:
         return integers | 1 if op == "prod" else integers
     if op == "prod":
         factors = [1, -1, 2, -2, 0.5, -0.5, *([1j, -1j] if dtype.kind == "c" else [])]
-        return random.choice(np.array(factors), shape)
+        return np.array(factors)[random.integers(len(factors), size=shape)]
     real, imaginary = random.integers(-128, 128, (2, *shape)).astype(np.float32)
     numbers: Array = real + 1j * imaginary if dtype.kind == "c" else real
     return numbers

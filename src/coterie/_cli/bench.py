@@ -18,7 +18,7 @@ class Transport(StrEnum):
 
 def bench(
     collective: Annotated[
-        Collective, typer.Argument(metavar="[COLLECTIVE]", help=f"{', '.join(Collective)}.")
+        Collective, typer.Argument(metavar="COLLECTIVE", help="The call to time.")
     ] = Collective.all_reduce,
     ranks: Annotated[
         int | None,

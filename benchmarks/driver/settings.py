@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from harness.contenders import CONTENDERS
-from harness.install import UnavailableError
+from driver.contenders import CONTENDERS
+from driver.install import UnavailableError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.install import ISOLATED, UnavailableError, run
+from driver.install import ISOLATED, UnavailableError, run
 
 INTERFACE = "wire"
 

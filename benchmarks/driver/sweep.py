@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from harness.contenders import CONTENDERS, MPIS
-from harness.job import PATIENCE, Job, TooSlowError
-from harness.report import Result, figure, progress, size_label, times
-from harness.rounds import Pace, Samples, interleave
-from harness.settings import Settings
-from harness.targets import Target, ratio
+from driver.contenders import CONTENDERS, MPIS
+from driver.job import PATIENCE, Job, TooSlowError
+from driver.report import Result, figure, progress, size_label, times
+from driver.rounds import Pace, Samples, interleave
+from driver.settings import Settings
+from driver.targets import Target, ratio
 
 SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from harness.contenders import CONTENDERS
-from harness.report import Outcome, Verdict, size_label, times
-from harness.rounds import Samples, speedup
+from driver.contenders import CONTENDERS
+from driver.report import Outcome, Verdict, size_label, times
+from driver.rounds import Samples, speedup
 
 # Where a target lies this close to the bare loop, or beyond it, coming this close is enough.
 ALLOWANCE_FACTOR = 1.3

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from harness.install import PEERS, UnavailableError, build_bare_loop, install_mpi
-from harness.job import Job
+from driver.install import PEERS, UnavailableError, build_bare_loop, install_mpi
+from driver.job import Job
 
 
 @dataclass(frozen=True)

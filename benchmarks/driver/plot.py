@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.contenders import CONTENDERS
-from harness.report import Result, figure, size_label
-from harness.rounds import Samples
-from harness.targets import ratio
+from driver.contenders import CONTENDERS
+from driver.report import Result, figure, size_label
+from driver.rounds import Samples
+from driver.targets import ratio
 
 COLOURS = {
     "coterie": "#1f6feb",

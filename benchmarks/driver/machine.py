@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from harness.install import PEERS
+from driver.install import PEERS
 
 
 def two_cores() -> list[int]:

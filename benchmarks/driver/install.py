@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.report import progress
+from driver.report import progress
 
 BENCHMARKS = Path(__file__).resolve().parents[1]
 PEERS = BENCHMARKS.parent / "build" / "peers"

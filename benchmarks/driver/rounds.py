@@ -7,7 +7,7 @@ same machine, so contenders are compared round by round.
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
-from harness.job import PATIENCE, Job, JobError
+from driver.job import PATIENCE, Job, JobError
 
 Samples = dict[str, list[float]]
 """Each contender's seconds per call, round by round."""

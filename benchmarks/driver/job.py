@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from harness.install import BENCHMARKS
+from driver.install import BENCHMARKS
 
 PATIENCE = 120.0
 
