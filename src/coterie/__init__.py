@@ -1,4 +1,16 @@
-"""Fast, checked collectives between the processes of a parallel program."""
+"""Fast, checked collectives between the processes of a parallel program.
+
+import numpy as np
+import coterie
+
+world = coterie.init()
+total = world.all_reduce(np.ones(4))
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from coterie._errors import (
     AuthError,
@@ -10,12 +22,49 @@ from coterie._errors import (
     RankError,
 )
 
+if TYPE_CHECKING:
+    from coterie._calls.ops import ReduceOp
+    from coterie._group import Group
+    from coterie._launch.spawn import spawn
+    from coterie._work import Work, wait_any
+    from coterie._world import init, world
+
 __all__ = [
     "AuthError",
     "ClosedError",
     "CoterieError",
     "DeadlineError",
+    "Group",
     "MismatchError",
     "PeerLostError",
     "RankError",
+    "ReduceOp",
+    "Work",
+    "init",
+    "spawn",
+    "wait_any",
+    "world",
 ]
+
+# Loaded on first use, so that a launcher needs no NumPy and a rank no launcher.
+_HOMES = {
+    "Group": "_group",
+    "ReduceOp": "_calls.ops",
+    "Work": "_work",
+    "init": "_world",
+    "spawn": "_launch.spawn",
+    "wait_any": "_work",
+    "world": "_world",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'coterie' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"coterie.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -96,6 +96,11 @@ class Tether:
         self._departed: dict[int, str] = {}
         self._go = False
 
+    @property
+    def all_are_ready(self) -> bool:
+        """Whether `wait_for_all` has returned."""
+        return self._go
+
     def fileno(self) -> int:
         """A descriptor that is readable when there is news."""
         return self._sock.fileno()

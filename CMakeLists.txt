@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.18)
+project(coterie LANGUAGES CXX)
+
+option(COTERIE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${COTERIE_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
+list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE native)
+target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
+target_compile_options(_native PRIVATE ${warnings})
+
+# The reduce loops are compiled once for each instruction set, and one is chosen at run time.
+# Contraction is off because a fused multiply-add would change the bits of a result.
+function(add_loops name)
+  add_library(loops_${name} OBJECT native/kernels/loops.cpp)
+  target_include_directories(loops_${name} PRIVATE native)
+  target_compile_definitions(loops_${name} PRIVATE COTERIE_LOOPS=${name}_loops)
+  target_compile_options(loops_${name}
+    PRIVATE ${warnings} -O3 -ffp-contract=off -fno-trapping-math ${ARGN})
+  target_link_libraries(_native PRIVATE loops_${name})
+endfunction()
+
+add_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(avx2 -mavx2 -mf16c)
+  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION coterie)

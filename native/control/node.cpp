@@ -1,0 +1,294 @@
+#include "control/node.hpp"
+
+#include <algorithm>
+
+namespace coterie {
+namespace {
+
+os::Fd take(std::deque<os::Fd>& passed) {
+  if (passed.empty()) throw BadFrame();
+  os::Fd fd = std::move(passed.front());
+  passed.pop_front();
+  return fd;
+}
+
+Frame failure_frame(const Ledger& ledger) {
+  Frame frame(Topic::kFailure);
+  ledger.failure->write(frame.number(ledger.id));
+  return frame;
+}
+
+Frame gone_frame(const Blame& end) {
+  Frame frame(Topic::kGone);
+  return frame.number(end.rank).number(static_cast<std::uint64_t>(end.cause)).text(end.text);
+}
+
+}  // namespace
+
+Node::Node(int rank, const Key& key, std::vector<os::Address> addresses,
+           std::vector<os::Fd> listeners)
+    : rank_(rank), peers_(addresses.size()) {
+  for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
+  switchboard_.emplace(static_cast<Owner&>(*this), poller_, rank, key, std::move(addresses),
+                       std::move(listeners));
+  poller_.watch(*doorbell_.event(), os::Poller::kRead, kEventTag);
+
+  Frame hello(Topic::kHello);
+  hello.pass(doorbell_.segment()).pass(doorbell_.event()).pass(Arena::get().segment());
+  for (int i = 0; i < size(); ++i) {
+    spans_hosts_ |= !peers_[i].local;
+    if (peers_[i].local) tell(i, hello, i < rank);
+  }
+  link_to_next();
+}
+
+std::shared_ptr<Ledger> Node::ledger(std::uint64_t group) {
+  std::shared_ptr<Ledger>& entry = ledgers_[group];
+  if (!entry) entry = std::make_shared<Ledger>(group);
+  return entry;
+}
+
+bool Node::has_closed(std::uint64_t group) const {
+  const auto found = ledgers_.find(group);
+  return found != ledgers_.end() && found->second->closed;
+}
+
+void Node::tell(int peer, const Frame& frame, bool dial) {
+  if (peer == rank_ || peers_[peer].end || !switchboard_) return;
+  if (dial) switchboard_->link(peer);
+  if (peers_[peer].local || switchboard_->is_linked(peer)) switchboard_->send(peer, frame);
+}
+
+void Node::tell_members(const Ledger& ledger, const Frame& frame, bool dial) {
+  for (const int member : ledger.members) {
+    if (!ledger.departures.contains(member)) tell(member, frame, dial);
+  }
+}
+
+void Node::announce() {
+  news_.fetch_add(1, std::memory_order_release);
+  doorbell_.ring(Doorbell::kEveryLane);
+}
+
+void Node::share_outbox(std::uint64_t lane, int peer, std::size_t reader, os::SharedFd segment) {
+  tell(peer, Frame(Topic::kOutbox).number(lane).number(reader).pass(std::move(segment)), false);
+}
+
+void Node::request_stream(Ledger& lane, int peer) {
+  if (peers_[peer].end || lane.closed || !lane.dialed.insert(peer).second) return;
+  if (peer < rank_) return tell(peer, Frame(Topic::kDial).number(lane.id), true);
+  switchboard_->link(peer);  // it is the control link that notices a death or a cut
+  switchboard_->dial_stream(peer, lane.id);
+}
+
+void Node::request_drain(int peer) { tell(peer, Frame(Topic::kDrain), true); }
+
+Frame Node::report(const Ledger& ledger, const Standing& standing, Nanos asking,
+                   Nanos answering) const {
+  Frame frame(Topic::kReport);
+  standing.write(frame.number(ledger.id).number(asking).number(answering).number(ledger.issued));
+  return frame;
+}
+
+void Node::ask(Ledger& ledger, int member, Nanos now) {
+  if (member == rank_ || ledger.departures.contains(member)) return;
+  Report& latest = ledger.reports[member];
+  // Questions would pile up for a frozen rank until its link timed out.
+  if (latest.asked > latest.answered) return;
+  tell(member, report(ledger, ledger.standing, latest.asked = now, 0), true);
+}
+
+void Node::refuse(Ledger& ledger, std::uint64_t call, const std::string& text) {
+  // A call has completed after these, so every member refused them.
+  ledger.refusals.erase(ledger.refusals.begin(), ledger.refusals.lower_bound(ledger.completed));
+  ledger.refusals[call][rank_] = text;
+  tell_members(ledger, report(ledger, {call, 0, 0, text}, 0, 0), false);
+}
+
+void Node::adopt(Ledger& ledger, Failure failure, bool first_hand) {
+  const bool aborts = failure.kind == Failure::Kind::kClosed && !ledger.ending;
+  if (ledger.closed || (ledger.failure && ledger.failure->call <= failure.call && !aborts)) return;
+  if (failure.kind == Failure::Kind::kLost) {
+    for (const Blame& blame : failure.blames) {
+      if (blame.cause != Cause::kGaveUp) ledger.missed.insert(blame.rank);
+    }
+  }
+  ledger.failure = std::make_shared<Failure>(std::move(failure));
+  if (aborts) ledger.ending = ledger.failure;
+  ledger.broken_from = ledger.failure->call;
+  // Passing it on puts the cause ahead of this rank's own exit on every link.
+  tell_members(ledger, failure_frame(ledger), first_hand);
+  announce();
+}
+
+void Node::tell_departure(const Ledger& ledger, int peer) {
+  if (ledger.failure) tell(peer, failure_frame(ledger), false);
+  Frame frame(Topic::kLeave);
+  frame.number(ledger.id).number(ledger.completed).number(peers_[peer].messages_sent);
+  tell(peer, frame.text(ledger.last_error), false);
+}
+
+void Node::leave(Ledger& ledger, const std::string& error) {
+  ledger.last_error = error;
+  for (const int member : ledger.members) tell_departure(ledger, member);
+  ledger.closed = true;
+  ledger.ending = std::make_shared<Failure>(
+      Failure{Failure::Kind::kClosed, 0, {{rank_, Cause::kClosed, error}}});
+  ledger.broken_from = 0;
+  ledger.endpoints.clear();
+  ledger.reports.clear();
+  ledger.refusals.clear();
+  announce();
+  forget_if_over(ledger);
+}
+
+void Node::forget_if_over(const Ledger& ledger) {
+  const auto is_gone = [&](int member) {
+    return member == rank_ || peers_[member].end || ledger.departures.contains(member);
+  };
+  if (ledger.closed && std::ranges::all_of(ledger.members, is_gone)) ledgers_.erase(ledger.id);
+}
+
+void Node::say_goodbye(const std::string& error) {
+  leaving_ = true;
+  for (int peer = 0; peer < size(); ++peer) {
+    tell(peer, Frame(Topic::kGoodbye).text(error), peers_[peer].local);
+  }
+}
+
+bool Node::has_unsent() const {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (switchboard_->has_unsent(peer)) return true;
+  }
+  return false;
+}
+
+void Node::hang_up() {
+  switchboard_.reset();
+  ledgers_.clear();
+  for (Peer& peer : peers_) peer.doorbell.reset(), peer.arena.reset();
+}
+
+void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
+  Peer& peer = peers_[rank];
+  switch (fields.choice(Topic::kGone)) {
+    case Topic::kHello: {
+      if (peer.doorbell) throw BadFrame();
+      auto segment = std::make_shared<os::Fd>(take(passed));
+      peer.doorbell = std::make_unique<Doorbell>(segment, std::make_shared<os::Fd>(take(passed)));
+      peer.doorbell->drop_segment();
+      peer.arena = std::make_unique<ArenaView>(take(passed));
+      return announce();
+    }
+    case Topic::kOutbox: {
+      const os::Fd segment = take(passed);
+      const auto lane = ledger(fields.number());
+      if (!lane->closed) lane->endpoints[rank] = {os::Mapping(segment), fields.number()};
+      return announce();
+    }
+    case Topic::kDial:
+      return request_stream(*ledger(fields.number()), rank);
+    case Topic::kDrain:
+      peer.wants_drain = true;
+      drain_requested_ = true;
+      return announce();
+    case Topic::kReport:
+      return on_report(rank, *ledger(fields.number()), fields);
+    case Topic::kFailure: {
+      const auto group = ledger(fields.number());
+      return adopt(*group, Failure::read(fields, size()), false);
+    }
+    case Topic::kLeave: {
+      const auto group = ledger(fields.number());
+      group->departures.emplace(
+          rank, Departure{fields.number(), fields.number(), fields.text(), os::now()});
+      if (group->closed) return forget_if_over(*group);
+      return announce();
+    }
+    case Topic::kGoodbye:
+      peer.goodbye = fields.text();
+      return;
+    case Topic::kGone: {
+      const Blame end{static_cast<int>(fields.number_below(size())), fields.choice(Cause::kLeft),
+                      fields.text()};
+      // Hearsay could overtake that rank's own last frames, so it counts only without a link.
+      if (end.rank != rank_ && !switchboard_->is_open(end.rank)) record_end(end);
+      return;
+    }
+  }
+}
+
+void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
+  const Nanos asking = fields.number(), answering = fields.number();
+  const std::uint64_t issued = fields.number();
+  const Standing standing = Standing::read(fields);
+  if (ledger.closed) {
+    if (asking) tell_departure(ledger, peer);
+    return;
+  }
+  Report& latest = ledger.reports[peer];
+  if (answering) latest.answered = answering, latest.issued = issued;
+  if (standing.signature) {
+    latest.standing = standing;
+  } else if (standing.call != kNoCall) {
+    ledger.refusals.erase(ledger.refusals.begin(), ledger.refusals.lower_bound(ledger.completed));
+    ledger.refusals[standing.call][peer] = standing.text;
+  }
+  if (asking) {
+    if (ledger.failure) tell(peer, failure_frame(ledger), false);
+    const auto refused = ledger.refusals.find(standing.call);
+    if (refused != ledger.refusals.end() && refused->second.contains(rank_)) {
+      tell(peer, report(ledger, {standing.call, 0, 0, refused->second[rank_]}, 0, asking), false);
+    } else {
+      tell(peer, report(ledger, ledger.standing, 0, asking), false);
+    }
+  }
+  news_.fetch_add(1, std::memory_order_release);
+  doorbell_.ring(Doorbell::bit_of(ledger.id));
+}
+
+void Node::on_stream(int peer, std::uint64_t id, os::Fd socket) {
+  const auto lane = ledger(id);
+  lane->dialed.insert(peer);
+  if (!lane->closed) lane->endpoints[peer].socket = std::move(socket);
+  announce();
+}
+
+void Node::on_ending(int rank, Ending ending, const std::string& detail) {
+  const Peer& peer = peers_[rank];
+  if (peer.goodbye) return record_end({rank, Cause::kLeft, *peer.goodbye});
+  const Cause cause = ending == Ending::kHungUp    ? Cause::kDied
+                      : ending == Ending::kRefused ? Cause::kVanished
+                                                   : Cause::kUnreachable;
+  record_end({rank, cause, detail});
+}
+
+// Ranks on different hosts link only when they need to. So that each still hears of every death,
+// they form a ring along which such news travels.
+void Node::record_end(Blame end) {
+  Peer& peer = peers_[end.rank];
+  const bool knows_more = peer.end && peer.end->cause == Cause::kVanished &&
+                          (end.cause == Cause::kDied || end.cause == Cause::kLeft);
+  if (peer.end && !knows_more) return;
+  if (!peer.end) peer.ended_at = os::now();
+  peer.end = end;
+  switchboard_->give_up(end.rank);
+  // A rank that this one can't reach may be fine for the others.
+  if (end.cause != Cause::kUnreachable && next_ >= 0) tell(next_, gone_frame(end), false);
+  link_to_next();
+  announce();
+}
+
+void Node::link_to_next() {
+  if (!spans_hosts_ || leaving_ || (next_ >= 0 && !peers_[next_].end)) return;
+  next_ = (rank_ + 1) % size();
+  while (peers_[next_].end) next_ = (next_ + 1) % size();
+  if (next_ != rank_) switchboard_->link(next_);
+  for (const Peer& peer : peers_) {  // what its predecessor may not have passed on
+    if (peer.end && peer.end->cause != Cause::kUnreachable) {
+      tell(next_, gone_frame(*peer.end), false);
+    }
+  }
+}
+
+}  // namespace coterie

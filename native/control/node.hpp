@@ -1,0 +1,103 @@
+// This process's place in one world: what it knows of the other ranks, and how it tells them
+// things.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "control/ledger.hpp"
+#include "control/switchboard.hpp"
+#include "transport/arena.hpp"
+#include "transport/doorbell.hpp"
+
+namespace coterie {
+
+// The lane of point-to-point messages, which all groups of a world share. Each group's
+// collectives have a lane with the group's id.
+constexpr std::uint64_t kMailLane = 0;
+
+class Node : Switchboard::Owner {
+ public:
+  // Poller tags below the switchboard's. A stream's is the doorbell bit of its lane.
+  static constexpr std::uint64_t kEventTag = 0;
+  static std::uint64_t stream_tag(std::uint32_t bell) { return bell; }
+
+  struct Peer {
+    bool local = false;  // reached through shared memory
+    std::optional<Blame> end;
+    Nanos ended_at = 0;
+    std::optional<std::string> goodbye;
+    // For a local peer, set once by its hello.
+    std::unique_ptr<Doorbell> doorbell;
+    std::unique_ptr<ArenaView> arena;
+    std::atomic<std::uint64_t> messages_sent = 0;
+    std::atomic<bool> wants_drain = false;
+  };
+
+  // A peer with a Unix address is local.
+  Node(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners);
+  virtual ~Node() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return peers_.size(); }
+  const Doorbell& doorbell() const { return doorbell_; }
+  os::Poller& poller() { return poller_; }
+  // Changes whenever something arrives that a lane or a stuck call should look at.
+  std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
+  void wake_service() const { os::raise_event(*doorbell_.event()); }
+  bool take_drain_request() { return drain_requested_.exchange(false); }
+  // Only `local` and the atomics may be used without the lock.
+  Peer& peer(int rank) { return peers_[rank]; }
+
+  // Everything below needs this lock. It is taken last, and never held across a wait.
+  std::mutex mutex;
+
+  Switchboard& switchboard() { return *switchboard_; }
+  std::shared_ptr<Ledger> ledger(std::uint64_t group);
+  bool has_closed(std::uint64_t group) const;
+
+  void share_outbox(std::uint64_t lane, int peer, std::size_t reader, os::SharedFd segment);
+  void request_stream(Ledger& lane, int peer);
+  void request_drain(int peer);
+  // Tells a member where this rank stands, and asks the same, unless a question is still open.
+  void ask(Ledger& ledger, int member, Nanos now);
+  void refuse(Ledger& ledger, std::uint64_t call, const std::string& text);
+  // Records a failure that this rank found, and tells every member.
+  void fail(Ledger& ledger, Failure failure) { adopt(ledger, std::move(failure), true); }
+  void leave(Ledger& ledger, const std::string& error);
+
+  void say_goodbye(const std::string& error);
+  bool has_unsent() const;
+  void hang_up();
+
+ private:
+  void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) override;
+  void on_stream(int peer, std::uint64_t lane, os::Fd socket) override;
+  void on_ending(int peer, Ending ending, const std::string& detail) override;
+  void on_chore() override { wake_service(); }
+  void on_report(int peer, Ledger& ledger, Fields& fields);
+
+  void tell(int peer, const Frame& frame, bool dial);
+  void tell_members(const Ledger& ledger, const Frame& frame, bool dial);
+  void tell_departure(const Ledger& ledger, int peer);
+  Frame report(const Ledger& ledger, const Standing& standing, Nanos asking, Nanos answering) const;
+  void adopt(Ledger& ledger, Failure failure, bool first_hand);
+  void record_end(Blame end);
+  void link_to_next();
+  void forget_if_over(const Ledger& ledger);
+  void announce();
+
+  const int rank_;
+  std::vector<Peer> peers_;
+  bool spans_hosts_ = false;
+  bool leaving_ = false;
+  int next_ = -1;  // the living rank that this one passes news of deaths to
+  Doorbell doorbell_;
+  os::Poller poller_;
+  std::optional<Switchboard> switchboard_;
+  std::map<std::uint64_t, std::shared_ptr<Ledger>> ledgers_;
+  std::atomic<std::uint64_t> news_ = 1;
+  std::atomic<bool> drain_requested_ = false;
+};
+
+}  // namespace coterie

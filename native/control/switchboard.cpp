@@ -1,0 +1,201 @@
+#include "control/switchboard.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace coterie {
+namespace {
+
+// A member that is dropped by either limit dials again.
+constexpr std::size_t kMostStrangers = 128;
+constexpr Nanos kStrangerPatience = 10 * kSecond;
+constexpr int kMostAttempts = 20;
+constexpr Nanos kRetryAfter = 10 * kMillisecond;
+
+std::string words_for(int error) { return std::generic_category().message(error); }
+
+}  // namespace
+
+Switchboard::Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& key,
+                         std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
+    : owner_(owner),
+      poller_(poller),
+      rank_(rank),
+      key_(key),
+      peers_(addresses.size()),
+      listeners_(std::move(listeners)),
+      next_tag_(kFirstTag + listeners_.size()) {
+  for (std::size_t i = 0; i < peers_.size(); ++i) peers_[i].address = std::move(addresses[i]);
+  listen(true);
+}
+
+void Switchboard::listen(bool listening) {
+  for (std::size_t i = 0; i < listeners_.size(); ++i) {
+    poller_.watch(listeners_[i], listening ? unsigned{os::Poller::kRead} : 0, kFirstTag + i);
+  }
+}
+
+void Switchboard::send(int peer, const Frame& frame) {
+  peers_[peer].unsent.push_back(frame);
+  flush(peer);
+}
+
+void Switchboard::link(int peer) {
+  if (is_linked(peer)) return;
+  ++peers_[peer].links;
+  dial_stream(peer, kControl);
+}
+
+void Switchboard::flush(int rank) {
+  Peer& peer = peers_[rank];
+  const auto link = connections_.find(peer.writing);
+  if (link == connections_.end()) return;
+  while (!peer.unsent.empty()) {
+    const Frame& frame = peer.unsent.front();
+    const os::Transfer transfer =
+        os::write(link->second.socket, frame.bytes().subspan(peer.sent), {},
+                  peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>());
+    if (transfer.ended) return give_up(rank);  // the reading side will learn why
+    if ((peer.sent += transfer.bytes) < frame.bytes().size()) {
+      if (!std::exchange(congested_, true)) owner_.on_chore();
+      return;
+    }
+    peer.unsent.pop_front();
+    peer.sent = 0;
+  }
+}
+
+void Switchboard::on_ready(std::uint64_t tag) {
+  if (tag - kFirstTag < listeners_.size()) return accept(listeners_[tag - kFirstTag]);
+  const auto found = connections_.find(tag);
+  if (found == connections_.end()) return;
+  found->second.handshake ? shake_hands(tag, found->second) : read_frames(tag, found->second);
+}
+
+Nanos Switchboard::tend(Nanos now) {
+  while (!strangers_.empty() &&
+         connections_.at(strangers_.front()).accepted + kStrangerPatience <= now) {
+    drop(strangers_.front());
+  }
+  if (deaf_until_ && deaf_until_ <= now) deaf_until_ = 0, listen(true);
+  for (const Dial& dial : std::exchange(dials_, {})) {
+    dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
+  }
+  if (std::exchange(congested_, false)) {
+    for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
+      if (!has_unsent(peer)) continue;
+      congested_ = true;  // first, so that a flush that falls short doesn't announce a new chore
+      flush(peer);
+    }
+  }
+  if (congested_ || deaf_until_ || !dials_.empty()) return now + kRetryAfter;
+  return strangers_.empty() ? kNever : now + kSecond;
+}
+
+void Switchboard::accept(const os::Fd& listener) {
+  os::Fd socket = os::accept(listener);
+  if (!socket) {
+    // The connection stays in the queue, and would wake the poller over and over.
+    if (errno == EMFILE || errno == ENFILE) deaf_until_ = os::now() + kRetryAfter, listen(false);
+    return;
+  }
+  if (!os::may_be_same_user(socket)) return;
+  if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
+  const Handshake handshake = Handshake::as_acceptor(key_, rank_, socket);
+  strangers_.push_back(add({std::move(socket), handshake, std::nullopt, os::now()}));
+}
+
+void Switchboard::start(Dial dial, Nanos now) {
+  os::Fd socket = os::dial(peers_[dial.peer].address);
+  if (!socket) return retry(dial, errno, now);
+  if (dial.lane == kControl) os::keep_watch(socket);
+  const Handshake::Purpose purpose{static_cast<std::uint64_t>(rank_),
+                                   static_cast<std::uint64_t>(dial.peer), dial.lane};
+  add({std::move(socket), Handshake::as_dialer(key_, purpose), dial});
+}
+
+void Switchboard::retry(Dial dial, int error, Nanos now) {
+  // A full queue, or a hang-up in the handshake: the rank may only be short of room for strangers.
+  const bool passing = error == 0 || error == EAGAIN || error == ECONNRESET || error == EPIPE;
+  if (passing && (error == EAGAIN || ++dial.attempts < kMostAttempts)) {
+    dial.not_before = now + kRetryAfter;
+    return dials_.push_back(dial);
+  }
+  Peer& peer = peers_[dial.peer];
+  if (dial.lane == kControl) --peer.links;
+  if (passing || error == ECONNREFUSED) {
+    // A link that is still open will end by itself, after its last frames.
+    if (!is_open(dial.peer)) owner_.on_ending(dial.peer, Ending::kRefused, "");
+  } else if (dial.lane != kControl || !is_open(dial.peer)) {
+    owner_.on_ending(dial.peer, Ending::kUnreachable, words_for(error));
+  }
+}
+
+void Switchboard::shake_hands(std::uint64_t tag, Connection& connection) {
+  const Handshake::State state = connection.handshake->advance(connection.socket);
+  if (state == Handshake::State::kPending) return;
+  const auto [from, to, lane] = connection.handshake->purpose();
+  if (state == Handshake::State::kFailed || from >= peers_.size()) {
+    if (connection.dial) retry(*connection.dial, connection.handshake->error(), os::now());
+    return drop(tag);
+  }
+  connection.handshake.reset();
+  connection.peer = connection.dial ? to : from;
+  std::erase(strangers_, tag);
+  if (lane != kControl) {
+    poller_.forget(connection.socket);
+    owner_.on_stream(connection.peer, lane, std::move(connection.socket));
+    return drop(tag);
+  }
+  Peer& peer = peers_[connection.peer];
+  if (!connection.dial) ++peer.links, os::keep_watch(connection.socket);
+  ++peer.proven;
+  if (!peer.writing) peer.writing = tag;
+  flush(connection.peer);
+}
+
+void Switchboard::read_frames(std::uint64_t tag, Connection& connection) {
+  std::byte buffer[16384];
+  const os::Transfer transfer = os::read(connection.socket, buffer, &connection.passed);
+  connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
+  std::string trouble;
+  try {
+    std::string_view rest = connection.input;
+    for (Frame::Length length; rest.size() >= sizeof length;) {
+      std::memcpy(&length, rest.data(), sizeof length);
+      if (length > Frame::kLongest) throw BadFrame();
+      if (rest.size() < sizeof length + length) break;
+      owner_.on_frame(connection.peer, Fields(rest.substr(sizeof length, length)),
+                      connection.passed);
+      rest.remove_prefix(sizeof length + length);
+    }
+    connection.input.erase(0, connection.input.size() - rest.size());
+    if (!transfer.ended) return;
+    if (transfer.error && transfer.error != ECONNRESET) trouble = words_for(transfer.error);
+  } catch (const std::exception& error) {
+    trouble = error.what();
+  }
+  const int rank = connection.peer;
+  drop(tag);
+  --peers_[rank].links;
+  if (--peers_[rank].proven == 0 || !trouble.empty()) {
+    owner_.on_ending(rank, trouble.empty() ? Ending::kHungUp : Ending::kUnreachable, trouble);
+  }
+}
+
+std::uint64_t Switchboard::add(Connection connection) {
+  const std::uint64_t tag = next_tag_++;
+  poller_.watch(connection.socket, os::Poller::kRead, tag);
+  connections_.emplace(tag, std::move(connection));
+  return tag;
+}
+
+void Switchboard::drop(std::uint64_t tag) {
+  const auto entry = connections_.extract(tag);
+  // A child between vfork and exec may hold the socket too, and then closing doesn't end the watch.
+  if (entry.mapped().socket) poller_.forget(entry.mapped().socket);
+  std::erase(strangers_, tag);
+}
+
+}  // namespace coterie

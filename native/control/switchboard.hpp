@@ -1,0 +1,107 @@
+// A rank's connections: it dials and accepts them, and carries control frames on them.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "control/frame.hpp"
+#include "control/handshake.hpp"
+
+namespace coterie {
+
+// How a connection, or the attempt to make one, ended.
+enum class Ending { kHungUp, kRefused, kUnreachable };
+
+// Not thread-safe: the node calls it under its lock. Nothing in it blocks.
+class Switchboard {
+ public:
+  // Poller tags from here up are the switchboard's.
+  static constexpr std::uint64_t kFirstTag = std::uint64_t{1} << 32;
+
+  class Owner {
+   public:
+    virtual void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) = 0;
+    // A proven connection that is for a lane's data and not for control frames.
+    virtual void on_stream(int peer, std::uint64_t lane, os::Fd socket) = 0;
+    virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
+    // `tend` has work that it didn't have when it was last called.
+    virtual void on_chore() = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& key,
+              std::vector<os::Address> addresses, std::vector<os::Fd> listeners);
+
+  // Frames to a peer arrive in order. They wait until there is a link, which either end may open.
+  void send(int peer, const Frame& frame);
+  void link(int peer);
+  bool is_linked(int peer) const { return peers_[peer].links > 0; }
+  bool is_open(int peer) const { return peers_[peer].proven > 0; }
+  bool has_unsent(int peer) const { return !peers_[peer].unsent.empty(); }
+  void dial_stream(int peer, std::uint64_t lane) {
+    dials_.push_back({peer, lane}), owner_.on_chore();
+  }
+  // Drops what waits for a peer that is gone.
+  void give_up(int peer) { peers_[peer].unsent.clear(); }
+
+  void on_ready(std::uint64_t tag);
+  // Dials, retries and drops strangers. Returns when it wants to be called again.
+  Nanos tend(Nanos now);
+
+ private:
+  static constexpr std::uint64_t kControl = ~std::uint64_t{0};
+
+  struct Dial {
+    int peer;
+    std::uint64_t lane;
+    int attempts = 0;
+    Nanos not_before = 0;
+  };
+  struct Connection {
+    os::Fd socket;
+    std::optional<Handshake> handshake;
+    std::optional<Dial> dial;  // if this end dialed
+    Nanos accepted = 0;
+    int peer = -1;
+    std::string input;
+    std::deque<os::Fd> passed;
+  };
+  // Two ranks that dial each other at once get two links. Each writes to the first that it had.
+  struct Peer {
+    os::Address address;
+    int links = 0;  // being dialed, or proven
+    int proven = 0;
+    std::uint64_t writing = 0;  // the tag of the link that frames go to
+    std::deque<Frame> unsent;
+    std::size_t sent = 0;  // of the first unsent frame
+  };
+
+  void accept(const os::Fd& listener);
+  void start(Dial dial, Nanos now);
+  void retry(Dial dial, int error, Nanos now);
+  void shake_hands(std::uint64_t tag, Connection& connection);
+  void read_frames(std::uint64_t tag, Connection& connection);
+  void flush(int peer);
+  void drop(std::uint64_t tag);
+  std::uint64_t add(Connection connection);
+  void listen(bool listening);
+
+  Owner& owner_;
+  os::Poller& poller_;
+  const int rank_;
+  const Key key_;
+  std::vector<Peer> peers_;
+  std::vector<os::Fd> listeners_;
+  std::map<std::uint64_t, Connection> connections_;
+  std::uint64_t next_tag_;
+  std::deque<std::uint64_t> strangers_;  // accepted and not yet proven, oldest first
+  std::vector<Dial> dials_;
+  bool congested_ = false;  // some peer has frames that its socket didn't take
+  Nanos deaf_until_ = 0;
+};
+
+}  // namespace coterie

@@ -1,0 +1,171 @@
+#include "engine/collectives.hpp"
+
+#include <algorithm>
+
+namespace coterie {
+
+Collectives::Collectives(Node& node, std::shared_ptr<Roster> roster, Lane::Capacity capacity)
+    : Engine(Doorbell::bit_of(roster->ledger->id)),
+      node_(node),
+      roster_(std::move(roster)),
+      ledger_(*roster_->ledger),
+      inquest_(node, *roster_) {
+  lane_.emplace(node, roster_->ledger, roster_->ranks, capacity, roster_->collectives.data());
+  lane_->open();
+  executor_.emplace(*lane_, roster_->member, roster_->size());
+}
+
+void Collectives::start(Task& task) {
+  if (is_broken(task)) [[unlikely]]
+    return fail(task, false);
+  try {
+    executor_->start(task);
+  } catch (const std::exception& error) {
+    give_up(task, error.what());
+  }
+}
+
+Progress Collectives::step(Task& task) {
+  try {
+    const Executor::State state = executor_->advance();
+    if (state == Executor::State::kFinished) {
+      ledger_.completed.store(task.call + 1, std::memory_order_relaxed);
+      task.finish();
+    } else {
+      awaited_.store(lane_->awaited(), std::memory_order_relaxed);
+      if (state == Executor::State::kStalled) return Progress::kStalled;
+    }
+  } catch (const std::exception& error) {
+    give_up(task, error.what());
+  }
+  count_move();
+  return Progress::kMoved;
+}
+
+Nanos Collectives::examine(Task& task, Nanos now) {
+  std::unique_lock lock(node_.mutex);
+  if (!is_broken(task)) {
+    const bool moved = std::exchange(examined_moves_, moves) != moves;
+    std::optional<Failure> failure =
+        inquest_.examine(task, {*lane_, executor_->is_confused(), moved}, now);
+    if (!failure) return inquest_.next_look();
+    if (failure->kind == Failure::Kind::kLost) {
+      // Its last message may have come between the last poll and the news of its end.
+      const int before = lane_->awaited();
+      lock.unlock();
+      if (step(task) == Progress::kMoved || lane_->awaited() != before) return now;
+      lock.lock();
+    }
+    node_.fail(ledger_, std::move(*failure));
+  }
+  lock.unlock();
+  fail(task, true);
+  return now;
+}
+
+void Collectives::give_up(Task& task, const std::string& why) {
+  {
+    std::lock_guard lock(node_.mutex);
+    node_.fail(ledger_, gave_up(node_.rank(), task, why));
+  }
+  fail(task, true);
+}
+
+void Collectives::fail(Task& task, bool started) {
+  if (started) executor_->abandon();
+  std::lock_guard lock(node_.mutex);
+  task.finish(ledger_.ending ? ledger_.ending : ledger_.failure);
+}
+
+void Collectives::submit(std::shared_ptr<Task> task) {
+  task->start_clock(os::now());
+  std::lock_guard lock(queue_mutex_);
+  queue_.push_back(std::move(task));
+  ++queued_;
+}
+
+Progress Collectives::advance() {
+  std::lock_guard lock(drive_);
+  if (!running_) {
+    std::unique_lock queue_lock(queue_mutex_);
+    // A direct call starts only on an empty queue, and so before whatever is in it now.
+    if (queue_.empty() || is_direct()) return Progress::kStalled;
+    running_ = std::move(queue_.front());
+    queue_.pop_front();
+    queue_lock.unlock();
+    start(*running_);
+  }
+  if (!running_->is_done() && step(*running_) == Progress::kStalled) return Progress::kStalled;
+  if (running_->is_done()) sweep();
+  return Progress::kMoved;
+}
+
+// Drops the tasks that are over, failing those that a failure has reached.
+void Collectives::sweep() {
+  std::size_t over = 0;
+  if (running_ && !running_->is_done() && is_broken(*running_)) fail(*running_, true);
+  if (running_ && running_->is_done()) running_.reset(), ++over;
+  std::unique_lock lock(queue_mutex_);
+  for (; !queue_.empty() && is_broken(*queue_.back()); ++over) {
+    fail(*queue_.back(), false);
+    queue_.pop_back();
+  }
+  lock.unlock();
+  if (over == 0) return;
+  queued_ -= over;
+  Completions::add();
+  if (drivers > 0) node_.doorbell().ring(bell);
+}
+
+void Collectives::arm() {
+  std::lock_guard lock(drive_);
+  if (running_) lane_->arm();
+}
+
+Nanos Collectives::supervise(Nanos now) {
+  std::lock_guard lock(drive_);
+  Nanos next_look = running_ ? examine(*running_, now) : kNever;
+
+  // A call further back may have less time than the one that holds it up.
+  std::unique_lock queue_lock(queue_mutex_);
+  const auto soonest = std::ranges::min_element(queue_, {}, &Task::deadline);
+  if (soonest != queue_.end() && !is_broken(**soonest)) {
+    std::lock_guard node_lock(node_.mutex);
+    if (auto failure = inquest_.overdue(**soonest, awaited(), now)) {
+      node_.fail(ledger_, std::move(*failure));
+    }
+    next_look = std::min(next_look, std::max((*soonest)->deadline, now + 10 * kMillisecond));
+  }
+  queue_lock.unlock();
+  sweep();
+  return next_look;
+}
+
+void Collectives::abandon(Task& task, const std::string& why) {
+  std::lock_guard lock(drive_);
+  if (task.is_done()) return;
+  {
+    std::lock_guard node_lock(node_.mutex);
+    node_.fail(ledger_, gave_up(node_.rank(), task, why));
+  }
+  sweep();
+}
+
+void Collectives::shut() {
+  std::lock_guard lock(drive_);
+  sweep();
+  executor_.reset();
+  lane_.reset();
+}
+
+void Collectives::call_roll(Nanos now) {
+  std::lock_guard lock(node_.mutex);
+  inquest_.call_roll(now, now);
+}
+
+std::vector<Blame> Collectives::absentees(const Task& task, Nanos since) {
+  std::lock_guard lock(node_.mutex);
+  return inquest_.absentees(task, since);
+}
+
+}  // namespace coterie

@@ -1,0 +1,43 @@
+// Works out why a collective is stuck, by asking the other members where they stand.
+#pragma once
+
+#include "engine/roster.hpp"
+#include "engine/task.hpp"
+
+namespace coterie {
+
+// All of it needs the node's lock.
+class Inquest {
+ public:
+  // What the executor sees.
+  struct Symptoms {
+    const Lane& lane;
+    bool confused;
+    bool moved;  // since the last examination
+  };
+
+  Inquest(Node& node, Roster& roster) : node_(node), roster_(roster), ledger_(*roster.ledger) {}
+
+  // Why the running call can't finish, if that is known by now.
+  std::optional<Failure> examine(const Task& task, Symptoms symptoms, Nanos now);
+  // For any call past its deadline: who is to blame, once the members have had time to answer.
+  std::optional<Failure> overdue(const Task& task, int awaited, Nanos now);
+  // When either may know more without any news arriving.
+  Nanos next_look() const { return next_look_; }
+
+  // Asks each member that has not answered since then. Returns whether all have.
+  bool call_roll(Nanos since, Nanos now);
+  std::vector<Blame> absentees(const Task& task, Nanos since) const;
+
+ private:
+  std::vector<Blame> disagreement(bool list_all) const;
+  std::vector<Blame> losses(const Task& task, const Lane& lane, Nanos now);
+  void look_again(Nanos when) { next_look_ = std::min(next_look_, when); }
+
+  Node& node_;
+  Roster& roster_;
+  Ledger& ledger_;
+  Nanos stalled_since_ = 0, next_question_ = 0, next_look_ = 0;
+};
+
+}  // namespace coterie

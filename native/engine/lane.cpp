@@ -1,0 +1,231 @@
+#include "engine/lane.hpp"
+
+#include <algorithm>
+
+namespace coterie {
+
+Lane::Lane(Node& node, std::shared_ptr<Ledger> ledger, const std::vector<int>& ranks,
+           Capacity capacity, PeerTraffic* traffic)
+    : node_(node),
+      ledger_(std::move(ledger)),
+      capacity_(capacity),
+      bell_(Doorbell::bit_of(ledger_->id)),
+      traffic_(traffic),
+      routes_(ranks.size()) {
+  for (std::size_t member = 0; member < ranks.size(); ++member) {
+    Route& route = routes_[member];
+    route.rank = ranks[member];
+    route.local = node.peer(route.rank).local;
+    route.reader = readers_.size();
+    if (route.local) readers_.push_back(member);
+  }
+}
+
+void Lane::open() {
+  if (outbox_) return;
+  outbox_.emplace(readers_.size(), capacity_.depth, capacity_.bytes);
+  const os::SharedFd segment = outbox_->take_descriptor();
+  std::lock_guard lock(node_.mutex);
+  for (const int member : readers_) {
+    Route& route = routes_[member];
+    if (route.rank != node_.rank()) {
+      node_.share_outbox(ledger_->id, route.rank, route.reader, segment);
+      continue;
+    }
+    route.inbox = shm::Inbox(outbox_->segment(), route.reader);
+    route.doorbell = &node_.doorbell();
+  }
+}
+
+// Picks up whatever the service thread has received for this member's channel.
+void Lane::attach(int member) {
+  Route& route = routes_[member];
+  const std::uint64_t news = node_.news();
+  if (std::exchange(route.news, news) == news) return;
+  std::lock_guard lock(node_.mutex);
+  route.doorbell = node_.peer(route.rank).doorbell.get();
+  route.arena = node_.peer(route.rank).arena.get();
+  const auto entry = ledger_->endpoints.extract(route.rank);
+  if (!entry) return;
+  if (route.local) {
+    route.mapping = std::move(entry.mapped().outbox);
+    route.inbox = shm::Inbox(route.mapping.data(), entry.mapped().reader);
+  } else {
+    route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().socket));
+  }
+}
+
+// Keeps the lane's totals in step with what `use` does to a stream.
+template <class Use>
+auto Lane::with_stream(int member, Use use) {
+  tcp::Stream& stream = *routes_[member].stream;
+  activity_ -= stream.activity();
+  backlog_ -= stream.backlog();
+  const auto result = use(stream);
+  activity_ += stream.activity();
+  backlog_ += stream.backlog();
+  return result;
+}
+
+bool Lane::admit(int member, std::size_t size) {
+  Route& route = routes_[member];
+  if (!route.doorbell && !route.stream) attach(member);
+  if (route.local) {
+    if (route.doorbell && outbox_->has_slot(route.reader)) return true;
+  } else if (!route.stream) {
+    if (!std::exchange(route.requested, true)) {
+      std::lock_guard lock(node_.mutex);
+      node_.request_stream(*ledger_, route.rank);
+    }
+  } else if (!route.stream->write_ended()) {
+    if (backlog_ + size <= capacity_.bytes) return true;
+    member = std::ranges::max_element(
+                 routes_, {},
+                 [](const Route& each) { return each.stream ? each.stream->backlog() : 0; }) -
+             routes_.begin();
+  }
+  block(member, true);
+  return false;
+}
+
+void Lane::post_local(int member, const Header& header, std::size_t trailer) {
+  const Route& route = routes_[member];
+  outbox_->post(route.reader, header, trailer_, trailer);
+  if (route.doorbell->has_sleeper(bell_)) [[unlikely]]
+    route.doorbell->ring(bell_);
+}
+
+void Lane::post(std::span<const int> to, Header header, const std::byte* payload) {
+  const std::size_t size = header.size;
+  const bool in_ring = size > shm::kInlineBytes;
+  Header local = header;
+  if (in_ring) {
+    local.carriage = Carriage::kRing;
+    const std::uint64_t offset = outbox_->reserved_offset();
+    std::memcpy(trailer_, &offset, sizeof offset);
+  }
+  bool shared = false;
+  for (const int member : to) {
+    traffic_[member].sent += size;
+    if (routes_[member].local) [[likely]] {
+      shared = true;
+      post_local(member, local, in_ring ? sizeof(std::uint64_t) : size);
+    } else {
+      with_stream(member, [&](tcp::Stream& stream) { return stream.send(header, payload), 0; });
+    }
+  }
+  if (shared && in_ring) outbox_->commit(size);
+  if (wants_room_) [[unlikely]]
+    outbox_->want_room(wants_room_ = false);
+}
+
+void Lane::lend(std::span<const int> to, Header header, Offer where) {
+  std::memcpy(trailer_, &where, sizeof where);
+  for (const int member : to) {
+    traffic_[member].sent += header.size;
+    has_loans_ = routes_[member].on_loan = true;
+    post_local(member, header, sizeof where);
+  }
+}
+
+const Header* Lane::slow_header(int member) {
+  Route& route = routes_[member];
+  if (!route.stream) attach(member);
+  if (route.inbox) return header(member);
+  const Header* next =
+      route.stream ? with_stream(member, [](tcp::Stream& stream) { return stream.header(); })
+                   : nullptr;
+  if (!next) block(member, false);
+  return next;
+}
+
+const std::byte* Lane::slow_payload(int member, std::byte* into) {
+  Route& route = routes_[member];
+  if (route.local) {
+    const Header& header = route.slot->header;
+    const std::uint64_t offset = offer(member).in;
+    return header.carriage == Carriage::kRing ? route.inbox.ring() + offset
+                                              : reach(member, offset, header.size);
+  }
+  const std::byte* data =
+      with_stream(member, [&](tcp::Stream& stream) { return stream.payload(into); });
+  if (!data) block(member, false);
+  return data;
+}
+
+Offer Lane::offer(int member) const {
+  Offer where;
+  std::memcpy(&where, routes_[member].slot->payload, sizeof where);
+  return where;
+}
+
+bool Lane::still_lent(int member) {
+  if (!routes_[member].inbox.revoked()) return true;
+  block(member, false);
+  return false;
+}
+
+void Lane::release_stream(int member) {
+  tcp::Stream& stream = *routes_[member].stream;
+  traffic_[member].received += stream.header()->size;
+  stream.release();
+}
+
+void Lane::flush() {
+  for (std::size_t member = 0; backlog_ && member < routes_.size(); ++member) {
+    if (!routes_[member].stream) continue;
+    with_stream(member, [](tcp::Stream& stream) { return stream.flush(), 0; });
+  }
+}
+
+bool Lane::slow_settled() {
+  for (std::size_t member = 0; member < routes_.size(); ++member) {
+    Route& route = routes_[member];
+    route.on_loan = route.on_loan && !outbox_->all_released(route.reader);
+    if (route.on_loan || (route.stream && route.stream->backlog())) {
+      block(member, true);
+      return false;
+    }
+  }
+  has_loans_ = false;
+  return true;
+}
+
+bool Lane::delivered() {
+  return std::ranges::all_of(routes_, [](const Route& route) {
+    return !route.stream || route.stream->write_ended() || route.stream->read_ended() ||
+           (!route.stream->backlog() && !os::unacknowledged(route.stream->socket()));
+  });
+}
+
+bool Lane::is_cut(int member) const {
+  const Route& route = routes_[member];
+  if (!route.stream) return false;
+  return route.stream->read_ended() || (awaits_room_ && route.stream->write_ended());
+}
+
+bool Lane::is_quiet(int member, Nanos ago) const {
+  const Route& route = routes_[member];
+  if (route.local || is_cut(member)) return true;
+  // The dead process's kernel goes on sending what it had written, and then ends the stream.
+  // With no stream, one may be a moment from the end of its handshake.
+  return ago > (route.stream ? 5 * kSecond : 200 * kMillisecond);
+}
+
+void Lane::arm(int sender, bool for_room) {
+  if (for_room && outbox_) outbox_->want_room(wants_room_ = true);
+  for (std::size_t member = 0; member < routes_.size(); ++member) {
+    const tcp::Stream* stream = routes_[member].stream.get();
+    if (!stream) continue;
+    unsigned interest = 0;
+    // Data that this rank isn't ready to read would ring at once, and again after every arming.
+    const bool reading = static_cast<int>(member) == sender;
+    if (reading && !stream->read_ended()) interest |= os::Poller::kRead;
+    if (stream->backlog() && !stream->write_ended()) interest |= os::Poller::kWrite;
+    if (interest) {
+      node_.poller().watch(stream->socket(), interest | os::Poller::kOnce, Node::stream_tag(bell_));
+    }
+  }
+}
+
+}  // namespace coterie

@@ -1,0 +1,172 @@
+// Ordered message channels to a set of ranks, each over the best transport that reaches it.
+// This is all that the executor and the mailbox know of transports.
+#pragma once
+
+#include "control/node.hpp"
+#include "transport/shm.hpp"
+#include "transport/tcp.hpp"
+
+namespace coterie {
+
+// A count that one thread at a time adds to, and any may read.
+class Counter {
+ public:
+  void operator+=(std::uint64_t n) { value_.store(get() + n, std::memory_order_relaxed); }
+  std::uint64_t get() const { return value_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<std::uint64_t> value_ = 0;
+};
+
+struct PeerTraffic {
+  Counter sent, received;
+};
+
+// Used by one thread at a time. Members are numbered by their place in `ranks`, and this rank's
+// channel to itself is one like any other. No method blocks: one that can't go on returns null
+// and leaves the member that it needs in `awaited()`.
+class Lane {
+ public:
+  // What a sender can have under way: `depth` messages to each member, `bytes` to all of them.
+  struct Capacity {
+    std::size_t depth, bytes;
+  };
+  // Where to put a payload. Unless it is `needed` there, `post` takes it from anywhere.
+  struct Room {
+    std::byte* data = nullptr;
+    bool needed = false;
+  };
+
+  Lane(Node& node, std::shared_ptr<Ledger> ledger, const std::vector<int>& ranks, Capacity capacity,
+       PeerTraffic* traffic);
+
+  // Makes the outbox, and hands it to the local members. Comes before the first send.
+  void open();
+  bool is_local(int member) const { return routes_[member].local; }
+
+  // Room for a message to all of `to`. Nothing is used up until `post`.
+  Room reserve(std::span<const int> to, std::size_t size) {
+    bool shared = false;
+    for (const int member : to) {
+      Route& route = routes_[member];
+      shared |= route.local;
+      if (route.doorbell && outbox_->has_slot(route.reader)) [[likely]]
+        continue;
+      if (!admit(member, size)) return {};
+    }
+    if (size <= shm::kInlineBytes) return {trailer_, shared};
+    std::byte* const data = outbox_->reserve(size);
+    if (!data) block(readers_[outbox_->slowest()], true);
+    return {data, shared};
+  }
+  // `header.size` bytes at `payload`, which is the room if that was needed.
+  void post(std::span<const int> to, Header header, const std::byte* payload);
+  // Sends local members the arena offsets of shared memory instead of a copy. Needs room of size 0.
+  void lend(std::span<const int> to, Header header, Offer where);
+
+  // The next message from a member stays in place until `release`.
+  const Header* header(int member) {
+    Route& route = routes_[member];
+    if (route.inbox) [[likely]] {
+      if ((route.slot = route.inbox.peek())) return &route.slot->header;
+      block(member, false);
+      return nullptr;
+    }
+    return slow_header(member);
+  }
+  // After `header`. `into` is where the caller would copy it, and may be what it gets back.
+  const std::byte* payload(int member, std::byte* into = nullptr) {
+    Route& route = routes_[member];
+    if (route.local && route.slot->header.carriage == Carriage::kInline) return route.slot->payload;
+    return slow_payload(member, into);
+  }
+  // After `header`, for an offer.
+  Offer offer(int member) const;
+  std::byte* reach(int member, std::uint64_t offset, std::size_t size) {
+    return routes_[member].arena->at(offset, size);
+  }
+  void count_in_place(int member, std::size_t size) {
+    traffic_[member].sent += size;
+    traffic_[member].received += size;
+  }
+  // Whether what was just read of a member's lent memory counts.
+  bool still_lent(int member);
+  void release(int member) {
+    Route& route = routes_[member];
+    ++route.received;
+    if (!route.local) return release_stream(member);
+    traffic_[member].received += route.slot->header.size;
+    route.inbox.release();
+    if (route.doorbell->has_sleeper(bell_) && route.inbox.writer_wants_room()) [[unlikely]] {
+      route.doorbell->ring(bell_);
+    }
+  }
+
+  // Pushes out what TCP has not taken yet.
+  void flush();
+  bool has_backlog() const { return backlog_ > 0; }
+  // Whether everything sent has left this process, and everything lent has come back.
+  bool settled() { return (!backlog_ && !has_loans_) || slow_settled(); }
+  // Whether the other hosts have it too, so that closing the sockets can't lose it.
+  bool delivered();
+  void revoke() { outbox_->revoke(); }
+
+  int awaited() const { return awaited_; }
+  // Grows when bytes move within a message.
+  std::uint64_t activity() const { return activity_; }
+  std::uint64_t received(int member) const { return routes_[member].received; }
+  // Whether a member's stream has ended under it.
+  bool is_cut(int member) const;
+  // For a member whose process ended `ago`: whether its last message can be taken to be here.
+  bool is_quiet(int member, Nanos ago) const;
+  // Arranges for the doorbell to ring for a message from `sender`, if not -1, and for room.
+  void arm(int sender, bool for_room);
+  void arm() { arm(awaits_room_ ? -1 : awaited_, awaits_room_); }
+
+ private:
+  struct Route {
+    shm::Inbox inbox;
+    const shm::Slot* slot = nullptr;
+    const Doorbell* doorbell = nullptr;
+    std::size_t reader = 0;  // the member's place in this rank's outbox
+    std::uint64_t received = 0;
+    bool local = false;
+    bool on_loan = false;
+    bool requested = false;
+    int rank = 0;
+    ArenaView* arena = nullptr;
+    os::Mapping mapping;
+    std::unique_ptr<tcp::Stream> stream;
+    std::uint64_t news = 0;
+  };
+
+  void block(int member, bool for_room) { awaited_ = member, awaits_room_ = for_room; }
+  void attach(int member);
+  bool admit(int member, std::size_t size);
+  void post_local(int member, const Header& header, std::size_t trailer);
+  const Header* slow_header(int member);
+  const std::byte* slow_payload(int member, std::byte* into);
+  void release_stream(int member);
+  bool slow_settled();
+  template <class Use>
+  auto with_stream(int member, Use use);
+
+  Node& node_;
+  const std::shared_ptr<Ledger> ledger_;
+  const Capacity capacity_;
+  const std::uint32_t bell_;
+  PeerTraffic* const traffic_;
+  std::vector<Route> routes_;
+  std::vector<int> readers_;
+  std::optional<shm::Outbox> outbox_;
+  alignas(64) std::byte trailer_[shm::kInlineBytes] = {};
+
+  int awaited_ = 0;
+  bool awaits_room_ = false;
+  bool wants_room_ = false;
+  bool has_loans_ = false;
+  std::size_t backlog_ = 0;
+  std::uint64_t activity_ = 0;
+};
+
+}  // namespace coterie

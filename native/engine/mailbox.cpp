@@ -1,0 +1,360 @@
+#include "engine/mailbox.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace coterie {
+namespace {
+
+constexpr std::size_t kLargestWhole = 64 << 10;
+constexpr std::size_t kLetterOverhead = 256;
+constexpr int kPeer[] = {0};  // a peer's lane has one member
+
+std::size_t share(std::size_t total, std::size_t ways, std::size_t least, std::size_t most) {
+  return std::clamp(std::bit_floor(total / ways), least, most);
+}
+
+std::size_t cost(std::size_t form_size, std::size_t size) {
+  return kLetterOverhead + form_size + size;
+}
+
+}  // namespace
+
+Mailbox::Mailbox(Node& node) : Engine(Doorbell::bit_of(kMailLane)), node_(node) {
+  const std::size_t ring = share(8 << 20, node.size(), 256 << 10, 1 << 20);
+  chunk_ = std::min<std::size_t>(ring / 4, 128 << 10);
+  credit_ = share(8 << 20, node.size(), 256 << 10, 4 << 20);
+  const std::shared_ptr<Ledger> ledger = node.ledger(kMailLane);
+  for (int rank = 0; rank < node.size(); ++rank) {
+    peers_.emplace_back(node, ledger, rank, Lane::Capacity{kDepth, ring});
+  }
+}
+
+// A thread that polls takes the lock again at once, and could keep out one that holds the GIL.
+std::unique_lock<std::mutex> Mailbox::enter() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) ++knocking_, lock.lock(), --knocking_;
+  return lock;
+}
+
+void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task) {
+  const Recipe& recipe = task->recipe();
+  const Nanos now = os::now();
+  task->start_clock(now);
+  const int rank = recipe.member < 0 ? -1 : roster->ranks[recipe.member];
+  const bool sends = recipe.action == Recipe::Action::kSend;
+  Entries fresh{{std::move(roster), std::move(task), rank}};
+  Entry& entry = fresh.front();
+
+  const auto lock = enter();
+  ++entries_;
+  next_look_ = std::min({next_look_, entry.task->deadline, now + kMillisecond});
+  {
+    std::unique_lock node_lock(node_.mutex);
+    SharedFailure failure = entry.roster->ledger->ending;
+    if (!failure && sends) {
+      if (auto end = absence(node_, *entry.roster->ledger, rank)) failure = lost(entry, {*end});
+    }
+    node_lock.unlock();
+    if (failure) return finish(fresh, fresh.begin(), failure);
+  }
+  try {
+    if (!sends) {
+      ++(rank < 0 ? listening_to_all_ : peers_[rank].listeners);
+      listening_.splice(listening_.end(), fresh);
+      search(std::prev(listening_.end()));
+    } else if (rank == node_.rank()) {
+      const Part& part = entry.task->parts[0];
+      arrive({entry.roster->ledger->id, rank, recipe.tag, recipe.forms, part.in_size}, part.in);
+      finish(fresh, fresh.begin());
+    } else {
+      Peer& peer = peers_[rank];
+      peer.unsent.splice(peer.unsent.end(), fresh);
+      send_some(rank);
+    }
+  } catch (const std::exception& error) {
+    if (!fresh.empty()) peers_[rank].unsent.splice(peers_[rank].unsent.end(), fresh);
+    fail_all(error.what());
+  }
+  update_idle();
+  if (drivers > 0 && !is_idle()) node_.doorbell().ring(bell);  // they may have more to watch now
+}
+
+Progress Mailbox::advance() {
+  if (knocking_ > 0) os::yield();
+  std::lock_guard lock(mutex_);
+  try {
+    return advance_locked();
+  } catch (const std::exception& error) {
+    fail_all(error.what());
+    return Progress::kStalled;
+  }
+}
+
+Progress Mailbox::advance_locked() {
+  bool moved = false;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (rank == node_.rank()) continue;
+    Peer& peer = peers_[rank];
+    const std::uint64_t activity = peer.lane.activity();
+    std::atomic<bool>& asked = node_.peer(rank).wants_drain;
+    if (asked.load(std::memory_order_relaxed)) peer.draining = asked.exchange(false);
+    if (listens_to(peer)) {
+      const bool received = receive_one(rank);
+      peer.draining &= received || peer.lane.activity() != activity;
+      moved |= received;
+    }
+    moved |= send_some(rank);
+    moved |= peer.lane.activity() != activity;
+  }
+  if (!moved) return Progress::kStalled;
+  count_move();
+  update_idle();
+  return Progress::kMoved;
+}
+
+// A message that nobody asks for stays in its channel, from where it can be copied just once.
+bool Mailbox::listens_to(const Peer& peer) const {
+  return listening_to_all_ || peer.listeners || peer.draining || !peer.unaccepted.empty() ||
+         !peer.receiving.empty();
+}
+
+void Mailbox::update_idle() {
+  const auto is_busy = [](const Peer& peer) { return peer.stuck || !peer.notes.empty(); };
+  idle_.store(entries_ == 0 && std::ranges::none_of(peers_, is_busy), std::memory_order_release);
+}
+
+void Mailbox::arm() {
+  std::lock_guard lock(mutex_);
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    Peer& peer = peers_[rank];
+    if (peer.stuck || listens_to(peer)) peer.lane.arm(listens_to(peer) ? 0 : -1, peer.stuck);
+    if (peer.stuck && !std::exchange(peer.nudged, true)) {
+      std::lock_guard node_lock(node_.mutex);
+      node_.request_drain(rank);
+    }
+  }
+}
+
+bool Mailbox::send_some(int rank) {
+  Peer& peer = peers_[rank];
+  const auto has_more = [&] {
+    return !peer.notes.empty() || !peer.unsent.empty() || !peer.sending.empty();
+  };
+  if (!has_more() && !peer.stuck) return false;
+  peer.lane.open();
+  const std::uint64_t activity = peer.lane.activity();
+  peer.lane.flush();
+  const bool sent = has_more() && send_next(peer);
+  if (sent) ++node_.peer(rank).messages_sent;
+  if (sent || peer.lane.activity() != activity) peer.nudged = false;
+  peer.stuck = (!sent && has_more()) || peer.lane.has_backlog();
+  return sent;
+}
+
+bool Mailbox::send_next(Peer& peer) {
+  if (!peer.notes.empty()) {
+    const Lane::Room room = peer.lane.reserve(kPeer, 0);
+    if (!room.data) return false;
+    peer.lane.post(kPeer, peer.notes.front(), room.data);
+    peer.notes.pop_front();
+    return true;
+  }
+  if (!peer.unsent.empty()) return send_label(peer);
+
+  Entry& entry = peer.sending.front();
+  const Part& part = entry.task->parts[0];
+  const std::uint32_t size = std::min(chunk_, part.in_size - entry.moved);
+  const Lane::Room room = peer.lane.reserve(kPeer, size);
+  if (!room.data) return false;
+  const std::byte* data = part.in + entry.moved;
+  if (room.needed) data = std::copy_n(data, size, room.data) - size;
+  peer.lane.post(kPeer, {.call = entry.transfer, .form = kData, .size = size}, data);
+  if ((entry.moved += size) == part.in_size) finish(peer.sending, peer.sending.begin());
+  return true;
+}
+
+bool Mailbox::send_label(Peer& peer) {
+  Entry& entry = peer.unsent.front();
+  const Part& part = entry.task->parts[0];
+  const std::string& form = part.recipe->forms;
+  const std::size_t price = cost(form.size(), part.in_size);
+  if (part.in_size <= kLargestWhole && peer.spent + price > credit_) {
+    // Credit that has come back is still in the channel if nothing here was listening.
+    for (std::size_t most = kDepth; most > 0 && receive_one(entry.peer); --most) {
+    }
+  }
+  const bool whole = part.in_size <= kLargestWhole && peer.spent + price <= credit_;
+  const std::uint32_t size = sizeof(Label) + form.size() + (whole ? part.in_size : 0);
+  const Lane::Room room = peer.lane.reserve(kPeer, size);
+  if (!room.data) return false;
+
+  const Label label{part.recipe->tag, form.size()};
+  std::memcpy(room.data, &label, sizeof label);
+  std::memcpy(room.data + sizeof label, form.data(), form.size());
+  if (whole) std::copy_n(part.in, part.in_size, room.data + sizeof label + form.size());
+  entry.transfer = ++peer.transfers;
+  peer.lane.post(
+      kPeer,
+      {entry.transfer, whole ? kWhole : kEnvelope, entry.roster->ledger->id, part.in_size, size},
+      room.data);
+  if (whole) {
+    peer.spent += price;
+    finish(peer.unsent, peer.unsent.begin());
+  } else {
+    peer.unaccepted.splice(peer.unaccepted.end(), peer.unsent, peer.unsent.begin());
+  }
+  return true;
+}
+
+bool Mailbox::receive_one(int rank) {
+  Peer& peer = peers_[rank];
+  const Header* const next = peer.lane.header(0);
+  if (!next) return false;
+  const Header header = *next;
+  const auto find = [&](Entries& list) {
+    return std::ranges::find(list, header.call, &Entry::transfer);
+  };
+
+  // Data for a receive that has given up is read and dropped.
+  const auto target = header.form == kData ? find(peer.receiving) : peer.receiving.end();
+  std::byte* into = nullptr;
+  if (target != peer.receiving.end()) {
+    Part& part = target->task->parts[0];
+    if (header.size > part.size - target->moved) throw BadFrame();
+    into = (part.own ? part.own.get() : part.out) + target->moved;
+  }
+  const std::byte* const payload = peer.lane.payload(0, into);
+  if (!payload) return false;
+
+  if (header.form == kWhole || header.form == kEnvelope) {
+    Label label;
+    if (header.size < sizeof label) throw BadFrame();
+    std::memcpy(&label, payload, sizeof label);
+    const std::size_t carried = header.form == kWhole ? header.total : 0;
+    if (label.form_size > kLongestForm || carried > kLargestWhole ||
+        header.size != sizeof label + label.form_size + carried) {
+      throw BadFrame();
+    }
+    const std::byte* const form = payload + sizeof label;
+    Letter letter{header.signature, rank, label.tag,
+                  std::string(reinterpret_cast<const char*>(form), label.form_size), header.total};
+    if (header.form == kEnvelope) letter.transfer = header.call;
+    arrive(std::move(letter), form + label.form_size);
+  } else if (target != peer.receiving.end()) {
+    if (payload != into) std::copy_n(payload, header.size, into);
+    if ((target->moved += header.size) == target->task->parts[0].size) {
+      finish(peer.receiving, target);
+    }
+  } else if (header.form == kAccept) {
+    const auto entry = find(peer.unaccepted);
+    if (entry != peer.unaccepted.end()) {
+      peer.sending.splice(peer.sending.end(), peer.unaccepted, entry);
+    }
+  } else if (header.form == kRetract) {
+    on_retract(rank, header.call);
+  } else if (header.form == kCredit) {
+    peer.spent -= header.total;
+  }
+  peer.lane.release(0);
+  return true;
+}
+
+// The send timed out or was interrupted, so a receive that had matched it listens again.
+void Mailbox::on_retract(int rank, std::uint32_t transfer) {
+  std::erase_if(letters_,
+                [&](auto& each) { return each.from == rank && each.transfer == transfer; });
+  Entries& receiving = peers_[rank].receiving;
+  const auto entry = std::ranges::find(receiving, transfer, &Entry::transfer);
+  if (entry == receiving.end()) return;
+  entry->task->parts[0].own.reset();
+  entry->moved = 0;
+  if (entry->task->recipe().member < 0) entry->peer = -1;
+  ++(entry->peer < 0 ? listening_to_all_ : peers_[rank].listeners);
+  listening_.splice(listening_.begin(), receiving, entry);
+  search(entry);
+}
+
+bool Mailbox::wants(const Entry& entry, const Letter& letter) {
+  const Recipe& recipe = entry.task->recipe();
+  return entry.roster->ledger->id == letter.group &&
+         (entry.peer < 0 || entry.peer == letter.from) &&
+         (recipe.any_tag || recipe.tag == letter.tag);
+}
+
+void Mailbox::arrive(Letter letter, const std::byte* data) {
+  for (auto next = listening_.begin(); next != listening_.end();) {
+    const auto entry = next++;
+    if (wants(*entry, letter) && match(entry, letter, data)) return;
+  }
+  std::unique_lock lock(node_.mutex);
+  if (node_.has_closed(letter.group)) return repay(letter);
+  lock.unlock();
+  if (!letter.transfer)
+    std::copy_n(data, letter.size, (letter.data = os::allocate(letter.size)).get());
+  letters_.push_back(std::move(letter));
+}
+
+void Mailbox::search(Entries::iterator entry) {
+  const auto letter =
+      std::ranges::find_if(letters_, [&](auto& each) { return wants(*entry, each); });
+  if (letter != letters_.end() && match(entry, *letter, letter->data.get())) letters_.erase(letter);
+}
+
+// Takes a listening entry off its list. Returns whether that uses the letter up.
+bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* data) {
+  Task& task = *entry->task;
+  Part& part = task.parts[0];
+  const bool probes = task.recipe().action == Recipe::Action::kProbe;
+  task.unfit = !probes && !task.recipe().expects(letter.form);
+  task.member = entry->roster->member_of.at(letter.from);
+  task.tag = letter.tag;
+  part.forms = letter.form;
+  if (probes || task.unfit) return finish(listening_, entry), false;
+
+  part.size = letter.size;
+  if (!part.out || part.out_size != letter.size) {
+    part.own = letter.data ? std::move(letter.data) : os::allocate(letter.size);
+  }
+  if (letter.transfer) {
+    Peer& peer = peers_[letter.from];
+    --(entry->peer < 0 ? listening_to_all_ : peer.listeners);
+    entry->peer = letter.from;
+    entry->transfer = *letter.transfer;
+    peer.receiving.splice(peer.receiving.end(), listening_, entry);
+    peer.notes.push_back({.call = *letter.transfer, .form = kAccept});
+    return true;
+  }
+  std::byte* const into = part.own ? part.own.get() : part.out;
+  if (into != data) std::copy_n(data, letter.size, into);
+  repay(letter);
+  finish(listening_, entry);
+  return true;
+}
+
+void Mailbox::repay(const Letter& letter) {
+  if (letter.transfer || letter.from == node_.rank()) return;
+  Peer& peer = peers_[letter.from];
+  if ((peer.owed += cost(letter.form.size(), letter.size)) < credit_ / 4) return;
+  peer.notes.push_back({.form = kCredit, .total = std::exchange(peer.owed, 0)});
+}
+
+void Mailbox::finish(Entries& list, Entries::iterator entry, SharedFailure failure) {
+  if (&list == &listening_) --(entry->peer < 0 ? listening_to_all_ : peers_[entry->peer].listeners);
+  Task& task = *entry->task;
+  if (!failure && !task.cancelled) {
+    const Recipe& recipe = task.recipe();
+    if (recipe.action == Recipe::Action::kSend) {
+      entry->roster->messages[recipe.member].sent += task.parts[0].in_size;
+    } else {
+      entry->roster->messages[task.member].received += task.parts[0].size;
+    }
+  }
+  task.finish(std::move(failure));
+  list.erase(entry);
+  --entries_;
+  Completions::add();
+  if (drivers > 0 && node_.doorbell().has_sleeper(bell)) node_.doorbell().ring(bell);
+}
+
+}  // namespace coterie

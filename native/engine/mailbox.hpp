@@ -1,0 +1,132 @@
+// Point-to-point messages, for all groups of a world.
+//
+// A small message travels at once, while the sender has credit, and waits at the receiver if it
+// must. For any other only an envelope travels, and the data follows when a receive has matched it.
+// So a channel can always be drained, at bounded cost, and no message holds up another.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <mutex>
+
+#include "engine/roster.hpp"
+#include "engine/task.hpp"
+
+namespace coterie {
+
+class Mailbox final : public Engine {
+ public:
+  static constexpr std::size_t kLongestForm = 32 << 10;
+
+  explicit Mailbox(Node& node);
+
+  // Does as much of a send, receive or probe as it can at once.
+  void submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task);
+  // Ends a receive or probe that has matched nothing. Returns whether it did.
+  bool cancel(Task& task);
+  // Ends any task. It is done when this returns.
+  void abandon(Task& task, const std::string& why);
+
+  bool is_sending(const Roster& roster);
+  // Whether all that was sent has reached the other ranks' hosts, or never will.
+  bool delivered();
+  // Fails a closed group's tasks and drops its messages.
+  void forget(const Roster& roster);
+  void shut();
+
+  Progress advance() override;
+  void arm() override;
+  Nanos supervise(Nanos now) override;
+  bool is_idle() const override { return idle_.load(std::memory_order_acquire); }
+
+ private:
+  static constexpr std::size_t kDepth = 256;
+
+  // Header::form says which of these a message is, `call` is the transfer's number, `signature` the
+  // group and `total` the length of the data, or the credit.
+  enum Kind : std::uint32_t { kWhole, kEnvelope, kAccept, kData, kRetract, kCredit };
+  // The payload of a whole message or an envelope: this, the form, and in the first case the data.
+  struct Label {
+    std::int64_t tag;
+    std::uint64_t form_size;
+  };
+
+  struct Letter {
+    std::uint64_t group;
+    int from;
+    std::int64_t tag;
+    std::string form;
+    std::size_t size;
+    std::optional<std::uint32_t> transfer;  // if the data is still with the sender
+    os::Memory data;
+  };
+  struct Entry {
+    std::shared_ptr<Roster> roster;
+    std::shared_ptr<Task> task;
+    int peer;  // -1 for anyone
+    std::uint32_t transfer = 0;
+    std::size_t moved = 0;
+  };
+  // An entry is in one list at a time, and is spliced from one to the next.
+  using Entries = std::list<Entry>;
+
+  struct Peer {
+    Peer(Node& node, std::shared_ptr<Ledger> ledger, int rank, Lane::Capacity capacity)
+        : lane(node, std::move(ledger), {rank}, capacity, &traffic) {}
+
+    PeerTraffic traffic;
+    Lane lane;
+    Entries unsent, unaccepted, sending, receiving;
+    std::deque<Header> notes;
+    std::size_t spent = 0;  // credit in use at the peer
+    std::size_t owed = 0;   // credit to give back to it
+    std::uint32_t transfers = 0;
+    std::size_t listeners = 0;  // unmatched receives that name it
+    bool draining = false;
+    bool stuck = false;  // on a full channel
+    bool nudged = false;
+    bool silent = false;  // it has ended, and all that it sent has been read
+  };
+
+  // mailbox.cpp: moving messages.
+  std::unique_lock<std::mutex> enter();
+  Progress advance_locked();
+  bool listens_to(const Peer& peer) const;
+  bool send_some(int rank);
+  bool send_next(Peer& peer);
+  bool send_label(Peer& peer);
+  bool receive_one(int rank);
+  void on_retract(int rank, std::uint32_t transfer);
+  void arrive(Letter letter, const std::byte* data);
+  void search(Entries::iterator entry);
+  static bool wants(const Entry& entry, const Letter& letter);
+  bool match(Entries::iterator entry, Letter& letter, const std::byte* data);
+  void repay(const Letter& letter);
+  void finish(Entries& list, Entries::iterator entry, SharedFailure failure = nullptr);
+  void update_idle();
+
+  // mailbox_faults.cpp: ending those that can't finish.
+  template <class Visit>
+  void for_each_entry(Visit visit);
+  void drop(Entries& list, Entries::iterator entry, SharedFailure failure);
+  void fail_all(const std::string& why);
+  void collect_last_words(Nanos now);
+  std::optional<Blame> silenced(const Ledger& ledger, int rank);
+  SharedFailure verdict(const Entry& entry, Nanos now);
+  SharedFailure lost(const Entry& entry, std::vector<Blame> blames);
+
+  Node& node_;
+  std::size_t chunk_, credit_;
+  std::mutex mutex_;
+  std::atomic<int> knocking_ = 0;
+  std::deque<Peer> peers_;
+  std::list<Letter> letters_;  // that nothing has matched, oldest first
+  Entries listening_;          // receives and probes that have matched nothing, oldest first
+  std::size_t listening_to_all_ = 0;
+  std::size_t entries_ = 0;
+  std::atomic<bool> idle_ = true;
+  Nanos next_look_ = kNever;
+  std::uint64_t news_ = 0;
+};
+
+}  // namespace coterie

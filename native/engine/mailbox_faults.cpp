@@ -1,0 +1,198 @@
+// The half of the mailbox that ends the sends and receives that can't finish.
+#include <algorithm>
+
+#include "engine/mailbox.hpp"
+
+namespace coterie {
+namespace {
+
+constexpr Nanos kBetweenLooks = 100 * kMillisecond;
+
+}  // namespace
+
+// `visit` may drop the entry that it is given.
+template <class Visit>
+void Mailbox::for_each_entry(Visit visit) {
+  const auto visit_list = [&](Entries& list) {
+    for (auto next = list.begin(); next != list.end();) visit(list, next++);
+  };
+  visit_list(listening_);
+  for (Peer& peer : peers_) {
+    for (Entries* list : {&peer.receiving, &peer.unsent, &peer.unaccepted, &peer.sending}) {
+      visit_list(*list);
+    }
+  }
+}
+
+void Mailbox::drop(Entries& list, Entries::iterator entry, SharedFailure failure) {
+  if (entry->peer >= 0) {
+    Peer& peer = peers_[entry->peer];
+    if (&list == &peer.unaccepted || &list == &peer.sending) {
+      peer.notes.push_back({.call = entry->transfer, .form = kRetract});
+    }
+  }
+  finish(list, entry, std::move(failure));
+}
+
+bool Mailbox::cancel(Task& task) {
+  const auto lock = enter();
+  const auto entry =
+      std::ranges::find(listening_, &task, [](auto& each) { return each.task.get(); });
+  if (entry == listening_.end()) return false;
+  task.cancelled = true;
+  finish(listening_, entry);
+  update_idle();
+  return true;
+}
+
+void Mailbox::abandon(Task& task, const std::string& why) {
+  const auto lock = enter();
+  for_each_entry([&](Entries& list, Entries::iterator entry) {
+    if (entry->task.get() != &task) return;
+    drop(list, entry, std::make_shared<Failure>(gave_up(node_.rank(), task, why)));
+  });
+  update_idle();
+}
+
+void Mailbox::fail_all(const std::string& why) {
+  for_each_entry([&](Entries& list, Entries::iterator entry) {
+    drop(list, entry, std::make_shared<Failure>(gave_up(node_.rank(), *entry->task, why)));
+  });
+  for (Peer& peer : peers_) peer.draining = false;
+  update_idle();
+}
+
+bool Mailbox::is_sending(const Roster& roster) {
+  const auto lock = enter();
+  bool found = false;
+  for_each_entry([&](Entries&, Entries::iterator entry) {
+    found |=
+        entry->roster.get() == &roster && entry->task->recipe().action == Recipe::Action::kSend;
+  });
+  return found;
+}
+
+bool Mailbox::delivered() {
+  const auto lock = enter();
+  std::lock_guard node_lock(node_.mutex);
+  bool all = true;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (node_.peer(rank).end || peers_[rank].lane.delivered()) continue;
+    node_.request_drain(rank);
+    all = false;
+  }
+  return all;
+}
+
+void Mailbox::forget(const Roster& roster) {
+  const auto lock = enter();
+  for_each_entry([&](Entries& list, Entries::iterator entry) {
+    // A closed ledger's ending no longer changes.
+    if (entry->roster.get() == &roster) drop(list, entry, roster.ledger->ending);
+  });
+  letters_.remove_if([&](const Letter& letter) {
+    return letter.group == roster.ledger->id && (repay(letter), true);
+  });
+  update_idle();
+}
+
+void Mailbox::shut() {
+  const auto lock = enter();
+  peers_.clear();
+  letters_.clear();
+  update_idle();
+}
+
+Nanos Mailbox::supervise(Nanos now) {
+  std::lock_guard lock(mutex_);
+  const std::uint64_t news = node_.news();
+  if (std::exchange(news_, news) == news && now < next_look_) return next_look_;
+  next_look_ = now + kBetweenLooks;
+
+  try {
+    collect_last_words(now);
+  } catch (const std::exception& error) {
+    fail_all(error.what());
+  }
+  std::unique_lock node_lock(node_.mutex);
+  for_each_entry([&](Entries& list, Entries::iterator entry) {
+    if (SharedFailure failure = verdict(*entry, now)) return drop(list, entry, std::move(failure));
+    next_look_ = std::min(next_look_, entry->task->deadline);
+  });
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    Peer& peer = peers_[rank];
+    peer.nudged = false;
+    if (node_.peer(rank).end) peer.notes.clear(), peer.stuck = false;
+  }
+  node_lock.unlock();
+  update_idle();
+  return next_look_;
+}
+
+// Reads what waits in the channels, so that no receive fails while its message is there.
+void Mailbox::collect_last_words(Nanos now) {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    Peer& peer = peers_[rank];
+    if (rank == node_.rank() || !listens_to(peer)) continue;
+    std::unique_lock node_lock(node_.mutex);
+    const bool ended = node_.peer(rank).end.has_value();
+    const Nanos ago = now - node_.peer(rank).ended_at;
+    node_lock.unlock();
+    std::size_t most = 2 * kDepth;  // a living rank could send for ever
+    for (; most > 0 && listens_to(peer) && receive_one(rank); --most) count_move();
+    const bool emptied = most > 0 && listens_to(peer);
+    peer.silent |= ended && emptied && peer.lane.is_quiet(0, ago);
+    if (ended && !peer.silent) next_look_ = now + 10 * kMillisecond;
+  }
+}
+
+// How a rank left, once all that it sent before has been read. Needs the node's lock.
+std::optional<Blame> Mailbox::silenced(const Ledger& ledger, int rank) {
+  std::optional<Blame> end = absence(node_, ledger, rank);
+  if (!end) return {};
+  const auto left = ledger.departures.find(rank);
+  const bool read = left != ledger.departures.end()
+                        ? peers_[rank].lane.received(0) >= left->second.messages
+                        : end->cause == Cause::kUnreachable;
+  if (read || peers_[rank].silent) return end;
+  next_look_ = std::min(next_look_, os::now() + 10 * kMillisecond);
+  return {};
+}
+
+// Needs the node's lock.
+SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
+  Roster& roster = *entry.roster;
+  Ledger& ledger = *roster.ledger;
+  const Task& task = *entry.task;
+  if (ledger.ending) return ledger.ending;
+
+  std::vector<Blame> gone, awaited;
+  if (entry.peer >= 0) {
+    const bool sends = task.recipe().action == Recipe::Action::kSend;
+    const auto end = sends ? absence(node_, ledger, entry.peer) : silenced(ledger, entry.peer);
+    if (end) return lost(entry, {*end});
+    // Once asked, a rank has a link on which it will say when it leaves.
+    if (!ledger.reports.contains(entry.peer)) node_.ask(ledger, entry.peer, now);
+    awaited.push_back({entry.peer, Cause::kSlow, ""});
+  } else {
+    for (const int rank : roster.ranks) {
+      if (rank == node_.rank()) continue;
+      const auto end = silenced(ledger, rank);
+      if (end && is_death(*end) && roster.mourned.insert(rank).second) return lost(entry, {*end});
+      end ? gone.push_back(*end) : awaited.push_back({rank, Cause::kSlow, ""});
+    }
+    if (awaited.empty() && !gone.empty()) return lost(entry, gone);
+  }
+  if (now < task.deadline) return nullptr;
+  return std::make_shared<Failure>(
+      Failure{Failure::Kind::kDeadline, kNoCall, awaited, task.recipe().text, task.timeout});
+}
+
+// Needs the node's lock.
+SharedFailure Mailbox::lost(const Entry& entry, std::vector<Blame> blames) {
+  for (const Blame& blame : blames) entry.roster->ledger->missed.insert(blame.rank);
+  return std::make_shared<Failure>(
+      Failure{Failure::Kind::kLost, kNoCall, std::move(blames), entry.task->recipe().text});
+}
+
+}  // namespace coterie

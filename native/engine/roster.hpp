@@ -1,0 +1,53 @@
+// Who is in a group, and what has passed between them.
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/lane.hpp"
+#include "engine/plan.hpp"
+
+namespace coterie {
+
+struct Roster {
+  struct Tally {
+    std::uint64_t calls = 0, bytes = 0;
+    Nanos waited = 0;
+  };
+
+  Roster(std::shared_ptr<Ledger> group, std::vector<int> members, int own_rank)
+      : ledger(std::move(group)),
+        ranks(std::move(members)),
+        collectives(ranks.size()),
+        messages(ranks.size()),
+        waited(ranks.size()) {
+    for (int i = 0; i < size(); ++i) member_of[ranks[i]] = i;
+    member = member_of.at(own_rank);
+  }
+  int size() const { return ranks.size(); }
+
+  const std::shared_ptr<Ledger> ledger;
+  const std::vector<int> ranks;  // each member's number in the world
+  std::unordered_map<int, int> member_of;
+  int member;  // this rank
+
+  std::vector<PeerTraffic> collectives, messages;
+  std::vector<std::atomic<Nanos>> waited;
+  std::array<Tally, Recipe::kTallies> tallies;  // guarded by the GIL
+
+  // The dead that a receive from anyone has raised for. Guarded by the mailbox's lock.
+  std::set<int> mourned;
+};
+
+// Whether a rank is gone from a group, and how. Needs the node's lock.
+inline std::optional<Blame> absence(Node& node, const Ledger& ledger, int rank) {
+  const auto departure = ledger.departures.find(rank);
+  if (departure == ledger.departures.end()) return node.peer(rank).end;
+  return Blame{rank, Cause::kLeft, departure->second.error};
+}
+
+// A rank that finished its program and left is gone, but not dead.
+inline bool is_death(const Blame& end) {
+  return end.cause == Cause::kDied || end.cause == Cause::kUnreachable || !end.text.empty();
+}
+
+}  // namespace coterie

@@ -1,0 +1,133 @@
+#include "engine/world.hpp"
+
+namespace coterie {
+namespace {
+
+constexpr Nanos kSpin = 50 * kMicrosecond;
+// The service thread shares cores with the program, so it goes to sleep much sooner than a caller.
+constexpr Nanos kServicePolls = 20 * kMicrosecond;
+// Closing waits this long for something to move, and at most that long in all.
+constexpr Nanos kLingerStalled = kSecond, kLingerInAll = 10 * kSecond;
+
+}  // namespace
+
+World::World(int rank, const Key& key, std::vector<os::Address> addresses,
+             std::vector<os::Fd> listeners, bool crowded)
+    : node_(rank, key, std::move(addresses), std::move(listeners)),
+      mailbox_(std::make_shared<Mailbox>(node_)),
+      patience_{crowded ? 0 : kSpin},
+      service_(os::start_thread("coterie", [this] { serve(); })) {}
+
+void World::engage(std::shared_ptr<Engine> engine) {
+  {
+    std::lock_guard lock(engaged_mutex_);
+    if (stopping_) return;
+    engaged_.insert(std::move(engine));
+  }
+  node_.wake_service();
+}
+
+void World::serve() {
+  std::uint64_t tags[64];
+  for (Nanos next = 0; !stopping_;) {
+    const std::size_t ready = node_.poller().wait(tags, next - os::now());
+    std::unique_lock lock(node_.mutex);
+    try {
+      for (const std::uint64_t tag : std::span(tags, ready)) {
+        if (tag == Node::kEventTag) {
+          os::clear_event(*node_.doorbell().event());
+        } else if (tag < Switchboard::kFirstTag) {
+          node_.doorbell().ring(tag);
+        } else {
+          node_.switchboard().on_ready(tag);
+        }
+      }
+      next = node_.switchboard().tend(os::now());
+      lock.unlock();
+      if (node_.take_drain_request()) engage_mailbox();
+      next = std::min(next, drive_engines());
+    } catch (const std::exception&) {
+      // Out of memory or of watches. The calls that this holds up still have their deadlines.
+      next = os::now() + kTick;
+    }
+  }
+}
+
+// Returns when to come back if nothing rings.
+Nanos World::drive_engines() {
+  std::unique_lock lock(engaged_mutex_);
+  const std::vector engines(engaged_.begin(), engaged_.end());
+  lock.unlock();
+
+  Nanos next = engines.empty() ? kNever : os::now() + kTick;
+  for (const std::shared_ptr<Engine>& engine : engines) {
+    if (engine->drivers > 0) continue;  // the last of them engages it again
+    const std::uint64_t moves = engine->moves;
+    const auto poll = [&] { return engine->advance() == Progress::kMoved; };
+    const Nanos start = os::now();
+    bool moved = poll();
+    while (!moved && !engine->is_idle() && os::now() < last_move_ + kServicePolls) {
+      os::yield();
+      moved = poll();
+    }
+    if (!moved && !engine->is_idle()) {
+      node_.doorbell().arm_service(engine->bell);
+      engine->arm();
+      os::yield();
+      moved = poll();
+    }
+    if (!engine->is_idle() && (!moved || start >= engine->next_supervision)) {
+      engine->next_supervision = start + kTick;
+      next = std::min(next, engine->supervise(os::now()));
+    }
+    if (moved || engine->moves != moves) {
+      next = last_move_ = os::now();
+      continue;
+    }
+    lock.lock();
+    if (engine->is_idle()) engaged_.erase(engine);
+    lock.unlock();
+  }
+  return next;
+}
+
+void World::linger(const Engine& engine, const std::function<bool()>& busy) {
+  const Nanos start = os::now();
+  Nanos moved = start;
+  for (std::uint64_t moves = 0;;) {
+    const std::uint32_t seen = Completions::count();
+    const Nanos now = os::now();
+    const std::uint64_t total = engine.moves + mailbox_->moves;
+    if (std::exchange(moves, total) != total) moved = now;
+    if (now > moved + kLingerStalled || now > start + kLingerInAll || !busy()) return;
+    Completions::sleep(seen, now + kMillisecond);
+  }
+}
+
+void World::remove_group(const std::string& error) {
+  if (--groups_ > 0) return;
+  linger(*mailbox_, [&] { return !mailbox_->delivered(); });
+  {
+    std::lock_guard lock(node_.mutex);
+    node_.say_goodbye(error);
+  }
+  linger(*mailbox_, [&] {
+    std::lock_guard lock(node_.mutex);
+    return node_.has_unsent();
+  });
+  stop();
+  mailbox_->shut();
+  std::lock_guard lock(node_.mutex);
+  node_.hang_up();
+}
+
+void World::stop() {
+  if (!service_.joinable()) return;
+  stopping_ = true;
+  node_.wake_service();
+  service_.join();
+  std::lock_guard lock(engaged_mutex_);
+  engaged_.clear();
+}
+
+}  // namespace coterie

@@ -1,0 +1,48 @@
+// What the groups of one world share: the node, the mailbox and the service thread.
+#pragma once
+
+#include "engine/mailbox.hpp"
+#include "engine/wait.hpp"
+
+namespace coterie {
+
+// The service thread never takes the GIL. It answers the other ranks, and moves along the calls
+// that no thread is waiting for.
+class World {
+ public:
+  World(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+        bool crowded);
+  ~World() { stop(); }
+
+  Node& node() { return node_; }
+  Mailbox& mailbox() { return *mailbox_; }
+  Patience patience() const { return patience_; }
+
+  // Has the service thread drive an engine until it is idle.
+  void engage(std::shared_ptr<Engine> engine);
+  void engage_mailbox() { engage(mailbox_); }
+
+  // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox gets anywhere.
+  void linger(const Engine& engine, const std::function<bool()>& busy);
+  // The world ends with its last group.
+  void add_group() { ++groups_; }
+  void remove_group(const std::string& error);
+
+ private:
+  void serve();
+  Nanos drive_engines();
+  void stop();
+
+  Node node_;
+  const std::shared_ptr<Mailbox> mailbox_;
+  const Patience patience_;
+  std::atomic<int> groups_ = 0;
+
+  std::mutex engaged_mutex_;
+  std::set<std::shared_ptr<Engine>> engaged_;
+  std::atomic<bool> stopping_ = false;
+  Nanos last_move_ = 0;
+  std::thread service_;
+};
+
+}  // namespace coterie

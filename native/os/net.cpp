@@ -1,0 +1,146 @@
+#include "os/net.hpp"
+
+#include <linux/sockios.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace coterie::os {
+namespace {
+
+constexpr std::size_t kMostPassed = 8;
+
+struct alignas(cmsghdr) Ancillary {
+  char bytes[CMSG_SPACE(kMostPassed * sizeof(int))] = {};
+};
+
+// TCP options fail harmlessly on a Unix socket.
+void set(const Fd& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+Fd connect_to(const sockaddr* address, socklen_t length) {
+  Fd fd = Fd::open(
+      [&] { return socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!fd) return fd;
+  set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  if (connect(fd.get(), address, length) == 0 || errno == EINPROGRESS) return fd;
+  const int error = errno;
+  fd = Fd();
+  errno = error;
+  return fd;
+}
+
+Transfer outcome(ssize_t result) {
+  if (result >= 0) return {.bytes = static_cast<std::size_t>(result)};
+  // ETOOMANYREFS: too many of this user's descriptors are in flight, until receivers catch up.
+  if (errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS) return {};
+  return {.ended = true, .error = errno};
+}
+
+}  // namespace
+
+Fd dial(const Address& address) {
+  if (address.is_unix()) {
+    sockaddr_un name{.sun_family = AF_UNIX};
+    const std::size_t length = address.host.copy(name.sun_path + 1, sizeof name.sun_path - 1);
+    return connect_to(reinterpret_cast<sockaddr*>(&name),
+                      offsetof(sockaddr_un, sun_path) + 1 + length);
+  }
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found)) {
+    errno = EADDRNOTAVAIL;
+    return {};
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  return connect_to(found->ai_addr, found->ai_addrlen);
+}
+
+Fd accept(const Fd& listener) {
+  Fd fd = Fd::open(
+      [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  if (fd) set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  return fd;
+}
+
+bool may_be_same_user(const Fd& socket) {
+  int family = 0;
+  socklen_t length = sizeof family;
+  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  if (family != AF_UNIX) return true;
+  ucred peer;
+  length = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+         peer.uid == geteuid();
+}
+
+void keep_watch(const Fd& socket) {
+  set(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(socket, IPPROTO_TCP, TCP_KEEPIDLE, 2);
+  set(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 10'000);
+}
+
+std::size_t unacknowledged(const Fd& socket) {
+  int bytes = 0;
+  return ioctl(socket.get(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
+}
+
+Transfer write(const Fd& socket, Bytes first, Bytes second, std::span<const SharedFd> passed) {
+  constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
+  if (second.empty() && passed.empty()) {
+    return outcome(send(socket.get(), first.data(), first.size(), kFlags));
+  }
+  iovec parts[] = {{const_cast<std::byte*>(first.data()), first.size()},
+                   {const_cast<std::byte*>(second.data()), second.size()}};
+  msghdr message{.msg_iov = parts, .msg_iovlen = 2};
+  Ancillary ancillary;
+  if (const std::size_t count = std::min(passed.size(), kMostPassed)) {
+    message.msg_control = ancillary.bytes;
+    message.msg_controllen = CMSG_SPACE(count * sizeof(int));
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(count * sizeof(int));
+    for (std::size_t i = 0; i < count; ++i) {
+      const int fd = passed[i]->get();
+      std::memcpy(CMSG_DATA(rights) + i * sizeof fd, &fd, sizeof fd);
+    }
+  }
+  return outcome(sendmsg(socket.get(), &message, kFlags));
+}
+
+Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>* passed) {
+  if (!passed) {
+    const ssize_t result = recv(socket.get(), into.data(), into.size(), MSG_DONTWAIT);
+    return result == 0 ? Transfer{.ended = true} : outcome(result);
+  }
+  iovec part{into.data(), into.size()};
+  Ancillary ancillary;
+  msghdr message{.msg_iov = &part,
+                 .msg_iovlen = 1,
+                 .msg_control = ancillary.bytes,
+                 .msg_controllen = sizeof ancillary.bytes};
+  const ssize_t result = recvmsg(socket.get(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (result <= 0) return result == 0 ? Transfer{.ended = true} : outcome(result);
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
+    for (std::size_t i = 0; i < (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int); ++i) {
+      int fd;
+      std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
+      passed->push_back(Fd::adopt(fd));
+    }
+  }
+  if (message.msg_flags & MSG_CTRUNC) return {.ended = true, .error = EMFILE};
+  return outcome(result);
+}
+
+}  // namespace coterie::os

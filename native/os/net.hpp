@@ -1,0 +1,47 @@
+// Stream sockets, none of which ever blocks.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "os/os.hpp"
+
+namespace coterie::os {
+
+// A numeric IP address and a port, or with port 0 the name of an abstract Unix socket.
+struct Address {
+  std::string host;
+  int port = 0;
+  bool is_unix() const { return port == 0; }
+};
+
+// Starts to connect. The result is empty, with errno set, if that has failed already.
+Fd dial(const Address& address);
+// The next waiting connection. The result is empty, with errno set, if there is none.
+Fd accept(const Fd& listener);
+
+// False for a Unix socket whose other end belongs to another user.
+bool may_be_same_user(const Fd& socket);
+// Has the kernel probe an idle TCP connection, and end it once the other host has been silent for
+// ten seconds. The other kernel answers, so a busy or stopped process is not taken for dead.
+void keep_watch(const Fd& socket);
+// Bytes written to a TCP socket that the other host has not acknowledged.
+std::size_t unacknowledged(const Fd& socket);
+
+// How a read or write went: `bytes` moved, which is 0 if it would have blocked, or else `ended`,
+// with the errno or 0 for an orderly hang-up.
+struct Transfer {
+  std::size_t bytes = 0;
+  bool ended = false;
+  int error = 0;
+};
+
+using Bytes = std::span<const std::byte>;
+Transfer write(const Fd& socket, Bytes first, Bytes second = {},
+               std::span<const SharedFd> passed = {});
+// Descriptors that came with the bytes are appended to `passed`.
+Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>* passed = nullptr);
+
+}  // namespace coterie::os

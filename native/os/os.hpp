@@ -1,0 +1,143 @@
+// Time, descriptors, shared memory and sleeping. With os/net.hpp, the only users of Linux calls.
+#pragma once
+
+#include <time.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <span>
+#include <thread>
+#include <utility>
+
+namespace coterie {
+
+using Nanos = std::int64_t;
+constexpr Nanos kMicrosecond = 1'000;
+constexpr Nanos kMillisecond = 1'000'000;
+constexpr Nanos kSecond = 1'000'000'000;
+// Far enough from the top that adding a time to it can't overflow.
+constexpr Nanos kNever = std::numeric_limits<Nanos>::max() / 2;
+
+constexpr std::size_t round_up(std::size_t n, std::size_t unit) {
+  return (n + unit - 1) / unit * unit;
+}
+
+namespace os {
+
+inline Nanos now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+
+// Tells the core that this is a spin loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void yield();
+void random_bytes(std::span<std::byte> out);
+std::size_t page_size();
+std::size_t memory_size();
+
+// Starts a thread that takes no signals, so that they reach the interpreter's threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+// How many forks lie between the first process and this one. An object that remembers another
+// count was inherited: its descriptors are closed, its threads are gone and its locks may be held.
+extern unsigned fork_count;
+
+// A descriptor that is closed in forked children, where it would hide this process's death.
+class Fd {
+ public:
+  Fd() = default;
+  // Runs `make` while no fork can happen. If it returns -1 the result is empty and errno is kept.
+  static Fd open(const std::function<int()>& make);
+  static Fd adopt(int fd);
+  Fd(Fd&& other) noexcept { *this = std::move(other); }
+  Fd& operator=(Fd&& other) noexcept;
+  ~Fd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+  unsigned born_ = 0;
+};
+using SharedFd = std::shared_ptr<const Fd>;
+
+// Throws std::system_error for errno.
+[[noreturn]] void fail(const char* what);
+
+// Shared memory that has no name, and so goes away with its last user however that ends.
+SharedFd make_segment(std::size_t size);
+std::size_t segment_size(const Fd& segment);
+// Commits pages now, so that a shortage is an error here and not a SIGBUS later.
+void reserve(const Fd& segment, std::size_t offset, std::size_t size);
+void discard(const Fd& segment, std::size_t offset, std::size_t size);
+
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(const Fd& segment, std::size_t offset, std::size_t size);
+  explicit Mapping(const Fd& segment) : Mapping(segment, 0, segment_size(segment)) {}
+  Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  std::size_t size() const { return size_; }
+  // Fills the page table now rather than by one fault for each page.
+  void populate() const;
+  // Swaps the pages under a range for a private copy that no other process can reach.
+  void make_private(std::size_t offset, std::size_t size) const;
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+using Memory = std::unique_ptr<std::byte[], Free>;
+// Private memory, aligned to a cache line, on huge pages if it is large. Throws std::bad_alloc.
+Memory allocate(std::size_t size);
+
+// Sleeps while `word` is `expected`, until `deadline` or a wake that shares one of `bits`.
+void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, std::uint32_t bits,
+                Nanos deadline);
+void futex_wake(std::atomic<std::uint32_t>& word, std::uint32_t bits);
+
+// A flag that a Poller can wait for, and that other processes can raise.
+SharedFd make_event();
+void raise_event(const Fd& event);
+void clear_event(const Fd& event);
+
+class Poller {
+ public:
+  enum Interest : unsigned { kRead = 1, kWrite = 2, kOnce = 4 };
+
+  Poller();
+  // Sets what to wait for on `fd`. Closing `fd` ends the watch.
+  void watch(const Fd& fd, unsigned interest, std::uint64_t tag);
+  void forget(const Fd& fd);
+  // Fills `tags` with those of the descriptors that are ready, and returns how many.
+  std::size_t wait(std::span<std::uint64_t> tags, Nanos timeout);
+
+ private:
+  Fd epoll_;
+};
+
+}  // namespace os
+}  // namespace coterie

@@ -1,0 +1,360 @@
+#include "python/group.hpp"
+
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+namespace coterie {
+namespace {
+
+// A call this large lets go of the GIL before it starts.
+constexpr std::size_t kLargeCall = 128 << 10;
+
+nb::list to_python(const std::vector<Blame>& blames) {
+  nb::list list;
+  for (const Blame& blame : blames) {
+    list.append(nb::make_tuple(blame.rank, static_cast<int>(blame.cause), decode(blame.text)));
+  }
+  return list;
+}
+
+[[noreturn]] void raise(nb::handle error) {
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+bool is_collective(const Task& task) { return task.recipe().action == Recipe::Action::kCollective; }
+
+bool is_large(const Task& task) {
+  const Part& part = task.parts[0];
+  return std::max(part.in_size, part.out_size) >= kLargeCall || task.parts.size() > 1 ||
+         !part.scattered.empty();
+}
+
+// Gives `wait` what it needs beyond an engine: the account of who was waited for, and how long.
+template <class Base>
+struct Accounted {
+  Base& base;
+  Roster& roster;
+  const Collectives* collectives;  // null for a message
+  int member;
+  Nanos waited = 0;
+  const std::uint32_t bell = base.bell;
+  const std::atomic<std::uint64_t>& moves = base.moves;
+
+  Progress advance() { return base.advance(); }
+  void arm() { base.arm(); }
+  Nanos supervise(Nanos now) { return base.supervise(now); }
+  int awaited() const { return collectives ? collectives->awaited() : member; }
+  void charge(int to, Nanos time) {
+    waited += time;
+    if (to >= 0) roster.waited[to].fetch_add(time, std::memory_order_relaxed);
+  }
+};
+
+}  // namespace
+
+Nanos warn_after = 60 * kSecond;
+
+Nanos parse_timeout(PyObject* object) {
+  const double seconds = PyBool_Check(object) ? -1 : PyFloat_AsDouble(object);
+  if (PyBool_Check(object) || (seconds == -1 && PyErr_Occurred())) {
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "timeout must be a number of seconds, not %R", object);
+    throw nb::python_error();
+  }
+  if (!(seconds >= 0)) {
+    PyErr_Format(PyExc_ValueError, "timeout must be zero or more seconds, not %R", object);
+    throw nb::python_error();
+  }
+  return seconds * kSecond >= kNever ? kNever : std::llround(seconds * kSecond);
+}
+
+class Group::Waiter final : public Caller {
+ public:
+  Waiter(Group& group, nb::handle self, const Task& task, Nanos patience = kNever)
+      : group_(group), self_(self), task_(task), patience_(patience) {}
+
+  void step_aside() override { gil.drop(); }
+
+  bool check(Nanos waited) override {
+    gil.take();
+    if (PyErr_CheckSignals() < 0) return false;
+    if (task_.timeout != kNever && waited >= warn_after - 5 * kTick && !warned_) warn(waited);
+    gil.drop();
+    return waited < patience_;
+  }
+
+  Gil gil;
+
+ private:
+  void warn(Nanos waited) {
+    if (group_.closed_) return;
+    const bool asks = is_collective(task_);
+    if (!asked_) {
+      asked_ = os::now();
+      if (asks) group_.collectives_->call_roll(asked_);
+    }
+    if (waited < warn_after) return;
+    warned_ = true;
+    std::vector<Blame> blames;
+    if (asks) blames = group_.collectives_->absentees(task_, asked_);
+    const int awaited = asks ? group_.collectives_->awaited() : task_.recipe().member;
+    if (blames.empty() && awaited >= 0) blames = {{group_.roster_->ranks[awaited], Cause::kSlow}};
+    try {
+      self_.attr("_warn")(decode(task_.recipe().text), waited * 1e-9, to_python(blames));
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(self_);
+    }
+  }
+
+  Group& group_;
+  const nb::handle self_;
+  const Task& task_;
+  const Nanos patience_;
+  Nanos asked_ = 0;
+  bool warned_ = false;
+};
+
+Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
+             Lane::Capacity capacity)
+    : world_(std::move(world)) {
+  Node& node = world_->node();
+  {
+    std::lock_guard lock(node.mutex);
+    roster_ = std::make_shared<Roster>(node.ledger(id), ranks, node.rank());
+    roster_->ledger->members = std::move(ranks);
+  }
+  collectives_ = std::make_shared<Collectives>(node, roster_, capacity);
+  world_->add_group();
+}
+
+Group::~Group() {
+  close("");
+  if (is_inherited()) {
+    // Their destructors would join a thread that this process doesn't have.
+    new auto(std::move(world_));
+    new auto(std::move(collectives_));
+  }
+}
+
+void Group::raise_closed(nb::handle self) const {
+  raise(self.attr("_closed_error")(is_inherited()));
+}
+
+void Group::raise_for(nb::handle self, const Task& task) const {
+  if (!task.failure) [[likely]]
+    return;
+  const Failure failure = *task.failure;
+  const std::uint64_t number = std::max(failure.call + 1, uncounted_) - uncounted_;  // from 1
+  raise(self.attr("_error")(
+      static_cast<int>(failure.kind), failure.call == kNoCall ? nb::none() : nb::cast(number),
+      to_python(failure.blames), decode(failure.during), failure.timeout * 1e-9));
+}
+
+void Group::refuse(const std::string& text) {
+  if (closed_) return;
+  std::lock_guard lock(world_->node().mutex);
+  world_->node().refuse(*roster_->ledger, collectives_->issue(), text);
+}
+
+void Group::bind(Request& request, Task& task, Nanos limit) {
+  const bool collective = request.first.native->action == Recipe::Action::kCollective;
+  try {
+    request.bind(task);
+  } catch (const nb::python_error&) {
+    if (collective) refuse(request.first.native->text + ", which ran out of memory");
+    throw;
+  }
+  task.timeout = limit;
+  if (collective) task.call = collectives_->issue();
+  Roster::Tally& tally = roster_->tallies[task.recipe().tally];
+  ++tally.calls;
+  for (const Part& part : task.parts) {
+    tally.bytes += part.in_size;
+    for (const Extent& block : part.scattered) tally.bytes += block.size;
+  }
+}
+
+nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async) {
+  check_open(self);
+  const bool collective = request.first.native->action == Recipe::Action::kCollective;
+  if (collective && !async) {
+    if (blocked_) [[unlikely]]
+      raise(self.attr("_busy_error")());
+    if (collectives_->is_idle()) [[likely]] {
+      direct_.done.store(false, std::memory_order_relaxed);
+      direct_.deadline = direct_.noticed_late = 0;
+      bind(request, direct_, limit);
+      run_direct(self);
+      return request.result(direct_);
+    }
+  }
+  const auto task = std::make_shared<Task>();
+  bind(request, *task, limit);
+  if (async) {
+    const nb::object pending = nb::cast(Pending{nb::borrow(self), std::move(request), task});
+    submit(task);
+    // A small call's first messages are worth sending before another thread has woken up.
+    if (collective && !is_large(*task) && collectives_->is_alone()) collectives_->advance();
+    hand_over(*world_, *task);
+    return self.attr("_track")(pending);
+  }
+  submit(task);
+  run_queued(self, *task);
+  return request.result(*task);
+}
+
+void Group::submit(const std::shared_ptr<Task>& task) {
+  is_collective(*task) ? collectives_->submit(task) : world_->mailbox().submit(roster_, task);
+}
+
+// Leaves to the service thread whatever is still to do in the task's engine.
+void Group::hand_over(World& world, const Task& task) {
+  if (is_collective(task)) {
+    if (!collectives_->is_idle()) world.engage(collectives_);
+  } else if (!world.mailbox().is_idle()) {
+    world.engage_mailbox();
+  }
+}
+
+void Group::run_direct(nb::handle self) {
+  blocked_ = true;
+  bool finished = false;
+  {
+    Waiter waiter(*this, self, direct_);
+    Collectives::Direct direct(*collectives_, direct_);
+    if (is_large(direct_)) waiter.step_aside();
+    Accounted<Collectives::Direct> driver{direct, *roster_, collectives_.get()};
+    try {
+      direct.start();
+      finished = wait(driver, direct_, world_->node().doorbell(), world_->patience(), waiter);
+      if (!finished) direct.give_up("it was interrupted");
+    } catch (const std::exception& error) {
+      direct.give_up(error.what());
+      finished = true;
+    }
+    waiter.gil.take();
+    roster_->tallies[direct_.recipe().tally].waited += driver.waited;
+  }
+  blocked_ = false;
+  if (!collectives_->is_idle()) [[unlikely]] {
+    world_->node().doorbell().ring(collectives_->bell);
+    hand_over(*world_, direct_);
+  }
+  if (finished && !direct_.failure && !closed_) [[likely]]
+    return;
+
+  Task outcome;
+  outcome.failure = direct_.failure;
+  if (!finished || outcome.failure) direct_.parts[0].own.reset();
+  if (closed_) release();
+  if (!finished) throw nb::python_error();
+  raise_for(self, outcome);
+}
+
+void Group::run_queued(nb::handle self, Task& task) {
+  const bool collective = is_collective(task);
+  const std::shared_ptr<World> world = world_;
+  if (collective) blocked_ = true;
+  try {
+    await(self, task, kNever);
+  } catch (const std::exception&) {
+    if (collective) blocked_ = false;
+    const std::string why = "it was interrupted";
+    collective ? collectives_->abandon(task, why) : world->mailbox().abandon(task, why);
+    hand_over(*world, task);
+    throw;
+  }
+  if (collective) blocked_ = false;
+  raise_for(self, task);
+}
+
+bool Group::await(nb::handle self, Task& task, Nanos patience) {
+  if (is_inherited()) raise_closed(self);
+  const std::shared_ptr<World> world = world_;
+  if (!world) return true;  // closing has ended every task
+  const bool collective = is_collective(task);
+  bool finished = task.is_done();
+  if (!finished) {
+    Engine& engine = collective ? static_cast<Engine&>(*collectives_) : world->mailbox();
+    Accounted<Engine> driver{engine, *roster_, collective ? collectives_.get() : nullptr,
+                             task.recipe().member};
+    struct Driving {
+      Engine& engine;
+      ~Driving() { --engine.drivers; }
+    } driving{(++engine.drivers, engine)};
+    Waiter waiter(*this, self, task, patience);
+    if (is_large(task)) waiter.step_aside();
+    finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+    waiter.gil.take();
+    roster_->tallies[task.recipe().tally].waited += driver.waited;
+  }
+  hand_over(*world, task);
+  if (!finished && PyErr_Occurred()) throw nb::python_error();
+  return finished;
+}
+
+bool Group::cancel(Task& task) {
+  return !closed_ && !is_inherited() && !is_collective(task) && world_->mailbox().cancel(task);
+}
+
+void Group::start_counting() {
+  uncounted_ = roster_->ledger->issued;
+  roster_->tallies = {};
+  for (std::atomic<Nanos>& time : roster_->waited) time = 0;
+}
+
+void Group::abort(const std::string& reason) {
+  if (closed_ || is_inherited()) return;
+  Node& node = world_->node();
+  std::lock_guard lock(node.mutex);
+  node.fail(*roster_->ledger,
+            {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
+}
+
+void Group::close(const std::string& error) {
+  if (is_inherited() || std::exchange(closing_, true)) return;
+  World& world = *world_;
+  Gil gil;
+  gil.drop();
+  world.linger(*collectives_, [&] {
+    return (error.empty() && !collectives_->is_idle()) || world.mailbox().is_sending(*roster_);
+  });
+  gil.take();
+  closed_ = true;
+  last_error_ = error;
+  {
+    std::lock_guard lock(world.node().mutex);
+    world.node().leave(*roster_->ledger, error);
+  }
+  world.mailbox().forget(*roster_);
+  if (!world.mailbox().is_idle()) world.engage_mailbox();
+  cache.clear();
+  if (!collectives_->is_direct()) release();
+}
+
+void Group::release() {
+  collectives_->shut();
+  const std::shared_ptr<World> world = std::move(world_);
+  const std::string error = last_error_;
+  Gil gil;
+  gil.drop();
+  world->remove_group(error);
+}
+
+std::vector<int> Group::lost() {
+  std::vector<int> members;
+  if (closed_ || is_inherited()) return members;
+  Node& node = world_->node();
+  std::lock_guard lock(node.mutex);
+  for (int member = 0; member < roster_->size(); ++member) {
+    const int rank = roster_->ranks[member];
+    const auto end = absence(node, *roster_->ledger, rank);
+    if ((end && is_death(*end)) || roster_->ledger->missed.contains(rank))
+      members.push_back(member);
+  }
+  return members;
+}
+
+}  // namespace coterie

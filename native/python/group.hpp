@@ -1,0 +1,89 @@
+// The native base of coterie.Group. Its methods are called with the GIL, which guards its fields.
+#pragma once
+
+#include "engine/collectives.hpp"
+#include "engine/world.hpp"
+#include "python/cache.hpp"
+
+namespace coterie {
+
+class Group {
+ public:
+  Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
+        Lane::Capacity capacity);
+  ~Group();
+
+  // `self` is the Python object, whose class has the words for errors.
+  // Raises if the group is closed or inherited.
+  void check_open(nb::handle self) const {
+    if (closed_ || is_inherited()) [[unlikely]]
+      raise_closed(self);
+  }
+  bool is_inherited() const { return born_ != os::fork_count; }
+  bool is_closed() const { return closed_; }
+
+  nb::object run(nb::handle self, Request& request, Nanos timeout, bool async);
+  // Uses up a sequence number for a collective that can't be made.
+  void refuse(const std::string& text);
+
+  // Drives a queued task to its end. Returns false after `patience`, and throws for a signal.
+  bool await(nb::handle self, Task& task, Nanos patience);
+  bool cancel(Task& task);
+  // Raises the task's failure, if it has one.
+  void raise_for(nb::handle self, const Task& task) const;
+
+  void start_counting();
+  void abort(const std::string& reason);
+  void close(const std::string& error);
+  std::vector<int> lost();
+
+  const std::shared_ptr<World>& world() const { return world_; }
+  Roster& roster() { return *roster_; }
+  RecipeCache cache;
+  Nanos timeout = kNever;
+
+ private:
+  class Waiter;
+
+  [[noreturn]] void raise_closed(nb::handle self) const;
+  void bind(Request& request, Task& task, Nanos limit);
+  void run_direct(nb::handle self);
+  void run_queued(nb::handle self, Task& task);
+  void submit(const std::shared_ptr<Task>& task);
+  void hand_over(World& world, const Task& task);
+  void release();
+
+  const unsigned born_ = os::fork_count;
+  std::shared_ptr<World> world_;  // until the group is closed and its last direct call is over
+  std::shared_ptr<Roster> roster_;
+  std::shared_ptr<Collectives> collectives_;
+  Task direct_;
+  std::uint64_t uncounted_ = 0;  // calls that were part of start-up
+  bool blocked_ = false;         // a thread is in a blocking collective
+  bool closing_ = false, closed_ = false;
+  std::string last_error_;
+};
+
+// A call made with async_op=True. It keeps the call's arrays alive, and must outlive the call.
+struct Pending {
+  nb::object owner;
+  Request request;
+  std::shared_ptr<Task> task;
+  nb::object recipe = request.first.recipe;  // the task's, after the request has been used up
+
+  Pending(nb::object group, Request call, std::shared_ptr<Task> running)
+      : owner(std::move(group)), request(std::move(call)), task(std::move(running)) {}
+  Pending(Pending&&) = default;
+  // If it doesn't, as when the interpreter is torn down, the arrays are leaked rather than freed.
+  ~Pending() {
+    if (task && !task->is_done()) new Request(std::move(request));
+  }
+};
+
+// A wait with a deadline is logged once it has lasted this long.
+extern Nanos warn_after;
+
+// Seconds as a Python caller gives them. Raises TypeError or ValueError.
+Nanos parse_timeout(PyObject* seconds);
+
+}  // namespace coterie

@@ -1,0 +1,145 @@
+// coterie._native. Its stub, _native.pyi, says what each name is for.
+#define COTERIE_IMPORTS_NUMPY
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <system_error>
+
+#include "python/group.hpp"
+
+namespace coterie {
+namespace {
+
+// What a group is made from. A world's first group takes the world out of it.
+struct Origin {
+  std::shared_ptr<World> world;
+};
+
+Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
+                  std::vector<int> listening, bool crowded) {
+  std::vector<os::Fd> listeners;
+  for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
+  std::vector<os::Address> addresses;
+  for (auto& [host, port] : table) addresses.push_back({std::move(host), port});
+  return {std::make_shared<World>(rank, key, std::move(addresses), std::move(listeners), crowded)};
+}
+
+nb::tuple statistics(Group& group) {
+  const Roster& roster = group.roster();
+  nb::list calls, peers;
+  for (const Roster::Tally& tally : roster.tallies) {
+    calls.append(nb::make_tuple(tally.calls, tally.bytes, tally.waited * 1e-9));
+  }
+  for (int member = 0; member < roster.size(); ++member) {
+    const PeerTraffic &collectives = roster.collectives[member], &mail = roster.messages[member];
+    peers.append(nb::make_tuple(collectives.sent.get() + mail.sent.get(),
+                                collectives.received.get() + mail.received.get(),
+                                roster.waited[member] * 1e-9));
+  }
+  return nb::make_tuple(calls, peers);
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<Origin>(module, "Origin");
+  module.def("open_world", open_world);
+
+  nb::class_<Group>(module, "Group")
+      .def("__init__",
+           [](Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
+              std::size_t depth, std::size_t bytes, nb::handle timeout) {
+             const Nanos limit = parse_timeout(timeout.ptr());
+             new (self) Group(std::move(origin.world), id, std::move(ranks), {depth, bytes});
+             self->timeout = limit;
+           })
+      .def("_origin",
+           [](nb::pointer_and_handle<Group> self) {
+             self.p->check_open(self.h);
+             return Origin{self.p->world()};
+           })
+      .def("_is_closed", [](Group& self) { return self.is_closed() || self.is_inherited(); })
+      .def("_start_counting", &Group::start_counting)
+      .def("_abort", &Group::abort)
+      .def("_close", &Group::close)
+      .def("_lost", &Group::lost)
+      .def("_statistics", statistics);
+}
+
+void bind_pending(nb::module_& module) {
+  const auto group = [](Pending& self) -> Group& { return *nb::inst_ptr<Group>(self.owner); };
+  nb::class_<Pending>(module, "Pending")
+      .def("done", [](Pending& self) { return self.task->is_done(); })
+      .def("cancelled", [](Pending& self) { return self.task->is_done() && self.task->cancelled; })
+      .def("finishes", [](Pending& self) { return self.request.finish.is_valid(); })
+      .def("cancel", [group](Pending& self) { return group(self).cancel(*self.task); })
+      .def("wait",
+           [group](Pending& self, nb::handle timeout) {
+             return group(self).await(self.owner, *self.task, parse_timeout(timeout.ptr()));
+           })
+      .def("result", [group](Pending& self) {
+        if (!self.task->is_done() || !self.request.first.native) {
+          throw std::logic_error("the result is not there");
+        }
+        Request request = std::exchange(self.request, {});
+        group(self).raise_for(self.owner, *self.task);
+        return request.result(*self.task);
+      });
+
+  module.def("completions", Completions::count);
+  module.def("add_completion", Completions::add);
+  module.def("await_completion", [](std::uint32_t seen, nb::handle timeout) {
+    const Nanos deadline = os::now() + std::min(parse_timeout(timeout.ptr()), 3600 * kSecond);
+    Gil gil;
+    gil.drop();
+    Completions::sleep(seen, deadline);
+  });
+}
+
+nb::object shared_bytes(std::size_t size) {
+  Arena& arena = Arena::get();
+  Gil gil;
+  gil.drop();
+  std::byte* const data = arena.allocate(size);
+  gil.take();
+  return byte_array(data, size, [](void* memory) noexcept {
+    Arena::get().free(static_cast<std::byte*>(memory));
+  });
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace coterie
+
+NB_MODULE(_native, module) {
+  using namespace coterie;
+  if (_import_array() < 0) throw nb::python_error();
+  nb::set_leak_warnings(false);  // a class keeps its methods for ever
+  nb::register_exception_translator(translate);
+
+  bind_recipes(module);
+  bind_group(module);
+  bind_pending(module);
+  bind_methods(module);
+
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("LONGEST_FORM") = Mailbox::kLongestForm;
+  module.def("shared_bytes", shared_bytes);
+  module.def("is_shared", [](nb::handle array) {
+    return PyArray_Check(array.ptr()) &&
+           Arena::get().locate(static_cast<std::byte*>(PyArray_DATA(as_array(array))), 1);
+  });
+  module.def(
+      "check_timeout", [](nb::handle timeout) { parse_timeout(timeout.ptr()); }, nb::arg().none());
+  module.def("set_warning_delay",
+             [](nb::handle delay) { warn_after = parse_timeout(delay.ptr()); });
+  module.def("authenticate",
+             [](Key key, std::vector<std::uint64_t> words) { return authenticate(key, words); });
+}

@@ -1,0 +1,132 @@
+#include "python/request.hpp"
+
+#include <algorithm>
+
+namespace coterie {
+namespace {
+
+std::size_t size_of(PyArrayObject* array) {
+  std::size_t size = PyArray_ITEMSIZE(array);
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) size *= PyArray_DIM(array, axis);
+  return size;
+}
+
+std::byte* data_of(PyArrayObject* array) { return static_cast<std::byte*>(PyArray_DATA(array)); }
+
+// Python has checked the arguments. These checks keep a fault there from reaching memory.
+void require(bool condition) {
+  if (!condition) throw std::logic_error("a prepared call does not fit its arrays");
+}
+
+bool is_dense(nb::handle object) {
+  return PyArray_Check(object.ptr()) && PyArray_ISCARRAY_RO(as_array(object));
+}
+
+bool fits(const std::vector<Extent>& blocks, std::size_t size) {
+  return std::ranges::all_of(blocks, [&](Extent each) { return each.offset + each.size <= size; });
+}
+
+Piece piece_from(nb::handle part) {
+  const auto unless_none = [](nb::object each) { return each.is_none() ? nb::object() : each; };
+  Piece piece{part[0], unless_none(part[1]), unless_none(part[2])};
+  const PythonRecipe& recipe = *(piece.native = nb::cast<const PythonRecipe*>(piece.recipe));
+  if (piece.in && PyList_Check(piece.in.ptr())) {
+    require(nb::len(piece.in) == recipe.blocks[kIn].size());
+    for (nb::handle block : piece.in) require(is_dense(block));
+  } else {
+    require(!piece.in || is_dense(piece.in));
+    require(fits(recipe.blocks[kIn], piece.in ? size_of(as_array(piece.in)) : 0));
+  }
+  if (piece.out) {
+    require(is_dense(piece.out) && PyArray_ISWRITEABLE(as_array(piece.out)));
+    require(fits(recipe.blocks[kOut], size_of(as_array(piece.out))));
+  }
+  return piece;
+}
+
+nb::list to_python(const std::vector<Extent>& blocks) {
+  nb::list list;
+  for (const Extent& block : blocks) list.append(nb::make_tuple(block.offset, block.size));
+  return list;
+}
+
+}  // namespace
+
+void Piece::bind(Part& part) {
+  part.recipe = native;
+  out_is_given = out.is_valid();
+  if (!out && native->dtype) {
+    out = checked(PyArray_NewFromDescr(
+        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(native->dtype.inc_ref().ptr()),
+        native->shape.size(), native->shape.data(), nullptr, nullptr, 0, nullptr));
+  }
+  part.out = out ? data_of(as_array(out)) : nullptr;
+  part.out_size = out ? size_of(as_array(out)) : 0;
+  part.in = nullptr;
+  part.in_size = 0;
+  part.scattered.clear();
+  if (in && PyList_Check(in.ptr())) [[unlikely]] {
+    for (nb::handle block : in) {
+      part.scattered.push_back(
+          {reinterpret_cast<std::uintptr_t>(data_of(as_array(block))), size_of(as_array(block))});
+    }
+  } else if (in) {
+    part.in = data_of(as_array(in));
+    part.in_size = size_of(as_array(in));
+  }
+}
+
+nb::object Piece::result(Task& task, Part& part) {
+  if (!part.own && !task.unfit && !native->always_settles) [[likely]] {
+    return out ? out : nb::none();
+  }
+  nb::object data = nb::none();
+  if (part.own) {
+    data = byte_array(part.own.release(), part.size, [](void* own) noexcept { os::Free()(own); });
+  }
+  nb::list forms;
+  if (native->action != Recipe::Action::kCollective) {
+    forms.append(nb::bytes(part.forms.data(), part.forms.size()));
+  } else {
+    for (const Extent& each : part.form_blocks) {
+      forms.append(nb::bytes(part.forms.data() + each.offset, each.size));
+    }
+  }
+  // If the data isn't in an array of its own, it is in `out`, whoever made that.
+  const bool uses_out = out && (out_is_given || data.is_none());
+  return native->settle(uses_out ? out : nb::none(), data, to_python(part.blocks), forms,
+                        task.member, task.tag);
+}
+
+Request Request::from_python(nb::handle prepared) {
+  Request request;
+  for (nb::handle part : nb::object(prepared[0])) {
+    (request.first.native ? request.rest.emplace_back() : request.first) = piece_from(part);
+  }
+  require(request.first.native);
+  if (nb::object finish = prepared[1]; !finish.is_none()) request.finish = finish;
+  return request;
+}
+
+void Request::bind(Task& task) {
+  task.parts.resize(1 + rest.size());
+  task.lead = first.native;
+  first.bind(task.parts[0]);
+  for (std::size_t i = 0; i < rest.size(); ++i) rest[i].bind(task.parts[i + 1]);
+}
+
+nb::object Request::result(Task& task) {
+  if (!finish) [[likely]]
+    return first.result(task, task.parts[0]);
+  // Python code that runs from here on may make the group's next call, and so reuse its task.
+  Task own;
+  own.parts = std::exchange(task.parts, std::vector<Part>(1));
+  own.member = task.member, own.tag = task.tag, own.unfit = task.unfit;
+  nb::list results;
+  results.append(first.result(own, own.parts[0]));
+  for (std::size_t i = 0; i < rest.size(); ++i)
+    results.append(rest[i].result(own, own.parts[i + 1]));
+  return finish(*results);
+}
+
+}  // namespace coterie

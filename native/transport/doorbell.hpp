@@ -1,0 +1,65 @@
+// Wakes a rank's sleeping threads, from its own process or from another on the host.
+#pragma once
+
+#include "os/os.hpp"
+
+namespace coterie {
+
+// Sleepers say by a bit which lane they wait on, so that traffic on others leaves them asleep.
+//
+// A sender posts its message and then looks for sleepers with no fence in between, as a fence would
+// add a trip between cores to every message. Its look can thus pass its own post, but only by the
+// time that a store takes to leave the core. A sleeper polls again a system call after arming,
+// which is longer, and never sleeps beyond a tick, so at worst a wake is late and never lost.
+class Doorbell {
+ public:
+  static constexpr std::uint32_t kEveryLane = ~0u;
+  static std::uint32_t bit_of(std::uint64_t lane) { return lane ? 2u << lane % 31 : 1u; }
+
+  Doorbell() : Doorbell(os::make_segment(sizeof(Page)), os::make_event()) {}
+  Doorbell(os::SharedFd segment, os::SharedFd event)
+      : mapping_(*segment, 0, sizeof(Page)), segment_(segment), event_(event) {}
+
+  const os::SharedFd& segment() const { return segment_; }
+  const os::SharedFd& event() const { return event_; }
+  void drop_segment() { segment_.reset(); }
+
+  bool has_sleeper(std::uint32_t lanes) const {
+    return page().sleepers.load(std::memory_order_relaxed) & both(lanes);
+  }
+
+  void ring(std::uint32_t lanes) const {
+    const std::uint64_t woken = page().sleepers.fetch_and(~both(lanes)) & both(lanes);
+    if (static_cast<std::uint32_t>(woken)) {
+      ++page().rings;
+      os::futex_wake(page().rings, lanes);
+    }
+    if (woken >> 32) os::raise_event(*event_);
+  }
+
+  // Returns the ticket for `sleep`. It is read first, so any ring that clears the bit changes it.
+  std::uint32_t arm(std::uint32_t lanes) const {
+    const std::uint32_t ticket = page().rings;
+    page().sleepers |= lanes;
+    return ticket;
+  }
+  void sleep(std::uint32_t ticket, std::uint32_t lanes, Nanos deadline) const {
+    os::futex_wait(page().rings, ticket, lanes, deadline);
+  }
+  // The service thread sleeps on the event instead, together with its sockets.
+  void arm_service(std::uint32_t lanes) const { page().sleepers |= std::uint64_t{lanes} << 32; }
+
+ private:
+  struct Page {
+    std::atomic<std::uint64_t> sleepers;  // callers in the low half, the service thread in the high
+    std::atomic<std::uint32_t> rings;
+  };
+  static std::uint64_t both(std::uint32_t lanes) { return std::uint64_t{lanes} << 32 | lanes; }
+  Page& page() const { return *reinterpret_cast<Page*>(mapping_.data()); }
+
+  os::Mapping mapping_;
+  os::SharedFd segment_;
+  os::SharedFd event_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,147 @@
+// The shared-memory transport: one writer, any number of readers, no system calls.
+//
+// An outbox is a segment with a queue of slots for each reader and one ring of bytes for them all.
+// A slot holds a header, whose stamp is the ready flag, and a small payload. A larger payload is
+// written to the ring once, however many read it.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "os/os.hpp"
+#include "transport/message.hpp"
+
+namespace coterie::shm {
+
+// Two cache lines, because processors fetch them in pairs.
+constexpr std::size_t kApart = 128;
+constexpr std::size_t kInlineBytes = kApart - sizeof(Header);
+
+struct alignas(kApart) Slot {
+  Header header;
+  std::byte payload[kInlineBytes];
+};
+
+struct alignas(kApart) Preamble {
+  std::uint64_t readers, depth, ring_bytes;
+  std::atomic<bool> revoked;     // whatever was lent may have changed since
+  std::atomic<bool> wants_room;  // the writer is going to sleep until a reader lets go
+};
+
+struct alignas(kApart) Receipt {
+  std::atomic<std::uint32_t> released;
+};
+
+// The counts start just short of where they wrap, so that every run shows that they can.
+constexpr std::uint32_t kFirstCount = -256u;
+
+struct Layout {
+  Layout() = default;
+  explicit Layout(std::byte* segment);
+  static std::size_t size(std::size_t readers, std::size_t depth, std::size_t ring_bytes);
+
+  Preamble* preamble = nullptr;
+  Receipt* receipts = nullptr;
+  Slot* slots = nullptr;
+  std::byte* ring = nullptr;
+};
+
+// One reader's view of an outbox.
+class Inbox {
+ public:
+  Inbox() = default;
+  Inbox(std::byte* segment, std::size_t reader);
+  explicit operator bool() const { return slots_; }
+
+  const Slot* peek() const {
+    Slot& slot = slots_[released_ & mask_];
+    const auto stamp = std::atomic_ref(slot.header.stamp).load(std::memory_order_acquire);
+    return stamp == released_ + 1 ? &slot : nullptr;
+  }
+  const std::byte* ring() const { return ring_; }
+  // Release order keeps the reads of the payload before the writer's next use of its place.
+  void release() { receipt_->released.store(++released_, std::memory_order_release); }
+
+  bool writer_wants_room() const { return preamble_->wants_room.load(std::memory_order_relaxed); }
+  // Asked after reading lent memory: the fence keeps those reads before this one.
+  bool revoked() const {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return preamble_->revoked.load(std::memory_order_relaxed);
+  }
+
+ private:
+  Slot* slots_ = nullptr;
+  const std::byte* ring_ = nullptr;
+  Receipt* receipt_ = nullptr;
+  Preamble* preamble_ = nullptr;
+  std::uint32_t mask_ = 0;
+  std::uint32_t released_ = kFirstCount;
+};
+
+class Outbox {
+ public:
+  // `depth`, the slots for each reader, and `ring_bytes` are powers of two.
+  Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes);
+
+  std::byte* segment() const { return mapping_.data(); }
+  // For passing to the readers. The outbox itself doesn't keep it open.
+  os::SharedFd take_descriptor() { return std::move(descriptor_); }
+
+  bool has_slot(std::size_t reader) {
+    Queue& queue = queues_[reader];
+    return queue.posted - queue.released < depth_ || queue.posted - refresh(reader) < depth_;
+  }
+  bool all_released(std::size_t reader) { return queues_[reader].posted == refresh(reader); }
+
+  // Room in the ring for the next payload, or null while `slowest()` holds on to it.
+  // Nothing is used up until `commit`.
+  std::byte* reserve(std::size_t size);
+  std::size_t slowest() const { return slowest_; }
+  std::uint64_t reserved_offset() const { return start_ & (ring_bytes_ - 1); }
+  void commit(std::size_t size) { head_ = start_ + round_up(size, kApart); }
+
+  // Needs `has_slot`. `trailer` is what goes behind the header: a payload, an offset or an offer.
+  void post(std::size_t reader, const Header& header, const void* trailer, std::size_t length) {
+    Queue& queue = queues_[reader];
+    const std::size_t index = reader * depth_ + (queue.posted & (depth_ - 1));
+    holds_[index] = head_;
+    Slot& slot = layout_.slots[index];
+    // The reader polls this line. Stores in one burst take it from that core only once.
+    if (length <= 32) {
+      std::memcpy(slot.payload, trailer, 32);
+    } else {
+      std::memcpy(slot.payload, trailer, kInlineBytes);
+    }
+    std::memcpy(&slot.header, &header, offsetof(Header, stamp));
+    std::atomic_ref(slot.header.stamp).store(++queue.posted, std::memory_order_release);
+  }
+
+  void want_room(bool wanted) { layout_.preamble->wants_room = wanted; }
+  void revoke() {
+    layout_.preamble->revoked = true;
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // before the owner's next plain store
+  }
+
+ private:
+  struct Queue {
+    std::uint32_t posted = kFirstCount;
+    std::uint32_t released = kFirstCount;  // as last seen: reading the receipt is a cache miss
+  };
+  std::uint32_t refresh(std::size_t reader) {
+    return queues_[reader].released =
+               layout_.receipts[reader].released.load(std::memory_order_acquire);
+  }
+
+  os::SharedFd descriptor_;
+  os::Mapping mapping_;
+  Layout layout_;
+  const std::size_t depth_, ring_bytes_;
+  std::vector<Queue> queues_;
+  // Positions count all bytes ever put in the ring. Everything before `tail_` is released.
+  std::uint64_t tail_ = 0, head_ = 0, start_ = 0;
+  // For each slot, the head when it was posted: it and later slots use nothing before that.
+  std::vector<std::uint64_t> holds_;
+  std::size_t slowest_ = 0;
+};
+
+}  // namespace coterie::shm

@@ -1,0 +1,208 @@
+"""Rank 0's side of the rendezvous."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import secrets
+import selectors
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from coterie._bootstrap import protocol, sockets
+from coterie._bootstrap.rendezvous import Rendezvous
+from coterie._bootstrap.venue import Seat
+from coterie._errors import CoterieError, DeadlineError, MismatchError, PeerLostError, name_ranks
+from coterie._log import logger
+
+# A rank that is dropped by either limit connects again.
+_MOST_STRANGERS = 256
+_STRANGER_PATIENCE = 10.0
+# After a mismatch, ranks that are a little late still get to hear why.
+_LINGER = 1.0
+
+
+@dataclass(eq=False)
+class _Guest:
+    channel: protocol.Channel
+    greeting: bytes
+    since: float
+    proven: bool = False
+    join: protocol.Join | None = None
+
+
+class Host(Rendezvous):
+    def __init__(self, seat: Seat, secret: bytes, timeout: float) -> None:
+        self._listener = seat.venue.listen()
+        super().__init__(seat, secret, timeout)
+        self._listener.setblocking(False)
+        self.selector.register(self._listener, selectors.EVENT_READ)
+        self._strangers: dict[_Guest, None] = {}
+        self._members: dict[int, _Guest] = {}
+        self._values: dict[int, msgspec.Raw] = {}
+        self._denied = 0
+        self._failure: protocol.Failed | None = None
+        self._told = 1
+
+    def own_address(self) -> str:
+        reached = [sockets.local_address(guest.channel.sock) for guest in self._members.values()]
+        return min(reached, key=sockets.is_loopback, default="127.0.0.1")
+
+    def close(self) -> None:
+        self._stop_listening()
+        for guest in self._members.values():
+            guest.channel.sock.close()
+        super().close()
+
+    def _swap(self, value: msgspec.Raw) -> msgspec.Raw:
+        self._values[0] = value
+        try:
+            while len(self._values) < self.seat.size:
+                if self.time_left() <= 0:
+                    raise self._overdue(self.timeout)
+                self._serve(self.time_left())
+                self.check_launcher()
+        except CoterieError as error:
+            self._call_off(error)
+            raise
+        # Before anyone can finish, and come back to the same place for another world.
+        self._stop_listening()
+        values = msgspec.Raw(
+            msgspec.msgpack.encode([self._values[r] for r in range(self.seat.size)])
+        )
+        self._values = {}
+        for guest in self._members.values():
+            guest.channel.send(protocol.Share(values))
+        return values
+
+    def _serve(self, most: float) -> None:
+        for key in self.pause(most):
+            if key.data is None:
+                self._accept()
+            elif key.data.join is not None or key.data in self._strangers:
+                self._hear(key.data)
+        for guest in list(self._strangers):
+            if guest.since + _STRANGER_PATIENCE > time.monotonic():
+                break
+            self._drop(guest)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            if not self._strangers:
+                raise CoterieError(f"rank 0 can't accept more ranks: {error}") from None
+            return self._drop(next(iter(self._strangers)))
+        if not sockets.is_same_user(sock):
+            return sock.close()
+        if len(self._strangers) >= _MOST_STRANGERS + self.seat.size:
+            self._drop(next(iter(self._strangers)))
+        challenge = secrets.token_bytes(protocol.NONCE)
+        greeting = protocol.GREETING + protocol.job_hash(self.seat.job) + challenge
+        guest = _Guest(protocol.Channel(sock), greeting, time.monotonic())
+        self._strangers[guest] = None
+        self.selector.register(sock, selectors.EVENT_READ, guest)
+        guest.channel.write(greeting)
+
+    def _hear(self, guest: _Guest) -> None:
+        try:
+            if not guest.proven:
+                return self._examine(guest)
+            message = guest.channel.receive()
+        except (EOFError, OSError):
+            if guest.join is None:
+                return self._drop(guest)
+            who = f"rank {guest.join.rank} ({guest.join.where})"
+            raise PeerLostError(
+                f"{who} left while the job was starting", [guest.join.rank]
+            ) from None
+        if isinstance(message, protocol.Join) and guest.join is None:
+            self._admit(guest, message)
+        elif isinstance(message, protocol.Share) and guest.join is not None:
+            self._values[guest.join.rank] = message.value
+        elif isinstance(message, protocol.Impatient) and len(self._values) < self.seat.size:
+            raise self._overdue(message.timeout)
+
+    def _examine(self, guest: _Guest) -> None:
+        if (answer := guest.channel.reader.poll()) is None:
+            return
+        challenge, claim = answer[: protocol.NONCE], answer[protocol.NONCE :]
+        expected = protocol.proof(self.secret, b"join", guest.greeting, challenge)
+        if not hmac.compare_digest(claim, expected):
+            self._denied += 1
+            if self._denied == 1:
+                logger().warning(
+                    "turned away a process with the wrong token at %s", self.seat.venue
+                )
+            guest.channel.write(protocol.DENIED)
+            return self._drop(guest)
+        guest.proven = True
+        guest.channel.trust()
+        guest.channel.write(protocol.proof(self.secret, b"host", guest.greeting, challenge))
+
+    def _admit(self, guest: _Guest, join: protocol.Join) -> None:
+        if self._failure is not None:
+            self._told += 1
+            guest.channel.send(self._failure)
+            return
+        if error := self._objection(join):
+            self._told += 1
+            guest.channel.send(protocol.Failed.of(error))
+            raise error
+        guest.join = join
+        del self._strangers[guest]
+        self._members[join.rank] = guest
+
+    def _objection(self, join: protocol.Join) -> MismatchError | None:
+        own = self.introduction
+        if join.version != own.version:
+            problem = "run different versions of Coterie; install the same one everywhere"
+            words = [f"protocol version {each.version}" for each in (own, join)]
+        elif join.size != own.size:
+            problem = "disagree about the job's size"
+            words = [f"size={each.size}" for each in (own, join)]
+        elif (twin := self._members.get(join.rank)) and twin.join:
+            return MismatchError(
+                f"two processes claim to be rank {join.rank}: {twin.join.where}, and {join.where}",
+                {join.rank: f"init(rank={join.rank})"},
+            )
+        else:
+            return None
+        return MismatchError(
+            f"the ranks {problem}\n  rank 0 ({own.where}): {words[0]}\n"
+            f"  rank {join.rank} ({join.where}): {words[1]}",
+            {0: words[0], join.rank: words[1]},
+        )
+
+    def _overdue(self, timeout: float) -> DeadlineError:
+        missing = [rank for rank in range(self.seat.size) if rank not in self._values]
+        message = f"{name_ranks(missing)} had not joined {self.seat.venue} after {timeout:g} s"
+        if self._denied:
+            message += f"; {self._denied} attempts with a wrong token were turned away"
+        return DeadlineError(message, missing)
+
+    def _call_off(self, error: CoterieError) -> None:
+        self._failure = protocol.Failed.of(error)
+        for guest in self._members.values():
+            guest.channel.send(self._failure)
+            self.selector.unregister(guest.channel.sock)
+        until = time.monotonic() + _LINGER * isinstance(error, MismatchError)
+        while self._told + len(self._members) < self.seat.size and time.monotonic() < until:
+            with contextlib.suppress(CoterieError):
+                self._serve(until - time.monotonic())
+
+    def _drop(self, guest: _Guest) -> None:
+        del self._strangers[guest]
+        self.selector.unregister(guest.channel.sock)
+        guest.channel.sock.close()
+
+    def _stop_listening(self) -> None:
+        if self._listener.fileno() >= 0:
+            self.selector.unregister(self._listener)
+            self._listener.close()
+        for guest in list(self._strangers):
+            self._drop(guest)

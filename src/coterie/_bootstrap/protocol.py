@@ -1,0 +1,117 @@
+"""What rank 0 and a joining rank say to each other.
+
+    rank 0   GREETING, a hash of the job's name, a challenge
+    joiner   a challenge of its own, and its proof over both
+    rank 0   its own proof, or DENIED
+
+Nothing else is read until then. These frames, and the first two fields of `Join` and `Failed`,
+are the same in every protocol version, so that ranks of different ones can say so.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+from typing import Any
+
+import msgspec
+
+from coterie import _errors
+from coterie._bootstrap import token
+from coterie._wire import FrameReader, frame
+
+GREETING = b"coterie\0"
+DENIED = b"denied"
+NONCE = 32
+LONGEST_UNPROVEN = 128
+LONGEST_FRAME = 64 << 20
+SEND_TIMEOUT = 10.0
+
+
+class Join(msgspec.Struct, tag=True):
+    version: int
+    rank: int
+    size: int
+    where: str
+
+
+class Failed(msgspec.Struct, tag=True):
+    """From rank 0: the job will not start."""
+
+    error: str
+    message: str
+    details: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, error: _errors.CoterieError) -> Failed:
+        return cls(type(error).__name__, str(error), vars(error))
+
+    def exception(self) -> _errors.CoterieError:
+        error: _errors.CoterieError = getattr(_errors, self.error, _errors.CoterieError)(
+            self.message
+        )
+        vars(error).update(self.details)
+        return error
+
+
+class Share(msgspec.Struct, tag=True):
+    """One rank's value in a round, to rank 0, or a list of them all, from it."""
+
+    value: msgspec.Raw
+
+
+class Impatient(msgspec.Struct, tag=True):
+    """To rank 0: this rank's time is up, so say who is missing."""
+
+    timeout: float
+
+
+Message = Join | Failed | Share | Impatient
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def job_hash(job: str) -> bytes:
+    return hashlib.sha256(os.fsencode(job)).digest()[:16]
+
+
+def proof(secret: bytes, role: bytes, greeting: bytes, challenge: bytes) -> bytes:
+    return token.derive(secret, role, greeting, challenge)
+
+
+class Channel:
+    """Frames on a connection. Reading never blocks, and writing not for long."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock = sock
+        self.reader = FrameReader(sock, LONGEST_UNPROVEN)
+
+    def trust(self) -> None:
+        self.reader.limit = LONGEST_FRAME
+
+    def fileno(self) -> int:
+        return self.sock.fileno()
+
+    def write(self, payload: bytes) -> None:
+        """A failure is left for the next read to find."""
+        try:
+            self.sock.settimeout(SEND_TIMEOUT)
+            self.sock.sendall(frame(payload), socket.MSG_NOSIGNAL)
+        except OSError:
+            pass
+        finally:
+            self.sock.settimeout(None)
+
+    def send(self, message: Message) -> None:
+        self.write(msgspec.msgpack.encode(message))
+
+    def receive(self) -> Message | None:
+        """Raises EOFError or OSError if the connection is of no more use."""
+        payload = self.reader.poll()
+        try:
+            return None if payload is None else _decoder.decode(payload)
+        except msgspec.DecodeError as error:
+            raise ConnectionError(f"it sent a message that can't be read: {error}") from None

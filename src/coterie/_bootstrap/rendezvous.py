@@ -1,0 +1,68 @@
+"""The ranks' first meeting: a star around rank 0, over which they swap a few values."""
+
+from __future__ import annotations
+
+import abc
+import math
+import os
+import selectors
+import socket
+import time
+from typing import TypeVar
+
+import msgspec
+
+from coterie import _native
+from coterie._bootstrap import protocol, tether
+from coterie._bootstrap.venue import Seat
+from coterie._errors import PeerLostError, name_ranks
+
+T = TypeVar("T")
+
+# Once all ranks are there, the rest of start-up gets at least this long.
+SETTLING_TIME = 30.0
+_TICK = 0.25
+
+
+class Rendezvous(abc.ABC):
+    """One rank's side. Every wait ends at the deadline, or when the launcher reports an exit."""
+
+    def __init__(self, seat: Seat, secret: bytes, timeout: float) -> None:
+        self.seat = seat
+        self.secret = secret
+        self.timeout = timeout
+        self.deadline = time.monotonic() + timeout
+        self.selector = selectors.DefaultSelector()
+        self._tether = tether.current() if seat.launcher == "coterie" else None
+        where = f"pid {os.getpid()} on {socket.gethostname()}"
+        self.introduction = protocol.Join(_native.PROTOCOL_VERSION, seat.rank, seat.size, where)
+
+    def swap(self, value: T, kind: type[T]) -> list[T]:
+        """Every rank's value, in rank order. The first round waits for the ranks to come."""
+        values = self._swap(msgspec.Raw(msgspec.msgpack.encode(value)))
+        self.deadline = max(self.deadline, time.monotonic() + SETTLING_TIME)
+        return msgspec.msgpack.decode(values, type=list[kind])  # type: ignore[valid-type]
+
+    @abc.abstractmethod
+    def _swap(self, value: msgspec.Raw) -> msgspec.Raw: ...
+
+    @abc.abstractmethod
+    def own_address(self) -> str:
+        """The IP address through which this rank and rank 0 reached each other."""
+
+    def close(self) -> None:
+        self.selector.close()
+
+    def time_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def pause(self, most: float = math.inf) -> list[selectors.SelectorKey]:
+        """Wait for a tick at most, and return what is readable."""
+        return [key for key, _ in self.selector.select(max(0.001, min(most, _TICK)))]
+
+    def check_launcher(self) -> None:
+        if self._tether is not None and (gone := self._tether.departed()):
+            first = next(iter(gone))
+            raise PeerLostError(
+                f"{name_ranks([first])} {gone[first]} before the job had started", [first]
+            )

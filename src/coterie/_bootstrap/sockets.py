@@ -1,0 +1,108 @@
+"""Addresses and listening sockets."""
+
+from __future__ import annotations
+
+import fcntl
+import ipaddress
+import os
+import secrets
+import socket
+import struct
+
+BACKLOG = 4096
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def parse_address(text: object) -> tuple[str, int]:
+    """The two halves of "host:port" or "[ipv6]:port"."""
+    if not isinstance(text, str):
+        raise TypeError(f'address must be a string like "host:port", not {text!r}')
+    host, _, port = text.strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
+        raise ValueError(f'address must be "host:port", with a port from 1 to 65535, not {text!r}')
+    return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+def resolve(host: str) -> list[str]:
+    """A host's IP addresses. Neither a numeric one nor "localhost" needs a name server."""
+    if host == "localhost":
+        return ["127.0.0.1"]
+    if is_numeric(host):
+        return [host]
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def is_numeric(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def local_address(sock: socket.socket) -> str:
+    """The IP address of this end of a connection. For a Unix socket it is the loopback's."""
+    if sock.family == socket.AF_UNIX:
+        return "127.0.0.1"
+    address: str = sock.getsockname()[0]
+    return address.removeprefix("::ffff:") if "." in address else address
+
+
+def interface_address(name: str) -> str:
+    """An interface's IPv4 address, or else its first IPv6 one that is not link-local."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            request = struct.pack("40s", os.fsencode(name))
+            return socket.inet_ntoa(fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24])
+        except OSError:
+            pass
+    if os.path.exists("/proc/net/if_inet6"):
+        with open("/proc/net/if_inet6") as table:
+            for digits, *_, interface in map(str.split, table):
+                address = ipaddress.IPv6Address(int(digits, 16))
+                if interface == name and not address.is_link_local:
+                    return str(address)
+    names = ", ".join(each for _, each in socket.if_nameindex())
+    raise ValueError(
+        f"COTERIE_INTERFACE is {name!r}, which has no address here. There are: {names}"
+    )
+
+
+def listen_tcp(address: str | None, port: int) -> socket.socket:
+    """A listener on one address, or with None on all."""
+    if address is None and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True
+        )
+    address = address or "0.0.0.0"
+    return socket.create_server((address, port), family=family_of(address), backlog=BACKLOG)
+
+
+def listen_unix(name: str | None = None) -> tuple[socket.socket, str]:
+    """A listener on an abstract socket, which leaves no file behind, and its name."""
+    name = name or f"coterie-{secrets.token_hex(16)}"
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
+
+
+def is_same_user(sock: socket.socket) -> bool:
+    """False for a Unix socket whose other end belongs to another user."""
+    if sock.family != socket.AF_UNIX:
+        return True
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def reaches(name: str) -> bool:
+    """Whether an abstract socket is on this host and this user's."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(None)
+        return probe.connect_ex(f"\0{name}") == 0 and is_same_user(probe)

@@ -1,0 +1,219 @@
+"""Whatever the user passes, as the contiguous NumPy array that the core needs, and back."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coterie._calls import dtypes, tensors
+
+NDArray = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+
+_DLPACK_HOST_DEVICES = (1, 3, 11)  # Plain memory, and that pinned by CUDA or ROCm.
+
+
+class Kind(IntEnum):
+    """What an input was, and so what its result should be."""
+
+    NUMPY = 0
+    SWAPPED = 1  # NumPy, in the other byte order
+    NUMPY_SCALAR = 2
+    PYTHON_SCALAR = 3
+    TORCH = 4
+    JAX = 5
+
+
+class Spec(NamedTuple):
+    """An array's type. `dtype` holds its elements, and only stands in for some of torch's."""
+
+    name: str
+    dtype: dtypes.DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def shaped(self, *shape: int) -> Spec:
+        return Spec(self.name, self.dtype, shape)
+
+
+class Input(NamedTuple):
+    """`view` is the user's memory, with any strides."""
+
+    view: NDArray
+    spec: Spec
+    kind: Kind
+
+    @classmethod
+    def of(cls, value: object, what: str = "x") -> Input:
+        view, name, kind = _view(value, what, writing=False)
+        return cls(view, _spec(view, name), kind)
+
+    def dense(self) -> NDArray:
+        return _dense(self.view, self.spec)
+
+    def axis_first(self, axis: int) -> Input:
+        """With `axis` moved to the front. A scalar becomes a vector of one."""
+        if axis == 0 and self.view.ndim:
+            return self
+        view = np.moveaxis(self.view, axis, 0) if self.view.ndim else self.view.reshape(1)
+        return Input(view, self.spec.shaped(*view.shape), self.kind)
+
+    def wrapper(self) -> Callable[[NDArray], Any] | None:
+        """What turns a result into this input's kind, unless it is that already."""
+        if self.kind is Kind.NUMPY:
+            return None
+        return functools.partial(wrap, name=self.spec.name, kind=self.kind)
+
+
+class Output:
+    """An `out` argument."""
+
+    def __init__(self, value: Any, what: str = "out") -> None:
+        self.value = value
+        self.what = what
+        self.view, name, kind = _view(value, what, writing=True)
+        self.spec = _spec(self.view, name)
+        if not self.view.flags.writeable or kind is Kind.JAX:
+            raise ValueError(f"{what} is read-only")
+        self.is_dense = _is_dense(self.view)
+        if not self.is_dense and _repeats_elements(self.view):
+            raise ValueError(f"{what} is a view in which several elements share their memory")
+
+    def expect(self, spec: Spec) -> Output:
+        if self.spec.name != spec.name:
+            raise TypeError(f"{self.what} has dtype {self.spec.name}, but the result is {spec}")
+        if self.spec.shape != spec.shape:
+            raise ValueError(f"{self.what} is {self.spec}, but the result is {spec}")
+        return self
+
+    def dense(self) -> NDArray:
+        """Where the core writes: the user's memory if that will do."""
+        return self.view if self.is_dense else np.empty(self.spec.shape, self.spec.dtype)
+
+    def finisher(self) -> Callable[[NDArray], Any] | None:
+        return None if self.is_dense and self.view is self.value else self.take
+
+    def take(self, result: NDArray) -> Any:
+        """Make `result` the contents of `out`, and return that."""
+        if result is not self.view:
+            self.view[...] = result.view(self.spec.dtype)
+        return self.value
+
+
+def wrap(array: NDArray, name: str, kind: Kind) -> Any:
+    """A result as an object of the given kind. Only a 0-d one becomes a scalar."""
+    if kind is Kind.TORCH:
+        return tensors.wrap(array, name)
+    if kind is Kind.JAX:
+        jax = importlib.import_module("jax")
+        return jax.device_put(array, jax.devices("cpu")[0])
+    if kind is Kind.SWAPPED and array.dtype.names is None:
+        return array.astype(array.dtype.newbyteorder())
+    if kind is Kind.PYTHON_SCALAR and array.ndim == 0:
+        return array.item()
+    return array[()] if kind is Kind.NUMPY_SCALAR and array.ndim == 0 else array
+
+
+def _view(value: Any, what: str, writing: bool) -> tuple[NDArray, str, Kind]:
+    if type(value) is np.ndarray:
+        view, kind = value, Kind.NUMPY
+    elif tensors.is_tensor(value):
+        return *tensors.view(value, what, writing), Kind.TORCH
+    else:
+        view, kind = _view_other(value, what, writing)
+    if not _is_native(view.dtype) and kind is Kind.NUMPY:
+        kind = Kind.SWAPPED
+    return view, dtypes.name_of(view.dtype), kind
+
+
+def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
+    type_name = type(value).__name__
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "_mask"):
+            raise TypeError(f"{what} is a masked array, whose mask would be lost; pass .filled()")
+        return np.asarray(value), Kind.NUMPY
+    if isinstance(value, np.generic | int | float | complex | list | tuple | range):
+        if writing:
+            raise TypeError(f"{what} must be an array that can be written to, not {type_name}")
+        return _from_numbers(value, what)
+    if hasattr(value, "__dlpack_device__"):
+        _require_host(value, what)
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+        return np.asarray(value), Kind.JAX
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value), Kind.NUMPY
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"{what} can't be read through DLPack: {error}") from error
+    if hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(f"{what} is in GPU memory; copy it to the host first")
+    try:
+        buffer = memoryview(value)
+    except TypeError:
+        if not writing and (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+            return np.asarray(value), Kind.NUMPY
+        raise TypeError(
+            f"{what} must be an array, a tensor, a buffer, a number or a list of numbers, not "
+            f"{type_name}; other values travel by the calls that end in _object"
+        ) from None
+    return np.asarray(buffer), Kind.NUMPY
+
+
+def _from_numbers(value: Any, what: str) -> tuple[NDArray, Kind]:
+    if isinstance(value, np.generic):
+        return np.asarray(value), Kind.NUMPY_SCALAR
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":
+        raise TypeError(
+            f"{what} must hold only numbers, of at most 64 bits; "
+            "other values travel by the calls that end in _object"
+        )
+    return array, Kind.NUMPY if array.ndim else Kind.PYTHON_SCALAR
+
+
+def _require_host(value: Any, what: str) -> None:
+    try:
+        device = value.__dlpack_device__()[0]
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{what} is not in one piece of host memory: {error}") from error
+    if device not in _DLPACK_HOST_DEVICES:
+        raise TypeError(f"{what} is not in host memory; copy it to the host first")
+
+
+def _is_native(dtype: dtypes.DType) -> bool:
+    return dtype.isnative or dtype.names is not None  # Records travel as they are.
+
+
+def _spec(view: NDArray, name: str) -> Spec:
+    dtype = view.dtype
+    return Spec(name, dtype if _is_native(dtype) else dtype.newbyteorder("="), view.shape)
+
+
+def _is_dense(view: NDArray) -> bool:
+    flags = view.flags
+    return flags.c_contiguous and flags.aligned and _is_native(view.dtype)
+
+
+def _dense(view: NDArray, spec: Spec) -> NDArray:
+    return view if _is_dense(view) else np.array(view, spec.dtype, order="C")
+
+
+def _repeats_elements(view: NDArray) -> bool:
+    """Whether it is a broadcast or a sliding window: fewer bytes in reach than it has."""
+    axes = [(abs(step), n) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
+    reach = view.itemsize + sum(step * (n - 1) for step, n in axes)
+    steps = [step for step, _ in axes]
+    return view.size > 0 and (reach < view.nbytes or 0 in steps or len(set(steps)) < len(steps))

@@ -1,0 +1,75 @@
+"""Checks of the arguments that are not arrays."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+
+def integer(value: Any, name: str) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def rank(value: object, name: str, size: int) -> int:
+    number = integer(value, name)
+    if not 0 <= number < size:
+        raise ValueError(f"{name} is {number}, but this group's ranks are 0 to {size - 1}")
+    return number
+
+
+def ranks(values: Any, name: str, size: int) -> tuple[int, ...]:
+    """Distinct ranks, in the order given."""
+    numbers = tuple(rank(value, f"an entry of {name}", size) for value in items(values, name))
+    if len(set(numbers)) < len(numbers):
+        twice = next(number for number in numbers if numbers.count(number) > 1)
+        raise ValueError(f"{name} lists rank {twice} more than once")
+    return numbers
+
+
+def tag(value: object) -> int:
+    number = integer(value, "tag")
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"tag must fit in 64 bits, and {number} does not")
+    return number
+
+
+def axis(value: object, name: str, ndim: int) -> int:
+    number = integer(value, name)
+    if not -ndim <= number < ndim:
+        raise ValueError(f"{name}={number} is out of range for an array of {ndim} dimensions")
+    return number % ndim
+
+
+def items(values: Any, name: str) -> list[Any]:
+    try:
+        return list(values)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence, not {type(values).__name__}") from None
+
+
+def counts(values: object, size: int, length: int | None) -> tuple[int, ...]:
+    """How `length` rows are cut into `size` blocks. Without `values`, as np.array_split cuts."""
+    if values is None:
+        each, extra = divmod(length or 0, size)
+        return (each + 1,) * extra + (each,) * (size - extra)
+    numbers = tuple(integer(value, "an entry of counts") for value in items(values, "counts"))
+    if len(numbers) != size:
+        raise ValueError(f"counts has {len(numbers)} entries, but the group has {size} ranks")
+    if min(numbers) < 0:
+        raise ValueError(f"counts can't be negative, and one is {min(numbers)}")
+    if length is not None and sum(numbers) != length:
+        raise ValueError(f"counts add up to {sum(numbers)}, but the axis has length {length}")
+    return numbers

@@ -1,0 +1,111 @@
+"""Forms: the dtype and shape that travel with an array whose receiver may not know them.
+
+A form is one byte for the sender's kind of array, "A", and `itemsize;shape;dtype;` as text.
+A pickled object's is a zero byte and "O".
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coterie._calls import dtypes
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft
+
+ANY_ARRAY = b"A"
+OBJECT = b"\0O"
+
+_LIBRARIES = {Kind.TORCH: "torch", Kind.JAX: "jax"}
+
+
+def encode(spec: Spec, kind: Kind = Kind.NUMPY) -> bytes:
+    shape = ",".join(map(str, spec.shape))
+    return bytes([kind]) + ANY_ARRAY + f"{spec.dtype.itemsize};{shape};{spec.name};".encode()
+
+
+@functools.lru_cache(maxsize=1024)
+def decode(form: bytes, kind: Kind | None = None) -> tuple[Spec, Kind]:
+    """The array's type, and the kind to give it: `kind`, or else the sender's if possible."""
+    itemsize, shape, name = form[2:-1].decode().split(";", 2)
+    if kind is None:
+        kind = Kind(form[0])
+        if kind in _LIBRARIES and importlib.util.find_spec(_LIBRARIES[kind]) is None:
+            kind = Kind.NUMPY
+    dtype = dtypes.stand_in(name, int(itemsize)) if kind is Kind.TORCH else dtypes.named(name)
+    return Spec(name, dtype, tuple(int(n) for n in shape.split(",") if n)), kind
+
+
+def in_words(form: bytes) -> str:
+    return "an object" if form == OBJECT else str(decode(form, Kind.TORCH)[0])
+
+
+def unpack(form: bytes, data: NDArray, offset: int = 0, kind: Kind | None = None) -> Any:
+    """The array that `form` describes, as a view of `data` where its kind allows."""
+    spec, kind = decode(form, kind)
+    return wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
+
+
+class Expectation(NamedTuple):
+    """What a rank that receives one described array knows beforehand. Recipes depend on it."""
+
+    spec: Spec | None = None  # That of `out`, or a guess.
+    kind: Kind | None = None  # That of the rank's own input.
+
+    @classmethod
+    def of(cls, source: Input | None, target: Output | None) -> Expectation:
+        if target is not None:
+            return cls(target.spec)
+        if source is None:
+            return cls()
+        guesses = source.kind is Kind.NUMPY and source.view.nbytes <= LARGEST_GUESS
+        return cls(source.spec if guesses else None, source.kind)
+
+    def apply(self, draft: Draft) -> Draft:
+        draft.learned, draft.described, draft.settle = 1, True, self._settle
+        if self.spec is not None:
+            draft.expected_form = encode(self.spec)[1:]
+            draft.result = self.spec.shape, self.spec.dtype
+        return draft
+
+    def _settle(
+        self, out: NDArray | None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: int
+    ) -> Any:
+        if out is not None:
+            raise ValueError(f"out is {self.spec}, but what arrived is {in_words(forms[0])}")
+        return unpack(forms[0], data, kind=self.kind)
+
+
+Arrival = tuple[bytes, NDArray, int]
+"""A form, and the buffer and offset at which its array lies."""
+
+
+def arrivals(
+    out: None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: int
+) -> list[Arrival]:
+    """The `settle` of a call that receives several described arrays."""
+    return [(form, data, offset) for form, (offset, _) in zip(forms, blocks, strict=True)]
+
+
+def deliverer(
+    targets: list[Output] | None, kind: Kind | None
+) -> Callable[[list[Arrival]], list[Any]]:
+    """What turns `arrivals` into a list of arrays, or copies them to `targets`."""
+
+    def deliver(arrived: list[Arrival]) -> list[Any]:
+        if targets is None:
+            return [unpack(*each, kind=kind) for each in arrived]
+        for target, (form, _, _) in zip(targets, arrived, strict=True):
+            if encode(target.spec)[1:] != form[1:]:
+                words = in_words(form)
+                raise ValueError(f"{target.what} is {target.spec}, but what arrived is {words}")
+        return [
+            target.take(np.ndarray(target.spec.shape, target.spec.dtype, data, offset))
+            for target, (_, data, offset) in zip(targets, arrived, strict=True)
+        ]
+
+    return deliver

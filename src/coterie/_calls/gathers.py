@@ -1,0 +1,169 @@
+"""all_gather, gather and all_to_all of one array: blocks of rows, joined in rank order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coterie import _native
+from coterie._calls import checks
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft, Planner, Request, cached
+from coterie._plans import cost, pairwise
+
+_COUNT = np.dtype(np.int64)
+
+
+class Joining(NamedTuple):
+    """How a call sends and joins rows. `spec` is the input's, with `axis` moved to the front."""
+
+    call: str
+    spec: Spec
+    axis: int
+    rows: tuple[int, ...]  # In each block that this rank sends.
+    root: int | None = None
+    loose: bool = False
+    with_counts: bool = False
+
+    @property
+    def row_size(self) -> int:
+        return self.spec.dtype.itemsize * math.prod(self.spec.shape[1:])
+
+    def in_words(self, length: object) -> str:
+        shape: list[object] = list(self.spec.shape[1:])
+        shape.insert(self.axis, length)
+        return f"{self.spec.name}[{', '.join(map(str, shape))}]"
+
+    def settle(self, out: NDArray | None, data: NDArray | None, blocks: Blocks, *_: object) -> Any:
+        if self.row_size:
+            counts = [size // self.row_size for _, size in blocks]
+        else:
+            counts = np.ndarray(len(blocks), _COUNT, data).tolist()
+        if data is None:
+            assert out is not None
+            rows = out if len(out) == sum(counts) else out[: sum(counts)]
+        elif out is None:
+            rows = np.ndarray((sum(counts), *self.spec.shape[1:]), self.spec.dtype, data)
+        else:
+            raise self.misfit(len(out), counts)
+        return (rows, counts) if self.with_counts else rows
+
+    def misfit(self, length: int, counts: Sequence[int]) -> ValueError:
+        advice = "; with return_counts=True it may be larger" if length > sum(counts) else ""
+        return ValueError(
+            f"out is {self.in_words(length)}, but the result is {self.in_words(sum(counts))}{advice}"
+        )
+
+
+def all_gather(planner: Planner, x: object, axis: object, out: object, counted: object) -> Request:
+    source, number = _rows_first(Input.of(x), axis, "axis")
+    joining = Joining("all_gather", source.spec, number, source.spec.shape[:1])
+    return _join(planner, joining, source, out, counted)
+
+
+def gather(
+    planner: Planner, x: object, root: object, axis: object, out: object, counted: object
+) -> Request:
+    source, number = _rows_first(Input.of(x), axis, "axis")
+    top = checks.rank(root, "root", planner.size)
+    joining = Joining("gather", source.spec, number, source.spec.shape[:1], top)
+    return _join(planner, joining, source, out, counted)
+
+
+def all_to_all(
+    planner: Planner, source: Input, counts: object, axis: int, out: object, counted: object
+) -> Request:
+    """For one axis that is both cut and joined."""
+    source = source.axis_first(axis)
+    rows = checks.counts(counts, planner.size, source.spec.shape[0])
+    return _join(planner, Joining("all_to_all", source.spec, axis, rows), source, out, counted)
+
+
+def checked_output(out: object, joining: Joining) -> Output | None:
+    """`out`, if all but its length along the axis is right."""
+    if out is None:
+        return None
+    target = Output(out)
+    shape = target.spec.shape
+    wanted = f"but the result is {joining.in_words('*')}"
+    if target.spec.name != joining.spec.name:
+        raise TypeError(f"out has dtype {target.spec.name}, {wanted}")
+    others = shape[: joining.axis] + shape[joining.axis + 1 :]
+    if len(shape) != len(joining.spec.shape) or others != joining.spec.shape[1:]:
+        raise ValueError(f"out is {target.spec}, {wanted}")
+    return target
+
+
+def deliver(
+    joining: Joining, rows: NDArray, counts: list[int], kind: Kind, target: Output | None
+) -> Any:
+    """The call's result, from joined rows that may still be in the wrong place or layout."""
+    total, axis = len(rows), joining.axis
+    if target is None:
+        joined = np.ascontiguousarray(np.moveaxis(rows, 0, axis)) if axis else rows
+        result = wrap(joined, joining.spec.name, kind)
+    else:
+        room = np.moveaxis(target.view, axis, 0) if axis else target.view
+        if total > len(room) or (total < len(room) and not joining.loose):
+            raise joining.misfit(len(room), counts)
+        if not np.may_share_memory(rows, room):
+            room[:total] = rows.view(target.spec.dtype)
+        result = target.value
+        if total < len(room):
+            sliced = result if hasattr(result, "shape") else target.view
+            result = sliced[(slice(None),) * axis + (slice(total),)]
+    return (result, counts) if joining.loose else result
+
+
+def _rows_first(source: Input, axis: object, name: str) -> tuple[Input, int]:
+    number = checks.axis(axis, name, max(len(source.spec.shape), 1))
+    return source.axis_first(number), number
+
+
+def _join(
+    planner: Planner, joining: Joining, source: Input, out: object, counted: object
+) -> Request:
+    loose = checks.flag(counted, "return_counts")
+    joining = joining._replace(loose=loose, with_counts=loose)
+    target = checked_output(out, joining)
+    # Rows of no bytes can't be counted on arrival, so their number travels instead.
+    data = source.dense() if joining.row_size else np.array(joining.rows, _COUNT)
+    if joining.root not in (None, planner.rank):
+        return [(_recipe(planner, joining), data, None)], (
+            lambda _: (None, None)
+        ) if loose else None
+
+    direct = joining.axis == 0 and joining.row_size > 0
+    into = target.view if target is not None and target.is_dense and direct else None
+    if direct and (source.kind is Kind.NUMPY if target is None else into is out):
+        return [(_recipe(planner, joining), data, into)], None
+
+    def finish(joined: tuple[NDArray, list[int]]) -> Any:
+        return deliver(joining, *joined, source.kind, target)
+
+    return [(_recipe(planner, joining._replace(with_counts=True)), data, into)], finish
+
+
+@cached
+def _recipe(planner: Planner, joining: Joining) -> _native.Recipe:
+    call, spec, axis, rows, root = joining[:5]
+    options = f", axis={axis}" if root is None else f", root={root}, axis={axis}"
+    draft = Draft(planner, call, joining.in_words(spec.shape[0]) + options)
+    draft.agreed = joining.in_words("*") + options
+    draft.in_sizes = [count * joining.row_size if joining.row_size else 8 for count in rows]
+    if call == "all_gather":
+        draft.plan = planner.plan(cost.choose_all_gather(planner.topology))
+    elif call == "gather":
+        draft.plan = planner.plan(pairwise.gather, root)
+    else:
+        draft.plan = planner.plan(pairwise.all_to_all, False)
+    if root in (None, planner.rank):
+        draft.learned, draft.loose = planner.size, joining.loose
+        draft.settle, draft.always_settles = joining.settle, joining.with_counts
+        guess = spec.shaped(rows[planner.rank % len(rows)] * planner.size, *spec.shape[1:])
+        if joining.row_size and guess.nbytes <= LARGEST_GUESS:
+            draft.result = guess.shape, spec.dtype
+    return draft.build()

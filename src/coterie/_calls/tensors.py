@@ -1,0 +1,80 @@
+"""torch tensors as NumPy arrays and back, without importing torch before the user has."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from coterie._calls import dtypes
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory. Tensor.numpy() would forbid resizing its storage for ever."""
+
+    def __init__(self, tensor: Any, dtype: dtypes.DType) -> None:
+        self.tensor = tensor
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.str,
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+        }
+
+
+def is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_dtype(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].dtype)
+
+
+def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
+    name = str(dtype).removeprefix("torch.")
+    return name, dtypes.stand_in(name, dtype.itemsize)
+
+
+def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], str]:
+    """The tensor's elements and the name of its dtype."""
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu:
+        raise TypeError(f"{what} is on device {tensor.device}; move it to the CPU with .cpu()")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{what} is a sparse, nested or quantized tensor; pass a dense one")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{what} requires grad, and this call would cut its graph. Use the differentiable "
+            "collectives in coterie.torch, or pass .detach(), or call under torch.no_grad()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        if writing:
+            raise ValueError(f"{what} is a conjugated or negated view, which can't be written")
+        tensor = tensor.resolve_conj().resolve_neg()
+    name, dtype = describe_dtype(tensor.dtype)
+    if tensor.numel() == 0:
+        return np.empty(tuple(tensor.shape), dtype), name
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not (
+        tensor.untyped_storage().nbytes() and tensor.data_ptr()
+    ):
+        raise TypeError(
+            f"{what} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor"
+        )
+    return np.asarray(_Memory(tensor, dtype)), name
+
+
+def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
+    torch = importlib.import_module("torch")
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"torch has no dtype for {name}")
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    tensor = torch.from_numpy(array.view(dtypes.stand_in(name, array.itemsize)))
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

@@ -1,0 +1,137 @@
+"""Puts the core's findings into words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from coterie._errors import (
+    ClosedError,
+    CoterieError,
+    DeadlineError,
+    MismatchError,
+    PeerLostError,
+    name_ranks,
+)
+
+_MOST_LISTED = 8
+
+
+class Kind(IntEnum):
+    LOST = 0
+    MISMATCH = 1
+    DEADLINE = 2
+    CLOSED = 3
+
+
+class Cause(IntEnum):
+    """As in native/control/ledger.hpp."""
+
+    DIED = 0
+    VANISHED = 1
+    UNREACHABLE = 2
+    LEFT = 3
+    GAVE_UP = 4
+    ABSENT = 5
+    SILENT = 6
+    SLOW = 7
+    CALLED = 8
+    ABORTED = 9
+    CLOSED = 10
+
+
+class Blame(NamedTuple):
+    rank: int
+    cause: int
+    text: str
+    host: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (pid {self.pid} on {self.host})"
+
+
+def explain(
+    kind: int,
+    blames: Sequence[Blame],
+    *,
+    group: str,
+    rank: int,
+    call: int | None,
+    during: str,
+    timeout: float,
+) -> CoterieError:
+    """The error for `rank` to raise. `call` is None for a message, and `during` describes it."""
+    where = f"{during} in group {group!r}"
+    if call is not None:
+        where = f"call {call} of group {group!r}, {during},"
+    if kind == Kind.MISMATCH:
+        return _mismatch(f"call {call} of group {group!r}", blames)
+    if kind == Kind.DEADLINE:
+        message = f"{where} timed out after {timeout:g} s: {hold_ups(blames)}"
+        if call is not None:
+            message += "\nLook at what that rank is doing, or raise timeout= or COTERIE_TIMEOUT."
+        return DeadlineError(message, sorted(blame.rank for blame in blames))
+    first = blames[0]
+    if first.cause == Cause.ABORTED:
+        return ClosedError(f"{first} aborted group {group!r}: {first.text}", first.text)
+    if first.cause == Cause.CLOSED:
+        return closed(group, forked=False)
+    if first.cause == Cause.GAVE_UP and first.rank == rank:
+        return ClosedError(f"{where} was broken off on this rank: {first.text}", first.text)
+    lines = [f"{blame} {_fate(blame)}" for blame in blames[:_MOST_LISTED]]
+    ranks = [blame.rank for blame in blames]
+    message = f"{where} needs {name_ranks(ranks)}\n  " + "\n  ".join(lines)
+    return PeerLostError(message, sorted(ranks), first.host, first.pid, first.text or None)
+
+
+def closed(group: str, forked: bool) -> ClosedError:
+    if forked:
+        return ClosedError(
+            f"group {group!r} belongs to the process that made it, and this is a forked child",
+            "used in a forked child",
+        )
+    return ClosedError(f"group {group!r} is closed", "closed")
+
+
+def hold_ups(blames: Sequence[Blame]) -> str:
+    """Whom a call is waiting for."""
+    phrases = {
+        Cause.ABSENT: "{} had not made the call",
+        Cause.SILENT: "{} did not answer, and may be frozen",
+        Cause.SLOW: "it was waiting for {}",
+    }
+    found = {cause: [blame for blame in blames if blame.cause == cause] for cause in phrases}
+    words = [
+        phrases[cause].format(some[0] if len(some) == 1 else name_ranks(b.rank for b in some))
+        for cause, some in found.items()
+        if some
+    ]
+    return "; ".join(words) or "no rank had sent such a message"
+
+
+def _fate(blame: Blame) -> str:
+    if blame.cause == Cause.DIED:
+        return "was killed, crashed or exited without closing the group"
+    if blame.cause == Cause.VANISHED:
+        return "has exited"
+    if blame.cause == Cause.UNREACHABLE:
+        return f"can't be reached: {blame.text}"
+    if blame.cause == Cause.GAVE_UP:
+        return f"broke off the call: {blame.text}"
+    return f"left after {blame.text}" if blame.text else "closed the group or exited"
+
+
+def _mismatch(where: str, blames: Sequence[Blame]) -> MismatchError:
+    calls = {blame.rank: blame.text for blame in sorted(blames)}
+    callers: dict[str, list[int]] = {}
+    for rank, text in calls.items():
+        callers.setdefault(text, []).append(rank)
+    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in callers.items()]
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more, which are in .calls"]
+    advice = "Every rank must make the same collective calls in the same order."
+    if all(text.startswith("exchange(to=") for text in callers):
+        advice = "A rank's sources must be exactly the ranks that send to it."
+    return MismatchError("\n".join([f"{where} differs between ranks", *lines, advice]), calls)

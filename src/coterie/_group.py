@@ -1,0 +1,372 @@
+"""Group: the public calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, cast
+
+from coterie import _native, _shared
+from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
+from coterie._calls.recipe import Request
+from coterie._membership import Membership
+
+P = ParamSpec("P")
+
+
+def _collective(prepare: Callable[P, Request]) -> Callable[P, Any]:
+    """The native method that makes a call, given the function that prepares it.
+
+    It handles `timeout` and `async_op` itself, and skips `prepare` for arguments that it knows.
+    """
+    return cast(Callable[P, Any], functools.update_wrapper(_native.method(prepare, True), prepare))
+
+
+def _message(prepare: Callable[P, Request]) -> Callable[P, Any]:
+    """The same for a call that has no place in the order of the collectives."""
+    return cast(Callable[P, Any], functools.update_wrapper(_native.method(prepare, False), prepare))
+
+
+class Group(Membership):
+    """Processes that make calls together. It comes from `coterie.init` or from another group.
+
+    A call returns its result, of the same kind as its input, and leaves the input alone unless
+    `out=` says where to write. `timeout=` is in seconds, and None is the group's. With
+    `async_op=True` a call returns a `Work` at once. All ranks must make the same collective calls
+    in the same order.
+    """
+
+    __module__ = "coterie"
+
+    @_collective
+    def all_reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The reduction of all ranks' `x`, on every rank."""
+        return reductions.all_reduce(self._planner, x, op, out)
+
+    @_collective
+    def all_reduce_many(
+        self,
+        xs: Sequence[Any],
+        op: str = "sum",
+        *,
+        out: Sequence[Any] | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """A list with the all_reduce of each array. Dtypes and shapes may be mixed."""
+        return reductions.all_reduce_many(self._planner, xs, op, out)
+
+    @_collective
+    def reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The reduction on `root`, and None elsewhere."""
+        return reductions.reduce(self._planner, x, op, root, out)
+
+    @_collective
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        counts: Sequence[int] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """This rank's block of the reduction, with axis 0 cut by `counts` or as np.array_split cuts."""
+        return reductions.reduce_scatter(self._planner, x, op, counts, out)
+
+    @_collective
+    def scan(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The reduction over ranks up to this one, folded from the left.
+
+        If `exclusive`, this rank's `x` is left out, and rank 0 gets None.
+        """
+        return reductions.scan(self._planner, x, op, exclusive, out)
+
+    @_collective
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        axis: int = 0,
+        out: Any = None,
+        return_counts: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """All ranks' `x` joined along `axis`, where their lengths may differ. Scalars give a vector.
+
+        With `return_counts` it is (result, each rank's length), and `out` may be too long.
+        """
+        return gathers.all_gather(self._planner, x, axis, out, return_counts)
+
+    @_collective
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        out: Any = None,
+        return_counts: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """As all_gather on `root`. Elsewhere None, or (None, None) with `return_counts`."""
+        return gathers.gather(self._planner, x, root, axis, out, return_counts)
+
+    @_collective
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        counts: Sequence[int] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """This rank's block of the root's `x`, cut as in reduce_scatter. Others may pass None."""
+        return spreads.scatter(self._planner, x, root, counts, out)
+
+    @_collective
+    def broadcast(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The root's `x`. Other ranks pass None, or an array of the same dtype and shape."""
+        return spreads.broadcast(self._planner, x, root, out)
+
+    @_collective
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        counts: Sequence[int] | None = None,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: Any = None,
+        return_counts: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """Send block i of `x` to rank i, and join the blocks that arrive, whatever their lengths.
+
+        A list with an array for each rank gives a list. `return_counts` is as in all_gather.
+        """
+        return exchanges.all_to_all(
+            self._planner, x, counts, split_axis, concat_axis, out, return_counts
+        )
+
+    @_collective
+    def shift(
+        self,
+        x: Any,
+        by: int = 1,
+        *,
+        periodic: bool = False,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The `x` of rank `rank - by`, whatever its shape, or None if there is no such rank."""
+        return spreads.shift(self._planner, x, by, periodic, out)
+
+    @_collective
+    def exchange(
+        self,
+        xs: Mapping[int, Any],
+        sources: Iterable[int],
+        *,
+        out: Mapping[int, Any] | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """Send `xs[dst]` to each `dst`, and return {src: array} for each of `sources`.
+
+        Every rank calls it, and `sources` must be exactly the ranks that send to this one.
+        """
+        return exchanges.exchange(self._planner, xs, sources, out)
+
+    @_collective
+    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Request:
+        """Return once every rank has called it."""
+        return objects.barrier(self._planner)
+
+    @_collective
+    def broadcast_object(
+        self,
+        obj: Any = None,
+        *,
+        root: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The root's `obj`, which may be any picklable value."""
+        return objects.broadcast(self._planner, obj, root)
+
+    @_collective
+    def all_gather_object(
+        self, obj: Any, *, timeout: float | None = None, async_op: bool = False
+    ) -> Request:
+        """A list of all ranks' `obj`."""
+        return objects.all_gather(self._planner, obj)
+
+    @_collective
+    def gather_object(
+        self, obj: Any, *, root: int = 0, timeout: float | None = None, async_op: bool = False
+    ) -> Request:
+        """A list of all ranks' `obj` on `root`, and None elsewhere."""
+        return objects.gather(self._planner, obj, root)
+
+    @_collective
+    def scatter_object(
+        self,
+        objs: Sequence[Any] | None = None,
+        *,
+        root: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """This rank's entry of the root's `objs`."""
+        return objects.scatter(self._planner, objs, root)
+
+    @_message
+    def send(
+        self,
+        x: Any,
+        dst: int,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """Send `x`, and return when it may be changed again.
+
+        That is at once for up to 64 KiB while buffer credit lasts, and else when it is received.
+        """
+        return messages.send(self._planner, x, dst, tag)
+
+    @_message
+    def recv(
+        self,
+        src: int | None = None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        return_source: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """The next array from `src`, or from anyone, with this tag; or (array, its sender).
+
+        A message that doesn't fit `out` raises ValueError and stays to be received.
+        """
+        return messages.recv(self._planner, "recv", src, tag, out, return_source)
+
+    @_message
+    def probe(
+        self,
+        src: int | None = None,
+        *,
+        tag: int | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """Wait for a message, and return its (src, tag) without receiving it."""
+        return messages.probe(self._planner, src, tag)
+
+    @_message
+    def send_object(
+        self,
+        obj: Any,
+        dst: int,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """As send, for any picklable value."""
+        return messages.send_object(self._planner, obj, dst, tag)
+
+    @_message
+    def recv_object(
+        self,
+        src: int | None = None,
+        *,
+        tag: int = 0,
+        return_source: bool = False,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """As recv, for a value from send_object."""
+        return messages.recv(self._planner, "recv_object", src, tag, None, return_source)
+
+    @_collective
+    def split(
+        self,
+        color: Hashable,
+        key: int | None = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Request:
+        """A group of the ranks that pass an equal `color`, ordered by `key` and then by rank.
+
+        A rank whose color is None joins none, and gets None.
+        """
+        label = self._next_label("split")
+        if not isinstance(color, Hashable) or color != color:
+            raise TypeError(f"color must be a hashable value that equals itself, not {color!r}")
+        order = self.rank if key is None else checks.integer(key, "key")
+
+        def finish(choices: list[tuple[Hashable, int]]) -> Group | None:
+            if color is None:
+                return None
+            own = choices[self.rank][0]
+            ranked = sorted((at, rank) for rank, (other, at) in enumerate(choices) if other == own)
+            return self._child(tuple(rank for _, rank in ranked), label)
+
+        return objects.all_gather(self._planner, (color, order), "split")[0], finish
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
+        """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.
+
+        This is a local call. The array works with any group, and outlives them all.
+        """
+        return _shared.zeros(shape, dtype)
+
+    def zeros(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
+        """As `empty`, filled with zeros."""
+        return _shared.zeros(shape, dtype)

@@ -1,0 +1,246 @@
+"""The part of a Group that is about who is in it, and how it begins and ends."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import itertools
+import math
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from coterie import _failures, _native
+from coterie._bootstrap import tether
+from coterie._bootstrap.directory import Directory
+from coterie._calls import checks
+from coterie._calls.recipe import CALLS, Planner, digest
+from coterie._errors import ClosedError, CoterieError
+from coterie._log import logger
+from coterie._work import Work
+
+_LONGEST_REASON = 2000
+
+_open: weakref.WeakValueDictionary[int, Membership] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Membership(_native.Group):
+    def __init__(
+        self,
+        origin: _native.Origin,
+        directory: Directory,
+        ranks: Sequence[int],
+        identity: int,
+        name: str,
+        timeout: float,
+    ) -> None:
+        self._directory = directory
+        self._ranks = tuple(ranks)
+        self._identity = identity
+        self._name = name
+        self._timeout = timeout
+        self._planner = Planner.of(directory.topology(ranks), self._ranks.index(directory.rank))
+        self._children: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
+        super().__init__(origin, identity, self._ranks, *self._planner.capacity[:2], timeout)
+        _open[next(_serials)] = self
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the group."""
+        return self._planner.rank
+
+    @property
+    def size(self) -> int:
+        return self._planner.size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the group's ranks on its host."""
+        return self._planner.topology.host_of(self.rank).index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return len(self._planner.topology.host_of(self.rank))
+
+    @property
+    def ranks(self) -> list[int]:
+        """Each member's number in the world that the group comes from."""
+        return list(self._ranks)
+
+    @property
+    def lost(self) -> list[int]:
+        """The ranks known to have died or failed, or to have left while a call needed them."""
+        return self._lost()
+
+    def subgroup(self, ranks: Sequence[int]) -> Self:
+        """A group of `ranks`, numbered in that order. Only they call this, and it doesn't wait."""
+        members = checks.ranks(ranks, "ranks", self.size)
+        if self.rank not in members:
+            raise ValueError(f"only members call subgroup, and rank {self.rank} is not in {ranks}")
+        return self._child(members, self._next_label(f"subgroup{members}"))
+
+    def mesh(self, **axes: int) -> dict[str, Self]:
+        """This rank's group along each axis of a grid, in which the last axis varies fastest.
+
+        One axis may be -1, and takes what is left. Every rank calls this, and it doesn't wait.
+        """
+        sizes = _mesh_sizes(axes, self.size)
+        label = self._next_label(f"mesh{sizes}")
+        groups, stride = {}, self.size
+        for axis, length in sizes.items():
+            stride //= length
+            first = self.rank - self.rank // stride % length * stride
+            members = tuple(range(first, first + length * stride, stride))
+            groups[axis] = self._child(members, f"{label}{axis}", f"{self._name}.{axis}")
+        return groups
+
+    def stats(self) -> dict[str, Any]:
+        """What this rank has done in the group so far.
+
+        `["calls"][name]` has `calls`, `bytes` given as input, and `wait_time` in seconds.
+        `["peers"][rank]` has `transport`, `bytes_sent`, `bytes_received` and `wait_time`.
+        """
+        calls, peers = self._statistics()
+        return {
+            "calls": {
+                name: {"calls": count, "bytes": size, "wait_time": waited}
+                for name, (count, size, waited) in zip(CALLS, calls, strict=False)
+                if count
+            },
+            "peers": {
+                rank: {
+                    "transport": self._directory.transport_to(self._ranks[rank]),
+                    "bytes_sent": sent,
+                    "bytes_received": received,
+                    "wait_time": waited,
+                }
+                for rank, (sent, received, waited) in enumerate(peers)
+                if rank != self.rank
+            },
+        }
+
+    def abort(self, reason: object = "no reason was given") -> None:
+        """Make every pending and later call of the group raise ClosedError, on all ranks."""
+        self._abort(_printable(str(reason)))
+
+    def close(self) -> None:
+        """Leave the group, without waiting for the others. What was sent is still delivered.
+
+        Calls that are under way get a moment to finish, and then raise ClosedError.
+        """
+        self._close("")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._close(_last_words(error))
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._is_closed() else ""
+        return f"<coterie.Group {self._name!r}: rank {self.rank} of {self.size}{state}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group belongs to one process and can't be pickled or copied")
+
+    def _next_label(self, way: str) -> str:
+        """Tells apart the groups that were made in the same way, alike on all their members."""
+        return f"{way}#{next(self._children[way])}"
+
+    def _child(self, members: Sequence[int], label: str, name: str | None = None) -> Self:
+        if name is None:
+            shown = members if len(members) <= 8 else [*members[:3], "...", members[-1]]
+            name = f"{self._name}[{', '.join(map(str, shown))}]"
+        identity = digest(f"{self._identity}/{label}/{members}")
+        ranks = [self._ranks[member] for member in members]
+        return type(self)(self._origin(), self._directory, ranks, identity, name, self._timeout)
+
+    # The core calls the rest.
+
+    _track: Callable[[_native.Pending], Work] = staticmethod(Work)
+
+    def _blames(self, found: list[tuple[int, int, str]]) -> list[_failures.Blame]:
+        members = self._directory.members
+        return [
+            _failures.Blame(
+                self._ranks.index(rank), cause, text, members[rank].host, members[rank].pid
+            )
+            for rank, cause, text in found
+        ]
+
+    def _error(
+        self,
+        kind: int,
+        call: int | None,
+        found: list[tuple[int, int, str]],
+        during: str,
+        timeout: float,
+    ) -> CoterieError:
+        return _failures.explain(
+            kind,
+            self._blames(found),
+            group=self._name,
+            rank=self.rank,
+            call=call,
+            during=during,
+            timeout=timeout,
+        )
+
+    def _closed_error(self, forked: bool) -> ClosedError:
+        return _failures.closed(self._name, forked)
+
+    def _busy_error(self) -> CoterieError:
+        return CoterieError(
+            f"another thread is in a blocking collective of group {self._name!r}, so their order "
+            "could differ between ranks. Give each thread its own group, made with subgroup."
+        )
+
+    def _warn(self, during: str, waited: float, found: list[tuple[int, int, str]]) -> None:
+        words = _failures.hold_ups(self._blames(found))
+        where = f"rank {self.rank} of group {self._name!r}"
+        logger().warning("%s has waited %.0f s in %s: %s", where, waited, during, words)
+
+
+def _mesh_sizes(axes: dict[str, int], size: int) -> dict[str, int]:
+    sizes = {axis: checks.integer(length, axis) for axis, length in axes.items()}
+    free = [axis for axis, length in sizes.items() if length == -1]
+    if len(free) == 1 and (rest := -math.prod(sizes.values())) > 0:
+        sizes[free[0]] = size // rest
+    if not sizes or min(sizes.values()) < 1 or math.prod(sizes.values()) != size:
+        raise ValueError(f"a mesh of {axes} doesn't have the group's {size} ranks")
+    return sizes
+
+
+def _printable(text: str) -> str:
+    return text[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+
+
+def _last_words(error: BaseException | None) -> str:
+    if error is None or isinstance(error, GeneratorExit):
+        return ""
+    if isinstance(error, SystemExit) and not error.code:
+        return ""
+    return _printable("".join(traceback.format_exception_only(error)).strip())
+
+
+@atexit.register
+def _close_all() -> None:
+    # The interpreter keeps an uncaught exception there. At a prompt it may be from long ago.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if error is not None and (link := tether.current()) is not None:
+        link.report(error)
+    for group in reversed(list(_open.values())):
+        group._close(_last_words(error))
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,83 @@
+"""The C++ core. Private: nothing here is promised to stay."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+PROTOCOL_VERSION: int
+LONGEST_FORM: int
+
+class Plan:
+    """Steps from coterie._plans.steps, with their stages `stride` rounds apart."""
+
+    def __init__(self, steps: Iterable[Any], stride: int, /) -> None: ...
+
+class Recipe:
+    """A coterie._calls.recipe.Draft, ready to run."""
+
+    def __init__(self, draft: Any, /) -> None: ...
+
+class Origin:
+    """A world, for making one group in it."""
+
+def open_world(
+    rank: int,
+    key: Sequence[int],
+    addresses: Sequence[tuple[str, int]],
+    listeners: Sequence[int],
+    crowded: bool,
+    /,
+) -> Origin:
+    """Start the service thread, which owns `listeners`. Port 0 means an abstract Unix socket."""
+
+class Group:
+    """The base of coterie.Group, which must give it the hooks that are named in group.cpp."""
+
+    def __init__(
+        self, origin: Origin, id: int, ranks: Sequence[int], depth: int, ring: int, timeout: float, /
+    ) -> None: ...
+    def _origin(self) -> Origin: ...
+    def _is_closed(self) -> bool: ...
+    def _start_counting(self) -> None:
+        """Leave the calls so far out of the statistics and of the numbers in messages."""
+    def _abort(self, reason: str, /) -> None: ...
+    def _close(self, error: str, /) -> None: ...
+    def _lost(self) -> list[int]: ...
+    def _statistics(self) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
+        """(calls, bytes, waited) for each kind of call, and (sent, received, waited) by rank."""
+
+class Pending:
+    """A call made with async_op=True. It must be kept until it is done."""
+
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def finishes(self) -> bool:
+        """Whether `result` has work to do, such as filling a strided `out`."""
+    def cancel(self) -> bool: ...
+    def wait(self, timeout: float, /) -> bool: ...
+    def result(self) -> Any:
+        """The result, or the error. Only once, and when done."""
+
+def method(prepare: Callable[..., Any], collective: bool, /) -> Any:
+    """A Group method that runs the requests that `prepare` returns, and remembers plain ones."""
+
+def completions() -> int:
+    """A count that changes when any call finishes in the background."""
+
+def add_completion() -> None: ...
+def await_completion(seen: int, timeout: float, /) -> None: ...
+def shared_bytes(size: int, /) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """Zeroed memory that the other ranks on this host can reach."""
+
+def is_shared(array: np.ndarray[Any, Any], /) -> bool: ...
+def check_timeout(timeout: object, /) -> None: ...
+def instruction_sets() -> list[str]:
+    """Those that the reduce kernels can use here. The first is the one they do."""
+
+# For tests.
+def fold_with(
+    instruction_set: str, reduction: Any, arrays: list[Any], out: np.ndarray[Any, Any], /
+) -> None: ...
+def set_warning_delay(seconds: float, /) -> None: ...
+def authenticate(key: Sequence[int], words: Sequence[int], /) -> list[int]: ...

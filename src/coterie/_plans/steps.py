@@ -1,0 +1,167 @@
+"""The steps that plans are written in.
+
+A call has up to four buffers, each cut into numbered blocks. Steps name blocks, and the call says
+how long they are, so one plan serves every shape and dtype.
+
+A long block travels in chunks, and the whole plan runs once for each: a step in stage s works on
+its chunk c in round c + s. So the stages form a pipeline, and a big message needs no long plan.
+Steps that move no data run once, and a block always has at least one chunk, even if it is empty.
+
+Messages between two ranks arrive in order. Receiving each one stage after it was sent, in the
+order it was sent, is enough to keep the chunks in step. A rank may send to itself, which is how it
+keeps a partial result for a later stage. Every message carries the call's signature, and its
+receiver checks it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from coterie._plans.topology import Topology
+
+
+class Buffer(IntEnum):
+    IN = 0
+    OUT = 1
+    FORM_IN = 2  # Forms give an array's dtype and shape to a rank that doesn't know them.
+    FORM_OUT = 3
+
+    def block(self, number: int = 0) -> Block:
+        return Block(self, number)
+
+
+IN, OUT, FORM_IN, FORM_OUT = Buffer
+
+
+class Block(NamedTuple):
+    buffer: Buffer
+    number: int
+
+
+class Source(NamedTuple):
+    """The next message from `rank`, or one of this rank's blocks.
+
+    A `partial` one is an unfinished reduction. One to `keep` stays for a later step to read again.
+    """
+
+    rank: int = -1
+    block: Block | None = None
+    partial: bool = False
+    keep: bool = False
+
+
+def own(block: Block) -> Source:
+    return Source(block=block)
+
+
+class Verb(IntEnum):
+    COPY = 0
+    FOLD = 1
+    SIGNAL = 2
+    WAIT = 3
+    LEARN = 4
+    PLACE = 5
+    OFFER = 6
+    MEET = 7
+
+
+class Step(NamedTuple):
+    verb: Verb
+    stage: int
+    block: Block | None = None  # Gives the length, and takes the result if `writes`.
+    writes: bool = False
+    partial: bool = False
+    sources: tuple[Source, ...] = ()
+    to: tuple[int, ...] = ()
+
+
+class Plan:
+    """One rank's steps as they are written. Each goes into the current `stage`."""
+
+    def __init__(self, topology: Topology, rank: int) -> None:
+        self.topology = topology
+        self.rank = rank
+        self.size = topology.size
+        self.host = topology.host_of(rank)
+        self.stage = 0
+        self._steps: list[Step] = []
+
+    @property
+    def steps(self) -> list[Step]:
+        return sorted(self._steps, key=lambda step: step.stage)
+
+    @property
+    def peers(self) -> list[int]:
+        """All other ranks, starting after this one."""
+        return [*range(self.rank + 1, self.size), *range(self.rank)]
+
+    @property
+    def neighbours(self) -> list[int]:
+        """The other ranks on this host."""
+        return [rank for rank in self.host if rank != self.rank]
+
+    def contributions(self, ranks: Iterable[int], block: Block) -> list[Source]:
+        """A source for each of `ranks`: `block` for this rank, and a message for the others."""
+        return [own(block) if rank == self.rank else Source(rank) for rank in ranks]
+
+    def send(self, block: Block, to: Sequence[int]) -> None:
+        """Send a block. On shared memory it is written once, however many read it."""
+        if to:
+            self._add(Verb.COPY, block, sources=[own(block)], to=to)
+
+    def receive(self, source: Source, into: Block, forward: Sequence[int] = ()) -> None:
+        self._add(Verb.COPY, into, writes=True, sources=[source], to=forward)
+
+    def fold(self, sources: Sequence[Source], into: Block, forward: Sequence[int] = ()) -> None:
+        """Finish a reduction: combine adjacent sources, level by level, divide and round."""
+        self._add(Verb.FOLD, into, writes=True, sources=sources, to=forward)
+
+    def fold_away(
+        self, sources: Sequence[Source], like: Block, to: Sequence[int], partial: bool = True
+    ) -> None:
+        """Combine sources as long as `like`, and send the result without keeping it."""
+        self._add(Verb.FOLD, like, partial=partial, sources=sources, to=to)
+
+    def signal(self, to: Sequence[int], length_of: Block | None = None) -> None:
+        """Send an empty message, from which the receivers can `learn` a block's length."""
+        if to:
+            self._add(Verb.SIGNAL, length_of, to=to)
+
+    def wait(self, ranks: Sequence[int]) -> None:
+        """Take a signal from each of `ranks`."""
+        if ranks:
+            self._add(Verb.WAIT, sources=[Source(rank) for rank in ranks])
+
+    def learn(self, block: Block, source: Source) -> None:
+        """Make `block` as long as the block that `source` belongs to. A message stays queued."""
+        self._add(Verb.LEARN, block, sources=[source])
+
+    def place(self, buffer: Buffer) -> None:
+        """Find memory for a buffer, now that the lengths of all its blocks are known."""
+        self._add(Verb.PLACE, buffer.block())
+
+    def offer(self, to: Sequence[int]) -> None:
+        """Let ranks on this host work on this one's input and output where they are."""
+        self._add(Verb.OFFER, to=to)
+
+    def meet(self, ranks: Iterable[int], block: Block) -> None:
+        """Fold a block of the inputs that `ranks` offer into that block of all their outputs.
+
+        If one of them sends anything else, the call starts over with its ordinary plan.
+        """
+        self._add(Verb.MEET, block, sources=self.contributions(ranks, block))
+
+    def _add(
+        self,
+        verb: Verb,
+        block: Block | None = None,
+        *,
+        writes: bool = False,
+        partial: bool = False,
+        sources: Sequence[Source] = (),
+        to: Sequence[int] = (),
+    ) -> None:
+        step = Step(verb, self.stage, block, writes, partial, tuple(sources), tuple(to))
+        self._steps.append(step)

@@ -1,0 +1,199 @@
+"""Calls that were made with async_op=True."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from coterie import _native
+from coterie._errors import DeadlineError
+from coterie._log import logger
+
+# How long a finished call that nobody looks at may keep its arrays, and a signal may wait.
+_TICK = 0.05
+_IDLE_TICKS = 20
+
+
+class Work:
+    """A call that goes on in the background, whether or not anyone waits for it.
+
+    Leave its input unchanged, and its `out` unread, until it is done. It can be awaited.
+    """
+
+    __module__ = "coterie"
+    __slots__ = ("__weakref__", "_callbacks", "_error", "_lock", "_pending", "_result", "_settled")
+
+    def __init__(self, pending: _native.Pending) -> None:
+        self._pending = pending
+        self._lock = threading.RLock()
+        self._settled = False
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._callbacks: list[Callable[[Work], object]] = []
+        _watcher.watch(self, promptly=pending.finishes())
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """The call's result, or its error, every time that it is asked for.
+
+        `timeout` bounds this wait only: the call goes on until its own deadline.
+        """
+        if not self._settled and not self._pending.wait(math.inf if timeout is None else timeout):
+            raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
+        self._settle()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def done(self) -> bool:
+        """Whether the call has finished, failed or been cancelled."""
+        if not self._pending.done():
+            return False
+        self._settle()
+        return True
+
+    def cancel(self) -> bool:
+        """Withdraw a receive or probe that has matched no message. Returns whether it did.
+
+        `wait` then raises concurrent.futures.CancelledError.
+        """
+        return self._pending.cancelled() or (not self._pending.done() and self._pending.cancel())
+
+    def add_done_callback(self, callback: Callable[[Work], object]) -> None:
+        """Have `callback(work)` called when it is done.
+
+        Callbacks run one at a time on a thread of Coterie's, and may make calls and wait for them.
+        """
+        if not callable(callback):
+            raise TypeError(f"the callback must be callable, not {type(callback).__name__}")
+        self._callbacks.append(callback)
+        _watcher.watch(self, promptly=True)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        if not self.done():
+            loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: Work) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop may be closed by now.
+                    loop.call_soon_threadsafe(finished.set)
+
+            self.add_done_callback(wake)
+            try:
+                yield from finished.wait().__await__()
+            except asyncio.CancelledError:
+                self.cancel()  # Otherwise a receive would swallow a message that nobody reads.
+                raise
+        return self.wait()
+
+    def __repr__(self) -> str:
+        return f"<coterie.Work, {'done' if self._pending.done() else 'under way'}>"
+
+    def _settle(self) -> None:
+        with self._lock:
+            if self._settled:
+                return
+            try:
+                if self._pending.cancelled():
+                    from concurrent.futures import CancelledError
+
+                    raise CancelledError("the receive was cancelled")
+                self._result = self._pending.result()
+            except BaseException as error:
+                self._error = error
+            self._settled = True
+        _watcher.release(self)
+
+
+def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
+    """The first of `works` to finish. Of several that have, it is the first listed."""
+    works = list(works)
+    if not all(isinstance(work, Work) for work in works):
+        raise TypeError("wait_any takes the Work objects that calls with async_op=True return")
+    if not works:
+        raise ValueError("wait_any needs at least one Work")
+    _native.check_timeout(0 if timeout is None else timeout)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        seen = _native.completions()
+        for work in works:
+            if work.done():
+                return work
+        if (left := deadline - time.monotonic()) <= 0:
+            raise DeadlineError(f"none of the {len(works)} calls finished in {timeout:g} s")
+        _native.await_completion(seen, min(left, _TICK))
+
+
+class _Watcher:
+    """Keeps each Work, and so its arrays, alive until it is done, and runs the callbacks.
+
+    Its thread wakes for every completion only while some Work needs that, and ends when idle.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # Finalizers and signal handlers may make calls.
+        self._works: dict[Work, None] = {}
+        self._prompt: dict[Work, None] = {}
+        self._stirred = threading.Event()
+        self._running = False
+
+    def watch(self, work: Work, promptly: bool) -> None:
+        with self._lock:
+            (self._prompt if promptly else self._works)[work] = None
+            if not self._running:
+                threading.Thread(target=self._run, name="coterie-callbacks", daemon=True).start()
+                self._running = True
+        if promptly:
+            self._stirred.set()
+            _native.add_completion()
+
+    def release(self, work: Work) -> None:
+        with self._lock:
+            self._works.pop(work, None)
+            if not work._callbacks:
+                self._prompt.pop(work, None)
+
+    def _run(self) -> None:
+        idle, swept = 0, 0.0
+        while True:
+            self._stirred.clear()
+            seen = _native.completions()
+            self._call_back()
+            if time.monotonic() >= swept + _TICK:
+                self._sweep()
+                swept = time.monotonic()
+            with self._lock:
+                idle = 0 if self._works or self._prompt else idle + 1
+                if idle > _IDLE_TICKS:
+                    self._running = False
+                    return
+            if self._prompt:
+                _native.await_completion(seen, _TICK)
+            else:
+                self._stirred.wait(_TICK)
+
+    def _sweep(self) -> None:
+        for work in list(self._works):
+            work.done()
+
+    def _call_back(self) -> None:
+        # Looked at from the newest, a call that is done shows all before it in its group as done.
+        for work in reversed([work for work in reversed(list(self._prompt)) if work.done()]):
+            while work._callbacks:
+                try:
+                    work._callbacks.pop(0)(work)
+                except BaseException:
+                    logger().exception("a callback of a Work raised")
+            self.release(work)
+
+
+_watcher = _Watcher()
