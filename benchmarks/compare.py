@@ -23,6 +23,8 @@ from driver.settings import Settings
 from driver.sweep import Sweep
 from suites import SUITES
 
+DISTURBED = 0.05
+
 
 def _names(known: Collection[str]) -> Callable[[str], tuple[str, ...]]:
     def names(text: str) -> tuple[str, ...]:
@@ -112,12 +114,15 @@ def main() -> int:
     failed = False
     for name in options.suites:
         progress(name)
+        disturbance = machine.Disturbance()
         try:
             results[name] = SUITES[name](settings)
         except UnavailableError as reason:
             results[name] = Result(name, notes=[f"Skipped: {reason}."])
         except JobError as error:
             results[name], failed = Result(name, notes=[f"Failed: {error}"]), True
+        if (share := disturbance.share()) > DISTURBED:
+            results[name].notes.append(f"**Disturbed:** other work took {share:.0%} of the cores.")
         print(results[name].markdown(), flush=True)
 
     if len(results) > 1:

@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import time
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +19,29 @@ def two_cores() -> list[int]:
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
     return (list(cores.values()) if len(cores) > 1 else usable)[:2]
+
+
+class Disturbance:
+    """Measures the share of our cores that other processes, or the hypervisor, take from now on."""
+
+    def __init__(self) -> None:
+        self._start, self._taken = time.monotonic(), _taken_by_others()
+
+    def share(self) -> float:
+        available = (time.monotonic() - self._start) * len(os.sched_getaffinity(0))
+        # The counters move in whole ticks, which a short interval would magnify.
+        return (_taken_by_others() - self._taken) / max(available, 1)
+
+
+def _taken_by_others() -> float:
+    """Children count as ours only once they have been waited for."""
+    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    ticks = 0
+    for name, *counters in map(str.split, Path("/proc/stat").read_text().splitlines()):
+        if name in ours:
+            user, nice, system, *_, steal = map(int, counters[:8])
+            ticks += user + nice + system + steal
+    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 def _processor() -> str:

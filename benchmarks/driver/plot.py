@@ -46,7 +46,9 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     axes.axhline(1, color="black", linewidth=0.7, linestyle=":")
     axes.set_xticks(range(len(rows)), [_tick(size, row) for size, row in rows.items()])
     against = "the fastest MPI" if len(peers) > 1 else CONTENDERS[peers[0]].label
-    axes.set_ylabel(f"speed against {against} (higher is better)")
+    axes.set_ylabel(f"speed against {against}")
+    axes.set_xlabel("size (Coterie's time per call)")
+    axes.margins(y=0.08)
     axes.set_title(result.title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     names = [name for name in COLOURS if name in labelled]
@@ -64,4 +66,4 @@ def _tick(size: int, row: Samples) -> str:
     if "coterie" not in row:
         return size_label(size)
     microseconds = figure(statistics.median(row["coterie"]) * 1e6)
-    return f"{size_label(size)}\nCoterie: {microseconds} \N{MICRO SIGN}s"
+    return f"{size_label(size)}\n({microseconds} \N{MICRO SIGN}s)"

@@ -20,9 +20,12 @@ def ratio(row: Samples, name: str, peers: Sequence[str]) -> float | None:
     return min((speedup(row[name], row[peer]) for peer in peers if peer in row), default=None)
 
 
-def _against_allowance(row: Samples) -> float | None:
+def _against_allowance(row: Samples, peers: Sequence[str]) -> float | None:
     if "bare" not in row or "coterie" not in row:
         return None
+    # Where a peer beats it, the bare loop is not the limit, and excuses no loss to that peer.
+    if (ratio(row, "bare", peers) or 0) < 1:
+        return ratio(row, "coterie", peers)
     allowed = [max(t * ALLOWANCE_FACTOR, t + ALLOWANCE_SECONDS) for t in row["bare"]]
     return speedup(row["coterie"], allowed)
 
@@ -38,14 +41,13 @@ class Target:
     """Replaces the sweep's peers."""
 
     def judge(self, rows: Mapping[int, Samples], peers: Sequence[str]) -> Verdict:
-        ratios = {
-            size: ratio(rows.get(size, {}), "coterie", self.peers or peers) for size in self.sizes
-        }
+        peers = self.peers or peers
+        ratios = {size: ratio(rows.get(size, {}), "coterie", peers) for size in self.sizes}
         known = {size: value for size, value in ratios.items() if value is not None}
         complete = len(known) == len(self.sizes)
         if not known or (self.mean and not complete):
             return Verdict(self._name(), "needs sizes or contenders left out", "not judged")
-        slack = {size: _against_allowance(rows[size]) or 0 for size in known}
+        slack = {size: _against_allowance(rows[size], peers) or 0 for size in known}
         if self.mean:
             value = statistics.geometric_mean(known.values())
             allowed = all(slack.values()) and statistics.geometric_mean(slack.values()) >= 1

@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
+
+from coterie._cli import app
 
 QUICK = ("-e", "32", "--seconds", "0.0001")
-MAIN = "from coterie._cli import main; main()"
 
-ONE_WRONG_VALUE = f"""
+ONE_WRONG_VALUE = """
 import coterie
+from coterie._cli import main
 
 class Faulty:
     def __init__(self, world): self.world = world
@@ -23,27 +26,25 @@ class Faulty:
 
 world = Faulty(coterie.init())
 coterie.init = lambda: world
-{MAIN}
+main()
 """
 
 
 @pytest.fixture
-def python(tmp_path):
+def coterie(tmp_path):
     def run(*args):
-        command = [sys.executable, *args]
+        command = [sys.executable, "-m", "coterie", *args]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
 
     return run
 
 
-@pytest.fixture
-def coterie(python):
-    return lambda *args: python("-m", "coterie", *args)
-
-
-def words(text):
-    """Undo the frame and the line breaks that Typer puts around a message."""
-    return " ".join(text.replace("\N{BOX DRAWINGS LIGHT VERTICAL}", " ").split())
+def refusal(*args):
+    """Return the usage error, without the frame and line breaks that Typer puts around it."""
+    result = CliRunner().invoke(app, ["bench", *args])
+    assert result.exit_code == 2, result.output
+    assert "all_reduce 8 B" not in result.output
+    return " ".join(result.output.replace("\N{BOX DRAWINGS LIGHT VERTICAL}", " ").split())
 
 
 def test_the_table_goes_to_stdout_and_progress_to_stderr(coterie):
@@ -109,16 +110,14 @@ def test_one_wrong_value_on_one_rank_is_counted_and_fails_the_command(coterie, t
         (["--plot", "missing/out.png"], "can't write missing/out.png"),
     ],
 )
-def test_bad_options_are_refused_before_measuring(coterie, tmp_path, args, message):
-    done = coterie("bench", *args)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert message in words(done.stderr)
-    assert " all_reduce 8 B" not in done.stderr
+def test_bad_options_are_refused_before_measuring(monkeypatch, tmp_path, args, message):
+    if "missing/out.png" in args:
+        pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    assert message in refusal(*args)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_missing_matplotlib_is_reported_before_measuring(python):
-    without = f"import sys; sys.modules['matplotlib'] = None; {MAIN}"
-    done = python("-c", without, "bench", "--plot", "out.png")
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "pip install matplotlib" in words(done.stderr)
+def test_a_missing_matplotlib_is_reported_before_measuring(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal("--plot", str(tmp_path / "out.png"))

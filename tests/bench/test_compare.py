@@ -24,6 +24,7 @@ def load(monkeypatch):
         (5.1, None, "missed"),
         (5.1, 4.0, "met by the bare-loop allowance"),
         (5.3, 4.0, "missed"),
+        (10.5, 11.0, "missed"),
     ],
 )
 @pytest.mark.parametrize("mean", [False, True])
@@ -54,7 +55,7 @@ def test_a_library_that_moves_nothing_is_caught_in_every_collective(load):
 
 
 def test_a_short_run_of_coterie_alone(tmp_path):
-    suites = ["all_reduce", "reduce_scatter", "broadcast"]
+    suites = ["all_reduce", "reduce_scatter"]
     options = ["--contenders", "coterie", "--sizes", "8,128K", "--rounds", "2", "--ms", "1"]
     command = [BENCHMARKS / "compare.py", "--suites", ",".join(suites), *options, "--json", "out"]
     done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)

@@ -76,7 +76,8 @@ def _draw(dtype: np.dtype[Any], op: str, ranks: int) -> Array:
     odds = 0.5 ** (1 / ranks)
     odds = {"all": odds, "band": odds, "any": 1 - odds, "bor": 1 - odds}.get(op, 0.5)
     if dtype.kind == "b" or op in ("any", "all"):
-        return random.random(shape) < odds
+        truths: Array = random.random(shape) < odds
+        return truths
     if dtype.kind in "iu":
         bits = random.random((ranks, PERIOD * 8 * dtype.itemsize)) < odds
         integers: Array = np.packbits(bits, axis=1).view(dtype)
@@ -84,7 +85,8 @@ def _draw(dtype: np.dtype[Any], op: str, ranks: int) -> Array:
         return integers | 1 if op == "prod" else integers
     if op == "prod":
         factors = [1, -1, 2, -2, 0.5, -0.5, *([1j, -1j] if dtype.kind == "c" else [])]
-        return np.array(factors)[random.integers(len(factors), size=shape)]
+        chosen: Array = random.choice(np.array(factors), shape)
+        return chosen
     real, imaginary = random.integers(-128, 128, (2, *shape)).astype(np.float32)
     numbers: Array = real + 1j * imaginary if dtype.kind == "c" else real
     return numbers
