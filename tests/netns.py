@@ -25,7 +25,7 @@ _KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
 _UNSHARE = ["unshare", *_KINDS.values()]
 _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 _PROBE = (
-    "ip link add a type bridge && ip link add b type veth peer name c && "
+    "ip link add bridge0 type bridge && ip link add eth0 type veth peer name eth1 && "
     "mount --bind /etc/hosts /etc/hosts && nsenter --version"
 )
 
