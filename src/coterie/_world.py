@@ -9,10 +9,11 @@ import threading
 from coterie import _native
 from coterie._bootstrap import environment, sockets, startup, tether
 from coterie._bootstrap import token as tokens
+from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
 from coterie._calls import checks
-from coterie._errors import ClosedError, CoterieError
+from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
 from coterie._log import logger
 
@@ -23,6 +24,7 @@ _WORLD_IDENTITY = 1
 _lock = threading.RLock()
 _launchers_world: Group | None = None
 _forked_from_rank = False
+_assigned: tuple[Seat, str] | None = None
 
 
 def init(
@@ -47,8 +49,9 @@ def init(
     global _launchers_world
     logger()  # Checks COTERIE_LOG.
     seconds, way = _timeout(timeout), _transport(transport)
-    if (rank, size, address) != (None, None, None):
-        return _join(_given_seat(rank, size, address), seconds, way, token)
+    tokens.check(token)
+    if rank is not None or size is not None or address is not None:
+        return _join(_given_seat(rank, size, address, way), seconds, way, token)
     with _lock:
         if _forked_from_rank:
             raise ClosedError(
@@ -56,9 +59,11 @@ def init(
                 "used in a forked child",
             )
         if _launchers_world is None or _launchers_world._is_closed():
-            _launchers_world = _join(environment.find_seat(), seconds, way, token)
-        elif (timeout is not None and seconds != _launchers_world._timeout) or (
-            transport is not None and way != _launchers_world._directory.members[0].transport
+            seat, secret = _assigned or (environment.find_seat(), None)
+            _launchers_world = _join(seat, seconds, way, secret or token)
+        directory = _launchers_world._directory
+        if (timeout is not None and seconds != _launchers_world._timeout) or (
+            transport is not None and way != directory.members[directory.rank].transport
         ):
             raise ValueError(
                 "the world exists already, with another timeout or transport; "
@@ -70,6 +75,15 @@ def init(
 def world() -> Group:
     """The launcher's world, which is joined first if `init` has not been called."""
     return init() if _launchers_world is None else _launchers_world
+
+
+def assign(seat: Seat, token: str) -> None:
+    """Make a bare `init` take `seat`, whatever the environment says. A present world is closed."""
+    global _assigned, _launchers_world
+    with _lock:
+        if _launchers_world is not None:
+            _launchers_world.close()
+        _assigned, _launchers_world = (seat, token), None
 
 
 def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
@@ -93,18 +107,34 @@ def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes 
         group._start_counting()
     except BaseException as error:
         group.__exit__(type(error), error, None)
+        if isinstance(error, PeerLostError | DeadlineError):
+            _note_endpoints(error, directory)
         raise
     logger().info("%r has started, on %d hosts", group, len(set(directory.hosts)))
     return group
 
 
-def _given_seat(rank: object, size: object, address: object) -> Seat:
+def _note_endpoints(error: PeerLostError | DeadlineError, directory: Directory) -> None:
+    """Every rank reached rank 0, so a first link that fails is likely a firewall's or a route's."""
+    for rank in error.ranks[:1]:
+        if directory.hosts[rank] != directory.hosts[directory.rank]:
+            address, port = directory.endpoints[rank]
+            error.add_note(
+                f"Rank {rank} listens at {address}, port {port}. If a firewall or a missing route "
+                "keeps other hosts from there, name a better interface in COTERIE_INTERFACE."
+            )
+
+
+def _given_seat(rank: object, size: object, address: object, transport: str) -> Seat:
     if rank is None or size is None or (address is None and size != 1):
         raise ValueError("pass all of rank, size and address, or none of them")
     number, count = checks.integer(rank, "rank"), checks.integer(size, "size")
     if address is None:
         return Seat(number, count, LocalVenue(""), "")
     host, port = sockets.parse_address(address)
+    # The job is on one host, and a name would take a look-up and a listener on every interface.
+    if transport == "shm" and not sockets.is_numeric(host):
+        host = "localhost"
     return Seat(number, count, TcpVenue(host, port), str(port))
 
 
