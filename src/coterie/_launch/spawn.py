@@ -58,8 +58,8 @@ def _init_options(timeout: object, transport: object) -> dict[str, Any]:
     if timeout is not None:
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-        if not float(timeout) > 0:
-            raise ValueError(f"timeout must be above 0 seconds, not {timeout}")
+        if not float(timeout) >= 0:
+            raise ValueError(f"timeout must be 0 seconds or more, not {timeout}")
         options["timeout"] = float(timeout)
     if transport is not None:
         if transport not in _TRANSPORTS:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import linecache
+import marshal
 import pickle
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -24,9 +27,10 @@ class Task:
 
     def dump(self, file: IO[bytes]) -> None:
         """Write what `Call` reads, or raise a TypeError that names what can't be pickled."""
+        recorder = _Recorder(file, self._classes)
         try:
-            # The list fills while the items before it are pickled.
-            _Recorder(file, self._classes).dump((self._fn, self._args, self.options, self._classes))
+            # The last two fill while the items before them are pickled.
+            recorder.dump((self._fn, self._args, self.options, self._classes, recorder.sources))
         except MemoryError:
             raise
         except Exception as error:
@@ -53,7 +57,8 @@ class Call:
     """A rank's side of a `Task`."""
 
     def __init__(self, pickled: Any) -> None:
-        self.fn, self.args, self.options, classes = pickle.loads(pickled)
+        self.fn, self.args, self.options, classes, sources = pickle.loads(pickled)
+        linecache.cache.update(sources)
         self._classes: list[type] = classes
 
     def dump_result(self, result: object, file: IO[bytes]) -> None:
@@ -117,8 +122,15 @@ class _Recorder(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], classes: list[type]) -> None:
         super().__init__(file)
         self._classes = classes
+        self.sources: dict[str, Any] = {}  # Of notebook cells, which have no file.
 
     def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle drops the file name, which would leave tracebacks without their source.
+            cached: tuple[Any, ...] = linecache.cache.get(obj.co_filename, ())
+            if len(cached) > 1 and cached[1] is None:
+                self.sources[obj.co_filename] = cached
+            return marshal.loads, (marshal.dumps(obj),)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
             self._classes.append(obj)
