@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import select
@@ -176,3 +177,4 @@ def _valid(text: str) -> str:
 
 _current = _adopt()
 os.register_at_fork(after_in_child=_forget)
+atexit.register(_forget)  # Whoever reports at exit imported this module first, and so runs earlier.
