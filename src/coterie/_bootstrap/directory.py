@@ -25,11 +25,15 @@ class Member(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Directory:
-    """`hosts` gives, for each rank, the lowest rank on its host."""
+    """`hosts` gives, for each rank, the lowest rank on its host.
+
+    `endpoints` has the address and port of each rank's TCP listener, if the job needs any.
+    """
 
     rank: int
     members: Sequence[Member]
     hosts: Sequence[int]
+    endpoints: Sequence[tuple[str, int]] = ()
 
     @property
     def shared(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hmac
 import secrets
 import selectors
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from coterie._bootstrap import protocol, sockets
+from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, DeadlineError, MismatchError, PeerLostError, name_ranks
@@ -22,6 +23,7 @@ _MOST_STRANGERS = 256
 _STRANGER_PATIENCE = 10.0
 # After a mismatch, ranks that are a little late still get to hear why.
 _LINGER = 1.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 @dataclass(eq=False)
@@ -35,16 +37,20 @@ class _Guest:
 
 class Host(Rendezvous):
     def __init__(self, seat: Seat, secret: bytes, timeout: float) -> None:
-        self._listener = seat.venue.listen()
         super().__init__(seat, secret, timeout)
+        try:
+            self._listener = seat.venue.listen()
+        except BaseException:
+            super().close()
+            raise
         self._listener.setblocking(False)
         self.selector.register(self._listener, selectors.EVENT_READ)
         self._strangers: dict[_Guest, None] = {}
         self._members: dict[int, _Guest] = {}
         self._values: dict[int, msgspec.Raw] = {}
-        self._denied = 0
+        self._denied = False
         self._failure: protocol.Failed | None = None
-        self._told = 1
+        self._told: set[tuple[int, str]] = set()
 
     def own_address(self) -> str:
         reached = [sockets.local_address(guest.channel.sock) for guest in self._members.values()]
@@ -91,11 +97,12 @@ class Host(Rendezvous):
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
         except OSError as error:
+            if error.errno not in _SHORTAGES:  # Any other error is that one connection's.
+                return
             if not self._strangers:
-                raise CoterieError(f"rank 0 can't accept more ranks: {error}") from None
+                advice = "Raise its limit on open files (ulimit -n)."
+                raise CoterieError(f"rank 0 can't accept more ranks: {error}. {advice}") from None
             return self._drop(next(iter(self._strangers)))
         if not sockets.is_same_user(sock):
             return sock.close()
@@ -113,12 +120,13 @@ class Host(Rendezvous):
             if not guest.proven:
                 return self._examine(guest)
             message = guest.channel.receive()
-        except (EOFError, OSError):
-            if guest.join is None:
+        except (EOFError, OSError) as error:
+            if (join := guest.join) is None:
                 return self._drop(guest)
-            who = f"rank {guest.join.rank} ({guest.join.where})"
+            self.check_launcher()  # It knows who was first, and how it ended.
+            what = f"rank {join.rank} ({join.where}) {protocol.fate(error)}"
             raise PeerLostError(
-                f"{who} left while the job was starting", [guest.join.rank]
+                f"{what} while the job was starting", [join.rank], join.host, join.pid
             ) from None
         if isinstance(message, protocol.Join) and guest.join is None:
             self._admit(guest, message)
@@ -133,8 +141,8 @@ class Host(Rendezvous):
         challenge, claim = answer[: protocol.NONCE], answer[protocol.NONCE :]
         expected = protocol.proof(self.secret, b"join", guest.greeting, challenge)
         if not hmac.compare_digest(claim, expected):
-            self._denied += 1
-            if self._denied == 1:
+            if not self._denied:
+                self._denied = True
                 logger().warning(
                     "turned away a process with the wrong token at %s", self.seat.venue
                 )
@@ -146,16 +154,21 @@ class Host(Rendezvous):
 
     def _admit(self, guest: _Guest, join: protocol.Join) -> None:
         if self._failure is not None:
-            self._told += 1
-            guest.channel.send(self._failure)
-            return
+            # One that has heard already is making a new start, which the next listener will get.
+            if (join.rank, join.where) not in self._told:
+                self._tell(guest, join, self._failure)
+            return self._drop(guest)
         if error := self._objection(join):
-            self._told += 1
-            guest.channel.send(protocol.Failed.of(error))
+            self._tell(guest, join, protocol.Failed.of(error))
             raise error
+        guest.channel.send(protocol.Welcome())
         guest.join = join
         del self._strangers[guest]
         self._members[join.rank] = guest
+
+    def _tell(self, guest: _Guest, join: protocol.Join, failure: protocol.Failed) -> None:
+        self._told.add((join.rank, join.where))
+        guest.channel.send(failure)
 
     def _objection(self, join: protocol.Join) -> MismatchError | None:
         own = self.introduction
@@ -178,20 +191,34 @@ class Host(Rendezvous):
             {0: words[0], join.rank: words[1]},
         )
 
+    def _missing(self) -> list[int]:
+        return [rank for rank in range(self.seat.size) if rank not in self._values]
+
+    def _awaited(self) -> str:
+        return f"{name_ranks(self._missing())} to join {self.seat.venue}"
+
     def _overdue(self, timeout: float) -> DeadlineError:
-        missing = [rank for rank in range(self.seat.size) if rank not in self._values]
-        message = f"{name_ranks(missing)} had not joined {self.seat.venue} after {timeout:g} s"
+        missing = self._missing()
+        if self.met:
+            return DeadlineError(
+                f"{name_ranks(missing)} joined, then stopped answering, and may be frozen", missing
+            )
+        advice = "Check that all ranks were started with this address, or raise the timeout."
+        if not self._members:
+            advice += f" No other process may be rank 0; this one is {self.introduction.where}."
         if self._denied:
-            message += f"; {self._denied} attempts with a wrong token were turned away"
-        return DeadlineError(message, missing)
+            advice = f"A process with the wrong token was turned away. {token.ADVICE}"
+        what = f"{name_ranks(missing)} had not joined {self.seat.venue} after {timeout:g} s"
+        return DeadlineError(f"{what}. {advice}", missing)
 
     def _call_off(self, error: CoterieError) -> None:
         self._failure = protocol.Failed.of(error)
         for guest in self._members.values():
-            guest.channel.send(self._failure)
+            assert guest.join is not None
+            self._tell(guest, guest.join, self._failure)
             self.selector.unregister(guest.channel.sock)
         until = time.monotonic() + _LINGER * isinstance(error, MismatchError)
-        while self._told + len(self._members) < self.seat.size and time.monotonic() < until:
+        while time.monotonic() < until:
             with contextlib.suppress(CoterieError):
                 self._serve(until - time.monotonic())
 

@@ -2,14 +2,17 @@
 
     rank 0   GREETING, a hash of the job's name, a challenge
     joiner   a challenge of its own, and its proof over both
-    rank 0   its own proof, or DENIED
+    rank 0   its own proof, or DENIED. Nothing else is read until then.
+    joiner   Join
+    rank 0   Welcome, or Failed
 
-Nothing else is read until then. These frames, and the first two fields of `Join` and `Failed`,
-are the same in every protocol version, so that ranks of different ones can say so.
+That much is the same in every protocol version, so that ranks of different ones can say so. Rounds
+of Share follow.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -18,7 +21,7 @@ from typing import Any
 import msgspec
 
 from coterie import _errors
-from coterie._bootstrap import token
+from coterie._bootstrap import sockets, token
 from coterie._wire import FrameReader, frame
 
 GREETING = b"coterie\0"
@@ -33,7 +36,16 @@ class Join(msgspec.Struct, tag=True):
     version: int
     rank: int
     size: int
-    where: str
+    host: str
+    pid: int
+
+    @property
+    def where(self) -> str:
+        return f"pid {self.pid} on {self.host}"
+
+
+class Welcome(msgspec.Struct, tag=True):
+    """From rank 0: it counts this rank as present. Before that, a hang-up means "try again"."""
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -67,8 +79,13 @@ class Impatient(msgspec.Struct, tag=True):
     timeout: float
 
 
-Message = Join | Failed | Share | Impatient
+Message = Join | Welcome | Failed | Share | Impatient
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def fate(error: Exception) -> str:
+    """What became of the other end of a channel that raised `error`."""
+    return "left" if isinstance(error, EOFError) else f"became unreachable ({error})"
 
 
 def job_hash(job: str) -> bytes:
@@ -86,6 +103,7 @@ class Channel:
         sock.settimeout(None)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sockets.keep_watch(sock)
         self.sock = sock
         self.reader = FrameReader(sock, LONGEST_UNPROVEN)
 
@@ -101,7 +119,9 @@ class Channel:
             self.sock.settimeout(SEND_TIMEOUT)
             self.sock.sendall(frame(payload), socket.MSG_NOSIGNAL)
         except OSError:
-            pass
+            # Part of the frame may have gone, and whatever followed would be taken for the rest.
+            with contextlib.suppress(OSError):
+                self.sock.shutdown(socket.SHUT_RDWR)
         finally:
             self.sock.settimeout(None)
 

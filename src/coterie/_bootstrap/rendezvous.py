@@ -16,12 +16,15 @@ from coterie import _native
 from coterie._bootstrap import protocol, tether
 from coterie._bootstrap.venue import Seat
 from coterie._errors import PeerLostError, name_ranks
+from coterie._log import logger
 
 T = TypeVar("T")
 
 # Once all ranks are there, the rest of start-up gets at least this long.
 SETTLING_TIME = 30.0
-_TICK = 0.25
+WARN_AFTER = 60.0
+# A signal that lands on another thread doesn't wake this one.
+TICK = 0.25
 
 
 class Rendezvous(abc.ABC):
@@ -33,13 +36,17 @@ class Rendezvous(abc.ABC):
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.selector = selectors.DefaultSelector()
+        self.met = False  # Whether the first round is over.
+        self._warn_at = time.monotonic() + WARN_AFTER
         self._tether = tether.current() if seat.launcher == "coterie" else None
-        where = f"pid {os.getpid()} on {socket.gethostname()}"
-        self.introduction = protocol.Join(_native.PROTOCOL_VERSION, seat.rank, seat.size, where)
+        self.introduction = protocol.Join(
+            _native.PROTOCOL_VERSION, seat.rank, seat.size, socket.gethostname(), os.getpid()
+        )
 
     def swap(self, value: T, kind: type[T]) -> list[T]:
         """Every rank's value, in rank order. The first round waits for the ranks to come."""
         values = self._swap(msgspec.Raw(msgspec.msgpack.encode(value)))
+        self.met = True
         self.deadline = max(self.deadline, time.monotonic() + SETTLING_TIME)
         return msgspec.msgpack.decode(values, type=list[kind])  # type: ignore[valid-type]
 
@@ -50,6 +57,10 @@ class Rendezvous(abc.ABC):
     def own_address(self) -> str:
         """The IP address through which this rank and rank 0 reached each other."""
 
+    @abc.abstractmethod
+    def _awaited(self) -> str:
+        """Whom this rank is waiting for, in words."""
+
     def close(self) -> None:
         self.selector.close()
 
@@ -58,7 +69,14 @@ class Rendezvous(abc.ABC):
 
     def pause(self, most: float = math.inf) -> list[selectors.SelectorKey]:
         """Wait for a tick at most, and return what is readable."""
-        return [key for key, _ in self.selector.select(max(0.001, min(most, _TICK)))]
+        self.warn_if_slow()
+        return [key for key, _ in self.selector.select(max(0.001, min(most, TICK)))]
+
+    def warn_if_slow(self) -> None:
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = math.inf
+            words = "rank %d has waited %.0f s in init for %s"
+            logger().warning(words, self.seat.rank, WARN_AFTER, self._awaited())
 
     def check_launcher(self) -> None:
         if self._tether is not None and (gone := self._tether.departed()):

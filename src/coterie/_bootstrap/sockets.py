@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import fcntl
 import ipaddress
 import os
+import re
 import secrets
 import socket
 import struct
 
 BACKLOG = 4096
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+_LOOPBACK_NAMES = ("localhost", "localhost.localdomain")
 
 
 def parse_address(text: object) -> tuple[str, int]:
@@ -18,9 +23,17 @@ def parse_address(text: object) -> tuple[str, int]:
     if not isinstance(text, str):
         raise TypeError(f'address must be a string like "host:port", not {text!r}')
     host, _, port = text.strip().rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
-        raise ValueError(f'address must be "host:port", with a port from 1 to 65535, not {text!r}')
-    return host.removeprefix("[").removesuffix("]"), int(port)
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    known = is_numeric(host) or _NAME.fullmatch(host)
+    if not known or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(
+            f'address must be "host:port" or "[ipv6]:port", with a port from 1 to 65535, '
+            f"not {text!r}"
+        )
+    if ":" in host and ipaddress.ip_address(host).is_link_local:
+        raise ValueError(f"address is {text!r}, which is link-local; use another of that host's")
+    return "localhost" if host.lower().rstrip(".") in _LOOPBACK_NAMES else host, int(port)
 
 
 def resolve(host: str) -> list[str]:
@@ -57,24 +70,40 @@ def local_address(sock: socket.socket) -> str:
     return address.removeprefix("::ffff:") if "." in address else address
 
 
-def interface_address(name: str) -> str:
-    """An interface's IPv4 address, or else its first IPv6 one that is not link-local."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            request = struct.pack("40s", os.fsencode(name))
-            return socket.inet_ntoa(fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24])
-        except OSError:
-            pass
+def interface_addresses(name: str) -> list[str]:
+    """An interface's main IPv4 address, then its IPv6 ones that are not link-local."""
+    found = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        request = struct.pack("40s", os.fsencode(name))
+        found.append(socket.inet_ntoa(fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24]))
     if os.path.exists("/proc/net/if_inet6"):
         with open("/proc/net/if_inet6") as table:
             for digits, *_, interface in map(str.split, table):
                 address = ipaddress.IPv6Address(int(digits, 16))
                 if interface == name and not address.is_link_local:
-                    return str(address)
-    names = ", ".join(each for _, each in socket.if_nameindex())
+                    found.append(str(address))
+    return found
+
+
+def chosen_address() -> str | None:
+    """The address of the interface that COTERIE_INTERFACE names, if it is set."""
+    if not (name := os.environ.get("COTERIE_INTERFACE", "").strip()):
+        return None
+    if addresses := interface_addresses(name):
+        return addresses[0]
+    usable = ", ".join(each for _, each in socket.if_nameindex() if interface_addresses(each))
     raise ValueError(
-        f"COTERIE_INTERFACE is {name!r}, which has no address here. There are: {names}"
+        f"COTERIE_INTERFACE is {name!r}, but no interface of that name has an address on "
+        f"{socket.gethostname()}. Use one of: {usable}"
     )
+
+
+def keep_watch(sock: socket.socket) -> None:
+    """Make a TCP connection fail after 10 s without a sign of the other host's kernel."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 10_000)
 
 
 def listen_tcp(address: str | None, port: int) -> socket.socket:
@@ -89,7 +118,7 @@ def listen_tcp(address: str | None, port: int) -> socket.socket:
 
 def listen_unix(name: str | None = None) -> tuple[socket.socket, str]:
     """A listener on an abstract socket, which leaves no file behind, and its name."""
-    name = name or f"coterie-{secrets.token_hex(16)}"
+    name = name or f"coterie-{os.geteuid()}-{secrets.token_hex(16)}"
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
 
 
@@ -104,5 +133,9 @@ def is_same_user(sock: socket.socket) -> bool:
 def reaches(name: str) -> bool:
     """Whether an abstract socket is on this host and this user's."""
     with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(None)
-        return probe.connect_ex(f"\0{name}") == 0 and is_same_user(probe)
+        probe.setblocking(False)
+        outcome = probe.connect_ex(f"\0{name}")
+        # No one accepts these probes yet, so those of a host's many ranks can fill the queue.
+        if outcome == errno.EAGAIN:
+            return name.startswith(f"coterie-{os.geteuid()}-")
+        return outcome == 0 and is_same_user(probe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import resource
 import socket
@@ -13,7 +14,6 @@ from coterie._bootstrap import sockets, token
 from coterie._bootstrap.directory import Directory, Member
 from coterie._bootstrap.hosting import Host
 from coterie._bootstrap.joining import Joiner
-from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, MismatchError, name_ranks
 
@@ -28,8 +28,7 @@ def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
 def start(
     seat: Seat, secret: bytes, transport: str, timeout: float
 ) -> tuple[_native.Origin, Directory]:
-    interface = os.environ.get("COTERIE_INTERFACE", "").strip()
-    chosen = sockets.interface_address(interface) if interface else None
+    chosen = sockets.chosen_address()
     _make_room_for(seat.size)
     with contextlib.ExitStack() as stack:
         unix, name = sockets.listen_unix()
@@ -40,13 +39,16 @@ def start(
         members = meeting.swap(_introduce(name, transport), Member)
         directory = Directory(seat.rank, members, meeting.swap(_host(members, seat.rank), int))
         _check_transport(directory)
-        addresses = [(member.socket, 0) for member in members]
         if not directory.shared or any(directory.hosts):
-            listeners.append(stack.enter_context(sockets.listen_tcp(_address(meeting, chosen), 0)))
-            own = listeners[1].getsockname()[:2]
-            for rank, address in enumerate(meeting.swap(own, tuple[str, int])):
-                if directory.transport_to(rank) == "tcp":
-                    addresses[rank] = address
+            reached = meeting.swap(meeting.own_address(), str)
+            listeners.append(stack.enter_context(_listen(_address(directory, reached, chosen))))
+            endpoints = meeting.swap(listeners[1].getsockname()[:2], tuple[str, int])
+            directory = dataclasses.replace(directory, endpoints=endpoints)
+            _check_endpoints(directory, reached)
+        addresses = [
+            directory.endpoints[rank] if directory.transport_to(rank) == "tcp" else (each.socket, 0)
+            for rank, each in enumerate(members)
+        ]
 
         # The names are random, so the key is this world's alone.
         key = token.derive(secret, b"links", *(member.socket.encode() for member in members))
@@ -78,12 +80,37 @@ def _host(members: list[Member], rank: int) -> int:
     return rank
 
 
-def _address(meeting: Rendezvous, chosen: str | None) -> str:
-    """Where this rank listens for other hosts: never at what its host's name resolves to."""
-    own = meeting.own_address()
-    first = meeting.swap(own, str)[0]
+def _address(directory: Directory, reached: list[str], chosen: str | None) -> str:
+    """Where this rank listens for the others: never at what its host's name resolves to.
+
+    `reached` has the address through which each rank and rank 0 reached each other.
+    """
+    own = reached[directory.rank]
+    if not any(directory.hosts):
+        return own if sockets.is_loopback(own) else "127.0.0.1"
     # A rank that met rank 0 over the loopback is on its machine, and as reachable as it is.
-    return chosen or (first if sockets.is_loopback(own) else own)
+    return chosen or (reached[0] if sockets.is_loopback(own) else own)
+
+
+def _listen(address: str) -> socket.socket:
+    try:
+        return sockets.listen_tcp(address, 0)
+    except OSError as error:
+        raise CoterieError(
+            f"this rank can't listen on {address}: {os.strerror(error.errno or 0)}. "
+            "Name another interface in COTERIE_INTERFACE."
+        ) from None
+
+
+def _check_endpoints(directory: Directory, reached: list[str]) -> None:
+    """Dialing another machine's loopback address would look as if its rank had exited."""
+    machines = {address for address in reached if not sockets.is_loopback(address)}
+    hidden = [rank for rank, each in enumerate(directory.endpoints) if sockets.is_loopback(each[0])]
+    if hidden and len(machines) > 1 and any(directory.hosts):
+        raise CoterieError(
+            f"COTERIE_INTERFACE names the loopback on {name_ranks(hidden)}, where the job's other "
+            "hosts can't connect. Unset it, or name an interface that they reach."
+        )
 
 
 def _check_transport(directory: Directory) -> None:
@@ -104,6 +131,10 @@ def _check_transport(directory: Directory) -> None:
 def _make_room_for(size: int) -> None:
     """Raise the soft limit on descriptors, which is often 1,024, if this job might reach it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(512 + _DESCRIPTORS_PER_RANK * size, hard)
+    try:
+        used = len(os.listdir("/proc/self/fd"))
+    except OSError:
+        used = soft
+    wanted = min(used + 512 + _DESCRIPTORS_PER_RANK * size, hard)
     if wanted > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import hmac
 import os
@@ -10,20 +11,23 @@ import tempfile
 
 from coterie._errors import AuthError
 
+FILE = "~/.coterie/token"
 ADVICE = (
     "Give all ranks the same token: set COTERIE_TOKEN, pass token= to init, or copy "
-    "~/.coterie/token to every host."
+    f"{FILE} to every host."
 )
+
+
+def check(token: object) -> None:
+    if not isinstance(token, str | bytes | None):
+        raise TypeError(f"token must be a string, not {type(token).__name__}")
 
 
 def find(token: str | bytes | None) -> bytes:
     """The argument, or else COTERIE_TOKEN, or else the user's own, which is made on first use."""
     if token is None:
         token = os.environ.get("COTERIE_TOKEN") or _from_home()
-    if not isinstance(token, str | bytes):
-        raise TypeError(f"token must be a string, not {type(token).__name__}")
-    # A token that was pasted, or read from a file, often has a line ending.
-    if not (secret := os.fsencode(token).strip()):
+    if not (secret := _tidy(os.fsencode(token))):
         raise AuthError(f"the token is empty. {ADVICE}")
     return secret
 
@@ -33,8 +37,17 @@ def derive(token: bytes, *context: bytes) -> bytes:
     return hmac.digest(token, b"".join(len(part).to_bytes(4) + part for part in context), "sha256")
 
 
+def _tidy(token: bytes) -> bytes:
+    """Without what pasting adds, or an editor: a byte order mark, line endings, blanks, UTF-16."""
+    if token.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with contextlib.suppress(UnicodeError):
+            token = token.decode("utf-16").encode()
+    lines = token.removeprefix(codecs.BOM_UTF8).splitlines()
+    return b"\n".join(filter(None, map(bytes.strip, lines)))
+
+
 def _from_home() -> bytes:
-    path = os.path.expanduser("~/.coterie/token")
+    path = os.path.expanduser(FILE)
     try:
         if not os.path.isabs(path):
             raise FileNotFoundError("this user has no home")
@@ -42,14 +55,14 @@ def _from_home() -> bytes:
             _create(path)
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            token = file.read(4096).removeprefix(b"\xef\xbb\xbf")
+            token = file.read(4096)
     except OSError as error:
         raise AuthError(
             f"there is no token, and {path} can't be used: {error}. {ADVICE}"
         ) from error
     if status.st_mode & 0o077:
         raise AuthError(f"other users can read or change {path}. Run: chmod 600 {path}")
-    if not token.strip():
+    if not _tidy(token):
         raise AuthError(f"{path} is empty. Delete it, and a new token will be made.")
     return token
 

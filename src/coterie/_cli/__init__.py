@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from coterie._cli.bench import bench
+from coterie._cli.doctor import doctor
 from coterie._cli.run import run
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 # Options end at the script's name: whatever follows is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:
