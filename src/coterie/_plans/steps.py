@@ -15,6 +15,8 @@ receiver checks it.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -29,7 +31,7 @@ class Buffer(IntEnum):
     FORM_OUT = 3
 
     def block(self, number: int = 0) -> Block:
-        return Block(self, number)
+        return _block(self, number)
 
 
 IN, OUT, FORM_IN, FORM_OUT = Buffer
@@ -38,6 +40,12 @@ IN, OUT, FORM_IN, FORM_OUT = Buffer
 class Block(NamedTuple):
     buffer: Buffer
     number: int
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name}[{self.number}]"
+
+
+_block = functools.cache(Block)  # A large group's plans name each block thousands of times.
 
 
 class Source(NamedTuple):
@@ -52,6 +60,7 @@ class Source(NamedTuple):
     keep: bool = False
 
 
+@functools.cache
 def own(block: Block) -> Source:
     return Source(block=block)
 
@@ -85,22 +94,18 @@ class Plan:
         self.rank = rank
         self.size = topology.size
         self.host = topology.host_of(rank)
+        self.neighbours = [other for other in self.host if other != rank]
         self.stage = 0
         self._steps: list[Step] = []
 
     @property
     def steps(self) -> list[Step]:
-        return sorted(self._steps, key=lambda step: step.stage)
+        return sorted(self._steps, key=operator.attrgetter("stage"))
 
     @property
     def peers(self) -> list[int]:
         """All other ranks, starting after this one."""
         return [*range(self.rank + 1, self.size), *range(self.rank)]
-
-    @property
-    def neighbours(self) -> list[int]:
-        """The other ranks on this host."""
-        return [rank for rank in self.host if rank != self.rank]
 
     def contributions(self, ranks: Iterable[int], block: Block) -> list[Source]:
         """A source for each of `ranks`: `block` for this rank, and a message for the others."""

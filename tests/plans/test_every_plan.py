@@ -1,0 +1,139 @@
+"""The simulator's verdict on the algorithms that Coterie runs."""
+
+import importlib
+import inspect
+import pkgutil
+
+import pytest
+
+from coterie import _plans
+from coterie._plans import all_gather, all_reduce, cost, reduce_scatter
+from coterie._plans.simulator import SPECIFICATIONS, Lengths, check
+from coterie._plans.topology import Topology
+
+every_algorithm = pytest.mark.parametrize(
+    "specification", SPECIFICATIONS.values(), ids=lambda specification: specification.name
+)
+
+# Each letter is a rank's host.
+HOSTS = [
+    *("ab", "abc", "abcde", "abcdefghijk"),
+    *("aabb", "abab", "aaabbbccc", "aabbccddeeff"),
+    *("aab", "abb", "aaabcc", "abacac", "aaaaaaaaab", "aabbbbbbbbbbb", "abcabdaeafa"),
+]
+SPREAD = [
+    *(Topology.of(hosts) for hosts in HOSTS),
+    *(Topology.of(hosts, shared=False) for hosts in ("aa", "aaaaa", "abacac", "aabbbbbbccc")),
+    Topology.of(range(17)),
+    Topology.of([0, 0, *[1] * 19]),  # Two ranks carry all the blocks of the other host.
+]
+
+
+def one_host(size):
+    return Topology.of([0] * size)
+
+
+def is_tight(size):
+    """Whether one more rank would get other buffers, so that these are as full as they get."""
+    return cost.capacity(one_host(size)) != cost.capacity(one_host(size + 1))
+
+
+def one_variant(specification, number):
+    def variants(topology):
+        every = specification.variants(topology)
+        return [every[number % len(every)]]
+
+    return specification._replace(variants=variants)
+
+
+@every_algorithm
+def test_1_to_64_ranks_on_one_host(specification):
+    for size in range(1, 65):
+        topology = one_host(size)
+        saturate = size <= 8 or size == 64 or is_tight(size)
+        check(specification, topology, [Lengths.uneven(topology, size)], saturate=saturate)
+
+
+@every_algorithm
+def test_several_hosts_and_tcp(specification):
+    for seed, topology in enumerate(filter(specification.suits, SPREAD)):
+        check(specification, topology, [Lengths.uneven(topology, seed)], saturate=True)
+
+
+@every_algorithm
+def test_blocks_longer_than_the_buffers(specification):
+    layouts = [one_host(3), Topology.of("abacac"), Topology.of("abc", shared=False)]
+    for topology in filter(specification.suits, layouts):
+        depth, ring, _, (_, most, _) = cost.capacity(topology)
+        chunks = 2 * max(depth, ring // most)
+        lopsided = [Lengths((0, 8, chunks * most), seed=seed) for seed in range(2)]
+        check(one_variant(specification, 1), topology, [Lengths.full(topology, chunks), *lopsided])
+
+
+@every_algorithm
+def test_empty_and_tiny_arrays(specification):
+    for topology in filter(
+        specification.suits, [*map(one_host, range(1, 5)), Topology.of("abaca")]
+    ):
+        check(specification, topology, [Lengths((0,)), Lengths((8,))])
+
+
+@every_algorithm
+def test_shared_arrays_on_any_of_the_ranks(specification):
+    for topology in filter(specification.suits, [one_host(2), one_host(3), Topology.of("aab")]):
+        for bits in range(1, 2**topology.size):
+            shared = [rank for rank in range(topology.size) if bits >> rank & 1]
+            uneven = Lengths.uneven(topology, bits)
+            check(
+                one_variant(specification, bits), topology, [uneven], saturate=True, shared=shared
+            )
+
+
+def test_shared_all_reduce_for_1_to_64_ranks():
+    """All ranks meet, or all but one start over, with either of the ordinary plans."""
+    for size in range(1, 65):
+        topology = one_host(size)
+        uneven = [Lengths.uneven(topology, size)]
+        whole, sliced = SPECIFICATIONS[all_reduce.everyone_folds], SPECIFICATIONS[all_reduce.slices]
+        check(whole, topology, uneven, shared=range(size))
+        check(whole, topology, uneven, shared=set(range(size)) - {size * 2 // 3})
+        if size <= 16:
+            check(sliced, topology, uneven, saturate=True, shared=range(size))
+            check(sliced, topology, uneven, saturate=True, shared=range(size - 1))
+
+
+def test_recursive_doubling_on_1_to_64_hosts():
+    for hosts in range(1, 65):
+        topology = Topology.of([*range(hosts), 0, hosts // 2])
+        check(SPECIFICATIONS[all_reduce.recursive_doubling], topology, saturate=True)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "algorithm",
+    [all_reduce.recursive_doubling, pytest.param(all_reduce.slices, marks=pytest.mark.slow)],
+)
+def test_all_reduce_of_1024_ranks_on_128_hosts(algorithm):
+    """benchmarks/scale.py checks every plan at this size, and saturates them all."""
+    topology = Topology.of(rank // 8 for rank in range(1024))
+    saturate = algorithm is not all_reduce.slices
+    check(SPECIFICATIONS[algorithm], topology, [Lengths.full(topology, 1)], saturate=saturate)
+
+
+def test_every_algorithm_has_a_specification():
+    pieces = {all_gather.audience, all_gather.collect, reduce_scatter.bring_to_owners}
+    written = set()
+    for info in pkgutil.walk_packages(_plans.__path__, "coterie._plans."):
+        module = importlib.import_module(info.name)
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            first = next(iter(inspect.signature(function).parameters.values()), None)
+            if (
+                first
+                and not name.startswith("_")
+                and first.annotation in ("Plan", _plans.steps.Plan)
+            ):
+                written.add(function)
+    shared = {each.shared_algorithm for each in SPECIFICATIONS.values()} - {None}
+    assert written - pieces == set(SPECIFICATIONS) | shared, (
+        "every algorithm needs a line in coterie/_plans/simulator/specifications.py"
+    )

@@ -1,0 +1,162 @@
+"""What is counted from the plans, and that real ranks do what was counted."""
+
+import pathlib
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import coterie
+from coterie._plans import all_reduce, broadcast, cost, pairwise, reduce_scatter, scan
+from coterie._plans import reduce as reduce_plans
+from coterie._plans.simulator import SPECIFICATIONS, Lengths, traffic
+from coterie._plans.topology import Topology
+
+SCALE = pathlib.Path(__file__).parents[2] / "benchmarks" / "scale.py"
+SIZES = [8 << shift for shift in range(2, 24)]
+
+
+def counted(algorithm, topology, block, *arguments):
+    specification = SPECIFICATIONS[algorithm]
+    roles = specification.roles(topology, Lengths((block,)), *arguments)
+    return traffic.count(topology, specification.plans(topology, arguments), roles)
+
+
+def counted_all_reduce(topology, size):
+    algorithm = cost.choose_all_reduce(topology, size)
+    sliced = algorithm is all_reduce.slices
+    return counted(algorithm, topology, size // topology.size if sliced else size)
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abab", "abba"])
+def test_no_more_crosses_between_2_hosts_of_2_ranks_than_of_1(hosts):
+    pairs, singles = Topology.of(hosts), Topology.of("ab")
+    for size in SIZES:
+        crossing = sum(counted_all_reduce(pairs, size).network_bytes)
+        assert crossing == sum(counted_all_reduce(singles, size).network_bytes) == 2 * size
+        crossing = sum(counted(broadcast.tree, pairs, size, 1).network_bytes)
+        assert crossing == sum(counted(broadcast.tree, singles, size, 1).network_bytes)
+
+
+def test_counts_for_a_case_small_enough_to_work_out():
+    """Each rank sends its neighbour two slices, and later passes it two finished ones."""
+    steps, memory, network, connections, seconds = counted(
+        all_reduce.slices, Topology.of("aabb"), 1000
+    )
+    assert (steps, memory, network, connections) == ([8] * 4, [4000] * 4, [2000] * 4, [1] * 4)
+    near, far = cost.SHARED_MEMORY, cost.NETWORK
+    across = far.round(1, 2000)  # A host's two ranks share its network.
+    # The third stage has one message of each kind, and the fourth passes the remote slice on.
+    beside = near.overhead + 1000 * near.per_byte
+    assert seconds == pytest.approx(near.round(2, 1000) + 2 * across + beside + near.round(1, 1000))
+
+
+def test_later_chunks_add_only_the_time_of_the_bottleneck():
+    topology = Topology.of("abcdefgh")
+    most, link = cost.capacity(topology).chunking.most, cost.NETWORK
+    short, long = (counted(scan.chain, topology, n * most, False).seconds for n in (1, 11))
+    assert short > 7 * most * link.per_byte
+    assert long - short == pytest.approx(10 * (link.overhead + most * link.per_byte))
+
+
+def test_real_ranks_send_what_is_counted(layout):
+    def sent(world, sizes):
+        def totals():
+            peers = world.stats()["peers"].values()
+            kinds = ("shm", "tcp")
+            return np.array(
+                [sum(p["bytes_sent"] for p in peers if p["transport"] == k) for k in kinds]
+            )
+
+        moved = {}
+        for size in sizes:
+            for name in (
+                "all_reduce",
+                "reduce",
+                "reduce_scatter",
+                "scan",
+                "all_gather",
+                "all_to_all",
+            ):
+                before = totals()
+                getattr(world, name)(np.ones(size // 4, np.float32))
+                moved[name, size] = tuple(totals() - before)
+        return world._planner.topology, moved
+
+    sizes = (6 * 64, 6 * 256 * 1024)
+    results = layout.run(sent, 6, sizes)
+    topology = results[0][0]
+    for size in sizes:
+        reduce = cost.choose_reduce(topology, size)
+        for name, count in {
+            "all_reduce": counted_all_reduce(topology, size),
+            "reduce": counted(
+                reduce, topology, size // 6 if reduce is reduce_plans.slices else size, 0
+            ),
+            "reduce_scatter": counted(reduce_scatter.direct, topology, size // 6),
+            "scan": counted(scan.chain, topology, size, False),
+            "all_gather": counted(cost.choose_all_gather(topology), topology, size),
+            "all_to_all": counted(pairwise.all_to_all, topology, size // 6, False),
+        }.items():
+            predicted = list(zip(count.memory_bytes, count.network_bytes, strict=True))
+            assert [moved[name, size] for _, moved in results] == predicted, (name, size)
+
+
+def test_every_rank_chooses_the_same_algorithm(layout):
+    def choices(world, sizes):
+        seen = []
+        for group in (world, world.subgroup([5, 3, 4, 0, 1, 2]), world.split(world.rank < 4)):
+            topology = group._planner.topology
+            chosen = [cost.choose_all_gather(topology)]
+            for size in sizes:
+                chosen += [
+                    cost.choose_all_reduce(topology, size),
+                    cost.choose_reduce(topology, size),
+                ]
+            seen.append((tuple(group.ranks), (topology, group._planner.capacity, tuple(chosen))))
+        return seen
+
+    views = {}
+    for seen in layout.run(choices, 6, SIZES):
+        for members, view in seen:
+            views.setdefault(members, []).append(view)
+    assert len(views) == 4
+    for members, each in views.items():
+        assert each == [each[0]] * len(members)
+
+
+def test_only_algorithms_that_keep_the_promised_order_are_chosen():
+    layouts = [*("a" * n for n in (1, 2, 3, 64)), "ab", "abcde", "aab", "aabb", "abacac", range(64)]
+    for hosts in layouts:
+        for shared, crowded in [(True, False), (True, True), (False, False)]:
+            topology = Topology.of(hosts, shared, crowded)
+            chosen = {cost.choose_all_gather(topology)}
+            for size in (0, 8, *SIZES):
+                chosen |= {
+                    cost.choose_all_reduce(topology, size),
+                    cost.choose_reduce(topology, size),
+                }
+            assert all(SPECIFICATIONS[algorithm].suits(topology) for algorithm in chosen), topology
+
+
+def test_64_real_ranks_start_and_all_reduce(record_property):
+    def total(world):
+        small = world.all_reduce(np.array([world.rank + 1]))
+        large = world.all_reduce(np.arange(32768, dtype=np.int32) + world.rank)
+        return small.item(), bool((large == 64 * np.arange(32768) + 2016).all())
+
+    start = time.monotonic()
+    assert coterie.spawn(total, 64, timeout=100) == [(2080, True)] * 64
+    record_property("seconds", time.monotonic() - start)
+
+
+def test_the_scale_command_checks_every_plan_and_prints_the_table():
+    command = [sys.executable, SCALE, "--hosts", "4", "--ranks-per-host", "4"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
+    checked = {line.partition("(")[0] for line in done.stderr.splitlines()}
+    flat_only = SPECIFICATIONS[all_reduce.everyone_folds].name
+    assert checked == {each.name for each in SPECIFICATIONS.values()} - {flat_only}
+    # A rank sends 3/4 of its host's quarter of the array, twice, to one rank on each other host.
+    assert "| all_reduce | 64 MiB | slices | 32 | 96 MiB | 24 MiB | 3 |" in done.stdout
