@@ -5,6 +5,11 @@
 namespace coterie {
 namespace {
 
+// In a larger group, links that only carried a departure would take too many descriptors. Its
+// members learn of one when they wait for that rank, or when its process ends.
+constexpr std::size_t kMostToldOfLeaving = 32;
+constexpr std::size_t kMostForgotten = 1024;
+
 os::Fd take(std::deque<os::Fd>& passed) {
   if (passed.empty()) throw BadFrame();
   os::Fd fd = std::move(passed.front());
@@ -50,7 +55,8 @@ std::shared_ptr<Ledger> Node::ledger(std::uint64_t group) {
 
 bool Node::has_closed(std::uint64_t group) const {
   const auto found = ledgers_.find(group);
-  return found != ledgers_.end() && found->second->closed;
+  if (found != ledgers_.end()) return found->second->closed;
+  return std::ranges::find(forgotten_, group) != forgotten_.end();
 }
 
 void Node::tell(int peer, const Frame& frame, bool dial) {
@@ -81,7 +87,10 @@ void Node::request_stream(Ledger& lane, int peer) {
   switchboard_->dial_stream(peer, lane.id);
 }
 
-void Node::request_drain(int peer) { tell(peer, Frame(Topic::kDrain), true); }
+void Node::request_drain(int peer) {
+  // Requests would pile up for a frozen rank.
+  if (switchboard_ && !switchboard_->has_unsent(peer)) tell(peer, Frame(Topic::kDrain), true);
+}
 
 Frame Node::report(const Ledger& ledger, const Standing& standing, Nanos asking,
                    Nanos answering) const {
@@ -121,16 +130,17 @@ void Node::adopt(Ledger& ledger, Failure failure, bool first_hand) {
   announce();
 }
 
-void Node::tell_departure(const Ledger& ledger, int peer) {
-  if (ledger.failure) tell(peer, failure_frame(ledger), false);
+void Node::tell_departure(const Ledger& ledger, int peer, bool dial) {
+  if (ledger.failure) tell(peer, failure_frame(ledger), dial);
   Frame frame(Topic::kLeave);
   frame.number(ledger.id).number(ledger.completed).number(peers_[peer].messages_sent);
-  tell(peer, frame.text(ledger.last_error), false);
+  tell(peer, frame.text(ledger.last_error), dial);
 }
 
-void Node::leave(Ledger& ledger, const std::string& error) {
+void Node::leave(Ledger& ledger, const std::string& error, bool for_good) {
   ledger.last_error = error;
-  for (const int member : ledger.members) tell_departure(ledger, member);
+  const bool dial = !for_good && ledger.members.size() <= kMostToldOfLeaving;
+  for (const int member : ledger.members) tell_departure(ledger, member, dial);
   ledger.closed = true;
   ledger.ending = std::make_shared<Failure>(
       Failure{Failure::Kind::kClosed, 0, {{rank_, Cause::kClosed, error}}});
@@ -146,7 +156,10 @@ void Node::forget_if_over(const Ledger& ledger) {
   const auto is_gone = [&](int member) {
     return member == rank_ || peers_[member].end || ledger.departures.contains(member);
   };
-  if (ledger.closed && std::ranges::all_of(ledger.members, is_gone)) ledgers_.erase(ledger.id);
+  if (!ledger.closed || !std::ranges::all_of(ledger.members, is_gone)) return;
+  if (forgotten_.size() == kMostForgotten) forgotten_.pop_front();
+  forgotten_.push_back(ledger.id);
+  ledgers_.erase(forgotten_.back());
 }
 
 void Node::say_goodbye(const std::string& error) {
@@ -202,6 +215,8 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
       const auto group = ledger(fields.number());
       group->departures.emplace(
           rank, Departure{fields.number(), fields.number(), fields.text(), os::now()});
+      // Nothing in its outbox can complete a call, and this rank may be many groups behind.
+      if (peer.local && group->departures.at(rank).completed == 0) group->endpoints.erase(rank);
       if (group->closed) return forget_if_over(*group);
       return announce();
     }
@@ -223,7 +238,7 @@ void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
   const std::uint64_t issued = fields.number();
   const Standing standing = Standing::read(fields);
   if (ledger.closed) {
-    if (asking) tell_departure(ledger, peer);
+    if (asking) tell_departure(ledger, peer, false);
     return;
   }
   Report& latest = ledger.reports[peer];
@@ -248,9 +263,10 @@ void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
 }
 
 void Node::on_stream(int peer, std::uint64_t id, os::Fd socket) {
+  if (has_closed(id)) return;
   const auto lane = ledger(id);
   lane->dialed.insert(peer);
-  if (!lane->closed) lane->endpoints[peer].socket = std::move(socket);
+  lane->endpoints[peer].socket = std::move(socket);
   announce();
 }
 
@@ -276,6 +292,7 @@ void Node::record_end(Blame end) {
   // A rank that this one can't reach may be fine for the others.
   if (end.cause != Cause::kUnreachable && next_ >= 0) tell(next_, gone_frame(end), false);
   link_to_next();
+  for (auto next = ledgers_.begin(); next != ledgers_.end();) forget_if_over(*next++->second);
   announce();
 }
 

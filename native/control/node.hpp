@@ -64,7 +64,8 @@ class Node : Switchboard::Owner {
   void refuse(Ledger& ledger, std::uint64_t call, const std::string& text);
   // Records a failure that this rank found, and tells every member.
   void fail(Ledger& ledger, Failure failure) { adopt(ledger, std::move(failure), true); }
-  void leave(Ledger& ledger, const std::string& error);
+  // `for_good` if it is this rank's last group, and so a goodbye follows.
+  void leave(Ledger& ledger, const std::string& error, bool for_good);
 
   void say_goodbye(const std::string& error);
   bool has_unsent() const;
@@ -79,7 +80,7 @@ class Node : Switchboard::Owner {
 
   void tell(int peer, const Frame& frame, bool dial);
   void tell_members(const Ledger& ledger, const Frame& frame, bool dial);
-  void tell_departure(const Ledger& ledger, int peer);
+  void tell_departure(const Ledger& ledger, int peer, bool dial);
   Frame report(const Ledger& ledger, const Standing& standing, Nanos asking, Nanos answering) const;
   void adopt(Ledger& ledger, Failure failure, bool first_hand);
   void record_end(Blame end);
@@ -96,6 +97,8 @@ class Node : Switchboard::Owner {
   os::Poller poller_;
   std::optional<Switchboard> switchboard_;
   std::map<std::uint64_t, std::shared_ptr<Ledger>> ledgers_;
+  // The latest groups whose ledgers have ended. Their messages and streams may be on the way.
+  std::deque<std::uint64_t> forgotten_;
   std::atomic<std::uint64_t> news_ = 1;
   std::atomic<bool> drain_requested_ = false;
 };

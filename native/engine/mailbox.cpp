@@ -116,11 +116,13 @@ Progress Mailbox::advance_locked() {
 // A message that nobody asks for stays in its channel, from where it can be copied just once.
 bool Mailbox::listens_to(const Peer& peer) const {
   return listening_to_all_ || peer.listeners || peer.draining || !peer.unaccepted.empty() ||
-         !peer.receiving.empty();
+         !peer.receiving.empty() || peer.filling;
 }
 
 void Mailbox::update_idle() {
-  const auto is_busy = [](const Peer& peer) { return peer.stuck || !peer.notes.empty(); };
+  const auto is_busy = [](const Peer& peer) {
+    return peer.stuck || peer.filling || !peer.notes.empty();
+  };
   idle_.store(entries_ == 0 && std::ranges::none_of(peers_, is_busy), std::memory_order_release);
 }
 
@@ -216,34 +218,32 @@ bool Mailbox::receive_one(int rank) {
     return std::ranges::find(list, header.call, &Entry::transfer);
   };
 
-  // Data for a receive that has given up is read and dropped.
+  // Data that is for neither a receive nor a letter, as after a close, is read and dropped.
   const auto target = header.form == kData ? find(peer.receiving) : peer.receiving.end();
   std::byte* into = nullptr;
+  std::size_t* moved = nullptr;
+  const auto aim = [&](std::byte* start, std::size_t size, std::size_t& count) {
+    if (header.size > size - count) throw BadFrame();
+    into = start + count, moved = &count;
+  };
   if (target != peer.receiving.end()) {
     Part& part = target->task->parts[0];
-    if (header.size > part.size - target->moved) throw BadFrame();
-    into = (part.own ? part.own.get() : part.out) + target->moved;
+    aim(part.own ? part.own.get() : part.out, part.size, target->moved);
+  } else if (header.form == kData && peer.filling) {
+    const auto letter = std::ranges::find_if(letters_, [&](const Letter& each) {
+      return each.from == rank && each.transfer == header.call && each.data;
+    });
+    if (letter != letters_.end()) aim(letter->data.get(), letter->size, letter->moved);
   }
   const std::byte* const payload = peer.lane.payload(0, into);
   if (!payload) return false;
 
   if (header.form == kWhole || header.form == kEnvelope) {
-    Label label;
-    if (header.size < sizeof label) throw BadFrame();
-    std::memcpy(&label, payload, sizeof label);
-    const std::size_t carried = header.form == kWhole ? header.total : 0;
-    if (label.form_size > kLongestForm || carried > kLargestWhole ||
-        header.size != sizeof label + label.form_size + carried) {
-      throw BadFrame();
-    }
-    const std::byte* const form = payload + sizeof label;
-    Letter letter{header.signature, rank, label.tag,
-                  std::string(reinterpret_cast<const char*>(form), label.form_size), header.total};
-    if (header.form == kEnvelope) letter.transfer = header.call;
-    arrive(std::move(letter), form + label.form_size);
-  } else if (target != peer.receiving.end()) {
+    read_label(rank, header, payload);
+  } else if (moved) {
     if (payload != into) std::copy_n(payload, header.size, into);
-    if ((target->moved += header.size) == target->task->parts[0].size) {
+    *moved += header.size;
+    if (target != peer.receiving.end() && *moved == target->task->parts[0].size) {
       finish(peer.receiving, target);
     }
   } else if (header.form == kAccept) {
@@ -258,6 +258,22 @@ bool Mailbox::receive_one(int rank) {
   }
   peer.lane.release(0);
   return true;
+}
+
+void Mailbox::read_label(int rank, const Header& header, const std::byte* payload) {
+  Label label;
+  if (header.size < sizeof label) throw BadFrame();
+  std::memcpy(&label, payload, sizeof label);
+  const std::size_t carried = header.form == kWhole ? header.total : 0;
+  if (label.form_size > kLongestForm || carried > kLargestWhole ||
+      header.size != sizeof label + label.form_size + carried) {
+    throw BadFrame();
+  }
+  const std::byte* const form = payload + sizeof label;
+  Letter letter{header.signature, rank, label.tag,
+                std::string(reinterpret_cast<const char*>(form), label.form_size), header.total};
+  if (header.form == kEnvelope) letter.transfer = header.call;
+  arrive(std::move(letter), form + label.form_size);
 }
 
 // The send timed out or was interrupted, so a receive that had matched it listens again.
@@ -290,9 +306,17 @@ void Mailbox::arrive(Letter letter, const std::byte* data) {
   std::unique_lock lock(node_.mutex);
   if (node_.has_closed(letter.group)) return repay(letter);
   lock.unlock();
-  if (!letter.transfer)
+  auto place = letters_.end();
+  if (!letter.transfer) {
     std::copy_n(data, letter.size, (letter.data = os::allocate(letter.size)).get());
-  letters_.push_back(std::move(letter));
+  } else if (letter.data) {
+    // It was the oldest with its sender and tag, and only another like it can be older.
+    place = std::ranges::find_if(letters_, [&](const Letter& each) {
+      return each.from == letter.from && each.group == letter.group && each.tag == letter.tag &&
+             !(each.transfer && static_cast<std::int32_t>(*each.transfer - *letter.transfer) < 0);
+    });
+  }
+  letters_.insert(place, std::move(letter));
 }
 
 void Mailbox::search(Entries::iterator entry) {
@@ -312,20 +336,26 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
   part.forms = letter.form;
   if (probes || task.unfit) return finish(listening_, entry), false;
 
+  const bool accepted = letter.transfer && letter.data;
   part.size = letter.size;
   if (!part.out || part.out_size != letter.size) {
     part.own = letter.data ? std::move(letter.data) : os::allocate(letter.size);
   }
-  if (letter.transfer) {
+  std::byte* const into = part.own ? part.own.get() : part.out;
+  if (letter.transfer && !(accepted && letter.moved == letter.size)) {
     Peer& peer = peers_[letter.from];
     --(entry->peer < 0 ? listening_to_all_ : peer.listeners);
     entry->peer = letter.from;
     entry->transfer = *letter.transfer;
     peer.receiving.splice(peer.receiving.end(), listening_, entry);
-    peer.notes.push_back({.call = *letter.transfer, .form = kAccept});
+    entry->moved = letter.moved;
+    if (!accepted) {
+      peer.notes.push_back({.call = *letter.transfer, .form = kAccept});
+    } else if (into != data) {
+      std::copy_n(data, std::min(letter.moved + chunk_, letter.size), into);  // as in salvage
+    }
     return true;
   }
-  std::byte* const into = part.own ? part.own.get() : part.out;
   if (into != data) std::copy_n(data, letter.size, into);
   repay(letter);
   finish(listening_, entry);

@@ -57,8 +57,12 @@ class Mailbox final : public Engine {
     std::int64_t tag;
     std::string form;
     std::size_t size;
-    std::optional<std::uint32_t> transfer;  // if the data is still with the sender
+    std::optional<std::uint32_t> transfer;  // if it came as an envelope
+    // An envelope has data only if a receive matched it and then gave up. It goes on filling.
     os::Memory data;
+    std::size_t moved = 0;
+
+    bool is_filling() const { return transfer && data && moved < size; }
   };
   struct Entry {
     std::shared_ptr<Roster> roster;
@@ -83,7 +87,8 @@ class Mailbox final : public Engine {
     std::uint32_t transfers = 0;
     std::size_t listeners = 0;  // unmatched receives that name it
     bool draining = false;
-    bool stuck = false;  // on a full channel
+    bool filling = false;  // some letter from it may be
+    bool stuck = false;    // on a full channel
     bool nudged = false;
     bool silent = false;  // it has ended, and all that it sent has been read
   };
@@ -96,6 +101,7 @@ class Mailbox final : public Engine {
   bool send_next(Peer& peer);
   bool send_label(Peer& peer);
   bool receive_one(int rank);
+  void read_label(int rank, const Header& header, const std::byte* payload);
   void on_retract(int rank, std::uint32_t transfer);
   void arrive(Letter letter, const std::byte* data);
   void search(Entries::iterator entry);
@@ -109,6 +115,7 @@ class Mailbox final : public Engine {
   template <class Visit>
   void for_each_entry(Visit visit);
   void drop(Entries& list, Entries::iterator entry, SharedFailure failure);
+  void salvage(Entries::iterator entry, SharedFailure failure);
   void fail_all(const std::string& why);
   void collect_last_words(Nanos now);
   std::optional<Blame> silenced(const Ledger& ledger, int rank);

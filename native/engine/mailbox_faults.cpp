@@ -10,7 +10,7 @@ constexpr Nanos kBetweenLooks = 100 * kMillisecond;
 
 }  // namespace
 
-// `visit` may drop the entry that it is given.
+// `visit` may drop the entry that it is given. That can move on a listening one, so they go first.
 template <class Visit>
 void Mailbox::for_each_entry(Visit visit) {
   const auto visit_list = [&](Entries& list) {
@@ -30,8 +30,36 @@ void Mailbox::drop(Entries& list, Entries::iterator entry, SharedFailure failure
     if (&list == &peer.unaccepted || &list == &peer.sending) {
       peer.notes.push_back({.call = entry->transfer, .form = kRetract});
     }
+    const bool gives_up = failure->kind == Failure::Kind::kDeadline ||
+                          failure->blames.front().cause == Cause::kGaveUp;
+    if (&list == &peer.receiving && gives_up) return salvage(entry, std::move(failure));
   }
   finish(list, entry, std::move(failure));
+}
+
+// The sender has been told to go ahead, and will take its message for delivered. So the message
+// goes back among the letters, and the rest of it arrives there.
+void Mailbox::salvage(Entries::iterator entry, SharedFailure failure) {
+  Peer& peer = peers_[entry->peer];
+  Part& part = entry->task->parts[0];
+  Letter letter{
+      entry->roster->ledger->id, entry->peer,         entry->task->tag, part.forms, part.size,
+      entry->transfer,           std::move(part.own), entry->moved};
+  try {
+    if (!letter.data) {
+      letter.data = os::allocate(letter.size);
+      // A stream may have put some of the next chunk in place already.
+      std::copy_n(part.out, std::min(letter.moved + chunk_, letter.size), letter.data.get());
+    }
+  } catch (const std::bad_alloc&) {
+    failure = std::make_shared<Failure>(
+        gave_up(node_.rank(), *entry->task, "it ran out of memory, and its message is lost"));
+  }
+  finish(peer.receiving, entry, std::move(failure));
+  if (!letter.data) return;
+  peer.filling = true;
+  const std::byte* const data = letter.data.get();
+  arrive(std::move(letter), data);
 }
 
 bool Mailbox::cancel(Task& task) {
@@ -114,15 +142,21 @@ Nanos Mailbox::supervise(Nanos now) {
   } catch (const std::exception& error) {
     fail_all(error.what());
   }
-  std::unique_lock node_lock(node_.mutex);
   for_each_entry([&](Entries& list, Entries::iterator entry) {
-    if (SharedFailure failure = verdict(*entry, now)) return drop(list, entry, std::move(failure));
+    std::unique_lock node_lock(node_.mutex);
+    SharedFailure failure = verdict(*entry, now);
+    node_lock.unlock();
+    if (failure) return drop(list, entry, std::move(failure));
     next_look_ = std::min(next_look_, entry->task->deadline);
   });
+  std::unique_lock node_lock(node_.mutex);
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
     peer.nudged = false;
     if (node_.peer(rank).end) peer.notes.clear(), peer.stuck = false;
+    peer.filling = peer.filling && !peer.silent && std::ranges::any_of(letters_, [&](auto& each) {
+                     return each.from == rank && each.is_filling();
+                   });
   }
   node_lock.unlock();
   update_idle();
@@ -170,6 +204,7 @@ SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
   if (entry.peer >= 0) {
     const bool sends = task.recipe().action == Recipe::Action::kSend;
     const auto end = sends ? absence(node_, ledger, entry.peer) : silenced(ledger, entry.peer);
+    if (end && task.recipe().member < 0) roster.mourned.insert(entry.peer);
     if (end) return lost(entry, {*end});
     // Once asked, a rank has a link on which it will say when it leaves.
     if (!ledger.reports.contains(entry.peer)) node_.ask(ledger, entry.peer, now);

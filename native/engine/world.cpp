@@ -6,7 +6,7 @@ namespace {
 constexpr Nanos kSpin = 50 * kMicrosecond;
 // The service thread shares cores with the program, so it goes to sleep much sooner than a caller.
 constexpr Nanos kServicePolls = 20 * kMicrosecond;
-// Closing waits this long for something to move, and at most that long in all.
+// The end of a world waits this long for something to move, and at most that long in all.
 constexpr Nanos kLingerStalled = kSecond, kLingerInAll = 10 * kSecond;
 
 }  // namespace
@@ -91,7 +91,7 @@ Nanos World::drive_engines() {
   return next;
 }
 
-void World::linger(const Engine& engine, const std::function<bool()>& busy) {
+void World::linger(const Engine& engine, Nanos patience, const std::function<bool()>& busy) {
   const Nanos start = os::now();
   Nanos moved = start;
   for (std::uint64_t moves = 0;;) {
@@ -99,19 +99,19 @@ void World::linger(const Engine& engine, const std::function<bool()>& busy) {
     const Nanos now = os::now();
     const std::uint64_t total = engine.moves + mailbox_->moves;
     if (std::exchange(moves, total) != total) moved = now;
-    if (now > moved + kLingerStalled || now > start + kLingerInAll || !busy()) return;
+    if (now > moved + patience || now > start + kLingerInAll || !busy()) return;
     Completions::sleep(seen, now + kMillisecond);
   }
 }
 
 void World::remove_group(const std::string& error) {
   if (--groups_ > 0) return;
-  linger(*mailbox_, [&] { return !mailbox_->delivered(); });
+  linger(*mailbox_, kLingerStalled, [&] { return !mailbox_->delivered(); });
   {
     std::lock_guard lock(node_.mutex);
     node_.say_goodbye(error);
   }
-  linger(*mailbox_, [&] {
+  linger(*mailbox_, kLingerStalled, [&] {
     std::lock_guard lock(node_.mutex);
     return node_.has_unsent();
   });

@@ -22,10 +22,12 @@ class World {
   void engage(std::shared_ptr<Engine> engine);
   void engage_mailbox() { engage(mailbox_); }
 
-  // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox gets anywhere.
-  void linger(const Engine& engine, const std::function<bool()>& busy);
+  // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox has got anywhere
+  // within `patience`.
+  void linger(const Engine& engine, Nanos patience, const std::function<bool()>& busy);
   // The world ends with its last group.
   void add_group() { ++groups_; }
+  bool has_one_group() const { return groups_ == 1; }
   void remove_group(const std::string& error);
 
  private:

@@ -9,6 +9,8 @@ namespace {
 
 // A call this large lets go of the GIL before it starts.
 constexpr std::size_t kLargeCall = 128 << 10;
+// How long a close lets stalled calls be. The other ranks must hear of it within a second.
+constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMillisecond;
 
 nb::list to_python(const std::vector<Blame>& blames) {
   nb::list list;
@@ -78,9 +80,13 @@ class Group::Waiter final : public Caller {
   void step_aside() override { gil.drop(); }
 
   bool check(Nanos waited) override {
-    gil.take();
-    if (PyErr_CheckSignals() < 0) return false;
-    if (task_.timeout != kNever && waited >= warn_after - 5 * kTick && !warned_) warn(waited);
+    const bool warns = task_.timeout != kNever && waited >= warn_after - 5 * kTick && !warned_;
+    // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
+    if (warns || PyThread_get_thread_native_id() == static_cast<unsigned long>(getpid())) {
+      gil.take();
+      if (PyErr_CheckSignals() < 0) return false;
+      if (warns) warn(waited);
+    }
     gil.drop();
     return waited < patience_;
   }
@@ -125,7 +131,13 @@ Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ra
     roster_ = std::make_shared<Roster>(node.ledger(id), ranks, node.rank());
     roster_->ledger->members = std::move(ranks);
   }
-  collectives_ = std::make_shared<Collectives>(node, roster_, capacity);
+  try {
+    collectives_ = std::make_shared<Collectives>(node, roster_, capacity);
+  } catch (const std::exception& error) {
+    std::lock_guard lock(node.mutex);
+    node.leave(*roster_->ledger, error.what(), false);
+    throw;
+  }
   world_->add_group();
 }
 
@@ -180,8 +192,10 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
   check_open(self);
   const bool collective = request.first.native->action == Recipe::Action::kCollective;
   if (collective && !async) {
-    if (blocked_) [[unlikely]]
+    if (blocked_) [[unlikely]] {
+      refuse(request.first.native->text + ", refused as another thread was in a collective");
       raise(self.attr("_busy_error")());
+    }
     if (collectives_->is_idle()) [[likely]] {
       direct_.done.store(false, std::memory_order_relaxed);
       direct_.deadline = direct_.noticed_late = 0;
@@ -280,17 +294,21 @@ bool Group::await(nb::handle self, Task& task, Nanos patience) {
     Engine& engine = collective ? static_cast<Engine&>(*collectives_) : world->mailbox();
     Accounted<Engine> driver{engine, *roster_, collective ? collectives_.get() : nullptr,
                              task.recipe().member};
-    struct Driving {
-      Engine& engine;
-      ~Driving() { --engine.drivers; }
-    } driving{(++engine.drivers, engine)};
     Waiter waiter(*this, self, task, patience);
-    if (is_large(task)) waiter.step_aside();
-    finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+    {
+      struct Driving {
+        Engine& engine;
+        ~Driving() { --engine.drivers; }
+      } driving{(++engine.drivers, engine)};
+      if (is_large(task)) waiter.step_aside();
+      finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+    }
+    hand_over(*world, task);  // first, since the GIL may be long in coming
     waiter.gil.take();
     roster_->tallies[task.recipe().tally].waited += driver.waited;
+  } else {
+    hand_over(*world, task);
   }
-  hand_over(*world, task);
   if (!finished && PyErr_Occurred()) throw nb::python_error();
   return finished;
 }
@@ -318,7 +336,7 @@ void Group::close(const std::string& error) {
   World& world = *world_;
   Gil gil;
   gil.drop();
-  world.linger(*collectives_, [&] {
+  world.linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
     return (error.empty() && !collectives_->is_idle()) || world.mailbox().is_sending(*roster_);
   });
   gil.take();
@@ -326,7 +344,7 @@ void Group::close(const std::string& error) {
   last_error_ = error;
   {
     std::lock_guard lock(world.node().mutex);
-    world.node().leave(*roster_->ledger, error);
+    world.node().leave(*roster_->ledger, error, world.has_one_group());
   }
   world.mailbox().forget(*roster_);
   if (!world.mailbox().is_idle()) world.engage_mailbox();
@@ -335,6 +353,7 @@ void Group::close(const std::string& error) {
 }
 
 void Group::release() {
+  if (!world_) return;  // a direct call ended while `close` ran finalizers
   collectives_->shut();
   const std::shared_ptr<World> world = std::move(world_);
   const std::string error = last_error_;

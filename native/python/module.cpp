@@ -15,6 +15,7 @@ namespace {
 // What a group is made from. A world's first group takes the world out of it.
 struct Origin {
   std::shared_ptr<World> world;
+  nb::object parent;
 };
 
 Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
@@ -50,13 +51,15 @@ void bind_group(nb::module_& module) {
            [](Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
               std::size_t depth, std::size_t bytes, nb::handle timeout) {
              const Nanos limit = parse_timeout(timeout.ptr());
+             // Another thread may have closed the parent since, and ended the world with it.
+             if (origin.parent) nb::inst_ptr<Group>(origin.parent)->check_open(origin.parent);
              new (self) Group(std::move(origin.world), id, std::move(ranks), {depth, bytes});
              self->timeout = limit;
            })
       .def("_origin",
            [](nb::pointer_and_handle<Group> self) {
              self.p->check_open(self.h);
-             return Origin{self.p->world()};
+             return Origin{self.p->world(), nb::borrow(self.h)};
            })
       .def("_is_closed", [](Group& self) { return self.is_closed() || self.is_inherited(); })
       .def("_start_counting", &Group::start_counting)
@@ -69,7 +72,8 @@ void bind_group(nb::module_& module) {
 void bind_pending(nb::module_& module) {
   const auto group = [](Pending& self) -> Group& { return *nb::inst_ptr<Group>(self.owner); };
   nb::class_<Pending>(module, "Pending")
-      .def("done", [](Pending& self) { return self.task->is_done(); })
+      .def("done",
+           [group](Pending& self) { return self.task->is_done() || group(self).is_inherited(); })
       .def("cancelled", [](Pending& self) { return self.task->is_done() && self.task->cancelled; })
       .def("finishes", [](Pending& self) { return self.request.finish.is_valid(); })
       .def("cancel", [group](Pending& self) { return group(self).cancel(*self.task); })
@@ -78,6 +82,7 @@ void bind_pending(nb::module_& module) {
              return group(self).await(self.owner, *self.task, parse_timeout(timeout.ptr()));
            })
       .def("result", [group](Pending& self) {
+        if (group(self).is_inherited()) group(self).check_open(self.owner);
         if (!self.task->is_done() || !self.request.first.native) {
           throw std::logic_error("the result is not there");
         }
