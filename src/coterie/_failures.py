@@ -73,6 +73,7 @@ def explain(
         if call is not None:
             message += "\nLook at what that rank is doing, or raise timeout= or COTERIE_TIMEOUT."
         return DeadlineError(message, sorted(blame.rank for blame in blames))
+    blames = sorted(blames, key=_guilt)
     first = blames[0]
     if first.cause == Cause.ABORTED:
         return ClosedError(f"{first} aborted group {group!r}: {first.text}", first.text)
@@ -109,6 +110,15 @@ def hold_ups(blames: Sequence[Blame]) -> str:
         if some
     ]
     return "; ".join(words) or "no rank had sent such a message"
+
+
+def _guilt(blame: Blame) -> int:
+    """Sorts the likeliest first cause ahead of the ranks that it may have brought down."""
+    if blame.cause in (Cause.DIED, Cause.UNREACHABLE):
+        return 0
+    if blame.text.startswith("coterie.PeerLostError"):
+        return 3
+    return 1 if blame.text else 2
 
 
 def _fate(blame: Blame) -> str:

@@ -8,10 +8,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from coterie import _native
-from coterie._errors import DeadlineError
+from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
 
 # How long a finished call that nobody looks at may keep its arrays, and a signal may wait.
@@ -26,14 +27,22 @@ class Work:
     """
 
     __module__ = "coterie"
-    __slots__ = ("__weakref__", "_callbacks", "_error", "_lock", "_pending", "_result", "_settled")
+    __slots__ = (
+        "__weakref__",
+        "_callbacks",
+        "_failure",
+        "_lock",
+        "_pending",
+        "_result",
+        "_settled",
+    )
 
     def __init__(self, pending: _native.Pending) -> None:
         self._pending = pending
         self._lock = threading.RLock()
         self._settled = False
         self._result: Any = None
-        self._error: BaseException | None = None
+        self._failure: _Failure | None = None
         self._callbacks: list[Callable[[Work], object]] = []
         _watcher.watch(self, promptly=pending.finishes())
 
@@ -42,11 +51,14 @@ class Work:
 
         `timeout` bounds this wait only: the call goes on until its own deadline.
         """
-        if not self._settled and not self._pending.wait(math.inf if timeout is None else timeout):
-            raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
+        if timeout is not None:
+            self._wait_for(timeout)
+        elif not self._settled:
+            self._pending.wait(math.inf)
         self._settle()
-        if self._error is not None:
-            raise self._error
+        if self._failure is not None:
+            self._failure.raised = True
+            raise self._failure.error
         return self._result
 
     def done(self) -> bool:
@@ -94,18 +106,25 @@ class Work:
     def __repr__(self) -> str:
         return f"<coterie.Work, {'done' if self._pending.done() else 'under way'}>"
 
+    def _wait_for(self, timeout: float) -> None:
+        _native.check_timeout(timeout)
+        deadline = time.monotonic() + timeout
+        # The core's wait is the quicker to see the call finish, but only stops at a tick.
+        if timeout > 2 * _TICK and not self._settled:
+            self._pending.wait(timeout - _TICK)
+        if _first_done([self], deadline) is None:
+            raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
+
     def _settle(self) -> None:
         with self._lock:
             if self._settled:
                 return
             try:
                 if self._pending.cancelled():
-                    from concurrent.futures import CancelledError
-
                     raise CancelledError("the receive was cancelled")
                 self._result = self._pending.result()
             except BaseException as error:
-                self._error = error
+                self._failure = _Failure(error)
             self._settled = True
         _watcher.release(self)
 
@@ -118,15 +137,34 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
     if not works:
         raise ValueError("wait_any needs at least one Work")
     _native.check_timeout(0 if timeout is None else timeout)
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    first = _first_done(works, math.inf if timeout is None else time.monotonic() + timeout)
+    if first is None:
+        raise DeadlineError(f"none of the {len(works)} calls finished in {timeout:g} s")
+    return first
+
+
+def _first_done(works: list[Work], deadline: float) -> Work | None:
     while True:
         seen = _native.completions()
         for work in works:
             if work.done():
                 return work
         if (left := deadline - time.monotonic()) <= 0:
-            raise DeadlineError(f"none of the {len(works)} calls finished in {timeout:g} s")
+            return None
         _native.await_completion(seen, min(left, _TICK))
+
+
+class _Failure:
+    """A call's error, which is logged if the Work goes away without having raised it."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.raised = False
+
+    def __del__(self) -> None:
+        # Closing and cancelling are how a program says that it wants no more of a call.
+        if not self.raised and not isinstance(self.error, ClosedError | CancelledError):
+            logger().warning("a call that nobody waited for failed: %s", self.error)
 
 
 class _Watcher:
