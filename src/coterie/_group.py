@@ -89,7 +89,7 @@ class Group(Membership):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Request:
-        """This rank's block of the reduction, with axis 0 cut by `counts` or as np.array_split cuts."""
+        """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split."""
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
 
     @_collective
@@ -120,7 +120,7 @@ class Group(Membership):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Request:
-        """All ranks' `x` joined along `axis`, where their lengths may differ. Scalars give a vector.
+        """All ranks' `x` joined along `axis`, where lengths may differ. Scalars give a vector.
 
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
         """
@@ -346,10 +346,11 @@ class Group(Membership):
 
         A rank whose color is None joins none, and gets None.
         """
-        label = self._next_label("split")
         if not isinstance(color, Hashable) or color != color:
             raise TypeError(f"color must be a hashable value that equals itself, not {color!r}")
         order = self.rank if key is None else checks.integer(key, "key")
+        parts, _ = objects.all_gather(self._planner, (color, order), "split")
+        label = self._next_label("split")  # Last, so that no way of being refused uses one up.
 
         def finish(choices: list[tuple[Hashable, int]]) -> Group | None:
             if color is None:
@@ -358,7 +359,7 @@ class Group(Membership):
             ranked = sorted((at, rank) for rank, (other, at) in enumerate(choices) if other == own)
             return self._child(tuple(rank for _, rank in ranked), label)
 
-        return objects.all_gather(self._planner, (color, order), "split")[0], finish
+        return parts, finish
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
         """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.

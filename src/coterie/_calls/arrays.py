@@ -88,9 +88,14 @@ class Output:
         self.spec = _spec(self.view, name)
         if not self.view.flags.writeable or kind is Kind.JAX:
             raise ValueError(f"{what} is read-only")
-        self.is_dense = _is_dense(self.view)
+        self.is_dense = _is_dense(self.view) and not dtypes.has_gaps(self.view.dtype)
         if not self.is_dense and _repeats_elements(self.view):
             raise ValueError(f"{what} is a view in which several elements share their memory")
+
+    def first(self, length: int, axis: int) -> Any:
+        """The start of `out` along an axis. Buffers can't all be sliced, so they give an array."""
+        sliceable = isinstance(self.value, np.ndarray) or tensors.is_tensor(self.value)
+        return (self.value if sliceable else self.view)[(slice(None),) * axis + (slice(length),)]
 
     def expect(self, spec: Spec) -> Output:
         if self.spec.name != spec.name:
@@ -119,12 +124,23 @@ def wrap(array: NDArray, name: str, kind: Kind) -> Any:
         return tensors.wrap(array, name)
     if kind is Kind.JAX:
         jax = importlib.import_module("jax")
+        if not _jax_keeps(jax, array.dtype):
+            return array
         return jax.device_put(array, jax.devices("cpu")[0])
     if kind is Kind.SWAPPED and array.dtype.names is None:
         return array.astype(array.dtype.newbyteorder())
-    if kind is Kind.PYTHON_SCALAR and array.ndim == 0:
-        return array.item()
-    return array[()] if kind is Kind.NUMPY_SCALAR and array.ndim == 0 else array
+    if array.ndim or kind not in (Kind.PYTHON_SCALAR, Kind.NUMPY_SCALAR):
+        return array
+    # As a Python value, a date from another rank could be a bare integer.
+    return array.item() if kind is Kind.PYTHON_SCALAR and array.dtype.kind in "biufc" else array[()]
+
+
+def _jax_keeps(jax: Any, dtype: dtypes.DType) -> bool:
+    """Unless its 64-bit mode is on, JAX would silently cut another rank's values to 32 bits."""
+    try:
+        return bool(jax.dtypes.result_type(dtype) == dtype)
+    except TypeError:
+        return False
 
 
 def _view(value: Any, what: str, writing: bool) -> tuple[NDArray, str, Kind]:
@@ -175,7 +191,12 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
 def _from_numbers(value: Any, what: str) -> tuple[NDArray, Kind]:
     if isinstance(value, np.generic):
         return np.asarray(value), Kind.NUMPY_SCALAR
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{what} is not a rectangular list of numbers: {error}") from error
+    except RuntimeError as error:  # From a tensor in the list.
+        raise TypeError(f"{what} must hold only numbers: {error}") from error
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{what} must hold only numbers, of at most 64 bits; "
@@ -212,8 +233,16 @@ def _dense(view: NDArray, spec: Spec) -> NDArray:
 
 
 def _repeats_elements(view: NDArray) -> bool:
-    """Whether it is a broadcast or a sliding window: fewer bytes in reach than it has."""
-    axes = [(abs(step), n) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
-    reach = view.itemsize + sum(step * (n - 1) for step, n in axes)
-    steps = [step for step, _ in axes]
-    return view.size > 0 and (reach < view.nbytes or 0 in steps or len(set(steps)) < len(steps))
+    """Whether some of its elements overlap, as in a broadcast or a sliding window."""
+    axes = sorted((abs(step), n) for step, n in zip(view.strides, view.shape, strict=True) if n > 1)
+    reach, nested = view.itemsize, True
+    for step, n in axes:
+        nested &= step >= reach
+        reach += step * (n - 1)
+    if nested or view.size == 0:
+        return False
+    if reach < view.nbytes:
+        return True
+    # The axes interleave, and only the offsets themselves can tell.
+    offsets = functools.reduce(np.add.outer, [step * np.arange(n) for step, n in axes])
+    return bool(np.diff(np.sort(offsets, axis=None)).min() < view.itemsize)

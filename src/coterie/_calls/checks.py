@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -60,14 +61,22 @@ def items(values: Any, name: str) -> list[Any]:
         raise TypeError(f"{name} must be a sequence, not {type(values).__name__}") from None
 
 
+def by_rank(values: object, name: str, size: int) -> list[Any]:
+    """An entry for each rank, in order."""
+    if isinstance(values, Mapping | Set):
+        raise TypeError(f"{name} must be a sequence in rank order, not {type(values).__name__}")
+    entries = items(values, name)
+    if len(entries) != size:
+        raise ValueError(f"{name} has {len(entries)} entries, but the group has {size} ranks")
+    return entries
+
+
 def counts(values: object, size: int, length: int | None) -> tuple[int, ...]:
     """How `length` rows are cut into `size` blocks. Without `values`, as np.array_split cuts."""
     if values is None:
         each, extra = divmod(length or 0, size)
         return (each + 1,) * extra + (each,) * (size - extra)
-    numbers = tuple(integer(value, "an entry of counts") for value in items(values, "counts"))
-    if len(numbers) != size:
-        raise ValueError(f"counts has {len(numbers)} entries, but the group has {size} ranks")
+    numbers = tuple(integer(each, "an entry of counts") for each in by_rank(values, "counts", size))
     if min(numbers) < 0:
         raise ValueError(f"counts can't be negative, and one is {min(numbers)}")
     if length is not None and sum(numbers) != length:

@@ -21,7 +21,7 @@ def name_of(dtype: DType) -> str:
             "use the calls that end in _object"
         )
     if dtype.names is not None:
-        return repr(np.lib.format.dtype_to_descr(dtype))
+        return repr(_layout(dtype))
     if dtype.kind in "SUV" and dtype.isbuiltin != 2:
         return dtype.str[1:]
     return dtype.name
@@ -29,16 +29,15 @@ def name_of(dtype: DType) -> str:
 
 @functools.lru_cache(maxsize=256)
 def named(name: str) -> DType:
-    if name.startswith("["):
-        dtype: DType = np.lib.format.descr_to_dtype(ast.literal_eval(name))
-        return dtype
+    description = ast.literal_eval(name) if name.startswith(("[", "{")) else name
     try:
-        return np.dtype(name)
+        return np.dtype(description)
     except TypeError:
         pass
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-    except (ImportError, AttributeError):
+        importlib.import_module("ml_dtypes")  # It teaches NumPy its names.
+        return np.dtype(description)
+    except (ImportError, TypeError):
         raise TypeError(f"NumPy needs ml_dtypes for {name}: pip install ml_dtypes") from None
 
 
@@ -49,3 +48,42 @@ def stand_in(name: str, itemsize: int) -> DType:
     if known and np.dtype(name).isbuiltin == 1:
         return np.dtype(name)
     return np.dtype(f"u{itemsize}")
+
+
+@functools.lru_cache(maxsize=256)
+def has_gaps(dtype: DType) -> bool:
+    """Whether a record may have bytes outside its fields. In a view, those are other fields."""
+    record = dtype.base
+    if record.names is None:
+        return False
+    return not _is_packed(record) or any(has_gaps(field[0]) for field in _fields(record))
+
+
+def _fields(record: DType) -> list[tuple[Any, ...]]:
+    """Each field's dtype, its offset, and its title if it has one."""
+    return [record.fields[name] for name in record.names] if record.names and record.fields else []
+
+
+def _is_packed(record: DType) -> bool:
+    end = 0
+    for field, offset, *_ in _fields(record):
+        if offset != end:
+            return False
+        end += field.itemsize
+    return end == record.itemsize
+
+
+def _layout(dtype: DType) -> object:
+    """Literals for np.dtype. Its own `descr` can't hold reordered fields, or ml_dtypes'."""
+    if dtype.subdtype is not None:
+        return _layout(dtype.base), dtype.shape
+    if dtype.names is None:
+        return dtype.name if dtype.isbuiltin == 2 else dtype.str
+    names, fields = [str(name) for name in dtype.names], _fields(dtype)
+    formats = [_layout(field[0]) for field in fields]
+    titles = [str(field[2]) if len(field) > 2 else None for field in fields]
+    if _is_packed(dtype) and not any(titles):
+        return list(zip(names, formats, strict=True))
+    offsets = [field[1] for field in fields]
+    layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    return layout | {"titles": titles} if any(titles) else layout

@@ -10,7 +10,7 @@ import numpy as np
 
 from coterie import _native
 from coterie._calls import checks, forms, gathers
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
+from coterie._calls.arrays import Input, NDArray, Output, Spec
 from coterie._calls.recipe import Draft, Part, Planner, Request, cached, digest
 from coterie._calls.reductions import all_reduce_draft
 from coterie._plans import pairwise
@@ -49,6 +49,10 @@ def exchange(planner: Planner, xs: object, sources: object, out: object) -> Requ
         raise TypeError(f"the first argument must map ranks to arrays, not {type(xs).__name__}")
     targets = checks.ranks(xs, "the destinations", planner.size)
     origins = checks.ranks(sources, "sources", planner.size)
+    if (planner.rank in targets) != (planner.rank in origins):
+        raise ValueError(
+            f"rank {planner.rank} must list itself as both a destination and a source, or neither"
+        )
     blocks = [Input.of(x, f"the array for rank {rank}") for rank, x in xs.items()]
     outputs = None
     if out is not None:
@@ -96,7 +100,7 @@ def _of_list(planner: Planner, xs: Any, out: object, counted: bool) -> Request:
     def finish(arrived: list[forms.Arrival]) -> Any:
         if not counted:
             return deliver(arrived)
-        shapes = [forms.decode(form, Kind.TORCH)[0].shape for form, _, _ in arrived]
+        shapes = [forms.shape_of(form) for form, _, _ in arrived]
         return deliver(arrived), [shape[0] if shape else 1 for shape in shapes]
 
     return [_part(_all_to_all(planner, "a list of arrays", _forms(blocks)), blocks)], finish
@@ -125,11 +129,12 @@ def _transposing(
 
     def finish(arrived: list[forms.Arrival]) -> Any:
         pieces = [
-            np.ndarray(forms.decode(form, Kind.TORCH)[0].shape, source.spec.dtype, data, offset)
+            np.ndarray(forms.shape_of(form), source.spec.dtype, data, offset)
             for form, data, offset in arrived
         ]
         lengths = [len(piece) for piece in pieces]
-        return gathers.deliver(joining, np.concatenate(pieces), lengths, source.kind, target)
+        joined = np.concatenate(pieces, dtype=source.spec.dtype)  # Else it would repack records.
+        return gathers.deliver(joining, joined, lengths, source.kind, target)
 
     return [_part(_all_to_all(planner, arguments, _forms(blocks)), blocks)], finish
 

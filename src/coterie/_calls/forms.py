@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls import dtypes
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls import dtypes, tensors
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wrap
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft
 
 ANY_ARRAY = b"A"
@@ -31,17 +31,32 @@ def encode(spec: Spec, kind: Kind = Kind.NUMPY) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def decode(form: bytes, kind: Kind | None = None) -> tuple[Spec, Kind]:
     """The array's type, and the kind to give it: `kind`, or else the sender's if possible."""
-    itemsize, shape, name = form[2:-1].decode().split(";", 2)
+    itemsize, shape, name = _parse(form)
     if kind is None:
         kind = Kind(form[0])
         if kind in _LIBRARIES and importlib.util.find_spec(_LIBRARIES[kind]) is None:
             kind = Kind.NUMPY
-    dtype = dtypes.stand_in(name, int(itemsize)) if kind is Kind.TORCH else dtypes.named(name)
-    return Spec(name, dtype, tuple(int(n) for n in shape.split(",") if n)), kind
+    if kind is Kind.TORCH and not tensors.has_dtype(name):
+        kind = Kind.NUMPY
+    dtype = dtypes.stand_in(name, itemsize) if kind is Kind.TORCH else dtypes.named(name)
+    return Spec(name, dtype, shape), kind
+
+
+def shape_of(form: bytes) -> Shape:
+    return _parse(form)[1]
 
 
 def in_words(form: bytes) -> str:
-    return "an object" if form == OBJECT else str(decode(form, Kind.TORCH)[0])
+    if form == OBJECT:
+        return "an object"
+    _, shape, name = _parse(form)
+    return f"{name}{list(shape)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(form: bytes) -> tuple[int, Shape, str]:
+    itemsize, shape, name = form[2:-1].decode().split(";", 2)
+    return int(itemsize), tuple(int(n) for n in shape.split(",") if n), name
 
 
 def unpack(form: bytes, data: NDArray, offset: int = 0, kind: Kind | None = None) -> Any:

@@ -53,9 +53,8 @@ class Joining(NamedTuple):
 
     def misfit(self, length: int, counts: Sequence[int]) -> ValueError:
         advice = "; with return_counts=True it may be larger" if length > sum(counts) else ""
-        return ValueError(
-            f"out is {self.in_words(length)}, but the result is {self.in_words(sum(counts))}{advice}"
-        )
+        result = self.in_words(sum(counts))
+        return ValueError(f"out is {self.in_words(length)}, but the result is {result}{advice}")
 
 
 def all_gather(planner: Planner, x: object, axis: object, out: object, counted: object) -> Request:
@@ -111,10 +110,7 @@ def deliver(
             raise joining.misfit(len(room), counts)
         if not np.may_share_memory(rows, room):
             room[:total] = rows.view(target.spec.dtype)
-        result = target.value
-        if total < len(room):
-            sliced = result if hasattr(result, "shape") else target.view
-            result = sliced[(slice(None),) * axis + (slice(total),)]
+        result = target.value if total == len(room) else target.first(total, axis)
     return (result, counts) if joining.loose else result
 
 
@@ -132,9 +128,7 @@ def _join(
     # Rows of no bytes can't be counted on arrival, so their number travels instead.
     data = source.dense() if joining.row_size else np.array(joining.rows, _COUNT)
     if joining.root not in (None, planner.rank):
-        return [(_recipe(planner, joining), data, None)], (
-            lambda _: (None, None)
-        ) if loose else None
+        return [(_recipe(planner, joining), data, None)], _no_counts if loose else None
 
     direct = joining.axis == 0 and joining.row_size > 0
     into = target.view if target is not None and target.is_dense and direct else None
@@ -145,6 +139,10 @@ def _join(
         return deliver(joining, *joined, source.kind, target)
 
     return [(_recipe(planner, joining._replace(with_counts=True)), data, into)], finish
+
+
+def _no_counts(_: None) -> tuple[None, None]:
+    return None, None
 
 
 @cached

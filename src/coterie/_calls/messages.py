@@ -65,7 +65,8 @@ def recv(
     planner: Planner, call: str, src: object, tag: object, out: object, sourced: object
 ) -> Request:
     target = None if out is None else Output(out)
-    receipt = Receipt(call, target and target.spec, checks.flag(sourced, "return_source"))
+    spec = None if target is None else target.spec
+    receipt = Receipt(call, spec, checks.flag(sourced, "return_source"))
     recipe = _recv(planner, receipt, _sender(planner, src), checks.tag(tag))
     if target is None:
         return [(recipe, None, None)], None

@@ -29,9 +29,7 @@ def scatter(planner: Planner, objs: Any, root: object) -> Request:
     top = checks.rank(root, "root", planner.size)
     if planner.rank != top:
         return [(_spread(planner, "scatter_object", top, 0), None, None)], None
-    values = checks.items(objs, "objs")
-    if len(values) != planner.size:
-        raise ValueError(f"objs has {len(values)} values, but the group has {planner.size} ranks")
+    values = checks.by_rank(objs, "objs", planner.size)
     packed = [pickles.pack(value, f"objs[{i}]") for i, value in enumerate(values)]
     return [(_spread(planner, "scatter_object", top, planner.size), packed, None)], None
 

@@ -74,9 +74,8 @@ def all_reduce_many(planner: Planner, xs: object, op: object, out: object) -> Re
 
     packs: dict[str | int, list[int]] = {}
     for i, source in enumerate(sources):
-        packs.setdefault(i if source.view.nbytes > _LARGEST_FUSED else source.spec.name, []).append(
-            i
-        )
+        alone = source.view.nbytes > _LARGEST_FUSED
+        packs.setdefault(i if alone else source.spec.name, []).append(i)
     parts: list[Part] = []
     for key, members in packs.items():
         spec = sources[members[0]].spec

@@ -36,6 +36,10 @@ def is_dtype(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].dtype)
 
 
+def has_dtype(name: str) -> bool:
+    return is_dtype(getattr(importlib.import_module("torch"), name, None))
+
+
 def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
     name = str(dtype).removeprefix("torch.")
     return name, dtypes.stand_in(name, dtype.itemsize)
@@ -60,20 +64,28 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     name, dtype = describe_dtype(tensor.dtype)
     if tensor.numel() == 0:
         return np.empty(tuple(tensor.shape), dtype), name
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not (
-        tensor.untyped_storage().nbytes() and tensor.data_ptr()
-    ):
+    if not _has_memory(torch, tensor):
         raise TypeError(
             f"{what} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor"
         )
+    if writing:
+        # Autograd then refuses a backward pass that needs the old values, as after `copy_`.
+        torch.autograd.graph.increment_version(tensor)
     return np.asarray(_Memory(tensor, dtype)), name
+
+
+def _has_memory(torch: Any, tensor: Any) -> bool:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        return bool(tensor.untyped_storage().nbytes() and tensor.data_ptr())
+    except RuntimeError:  # The wrappers of torch.func have no storage to ask for.
+        return False
 
 
 def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
     torch = importlib.import_module("torch")
-    dtype = getattr(torch, name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"torch has no dtype for {name}")
+    dtype = getattr(torch, name)
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(array.view(dtypes.stand_in(name, array.itemsize)))
