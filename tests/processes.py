@@ -4,7 +4,9 @@ import contextlib
 import inspect
 import multiprocessing
 import os
+import pathlib
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -21,8 +23,9 @@ class Process:
     """Runs `fn(*args, **options)`. A generator stops at each `yield` until it is resumed."""
 
     def __init__(self, fn, args, options, host, env):
-        if fn.__module__.rpartition(".")[2].startswith("test_"):
-            cloudpickle.register_pickle_by_value(sys.modules[fn.__module__])
+        for module in (each.__module__ for each in (fn, *args) if inspect.isfunction(each)):
+            if module.rpartition(".")[2].startswith("test_"):
+                cloudpickle.register_pickle_by_value(sys.modules[module])
         self._pipe, theirs = _context.Pipe()
         task = cloudpickle.dumps((fn, args, options))
         self._process = _context.Process(target=_main, args=(task, host, env, theirs))
@@ -48,8 +51,14 @@ class Process:
     def resume(self, value=None):
         self._pipe.send(value)
 
-    def is_quiet(self):
-        return not self._pipe.poll()
+    def speaks_by(self, deadline):
+        return self._pipe.poll(max(0, deadline - time.monotonic()))
+
+    def freeze(self):
+        """Returns once all its threads have stopped."""
+        self.signal(signal.SIGSTOP)
+        threads = list(pathlib.Path(f"/proc/{self.pid}/task").glob("*/stat"))
+        wait_until(lambda: all(") T " in thread.read_text() for thread in threads))
 
     def signal(self, number):
         """Returns the time of sending."""

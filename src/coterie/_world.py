@@ -20,6 +20,7 @@ from coterie._log import logger
 TRANSPORTS = ("auto", "shm", "tcp", "verbs")
 _DEFAULT_TIMEOUT = 600.0
 _WORLD_IDENTITY = 1
+_MOST_RANKS = 1 << 20
 
 _lock = threading.RLock()
 _launchers_world: Group | None = None
@@ -87,8 +88,8 @@ def assign(seat: Seat, token: str) -> None:
 
 
 def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
-    if seat is not None and seat.size < 1:
-        raise ValueError(f"size must be at least 1, not {seat.size}")
+    if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
+        raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
     if seat is not None:
         checks.rank(seat.rank, "rank", seat.size)
     if seat is None or seat.size == 1:
@@ -116,6 +117,7 @@ def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes 
 
 def _note_endpoints(error: PeerLostError | DeadlineError, directory: Directory) -> None:
     """Every rank reached rank 0, so a first link that fails is likely a firewall's or a route's."""
+    error.add_note("That call is the last step of init.")
     for rank in error.ranks[:1]:
         if directory.hosts[rank] != directory.hosts[directory.rank]:
             address, port = directory.endpoints[rank]

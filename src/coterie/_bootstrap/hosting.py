@@ -162,6 +162,7 @@ class Host(Rendezvous):
             self._tell(guest, join, protocol.Failed.of(error))
             raise error
         guest.channel.send(protocol.Welcome())
+        logger().debug("rank %d (%s) has joined %s", join.rank, join.where, self.seat.venue)
         guest.join = join
         del self._strangers[guest]
         self._members[join.rank] = guest

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.rendezvous import TICK, Rendezvous
 from coterie._bootstrap.venue import Venue
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
+from coterie._log import logger
 from coterie._wire import FrameTooLongError
 
 T = TypeVar("T")
@@ -69,11 +70,12 @@ class Joiner(Rendezvous):
 
     def _join(self) -> protocol.Channel:
         """Connect until it works, since rank 0 may start last."""
-        pause = 0.001
+        seat, pause = self.seat, 0.001
         while True:
             try:
                 if (channel := self._try_to_join()) is not None:
                     self._admitted = True
+                    logger().debug("rank %d has reached rank 0 of %s", seat.rank, seat.venue)
                     return channel
             except CoterieError:  # A DeadlineError is an OSError too.
                 raise
@@ -83,7 +85,7 @@ class Joiner(Rendezvous):
             self.check_launcher()
             if self.time_left() <= 0:
                 raise DeadlineError(
-                    f"rank 0 of {self.seat.venue} was not there after {self.timeout:g} s: "
+                    f"rank 0 of {seat.venue} was not there after {self.timeout:g} s: "
                     f"{self._obstacle}. Check that it was started with this address, or raise the "
                     "timeout.",
                     [0],
@@ -117,10 +119,12 @@ class Joiner(Rendezvous):
         sock = None
         try:
             thread.start()
-            while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
-                thread.join(min(left, TICK))
+            while not wait([outcome], min(deadline - time.monotonic(), TICK)).done:
+                if time.monotonic() >= deadline:
+                    return None
                 self.warn_if_slow()
-            sock = outcome.result() if outcome.done() else None
+            thread.join()
+            sock = outcome.result()
             return sock
         finally:
             if sock is None:
