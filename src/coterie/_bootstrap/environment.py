@@ -1,36 +1,94 @@
-"""Finds this process's seat in the environment that its launcher made."""
+"""Finds this process's seat in the environment that its launcher made.
+
+Variables are inherited, so when launchers nest, all of them show. The innermost is the one whose
+variables appear last on the way down the process tree.
+"""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
-from coterie._bootstrap import sockets
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
+from coterie._bootstrap import tether
+from coterie._bootstrap.launchers import (
+    Launcher,
+    ancestry,
+    mpich,
+    openmpi,
+    own,
+    plain,
+    slurm,
+    torchrun,
+)
+from coterie._bootstrap.venue import Seat
+from coterie._errors import CoterieError
+
+# In the order that decides where the process tree can't, as in a container.
+_LAUNCHERS = (own.LAUNCHER, torchrun.LAUNCHER, openmpi.LAUNCHER, mpich.LAUNCHER, slurm.LAUNCHER)
+
+# What launchers that Coterie can't use, or a part of one that it can, say about a job's tasks.
+_SIZES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "JSM_NAMESPACE_SIZE",
+    "FLUX_JOB_SIZE",
+    "PALS_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+)
+_RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK")
 
 
 def find_seat() -> Seat | None:
-    """None if no launcher started this process."""
-    if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
-        return None
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
-    if job := os.environ.get("_COTERIE_JOB"):
-        return Seat(rank, size, LocalVenue(job), job, "coterie")
-    if size == 1:
-        return Seat(rank, size, LocalVenue(""), "", "environment")
-    host, port = sockets.parse_address(f"{_setting('MASTER_ADDR')}:{_number('MASTER_PORT')}")
-    return Seat(rank, size, TcpVenue(host, port), str(port), "environment")
+    """None if no launcher started this process. It only reads: nothing is opened or waited for."""
+    if tether.current() is not None:
+        return own.LAUNCHER.seat()
+    found = [launcher for launcher in _LAUNCHERS if launcher.shows()]
+    if plain.LAUNCHER.shows():
+        if found == [slurm.LAUNCHER] and slurm.is_one_task():
+            found = []  # srun only placed this process; the variables say what it is part of.
+        found.append(plain.LAUNCHER)
+    elif found and plain.contradicts(_innermost(found).seat):
+        found.append(plain.LAUNCHER)  # Too few variables to meet by: an error, if they are newer.
+    if found:
+        return _innermost(found).seat()
+    if "RANK" in os.environ or os.environ.get("WORLD_SIZE", "1") != "1":
+        return plain.seat()
+    _refuse_strangers()
+    return None
 
 
-def _setting(name: str) -> str:
-    if not (value := os.environ.get(name, "").strip()):
-        raise ValueError(
-            f"{name} is not set. A launcher must set all of RANK, WORLD_SIZE, MASTER_ADDR and "
-            "MASTER_PORT, or else pass rank=, size= and address= to init."
+def _innermost(launchers: list[Launcher]) -> Launcher:
+    for process in ancestry.ancestors():
+        if len(launchers) == 1:
+            break
+        # A daemon gives its tasks the whole environment of whoever asked for them, stale or not.
+        for launcher in launchers:
+            if process.name in launcher.daemons:
+                return launcher
+        if (inherited := process.environment()) is None:
+            break
+        if new := [each for each in launchers if not _agree(each.marks, inherited)]:
+            return new[0]
+    return launchers[0]
+
+
+def _agree(names: Sequence[str], inherited: dict[str, str]) -> bool:
+    return all(os.environ.get(name) == inherited.get(name) for name in names)
+
+
+def _refuse_strangers() -> None:
+    sizes = [name for name in _SIZES if name in os.environ]
+    # Without a size, rank 0 can't know that it is alone.
+    signs = [name for name in sizes if os.environ[name] != "1"] or [
+        name for name in _RANKS if name in os.environ and (os.environ[name] != "0" or not sizes)
+    ]
+    # A batch script has SLURM_PROCID=0 and its allocation's number of tasks, and is alone.
+    if os.environ.get("SLURM_PROCID", "0") != "0":
+        signs.append("SLURM_PROCID")
+    if signs:
+        raise CoterieError(
+            f"{signs[0]}={os.environ[signs[0]]} says that this process is one task of a job, but "
+            f"Coterie can't find the others under this launcher. {plain.ADVICE} To run alone, "
+            "call init(rank=0, size=1)."
         )
-    return value
-
-
-def _number(name: str) -> int:
-    if not (value := _setting(name)).isdecimal():
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    return int(value)

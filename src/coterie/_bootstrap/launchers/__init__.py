@@ -1,0 +1,34 @@
+"""One module for each launcher: how to recognise it, and where its ranks meet."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coterie._bootstrap.venue import Seat
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`marks` are variables that differ between its jobs, `daemons` the parents of its tasks."""
+
+    shows: Callable[[], bool]
+    seat: Callable[[], Seat]
+    marks: tuple[str, ...]
+    daemons: tuple[str, ...] = ()
+
+
+def setting(name: str) -> str:
+    if not (value := os.environ.get(name, "").strip()):
+        raise ValueError(
+            f"{name} is not set, though the launcher's other variables are. Pass its whole "
+            "environment on to each rank, or else pass rank=, size= and address= to init."
+        )
+    return value
+
+
+def number(name: str) -> int:
+    if not (value := setting(name)).isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    return int(value)

@@ -1,0 +1,108 @@
+"""Open MPI's mpiexec. Across hosts, rank 0's address goes through PMIx's name service.
+
+Open MPI's MPI_Init fails in a process that has started PMIx before it. So unless MPI is running
+already, a short-lived child makes the request in this rank's name.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import threading
+
+from coterie._bootstrap.launchers import Launcher, ancestry, number, pmix_client, setting
+from coterie._bootstrap.launchers.board import BoardVenue
+from coterie._bootstrap.venue import LocalVenue, Seat
+
+_DAEMONS = ("prterun", "prted", "prte", "orterun", "orted")
+_LIBRARY = "libpmix.so.2"
+_FAREWELL_SECONDS = 5.0
+
+
+def _seat() -> Seat:
+    rank, size = number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_SIZE")
+    if size == 1:
+        return Seat(rank, size, LocalVenue(""), "", "openmpi")
+    job = setting("PMIX_NAMESPACE")
+    if number("OMPI_COMM_WORLD_LOCAL_SIZE") == size:
+        # The name is made of a pid, which containers may repeat. The server's port they can't.
+        server = os.environ.get("PMIX_SERVER_URI2", "")
+        return Seat(rank, size, LocalVenue(f"{job} {server}"), job, "openmpi")
+    return Seat(rank, size, BoardVenue(_names(job), job), job, "openmpi")
+
+
+class _Names:
+    def __init__(self, job: str) -> None:
+        self._key = f"coterie-{job}"
+        self._lock = threading.Lock()  # The server takes one client for a rank at a time.
+
+    def post(self, notice: str) -> None:
+        if pmix := _running_client():
+            pmix_client.post(pmix, self._key, notice)
+        else:
+            self._delegate("post", notice)
+
+    def read(self, stale: str, seconds: float) -> str | None:
+        if pmix := _running_client():
+            return pmix_client.read(pmix, self._key)
+        return self._delegate("read", stale, str(seconds)) or None
+
+    def __str__(self) -> str:
+        return "mpiexec's PMIx server"
+
+    def _delegate(self, *request: str) -> str:
+        command = [sys.executable, "-IS", pmix_client.__file__, _library(), self._key, *request]
+        pipe, both = subprocess.PIPE, subprocess.STDOUT
+        with self._lock, subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=both) as child:
+            assert child.stdout is not None
+            dismiss = functools.partial(_dismiss, child)
+            atexit.register(dismiss)
+            last_line = os.fsdecode(child.stdout.read()).removesuffix("\n").rpartition("\n")[2]
+            atexit.unregister(dismiss)
+        if child.returncode:
+            raise RuntimeError(last_line or f"its client ended with status {child.returncode}")
+        return last_line
+
+
+_names = functools.cache(_Names)
+
+
+def _dismiss(child: subprocess.Popen[bytes]) -> None:
+    """To mpiexec, a rank that exits before its client has left has failed."""
+    assert child.stdin is not None
+    child.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_FAREWELL_SECONDS)
+
+
+def _running_client() -> ctypes.CDLL | None:
+    try:
+        pmix = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    return pmix if pmix.PMIx_Initialized() else None
+
+
+def _library() -> str:
+    """The launcher's own copy, which is seldom on the loader's path."""
+    places = []
+    if daemon := ancestry.nearest(_DAEMONS):
+        maps = (daemon.read("maps") or "").splitlines()
+        places += [line.split(maxsplit=5)[-1] for line in maps if "/libpmix.so" in line]
+    for variable in ("PMIX_PREFIX", "OPAL_PREFIX"):
+        if prefix := os.environ.get(variable):
+            places += [f"{prefix}/{folder}/{_LIBRARY}" for folder in ("lib", "lib/openmpi")]
+    return next(filter(os.path.exists, places), _LIBRARY)
+
+
+LAUNCHER = Launcher(
+    lambda: "OMPI_COMM_WORLD_RANK" in os.environ,
+    _seat,
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_FILE_LOCATION"),
+    _DAEMONS,
+)

@@ -1,0 +1,69 @@
+"""RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as Kubernetes operators and scripts set them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+
+from coterie._bootstrap import sockets
+from coterie._bootstrap.launchers import Launcher, number
+from coterie._bootstrap.launchers.board import BoardVenue
+from coterie._bootstrap.launchers.torch_store import TorchStore, default_store
+from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+ADVICE = (
+    "Set all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or pass rank=, size= and address= "
+    "to init."
+)
+
+
+def _is_complete() -> bool:
+    return not _missing()
+
+
+def contradicts(find: Callable[[], Seat]) -> bool:
+    """Whether RANK and WORLD_SIZE are set, and do more than repeat another launcher."""
+    if not _is_numbered():
+        return False
+    other = find()
+    return (number("RANK"), number("WORLD_SIZE")) != (other.rank, other.size)
+
+
+def master() -> tuple[str, int]:
+    if missing := _missing():
+        raise ValueError(f"{missing[0]} is not set. {ADVICE}")
+    return sockets.parse_address(f"{os.environ['MASTER_ADDR'].strip()}:{number('MASTER_PORT')}")
+
+
+def seat(launcher: str = "environment") -> Seat:
+    if _is_numbered() and number("WORLD_SIZE") == 1:
+        return Seat(number("RANK"), 1, LocalVenue(""), "", launcher)
+    host, port = master()
+    rank, size, job = number("RANK"), number("WORLD_SIZE"), str(port)
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        return Seat(rank, size, LocalVenue(f"{host}:{port}"), job, launcher)
+    if _torch_has_met(rank, size):
+        board = TorchStore(default_store, job, "the store of torch.distributed")
+        return Seat(rank, size, BoardVenue(board, job, host), job, launcher)
+    return Seat(rank, size, TcpVenue(host, port), job, launcher)
+
+
+def _is_numbered() -> bool:
+    return {"RANK", "WORLD_SIZE"}.isdisjoint(_missing())
+
+
+def _missing() -> list[str]:
+    return [name for name in _VARIABLES if not os.environ.get(name, "").strip()]
+
+
+def _torch_has_met(rank: int, size: int) -> bool:
+    """If so, its store has MASTER_PORT, and every rank has a connection to it."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return False
+    return (dist.get_rank(), dist.get_world_size()) == (rank, size)
+
+
+LAUNCHER = Launcher(_is_complete, seat, _VARIABLES)

@@ -1,0 +1,96 @@
+"""PMIx's name service, through libpmix: the wire format is private.
+
+It is also a program, and imports nothing of Coterie's so as to start quickly:
+
+    pmix_client.py LIBRARY KEY post NOTICE
+    pmix_client.py LIBRARY KEY read STALE SECONDS
+"""
+
+from __future__ import annotations
+
+import ctypes
+import select
+import signal
+import sys
+import time
+
+_STRING = 3  # PMIX_STRING
+_NOT_FOUND = -46  # PMIX_ERR_NOT_FOUND
+_NO_DIRECTIVES = (None, ctypes.c_size_t(0))
+_ONE = ctypes.c_size_t(1)
+_LIFETIME = 60
+
+
+# These layouts are part of the PMIx standard's ABI.
+class _Proc(ctypes.Structure):
+    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
+
+
+class _Value(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_uint16),
+        ("string", ctypes.c_char_p),
+        ("rest_of_union", ctypes.c_char * 16),
+    )
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
+
+
+class _Published(ctypes.Structure):
+    _fields_ = (("proc", _Proc), ("key", ctypes.c_char * 512), ("value", _Value))
+
+
+def post(pmix: ctypes.CDLL, key: str, notice: str) -> None:
+    if read(pmix, key) is not None:
+        keys = (ctypes.c_char_p * 2)(key.encode(), None)
+        _check(pmix, "PMIx_Unpublish", pmix.PMIx_Unpublish(keys, *_NO_DIRECTIVES))
+    info = _Info(key.encode(), 0, _Value(_STRING, notice.encode()))
+    _check(pmix, "PMIx_Publish", pmix.PMIx_Publish(ctypes.byref(info), _ONE))
+
+
+def read(pmix: ctypes.CDLL, key: str) -> str | None:
+    found = _Published(key=key.encode())
+    status = pmix.PMIx_Lookup(ctypes.byref(found), _ONE, *_NO_DIRECTIVES)
+    if status == _NOT_FOUND:
+        return None
+    _check(pmix, "PMIx_Lookup", status)
+    return str(found.value.string.decode()) if found.value.type == _STRING else None
+
+
+def _check(pmix: ctypes.CDLL, call: str, status: int) -> None:
+    if status:
+        pmix.PMIx_Error_string.restype = ctypes.c_char_p
+        raise RuntimeError(f"{call} failed with {pmix.PMIx_Error_string(status).decode()}")
+
+
+def _read_news(pmix: ctypes.CDLL, key: str, stale: str, seconds: float) -> str:
+    """Gives up early when standard input closes."""
+    deadline, pause = time.monotonic() + seconds, 0.01
+    while (notice := read(pmix, key) or "") in ("", stale):
+        left = deadline - time.monotonic()
+        if left <= 0 or select.select([0], [], [], min(pause, left))[0]:
+            break
+        pause = min(pause * 1.5, 0.25)
+    return notice
+
+
+def _main(library: str, key: str, verb: str, notice: str, seconds: str = "0") -> None:
+    # mpiexec fails the job if a client of its server ends without PMIx_Finalize.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.alarm(_LIFETIME)
+    pmix = ctypes.CDLL(library)
+    _check(pmix, "PMIx_Init", pmix.PMIx_Init(ctypes.byref(_Proc()), *_NO_DIRECTIVES))
+    try:
+        if verb == "post":
+            post(pmix, key, notice)
+        else:
+            notice = _read_news(pmix, key, notice, float(seconds))
+    finally:
+        pmix.PMIx_Finalize(*_NO_DIRECTIVES)
+    print(notice)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
