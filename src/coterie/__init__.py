@@ -25,6 +25,7 @@ from coterie._errors import (
 if TYPE_CHECKING:
     from coterie._calls.ops import ReduceOp
     from coterie._group import Group
+    from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
     from coterie._work import Work, wait_any
     from coterie._world import init, world
@@ -41,6 +42,7 @@ __all__ = [
     "ReduceOp",
     "Work",
     "init",
+    "join_actors",
     "spawn",
     "wait_any",
     "world",
@@ -52,6 +54,7 @@ _HOMES = {
     "ReduceOp": "_calls.ops",
     "Work": "_work",
     "init": "_world",
+    "join_actors": "_launch.actors",
     "spawn": "_launch.spawn",
     "wait_any": "_work",
     "world": "_world",

@@ -113,7 +113,7 @@ def test_a_fork_that_returns_gives_no_result():
         ({"timeout": float("nan")}, ValueError, "timeout"),
         ({"timeout": "1"}, TypeError, "timeout"),
         ({"transport": "udp"}, ValueError, "transport"),
-        ({"engine": "ray"}, ValueError, "no Ray engine"),
+        ({"resources": {"GPU": 1}}, ValueError, "is for engine=.ray."),
         ({"engine": "steam"}, ValueError, "engine must be 'local'"),
     ],
 )

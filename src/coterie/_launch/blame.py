@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from coterie._launch.job import Job, Rank
 
-_SURVIVOR_SECONDS = 1.0  # For the others to notice the loss, and say or save what they want.
-_SUSPECT_SECONDS = 4.0  # More, for a rank that left its group and has not yet shown why.
+SURVIVOR_SECONDS = 1.0  # For the others to notice the loss, and say or save what they want.
+SUSPECT_SECONDS = 4.0  # More, for a rank that left its group and has not yet shown why.
 
 
 def find_culprit(
@@ -30,8 +30,8 @@ def find_culprit(
         suspect = lost_by(job, culprit())
         return suspect is None or suspect.status is not None or suspect.done or failed(suspect)
 
-    job.wait_until(lambda: not job.running() or unless(), _SURVIVOR_SECONDS)
-    job.wait_until(lambda: settled() or unless(), _SUSPECT_SECONDS)
+    job.wait_until(lambda: not job.running() or unless(), SURVIVOR_SECONDS)
+    job.wait_until(lambda: settled() or unless(), SUSPECT_SECONDS)
     return culprit()
 
 

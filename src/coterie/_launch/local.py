@@ -7,7 +7,6 @@ ranks, and neither side ever waits for the other to read.
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import pickle
 import signal
@@ -16,7 +15,7 @@ from typing import IO, Any
 
 from coterie._bootstrap import tether
 from coterie._errors import DeadlineError, RankError, name_ranks
-from coterie._launch import worker
+from coterie._launch import outcome, worker
 from coterie._launch.blame import find_culprit
 from coterie._launch.environment import python_command
 from coterie._launch.job import FIRST_EXTRA_FD, GRACE_SECONDS, Job, Rank
@@ -64,7 +63,7 @@ def run(task: Task, size: int) -> list[Any]:
             raise
         finally:
             relay.close(patience)
-        return [_load_result(task, rank, file) for rank, file in enumerate(results)]
+        return [outcome.result(task, rank, file) for rank, file in enumerate(results)]
 
 
 def _supervise(job: Job, start_seconds: float) -> Rank | None:
@@ -102,29 +101,7 @@ def _rank_error(task: Task, rank: Rank) -> RankError:
     if (report := rank.report) is None:
         when = "before its function returned" if rank.ready else "while starting"
         return RankError(f"{who} {rank.fate} {when}", rank.number)
-    what = "raised" if rank.ready else "could not load the function:"
-    error = RankError(
-        f"{who} {what} {report.summary}\n\n{report.traceback.rstrip()}",
-        rank.number,
-        report.traceback,
-    )
-    error.__cause__ = RuntimeError(f"{report.summary} (the exception itself can't be pickled)")
-    if report.pickled is not None:
-        with contextlib.suppress(Exception):  # Its class may exist only in the rank.
-            error.__cause__ = task.load(io.BytesIO(report.pickled))
-    return error
-
-
-def _load_result(task: Task, rank: int, file: IO[bytes]) -> Any:
-    with file:
-        file.seek(0)
-        try:
-            return task.load(file)
-        except MemoryError:
-            raise
-        except Exception as error:
-            message = f"the result of rank {rank} can't be unpickled: {error!r}"
-            raise RankError(message, rank) from error
+    return outcome.raised(task, rank.number, who, report, loaded=rank.ready)
 
 
 def _memory_file() -> IO[bytes]:

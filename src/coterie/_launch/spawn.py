@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from coterie._launch import local
+from coterie._launch.options import init_options
 from coterie._launch.task import Task
 
 _Result = TypeVar("_Result")
-
-_ENGINES: dict[str, Callable[[Task, int], list[Any]]] = {"local": local.run}
-_TRANSPORTS = ("auto", "shm", "tcp", "verbs")
 
 
 def spawn(
@@ -24,12 +21,16 @@ def spawn(
     timeout: float | None = None,
     transport: str | None = None,
     engine: str = "local",
+    resources: Mapping[str, float] | None = None,
 ) -> list[_Result]:
     """Call `fn(world, *args)` on `n` new processes, and return the results in rank order.
 
     `fn` may be a lambda or a closure, and the calling script needs no main guard. `timeout` (for
     each call on `world`, not for the job) and `transport` go to `coterie.init`. What the ranks
     print reaches `sys.stdout` and `sys.stderr` in whole lines.
+
+    With `engine="ray"` the ranks are actors on a placement group, and `resources` says what each
+    needs, such as `{"GPU": 1}`. Each takes one CPU unless `resources` says otherwise.
 
     If a rank raises, exits or is killed, the others are stopped and `RankError` names it.
     However this call ends, no process that it started is left.
@@ -45,24 +46,13 @@ def spawn(
             f"args must be a tuple or a list, not {type(args).__name__}. "
             "For one argument, write args=(x,)."
         )
+    if engine not in ("local", "ray"):
+        raise ValueError(f"engine must be 'local' or 'ray', not {engine!r}")
+    task = Task(fn, tuple(args), init_options(timeout, transport))
     if engine == "ray":
-        raise ValueError("this version of Coterie has no Ray engine. Use engine='local'.")
-    if engine not in _ENGINES:
-        raise ValueError(f"engine must be {' or '.join(map(repr, _ENGINES))}, not {engine!r}")
-    task = Task(fn, tuple(args), _init_options(timeout, transport))
-    return _ENGINES[engine](task, operator.index(n))
+        from coterie._launch import ray_engine
 
-
-def _init_options(timeout: object, transport: object) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if timeout is not None:
-        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-        if not float(timeout) >= 0:
-            raise ValueError(f"timeout must be 0 seconds or more, not {timeout}")
-        options["timeout"] = float(timeout)
-    if transport is not None:
-        if transport not in _TRANSPORTS:
-            raise ValueError(f"transport must be one of {_TRANSPORTS}, not {transport!r}")
-        options["transport"] = transport
-    return options
+        return ray_engine.run(task, operator.index(n), resources)
+    if resources is not None:
+        raise ValueError("resources is for engine='ray'; the local engine reserves nothing")
+    return local.run(task, operator.index(n))

@@ -1,0 +1,146 @@
+"""`coterie.join_actors`: makes Ray actors the ranks of a world."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from coterie import _world
+from coterie._bootstrap import sockets
+from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
+from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
+from coterie._launch.options import init_options
+
+_TICK = 0.25  # Ray looks for Ctrl-C only once a second.
+_LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.
+
+_reservation: socket.socket | None = None
+
+
+def join_actors(
+    actors: Iterable[Any], *, timeout: float | None = None, transport: str | None = None
+) -> None:
+    """Make Ray actors the ranks of a new world, in the order given. Call it from outside them.
+
+    Afterwards `coterie.world()` returns that world in each actor, whose class needs nothing
+    special. An actor that was in another world leaves it, so the survivors of a failure can be
+    joined again. `timeout` and `transport` go to `coterie.init`.
+    """
+    ray = import_ray()
+    options = init_options(timeout, transport)
+    actors = list(actors)
+    for rank, actor in enumerate(actors):
+        if not isinstance(actor, ray.actor.ActorHandle):
+            raise TypeError(f"actors[{rank}] is a {type(actor).__name__}, not a Ray actor's handle")
+        if (first := actors.index(actor)) != rank:
+            raise ValueError(f"actors[{first}] and actors[{rank}] are the same actor")
+    if not actors:
+        raise ValueError("actors is empty")
+    seconds = _world._timeout(timeout)
+    seat_all(actors, seconds)
+    calls = [actor.__ray_call__.remote(_enter, options) for actor in actors]
+    gather(calls, seconds + _LAST_WORD)
+
+
+def import_ray() -> ModuleType:
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        error.add_note("Coterie needs Ray for this: pip install 'coterie[ray]'")
+        raise
+    module: ModuleType = ray
+    return module
+
+
+@dataclasses.dataclass(frozen=True)
+class _Invitation:
+    size: int
+    venue: Venue
+    job: str
+    token: str = dataclasses.field(repr=False)
+
+
+def seat_all(actors: Sequence[Any], timeout: float) -> None:
+    """Prepare each actor for a bare `init`, which so waits for none that is busy or unplaced."""
+    job = os.urandom(16).hex()
+    venue: Venue = LocalVenue(job)
+    if len(set(gather([actor.__ray_call__.remote(_node) for actor in actors], timeout))) > 1:
+        venue = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout)[0]
+    invitation = _Invitation(len(actors), venue, job, os.urandom(32).hex())
+    calls = [each.__ray_call__.remote(_sit, rank, invitation) for rank, each in enumerate(actors)]
+    gather(calls, timeout)
+
+
+def gather(calls: Sequence[Any], timeout: float) -> list[Any]:
+    """The results of one call to each rank's actor. The first failure ends the wait."""
+    ray = import_ray()
+    results = {}
+    for rank in arrivals(dict(enumerate(calls)), timeout):
+        try:
+            results[rank] = ray.get(calls[rank])
+        except ray.exceptions.RayTaskError as error:
+            error.cause.add_note(f"Raised in the actor for rank {rank}.")
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            message = f"the actor for rank {rank} died before the world had started"
+            raise PeerLostError(message, [rank], last_error=str(error)) from error
+    if late := [rank for rank in range(len(calls)) if rank not in results]:
+        raise DeadlineError(
+            f"the Ray actor for {name_ranks(late)} did not answer within {timeout:g} s. It is busy "
+            "with another call, or waits for resources.",
+            late,
+        )
+    return [results[rank] for rank in range(len(calls))]
+
+
+def arrivals(calls: dict[int, Any], timeout: float) -> Iterator[int]:
+    """The ranks whose calls end in time, as they do."""
+    ray = import_ray()
+    pending = {call: rank for rank, call in calls.items()}
+    deadline = time.monotonic() + timeout
+    while pending:
+        left = deadline - time.monotonic()
+        ready, _ = ray.wait(list(pending), timeout=max(0, min(left, _TICK)))
+        if ready:
+            yield pending.pop(ready[0])
+        elif left <= 0:
+            return
+
+
+# These run inside an actor, which Ray passes first.
+
+
+def _node(_: object) -> str:
+    return str(import_ray().get_runtime_context().get_node_id())
+
+
+def _reserve_port(_: object) -> TcpVenue:
+    """A port that stays this process's, for an `init` after `close` too."""
+    global _reservation
+    address = import_ray().util.get_node_ip_address()
+    if _reservation is None:
+        with contextlib.ExitStack() as on_failure:
+            sock = on_failure.enter_context(socket.socket(sockets.family_of(address)))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                sock.bind((address, 0))
+            except OSError as error:
+                message = f"rank 0 can't listen on its Ray node's address, {address}: {error}"
+                raise CoterieError(message) from None
+            on_failure.pop_all()
+        _reservation = sock
+    return TcpVenue(address, _reservation.getsockname()[1])
+
+
+def _sit(_: object, rank: int, to: _Invitation) -> None:
+    _world.assign(Seat(rank, to.size, to.venue, to.job, "ray"), to.token)
+
+
+def _enter(_: object, options: dict[str, Any]) -> None:
+    _world.init(**options)

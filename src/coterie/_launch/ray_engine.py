@@ -1,0 +1,181 @@
+"""The engine of `spawn` that runs each rank in a Ray actor, on a placement group."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import numbers
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from coterie import _world
+from coterie._bootstrap.tether import Report
+from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankError
+from coterie._launch import actors, blame, outcome
+from coterie._launch.modules import ParentsModules, module_files
+from coterie._launch.task import Call, Task, dump_error
+
+_START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
+_PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.
+
+
+def run(task: Task, size: int, resources: Mapping[str, float] | None) -> list[Any]:
+    """Run `task` on `size` new actors with `resources` each, and return their results."""
+    bundle = _bundle(resources)
+    ray = actors.import_ray()
+    task.dump(pickled := io.BytesIO())
+    if not ray.is_initialized():
+        ray.init()
+    timeout = _world._timeout(task.options.get("timeout"))
+    patience = max(timeout, _START_SECONDS)
+    _check_room(ray, bundle, size)
+    with _placement(ray, bundle, size, max(timeout, _PLACEMENT_SECONDS)) as group:
+        ranks = [_start_actor(ray, bundle, group, rank) for rank in range(size)]
+        work = ray.put(pickled.getvalue()), ray.put(module_files())
+        try:
+            reports = actors.gather([rank.load.remote(*work) for rank in ranks], patience)
+            for rank, report in enumerate(reports):
+                if report is not None:
+                    raise outcome.raised(task, rank, f"rank {rank}", report, loaded=False)
+            actors.seat_all(ranks, patience)
+        except PeerLostError as error:
+            raise RankError(str(error), error.ranks[0]) from error.__cause__
+        results = _follow(ray, task, {n: rank.run.remote() for n, rank in enumerate(ranks)})
+    return [outcome.result(task, rank, io.BytesIO(results.pop(rank))) for rank in range(size)]
+
+
+def _bundle(resources: object) -> dict[str, float]:
+    if resources is None:
+        resources = {}
+    if not isinstance(resources, Mapping):
+        raise TypeError(f"resources must be a dict such as {{'GPU': 1}}, not {resources!r}")
+    for name, amount in resources.items():
+        if not isinstance(name, str) or not isinstance(amount, numbers.Real):
+            raise TypeError(f"resources must map names to numbers, not {name!r} to {amount!r}")
+        if not 0 <= float(amount) < math.inf:
+            raise ValueError(f"resources[{name!r}] must be 0 or more, not {amount}")
+    wanted = {name: float(amount) for name, amount in {"CPU": 1, **resources}.items() if amount}
+    if not wanted:
+        raise ValueError("resources asks for nothing, which Ray can't place. Try {'CPU': 0.01}.")
+    return wanted
+
+
+def _check_room(ray: Any, bundle: dict[str, float], size: int) -> None:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = sum(
+        min(int(node.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())
+        for node in nodes
+    )
+    if room < size:
+        totals = {name: sum(node.get(name, 0) for node in nodes) for name in bundle}
+        raise CoterieError(
+            f"the Ray cluster has room for {room} of {size} ranks with {_words(bundle)} each: its "
+            f"nodes have {_words(totals)} in all. Ask for less in resources=, or add nodes."
+        )
+
+
+@contextlib.contextmanager
+def _placement(ray: Any, bundle: dict[str, float], size: int, timeout: float) -> Iterator[Any]:
+    """Removing the group kills its actors too."""
+    group = ray.util.placement_group([bundle] * size, strategy="PACK")
+    try:
+        deadline = time.monotonic() + timeout
+        while ray.util.placement_group_table(group)["state"] != "CREATED":
+            if time.monotonic() > deadline:
+                free = ray.available_resources()
+                raise DeadlineError(
+                    f"Ray did not place {size} ranks with {_words(bundle)} each within {timeout:g} "
+                    f"s: other work leaves {_words({name: free.get(name, 0) for name in bundle})}. "
+                    "Ask for less in resources=, or pass a longer timeout.",
+                    range(size),
+                )
+            time.sleep(0.05)
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _start_actor(ray: Any, bundle: dict[str, float], group: Any, rank: int) -> Any:
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    custom = dict(bundle)
+    options = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
+    if "memory" in custom:
+        options["memory"] = int(custom.pop("memory"))
+    place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
+    return ray.remote(Rank).options(**options, resources=custom, scheduling_strategy=place).remote()
+
+
+def _follow(ray: Any, task: Task, pending: dict[int, Any]) -> dict[int, bytes]:
+    """Each rank's pickled result, or else the RankError of the one that the others followed."""
+    results: dict[int, bytes] = {}
+    failures: dict[int, Report | Exception] = {}  # In the order of arrival: clocks differ.
+
+    def hear(rank: int) -> None:
+        try:
+            ending = ray.get(pending.pop(rank))
+        except ray.exceptions.RayError as error:
+            ending = error
+        (results if isinstance(ending, bytes) else failures)[rank] = ending
+
+    def precedence(rank: int) -> tuple[bool, bool]:
+        failure = failures[rank]
+        if isinstance(failure, Report):
+            return failure.disturbed, bool(failure.lost)
+        return False, False
+
+    for rank in actors.arrivals(pending, math.inf):
+        hear(rank)
+        if failures:
+            break
+    else:
+        return results
+    # A rank that lost a peer is often heard before that peer.
+    patience = blame.SURVIVOR_SECONDS
+    if precedence(next(iter(failures)))[1]:
+        patience += blame.SUSPECT_SECONDS
+    for rank in actors.arrivals(pending, patience):
+        hear(rank)
+        if rank in failures and precedence(rank) == (False, False):
+            break
+    rank = min(failures, key=precedence)
+    if isinstance(failure := failures[rank], Report):
+        raise outcome.raised(task, rank, f"rank {rank}", failure, loaded=True)
+    raise RankError(f"rank {rank} died before its function returned: {failure}", rank) from failure
+
+
+def _words(amounts: Mapping[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in amounts.items())
+
+
+class Rank:
+    """The actor. Ray shows this name before what it prints."""
+
+    _call: Call
+
+    def load(self, pickled: bytes, files: dict[str, str]) -> Report | None:
+        here = {name: file for name, file in files.items() if os.path.exists(file)}
+        sys.meta_path.append(ParentsModules(here))
+        try:
+            self._call = Call(pickled)
+        except BaseException as error:
+            return Report.of(error, dump_error(error, None))
+        return None
+
+    def run(self) -> bytes | Report:
+        call = self._call
+        try:
+            with _world.init(**call.options) as world:
+                call.dump_result(call.fn(world, *call.args), result := io.BytesIO())
+            return result.getvalue()
+        except BaseException as error:
+            if error.__traceback__ is not None:
+                error.__traceback__ = error.__traceback__.tb_next  # The user's frames only.
+            return Report.of(error, dump_error(error, call))
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
