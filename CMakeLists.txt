@@ -19,7 +19,7 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${COTERIE_WE
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NOMINSIZE NOSTRIP LTO NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
 target_compile_options(_native PRIVATE ${warnings})

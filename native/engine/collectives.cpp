@@ -93,6 +93,7 @@ Progress Collectives::advance() {
     running_ = std::move(queue_.front());
     queue_.pop_front();
     queue_lock.unlock();
+    if (lane_) lane_->be_eager(false);
     start(*running_);
   }
   if (!running_->is_done() && step(*running_) == Progress::kStalled) return Progress::kStalled;

@@ -21,7 +21,10 @@ class Collectives final : public Engine {
     }
     ~Direct() { engine_.direct_.store(false, std::memory_order_release); }
 
-    void start() { engine_.start(task_); }
+    void start(bool eager) {
+      engine_.lane_->be_eager(eager);
+      engine_.start(task_);
+    }
     Progress advance() { return task_.is_done() ? Progress::kStalled : engine_.step(task_); }
     void arm() { engine_.lane_->arm(); }
     Nanos supervise(Nanos now) { return task_.is_done() ? now : engine_.examine(task_, now); }

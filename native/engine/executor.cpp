@@ -11,6 +11,9 @@ constexpr std::size_t kLeastLent = 4096;
 // After this many bytes `advance` returns, so that deadlines and signals get their turn.
 constexpr std::size_t kSlice = 1 << 20;
 
+// A block this long would only push itself out of the cache, so it is written past it.
+constexpr std::size_t kLargerThanCache = 8 << 20;
+
 bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::size_t b_size) {
   return a && b && a < b + b_size && b < a + a_size;
 }
@@ -37,7 +40,8 @@ void Executor::start_part() {
   if (overlap(in, part.in_size, part.out, part.out_size) &&
       (!in_place || recipe.aliasing == Aliasing::kCopyFirst)) [[unlikely]] {
     input_copy_ = os::allocate(part.in_size);
-    in = static_cast<std::byte*>(std::memcpy(input_copy_.get(), in, part.in_size));
+    copy_bytes(input_copy_.get(), in, part.in_size);
+    in = input_copy_.get();
   }
   // Plans write only to kOut and kFormOut.
   bases_[kIn] = const_cast<std::byte*>(in);
@@ -131,9 +135,11 @@ bool Executor::run(const Step& step, std::size_t index, bool& last) {
   if (step.verb == Verb::kCopy || step.verb == Verb::kFold || step.verb == Verb::kMeet) {
     const std::size_t total = tables_[step.block.buffer][step.block.index].size;
     Extent chunk{0, total};
-    if (total > recipe_->least_chunk && step.block.buffer <= kOut) {  // forms are never cut
-      const std::size_t each = std::clamp(std::bit_ceil(total) >> std::countr_zero(recipe_->pieces),
-                                          recipe_->least_chunk, recipe_->most_chunk);
+    // Meeting has no pipeline to fill.
+    const std::size_t least = step.verb == Verb::kMeet ? kSlice : recipe_->least_chunk;
+    if (total > least && step.block.buffer <= kOut) {  // forms are never cut
+      const std::size_t even = std::bit_ceil(total) >> std::countr_zero(recipe_->pieces);
+      const std::size_t each = std::max(least, std::min(even, recipe_->most_chunk));
       if (index * each >= total) return true;
       chunk = {index * each, std::min(each, total - index * each)};
       last = chunk.offset + chunk.size == total;
@@ -210,8 +216,8 @@ bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
   // Borrowed bytes are passed on only from a copy, made before asking whether they still count.
   const bool staged = room.needed || (room.data && borrowed);
   if (chunk.size) {
-    if (staged) std::memcpy(room.data, data, chunk.size);
-    if (into && into != data) std::memcpy(into, data, chunk.size);
+    if (staged) lane_.fill(room, data, chunk.size);
+    if (into && into != data) copy_bytes(into, data, chunk.size, total >= kLargerThanCache);
   }
   if (borrowed && !lane_.still_lent(source.member)) return false;
   if (room.data) lane_.post(step.to, header_for(chunk.size, total), staged ? room.data : data);
@@ -245,8 +251,10 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
   }
   std::size_t outputs = 0;
   if (step.writes) outputs_[outputs++] = address(step.block, chunk.offset);
-  if (room.needed || !step.writes) outputs_[outputs++] = room.data;
+  const bool fills = room.needed && step.writes && lane_.prefers_fill(chunk.size);
+  if ((room.needed && !fills) || !step.writes) outputs_[outputs++] = room.data;
   reduction.fold({operands_.data(), count}, {outputs_.data(), outputs}, chunk.size, step.partial);
+  if (fills) lane_.fill(room, outputs_[0], chunk.size), outputs_[outputs++] = room.data;
 
   for (std::size_t i = 0; borrowed && i < count; ++i) {
     const int member = step.sources[i].member;

@@ -181,7 +181,10 @@ void Lane::flush() {
 bool Lane::slow_settled() {
   for (std::size_t member = 0; member < routes_.size(); ++member) {
     Route& route = routes_[member];
-    route.on_loan = route.on_loan && !outbox_->all_released(route.reader);
+    for (int polls = polls_; route.on_loan; os::relax()) {
+      route.on_loan = !outbox_->all_released(route.reader);
+      if (!route.on_loan || --polls <= 0) break;
+    }
     if (route.on_loan || (route.stream && route.stream->backlog())) {
       block(member, true);
       return false;

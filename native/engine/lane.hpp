@@ -4,6 +4,7 @@
 
 #include "control/node.hpp"
 #include "transport/shm.hpp"
+#include "transport/stores.hpp"
 #include "transport/tcp.hpp"
 
 namespace coterie {
@@ -42,6 +43,9 @@ class Lane {
 
   // Makes the outbox, and hands it to the local members. Comes before the first send.
   void open();
+  // Has `header` and `settled` try a few more times before they give up. A message that is a
+  // moment late is then seen sooner than through the wait routine and the executor.
+  void be_eager(bool eager) { polls_ = eager ? 32 : 1; }
   bool is_local(int member) const { return routes_[member].local; }
 
   // Room for a message to all of `to`. Nothing is used up until `post`.
@@ -59,6 +63,13 @@ class Lane {
     if (!data) block(readers_[outbox_->slowest()], true);
     return {data, shared};
   }
+  void fill(Room room, const std::byte* data, std::size_t size) {
+    stores_.copy(room.data, data, size);
+  }
+  // Whether it pays to compute a payload elsewhere and `fill` the room from there.
+  bool prefers_fill(std::size_t size) const {
+    return size >= shm::Stores::kLeastStreamed && stores_.streaming();
+  }
   // `header.size` bytes at `payload`, which is the room if that was needed.
   void post(std::span<const int> to, Header header, const std::byte* payload);
   // Sends local members the arena offsets of shared memory instead of a copy. Needs room of size 0.
@@ -68,7 +79,10 @@ class Lane {
   const Header* header(int member) {
     Route& route = routes_[member];
     if (route.inbox) [[likely]] {
-      if ((route.slot = route.inbox.peek())) return &route.slot->header;
+      for (int polls = polls_;; os::relax()) {
+        if ((route.slot = route.inbox.peek())) return &route.slot->header;
+        if (--polls <= 0) break;
+      }
       block(member, false);
       return nullptr;
     }
@@ -159,8 +173,10 @@ class Lane {
   std::vector<Route> routes_;
   std::vector<int> readers_;
   std::optional<shm::Outbox> outbox_;
+  shm::Stores stores_;
   alignas(64) std::byte trailer_[shm::kInlineBytes] = {};
 
+  int polls_ = 1;
   int awaited_ = 0;
   bool awaits_room_ = false;
   bool wants_room_ = false;

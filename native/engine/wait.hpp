@@ -34,11 +34,8 @@ struct Patience {
 template <class Driver>
 bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
   // Most small calls end here, before the first look at the clock.
-  for (int polls = patience.spin ? 32 : 1; polls > 0; --polls) {
-    driver.advance();
-    if (task.is_done()) return true;
-    os::relax();
-  }
+  driver.advance();
+  if (task.is_done()) return true;
 
   const Nanos start = os::now();
   task.start_clock(start);
@@ -46,16 +43,13 @@ bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patienc
   int awaited = -1;
   bool armed = false;
   std::uint32_t ticket = 0;
-  for (unsigned polls = 1;; ++polls) {
+  for (;;) {
     const bool moved = driver.advance() == Progress::kMoved;
     if (moved || task.is_done()) {
       if (now > idle_since) driver.charge(awaited, now - idle_since);
       if (task.is_done()) return true;
       now = idle_since = os::now();
       armed = false;
-    } else if (now - idle_since < patience.spin && polls % 8) {
-      os::relax();
-      continue;
     } else {
       now = os::now();
       awaited = driver.awaited();
@@ -68,9 +62,11 @@ bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patienc
       if (!task.is_done() && !caller.check(now - start)) return false;
       next_check = now + kTick;
     }
-    if (task.is_done() || moved || now - idle_since < patience.spin) continue;
+    if (task.is_done() || moved) continue;
 
-    if (now - idle_since < patience.spin + Patience::kYield) {
+    if (now - idle_since < patience.spin) {
+      os::relax();
+    } else if (now - idle_since < patience.spin + Patience::kYield) {
       os::yield();
     } else if (!armed) {
       // Whatever happens from here on rings, and whatever happened before shows in the next poll.

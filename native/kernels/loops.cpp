@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#if defined(__F16C__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
@@ -114,22 +114,37 @@ struct Bitwise {
 #define COTERIE_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #pragma clang diagnostic ignored "-Wpass-failed"
 #else
-#define COTERIE_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
+#define COTERIE_INDEPENDENT _Pragma("GCC ivdep")
 #endif
+
+template <class T, class F, bool kTwice>
+void combine_into(T* first, T* second, const T* x, const T* y, size_t count) {
+  const auto run = [&](size_t from, size_t to) {
+    COTERIE_INDEPENDENT
+    for (size_t i = from; i < to; ++i) {
+      const T result = F::apply(x[i], y[i]);
+      first[i] = result;
+      if constexpr (kTwice) second[i] = result;
+    }
+  };
+  // The processor's own prefetcher stops at the end of each page.
+  constexpr size_t kLine = 64 / sizeof(T), kRun = 4 * kLine, kAhead = 32 * kLine;
+  size_t done = 0;
+  for (; done + kRun <= count; done += kRun) {
+    for (size_t i = done + kAhead; i < done + kAhead + kRun; i += kLine) {
+      __builtin_prefetch(x + i);
+      __builtin_prefetch(y + i);
+    }
+    run(done, done + kRun);
+  }
+  run(done, count);
+}
 
 template <class T, class F>
 void combine(void* out, void* also, const void* a, const void* b, size_t count) {
-  T* const first = static_cast<T*>(out);
-  T* const second = static_cast<T*>(also);
-  const T* const x = static_cast<const T*>(a);
-  const T* const y = static_cast<const T*>(b);
-  if (second) {
-    COTERIE_INDEPENDENT
-    for (size_t i = 0; i < count; ++i) first[i] = second[i] = F::apply(x[i], y[i]);
-  } else {
-    COTERIE_INDEPENDENT
-    for (size_t i = 0; i < count; ++i) first[i] = F::apply(x[i], y[i]);
-  }
+  (also ? combine_into<T, F, true>
+        : combine_into<T, F, false>)(static_cast<T*>(out), static_cast<T*>(also),
+                                     static_cast<const T*>(a), static_cast<const T*>(b), count);
 }
 
 // `Ordered` compares, and `T` does the rest: for integers it is unsigned, so that it wraps.
@@ -300,8 +315,47 @@ Convert find_narrow(Type type) {
   return type == Type::kFloat16 ? narrow_halves : nullptr;
 }
 
+#if defined(__x86_64__)
+template <bool kStreams>
+void copy_line(char* to, const char* from) {
+#if defined(__AVX2__)
+  for (int i = 0; i < 64; i += 32) {
+    const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i));
+    auto* const into = reinterpret_cast<__m256i*>(to + i);
+    kStreams ? _mm256_stream_si256(into, bytes) : _mm256_store_si256(into, bytes);
+  }
+#else
+  for (int i = 0; i < 64; i += 16) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+    auto* const into = reinterpret_cast<__m128i*>(to + i);
+    kStreams ? _mm_stream_si128(into, bytes) : _mm_store_si128(into, bytes);
+  }
+#endif
+}
+#endif
+
+template <bool kStreams>
+void copy(void* out, const void* in, size_t size) {
+  auto* to = static_cast<char*>(out);
+  auto* from = static_cast<const char*>(in);
+#if defined(__x86_64__)
+  constexpr size_t kLine = 64;
+  if (const size_t head = -reinterpret_cast<std::uintptr_t>(to) % kLine; size >= head + kLine) {
+    __builtin_memcpy(to, from, head);
+    for (to += head, from += head, size -= head; size >= kLine; size -= kLine) {
+      __builtin_prefetch(from + 16 * kLine);  // which also keeps this from becoming a memcpy
+      copy_line<kStreams>(to, from);
+      to += kLine, from += kLine;
+    }
+    if (kStreams) _mm_sfence();  // a release store alone would not wait for these
+  }
+#endif
+  __builtin_memcpy(to, from, size);
+}
+
 }  // namespace
 
-const Loops COTERIE_LOOPS = {find_combine, find_divide, find_widen, find_narrow};
+const Loops COTERIE_LOOPS = {find_combine, find_divide, find_widen,
+                             find_narrow,  copy<false>, copy<true>};
 
 }  // namespace coterie

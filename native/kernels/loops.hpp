@@ -39,6 +39,8 @@ struct Loops {
   // To and from float32. Null for all but the 16-bit floats.
   Convert (*widen)(Type);
   Convert (*narrow)(Type);
+  // These count bytes. The second uses stores that go past the cache, where there are such.
+  Convert copy, stream;
 };
 
 extern const Loops baseline_loops;  // SSE2 on x86-64, NEON on aarch64

@@ -241,7 +241,7 @@ void Group::run_direct(nb::handle self) {
     if (is_large(direct_)) waiter.step_aside();
     Accounted<Collectives::Direct> driver{direct, *roster_, collectives_.get()};
     try {
-      direct.start();
+      direct.start(world_->patience().spin > 0);
       finished = wait(driver, direct_, world_->node().doorbell(), world_->patience(), waiter);
       if (!finished) direct.give_up("it was interrupted");
     } catch (const std::exception& error) {
@@ -333,33 +333,32 @@ void Group::abort(const std::string& reason) {
 
 void Group::close(const std::string& error) {
   if (is_inherited() || std::exchange(closing_, true)) return;
-  World& world = *world_;
+  const std::shared_ptr<World> world = world_;
   Gil gil;
   gil.drop();
-  world.linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
-    return (error.empty() && !collectives_->is_idle()) || world.mailbox().is_sending(*roster_);
+  world->linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
+    return (error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_);
   });
   gil.take();
   closed_ = true;
-  last_error_ = error;
   {
-    std::lock_guard lock(world.node().mutex);
-    world.node().leave(*roster_->ledger, error, world.has_one_group());
+    std::lock_guard lock(world->node().mutex);
+    world->node().leave(*roster_->ledger, error, world->has_one_group());
   }
-  world.mailbox().forget(*roster_);
-  if (!world.mailbox().is_idle()) world.engage_mailbox();
-  cache.clear();
+  world->mailbox().forget(*roster_);
+  if (!world->mailbox().is_idle()) world->engage_mailbox();
   if (!collectives_->is_direct()) release();
+  cache.clear();
+  gil.drop();
+  world->close_group(error);
 }
 
 void Group::release() {
-  if (!world_) return;  // a direct call ended while `close` ran finalizers
   collectives_->shut();
   const std::shared_ptr<World> world = std::move(world_);
-  const std::string error = last_error_;
   Gil gil;
   gil.drop();
-  world->remove_group(error);
+  world->release_group();
 }
 
 std::vector<int> Group::lost() {

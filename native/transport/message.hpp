@@ -24,7 +24,7 @@ struct Header {
   std::uint64_t total;      // the length of the block that this is a chunk of
   std::uint32_t size : 30;  // the length of the payload
   Carriage carriage : 2;
-  std::uint32_t stamp;  // shared memory's ready flag
+  std::uint32_t stamp;  // the transport's: a ready flag, or the length of a gap
 };
 static_assert(sizeof(Header) == 32);
 

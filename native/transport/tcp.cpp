@@ -13,6 +13,16 @@ constexpr std::size_t kAlignment = 16;
 // Up to here, copying header and payload together is quicker than a gathering write.
 constexpr std::size_t kJoinedWrite = 2048;
 
+// The kernel tends to copy a message to the start of a page, with `rep movsb`. On some AMD
+// processors that is 25 times slower if the target lies less than 32 bytes past the source within
+// a page, as it would for NumPy's large arrays. A gap behind the header moves it on.
+constexpr std::size_t kGap = 32;
+
+std::size_t gap_before(const std::byte* payload) {
+  const std::size_t ahead = (sizeof(Header) - reinterpret_cast<std::uintptr_t>(payload)) % 4096;
+  return 0 < ahead && ahead < kGap ? kGap : 0;
+}
+
 }  // namespace
 
 std::size_t Stream::write(os::Bytes first, os::Bytes second) {
@@ -30,10 +40,12 @@ std::size_t Stream::read(std::byte* into, std::size_t most) {
   return transfer.bytes;
 }
 
-void Stream::send(const Header& header, const std::byte* payload) {
+void Stream::send(Header header, const std::byte* payload) {
+  header.stamp = header.size > kJoinedWrite ? gap_before(payload) : 0;
   std::byte joined[sizeof(Header) + kJoinedWrite];
-  os::Bytes first(joined, sizeof(Header)), second(payload, header.size);
+  os::Bytes first(joined, sizeof(Header) + header.stamp), second(payload, header.size);
   std::memcpy(joined, &header, sizeof header);
+  std::memset(joined + sizeof header, 0, kGap);
   if (header.size <= kJoinedWrite) {
     std::copy(second.begin(), second.end(), joined + sizeof header);
     first = {joined, sizeof header + header.size};
@@ -84,11 +96,13 @@ const Header* Stream::header() {
   if (has_header_) return &header_;
   if (!fill(sizeof(Header))) return nullptr;
   std::memcpy(&header_, &buffer_[begin_], sizeof header_);
-  if (header_.size > kLargestPayload || header_.carriage != Carriage::kInline) {
+  if (header_.size > kLargestPayload || header_.carriage != Carriage::kInline ||
+      header_.stamp > kGap) {
     read_ended_ = true;  // no rank sends this
     return nullptr;
   }
-  begin_ += sizeof header_;
+  if (!fill(sizeof header_ + header_.stamp)) return nullptr;
+  begin_ += sizeof header_ + header_.stamp;
   has_header_ = true;
   return &header_;
 }

@@ -21,7 +21,7 @@ class Stream {
   std::uint64_t activity() const { return activity_; }
 
   // Never blocks: what the kernel doesn't take is copied to the backlog.
-  void send(const Header& header, const std::byte* payload);
+  void send(Header header, const std::byte* payload);
   std::size_t backlog() const { return backlog_bytes_; }
   void flush();
 

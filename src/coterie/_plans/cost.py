@@ -24,9 +24,10 @@ class Link(NamedTuple):
         return self.latency + messages * (self.overhead + size * self.per_byte) if messages else 0
 
 
-SHARED_MEMORY = Link(0.2e-6, 0.05e-6, 1 / 10e9)
-CROWDED_MEMORY = SHARED_MEMORY._replace(latency=2e-6)  # A round needs every rank to get a core.
+SHARED_MEMORY = Link(0.2e-6, 0.05e-6, 1 / 20e9)
+CROWDED_MEMORY = SHARED_MEMORY._replace(latency=1.5e-6)  # A round needs every rank to get a core.
 NETWORK = Link(15e-6, 3e-6, 1 / 1.25e9)  # TCP at 10 Gbit/s
+MEMORY_PASS = SHARED_MEMORY.per_byte
 
 
 def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
@@ -34,16 +35,19 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
     ranks, hosts = topology.size, len(topology.hosts)
     local = max(map(len, topology.hosts))
     near = _local_link(topology)
+    # Besides what it exchanges, a rank makes a pass over all that it folds or sends first.
+    whole, sliced = size * MEMORY_PASS, size * MEMORY_PASS * (ranks - 1) / ranks
     times: dict[Algorithm, float] = {}
     if topology.is_flat:
-        times[all_reduce.everyone_folds] = (near if hosts == 1 else NETWORK).round(ranks - 1, size)
-    if hosts > 1 or not topology.is_shared_memory:
+        link = near if hosts == 1 else NETWORK
+        times[all_reduce.everyone_folds] = whole + link.round(ranks - 1, size)
+    if hosts > 1:
         inside = near.round(local - 1, size) + near.round(local > 1, size)
         across = (hosts - 1).bit_length() * NETWORK.round(1, size)
-        times[all_reduce.recursive_doubling] = inside + across
+        times[all_reduce.recursive_doubling] = whole + inside + across
     # A host's ranks share its network, so their bytes add up while their overheads overlap.
     inside = near.round((local - 1) * hosts, size / ranks)
-    times[all_reduce.slices] = 2 * (inside + NETWORK.round(hosts - 1, size / hosts))
+    times[all_reduce.slices] = sliced + 2 * (inside + NETWORK.round(hosts - 1, size / hosts))
     return times
 
 
@@ -99,13 +103,16 @@ def capacity(topology: Topology) -> Capacity:
     # The slowest rank must be able to send a round while the last is unread. The third share is
     # for the forms that go ahead of the first, and for the unused end of the ring.
     chunks = (stride + 2) * chunks_a_round
-    best, budget = (128 * KiB, 8 * MiB) if topology.is_shared_memory else (512 * KiB, 16 * MiB)
-    most = max(min(best, _floor_power(budget // chunks)), KiB)
-    ring = 64 * KiB if ranks == 1 else _ceil_power(chunks * most)
-    if topology.is_shared_memory:
-        chunking = Chunking(min(16 * KiB, most), most, 4)
+    if not topology.is_shared_memory:
+        best = Chunking(256 * KiB, 256 * KiB, 1)  # Each chunk costs system calls.
+    elif topology.crowded:
+        best = Chunking(64 * KiB, 64 * KiB, 1)  # Each may cost a turn on a core.
     else:
-        chunking = Chunking(most, most, 1)  # Each chunk costs system calls.
+        best = Chunking(16 * KiB, 128 * KiB, 4)  # One rank reads a chunk as the other writes one.
+    budget = 8 * MiB if ranks <= 256 else 16 * MiB
+    most = max(min(best.most, _floor_power(budget // chunks)), KiB)
+    chunking = Chunking(min(best.least, most), most, best.pieces)
+    ring = 64 * KiB if ranks == 1 else _ceil_power(chunks * most)
     carried = -(
         -ranks // min((len(host) for host in topology.hosts if len(host) > 1), default=ranks)
     )
