@@ -100,7 +100,8 @@ std::vector<Blame> Inquest::losses(const Task& task, const Lane& lane, Nanos now
   // Then whoever still needs it will find that out, and say so.
   call_roll(since, now);
   look_again(now + kSoon);
-  const bool late = now >= std::max(since, stalled_since_) + kPatience;
+  // Silence shows nothing after a clean exit: at a job's end on a crowded host it is common.
+  const bool late = is_death(gone.front()) && now >= std::max(since, stalled_since_) + kPatience;
   const auto shows_it = [&](const Blame& blame) { return blame.cause == Cause::kAbsent || late; };
   return std::ranges::any_of(absentees(task, since), shows_it) ? gone : std::vector<Blame>();
 }

@@ -104,8 +104,8 @@ void World::linger(const Engine& engine, Nanos patience, const std::function<boo
   }
 }
 
-void World::remove_group(const std::string& error) {
-  if (--groups_ > 0) return;
+void World::close_group(const std::string& error) {
+  if (--groups_ > 0) return release_group();
   linger(*mailbox_, kLingerStalled, [&] { return !mailbox_->delivered(); });
   {
     std::lock_guard lock(node_.mutex);
@@ -115,6 +115,11 @@ void World::remove_group(const std::string& error) {
     std::lock_guard lock(node_.mutex);
     return node_.has_unsent();
   });
+  release_group();
+}
+
+void World::release_group() {
+  if (--holds_ > 0) return;
   stop();
   mailbox_->shut();
   std::lock_guard lock(node_.mutex);

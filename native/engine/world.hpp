@@ -25,10 +25,13 @@ class World {
   // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox has got anywhere
   // within `patience`.
   void linger(const Engine& engine, Nanos patience, const std::function<bool()>& busy);
-  // The world ends with its last group.
-  void add_group() { ++groups_; }
+  // A group is closed and is released, in either order: a thread that is still in one of its calls
+  // releases it, and at the interpreter's exit may never get to. So the last close delivers what
+  // was sent and says goodbye, and the world ends after the last of either.
+  void add_group() { ++groups_, holds_ += 2; }
   bool has_one_group() const { return groups_ == 1; }
-  void remove_group(const std::string& error);
+  void close_group(const std::string& error);
+  void release_group();
 
  private:
   void serve();
@@ -38,7 +41,7 @@ class World {
   Node node_;
   const std::shared_ptr<Mailbox> mailbox_;
   const Patience patience_;
-  std::atomic<int> groups_ = 0;
+  std::atomic<int> groups_ = 0, holds_ = 0;
 
   std::mutex engaged_mutex_;
   std::set<std::shared_ptr<Engine>> engaged_;

@@ -61,7 +61,6 @@ class Group {
   std::uint64_t uncounted_ = 0;  // calls that were part of start-up
   bool blocked_ = false;         // a thread is in a blocking collective
   bool closing_ = false, closed_ = false;
-  std::string last_error_;
 };
 
 // A call made with async_op=True. It keeps the call's arrays alive, and must outlive the call.
