@@ -30,9 +30,10 @@ class Meeting(Processes):
         options = self.options(rank, size, **changes)
         return self.start(_run, fn or total, options, host=host, env=env)
 
-    def admitted(self, rank, size, *, host=None, **changes):
+    def admitted(self, rank, size, fn=None, *, host=None, **changes):
         """The same, once rank 0 has counted it as present."""
-        process = self.start(_tell_when_admitted, self.options(rank, size, **changes), host=host)
+        options = self.options(rank, size, **changes)
+        process = self.start(_tell_when_admitted, fn or total, options, host=host)
         process.value()
         process.resume()
         return process
@@ -67,7 +68,7 @@ def checked_init(**options):
         raise
 
 
-def _tell_when_admitted(options):
+def _tell_when_admitted(fn, options):
     admitted, outcome = threading.Event(), Future()
 
     class Watcher(logging.Handler):
@@ -78,7 +79,7 @@ def _tell_when_admitted(options):
     def run():
         try:
             with coterie.init(**options) as world:
-                outcome.set_result(total(world))
+                outcome.set_result(fn(world))
         except Exception as error:
             outcome.set_exception(error)
 

@@ -99,7 +99,12 @@ def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes 
         link = tether.current()
         spawned = seat.launcher == "coterie" and link is not None and link.all_are_ready
         patience = max(timeout, SETTLING_TIME) if spawned else timeout
-        origin, directory = startup.start(seat, tokens.find(token), transport, patience)
+        try:
+            origin, directory = startup.start(seat, tokens.find(token), transport, patience)
+        except DeadlineError as error:
+            if transport == "shm":
+                error.add_note("With transport='shm', all ranks must be on one host.")
+            raise
     ranks = range(len(directory.members))
     group = Group(origin, directory, ranks, _WORLD_IDENTITY, "world", timeout)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.

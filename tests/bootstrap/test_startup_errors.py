@@ -6,6 +6,7 @@ import logging.handlers
 import math
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -133,6 +134,25 @@ def test_a_rank_0_that_never_came_is_named(job, timeout):
     error = job.rank(1, 2, timeout=timeout).error(DeadlineError)
     assert error.ranks == [0] and job.address in str(error) and "refused" in str(error)
     assert timeout <= error.ended - error.began < timeout + 1
+
+
+def test_a_timeout_that_passes_just_as_the_last_rank_comes_harms_nothing(job):
+    def slow_to_answer(options):
+        stop_listening = Host._stop_listening
+
+        def stop_once_the_joiner_is_impatient(self):
+            if not self.met:
+                select.select([self._members[1].channel], [], [])
+            stop_listening(self)
+
+        Host._stop_listening = stop_once_the_joiner_is_impatient
+        with coterie.init(**options) as world:
+            return world.all_reduce(1)
+
+    first = job.start(slow_to_answer, job.options(0, 2))
+    wait_until_listening(first)
+    joiner = job.rank(1, 2, lambda world: world.all_reduce(1, timeout=30), timeout=0.5)
+    assert values([first, joiner]) == [2, 2]
 
 
 def test_a_frozen_rank_0_is_named(job):

@@ -56,6 +56,16 @@ def test_a_rank_never_advertises_what_its_name_resolves_to(job, hosts):
     assert values(job.ranks(4, listening, hosts=placed)) == [[host.ipv4()] for host in placed]
 
 
+def test_nor_when_rank_0s_name_resolves_to_an_address_that_only_its_host_has(job, hosts):
+    near, far = hosts
+    near.shell(f"echo {near.ipv4(1)} node0 > /etc/hosts")
+    far.shell("ip link delete eth1")
+    first = job.rank(0, 3, listening, host=near)
+    neighbour = job.admitted(1, 3, listening, host=near)
+    ranks = [first, neighbour, job.rank(2, 3, listening, host=far)]
+    assert values(ranks) == [[near.ipv4()], [near.ipv4()], [far.ipv4()]]
+
+
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 def test_a_rank_advertises_the_address_through_which_it_reached_rank_0(job, family):
     with netns.Network(2, interfaces=2, families=[family]) as network:
@@ -118,6 +128,12 @@ def test_a_job_on_one_host_keeps_to_it(job, address, transport, rendezvous, link
         assert wait_until_listening(first) == [(rendezvous, 29500)]
         assert values([job.rank(1, 2, listening, **options), first]) == [links, links]
         assert not was_asked()
+
+
+def test_shared_memory_on_a_second_host_says_why_it_finds_no_one(job, hosts):
+    for rank in job.ranks(2, hosts=hosts, transport="shm", timeout=0.1):
+        (note,) = rank.error(coterie.DeadlineError).__notes__
+        assert "transport='shm'" in note and "one host" in note
 
 
 def test_coterie_run_needs_no_network_at_all(tmp_path):

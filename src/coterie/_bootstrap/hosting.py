@@ -53,8 +53,9 @@ class Host(Rendezvous):
         self._told: set[tuple[int, str]] = set()
 
     def own_address(self) -> str:
-        reached = [sockets.local_address(guest.channel.sock) for guest in self._members.values()]
-        return min(reached, key=sockets.is_loopback, default="127.0.0.1")
+        # A rank on this machine may have come through an address that no other machine reaches.
+        links = [guest.channel.sock for guest in self._members.values()]
+        return sockets.local_address(min(links, key=sockets.stays_here))
 
     def close(self) -> None:
         self._stop_listening()
@@ -128,12 +129,16 @@ class Host(Rendezvous):
             raise PeerLostError(
                 f"{what} while the job was starting", [join.rank], join.host, join.pid
             ) from None
-        if isinstance(message, protocol.Join) and guest.join is None:
-            self._admit(guest, message)
-        elif isinstance(message, protocol.Share) and guest.join is not None:
+        if guest.join is None:
+            if isinstance(message, protocol.Join):
+                self._admit(guest, message)
+        elif isinstance(message, protocol.Share):
             self._values[guest.join.rank] = message.value
-        elif isinstance(message, protocol.Impatient) and len(self._values) < self.seat.size:
-            raise self._overdue(message.timeout)
+        elif isinstance(message, protocol.Impatient):
+            missing = self._missing()
+            # If this round lacks its value, the complaint crossed the answer to the last one.
+            if missing and guest.join.rank not in missing:
+                raise self._overdue(message.timeout)
 
     def _examine(self, guest: _Guest) -> None:
         if (answer := guest.channel.reader.poll()) is None:

@@ -70,6 +70,16 @@ def local_address(sock: socket.socket) -> str:
     return address.removeprefix("::ffff:") if "." in address else address
 
 
+def stays_here(sock: socket.socket) -> bool:
+    """Whether both ends of a connection are on this machine."""
+    if is_loopback(local_address(sock)):
+        return True
+    try:
+        return bool(sock.getsockname()[0] == sock.getpeername()[0])
+    except OSError:  # It has been reset, which the next read will report.
+        return True
+
+
 def interface_addresses(name: str) -> list[str]:
     """An interface's main IPv4 address, then its IPv6 ones that are not link-local."""
     found = []

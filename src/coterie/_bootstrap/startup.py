@@ -88,8 +88,9 @@ def _address(directory: Directory, reached: list[str], chosen: str | None) -> st
     own = reached[directory.rank]
     if not any(directory.hosts):
         return own if sockets.is_loopback(own) else "127.0.0.1"
-    # A rank that met rank 0 over the loopback is on its machine, and as reachable as it is.
-    return chosen or (reached[0] if sockets.is_loopback(own) else own)
+    # A rank on rank 0's machine is reached as rank 0 is, however those two met.
+    beside_first = directory.hosts[directory.rank] == 0 or sockets.is_loopback(own)
+    return chosen or (reached[0] if beside_first else own)
 
 
 def _listen(address: str) -> socket.socket:
