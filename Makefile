@@ -1,0 +1,57 @@
+# Every target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find native src -type f -not -path '*/__pycache__/*' -not -name '*.so')
+
+# Prints a list from pyproject.toml, one requirement to a line.
+requirements = $(BIN)/python -c \
+	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
+
+.PHONY: demo test lint bench clean
+.DELETE_ON_ERROR:
+
+demo: $(VENV)/installed
+	$(BIN)/coterie run -n 4 examples/kmeans.py
+	$(BIN)/coterie bench all_reduce -n 2 -e 1M
+
+test: $(VENV)/installed $(VENV)/test.txt build/launchers/openmpi/ready build/launchers/mpich/ready
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: $(VENV)/installed $(VENV)/lint.txt
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks -name '*.[ch]pp' -o -name '*.c')
+
+bench: $(VENV)/installed $(VENV)/test.txt
+	$(BIN)/python benchmarks/compare.py --json build/results.json --plot build/results.png
+
+clean:
+	rm -rf $(VENV) build
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Coterie needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+# The build tools live in the environment, so that a rebuild compiles only what changed.
+$(VENV)/build.txt: pyproject.toml | $(BIN)/python
+	$(call requirements,['build-system']['requires']) > $@
+	$(PIP) -r $@ cmake ninja
+
+$(VENV)/test.txt $(VENV)/lint.txt: $(VENV)/%.txt: pyproject.toml | $(BIN)/python
+	$(call requirements,['project']['optional-dependencies']['$*']) > $@
+	$(PIP) -r $@
+
+$(VENV)/installed: $(SOURCES) $(VENV)/build.txt
+	@echo "Building Coterie. The first time takes a minute or two."
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=build/native .
+	touch $@
+
+# The two MPIs, whose mpiexec the tests run, can't share an environment.
+build/launchers/%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $* mpi4py
+	touch $@

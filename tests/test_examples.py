@@ -1,0 +1,41 @@
+"""The examples, and the code in the README, run as a user runs them."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def output_of(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_k_means_matches_the_serial_answer(ranks):
+    output = output_of("-m", "coterie", "run", "-n", str(ranks), ROOT / "examples/kmeans.py")
+    assert f"{ranks} ranks found 8 clusters" in output
+    assert "the same bits on every rank: yes" in output
+    assert float(re.search(r"serial answer: (\S+)", output)[1]) < 1e-9
+
+
+def test_the_readme_prints_what_it_says(tmp_path):
+    script, spawning = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (tmp_path / "hello.py").write_text(script)
+    output = output_of("-m", "coterie", "run", "-n", "4", tmp_path / "hello.py")
+    promised = re.search(r"print\(total\) +# (.*)", script)[1]
+    assert sorted(output.splitlines()) == [f"[{rank}] {promised}" for rank in range(4)]
+    assert output_of("-c", spawning).strip() == spawning.rpartition("# ")[2].strip()
+
+
+def test_importing_coterie_loads_no_optional_package():
+    optional = {"torch", "jax", "ray", "ml_dtypes", "matplotlib", "typer", "rich"}
+    code = "import coterie, sys; coterie.init().all_reduce(1.0); print(*sys.modules)"
+    loaded = set(output_of("-c", code).split())
+    assert "coterie._native" in loaded
+    assert not loaded & optional
