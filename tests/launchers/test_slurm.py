@@ -105,11 +105,22 @@ def test_mpiexec_that_starts_its_daemons_with_srun(jobs, slurm, mpi):
     assert program.said() == census(mpi.name, 2, 2)
 
 
-def test_torchrun_under_srun(jobs, slurm):
+def test_torchrun_under_srun_before_and_after_init_process_group(jobs, slurm):
     pytest.importorskip("torch")
-    program = jobs.program(ONCE)
-    slurm("srun", "-n1", *TORCHRUN, "--master-addr=127.0.0.1", "--nproc-per-node=2", program.path)
-    assert program.said() == census("torchrun", 2)
+    source = """
+        with coterie.init() as world:
+            census(world)
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        census(coterie.init())
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    program = jobs.program(source)
+    options = "--nnodes=2 --master-addr=node0 --node-rank=$SLURM_NODEID"
+    agent = f"{shlex.join(TORCHRUN)} {options} {program.path}"
+    slurm("srun", "--nodelist=node[0-1]", "sh", "-c", agent, env={"GLOO_SOCKET_IFNAME": "eth0"})
+    assert program.said() == census("torchrun", 1, 1, times=2)
 
 
 def test_plain_variables_join_separate_steps(jobs, slurm):

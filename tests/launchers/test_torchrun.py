@@ -29,28 +29,6 @@ def test_one_node_under_coterie_run_with_a_restart_and_coterie_run_inside(jobs):
     assert inner.said() == census("coterie", 3)
 
 
-def test_two_nodes_before_and_after_init_process_group(jobs, hosts):
-    source = """
-        with coterie.init() as world:
-            census(world)
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
-        census(coterie.init())
-        dist.barrier()
-        dist.destroy_process_group()
-    """
-    program = jobs.program(source)
-    command = [*TORCHRUN, "--nnodes=2", "--master-addr=node0"]
-    env = {"GLOO_SOCKET_IFNAME": "eth0"}
-    jobs.finish(
-        *[
-            jobs.start(*command, f"--node-rank={host.number}", program.path, host=host, env=env)
-            for host in hosts
-        ]
-    )
-    assert program.said() == census("torchrun", 1, 1, times=2)
-
-
 def test_two_nodes_restart_with_different_counts(jobs, hosts):
     """The agent whose worker lives on restarts it without counting, and the store keeps keys."""
     source = """

@@ -55,7 +55,7 @@ class BoardVenue:
 
     def connect(self, timeout: float) -> socket.socket:
         try:
-            notice = self._board.read(self._tried, timeout / 2)
+            notice = self._board.read(self._tried, 0.8 * timeout)
         except Exception as error:
             raise self._broken(error) from error
         if notice is None:
