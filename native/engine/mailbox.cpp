@@ -43,7 +43,7 @@ void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task)
   task->start_clock(now);
   const int rank = recipe.member < 0 ? -1 : roster->ranks[recipe.member];
   const bool sends = recipe.action == Recipe::Action::kSend;
-  Entries fresh{{std::move(roster), std::move(task), rank}};
+  Entries fresh{{std::move(roster), std::move(task), rank, now}};
   Entry& entry = fresh.front();
 
   const auto lock = enter();
@@ -170,7 +170,7 @@ bool Mailbox::send_next(Peer& peer) {
   const Lane::Room room = peer.lane.reserve(kPeer, size);
   if (!room.data) return false;
   const std::byte* data = part.in + entry.moved;
-  if (room.needed) data = std::copy_n(data, size, room.data) - size;
+  if (room.needed) peer.lane.fill(room, std::exchange(data, room.data), size);
   peer.lane.post(kPeer, {.call = entry.transfer, .form = kData, .size = size}, data);
   if ((entry.moved += size) == part.in_size) finish(peer.sending, peer.sending.begin());
   return true;
@@ -194,7 +194,7 @@ bool Mailbox::send_label(Peer& peer) {
   const Label label{part.recipe->tag, form.size()};
   std::memcpy(room.data, &label, sizeof label);
   std::memcpy(room.data + sizeof label, form.data(), form.size());
-  if (whole) std::copy_n(part.in, part.in_size, room.data + sizeof label + form.size());
+  if (whole) copy_bytes(room.data + sizeof label + form.size(), part.in, part.in_size);
   entry.transfer = ++peer.transfers;
   peer.lane.post(
       kPeer,
@@ -241,7 +241,7 @@ bool Mailbox::receive_one(int rank) {
   if (header.form == kWhole || header.form == kEnvelope) {
     read_label(rank, header, payload);
   } else if (moved) {
-    if (payload != into) std::copy_n(payload, header.size, into);
+    if (payload != into) copy_bytes(into, payload, header.size);
     *moved += header.size;
     if (target != peer.receiving.end() && *moved == target->task->parts[0].size) {
       finish(peer.receiving, target);
@@ -308,7 +308,8 @@ void Mailbox::arrive(Letter letter, const std::byte* data) {
   lock.unlock();
   auto place = letters_.end();
   if (!letter.transfer) {
-    std::copy_n(data, letter.size, (letter.data = os::allocate(letter.size)).get());
+    letter.data = os::allocate(letter.size);
+    copy_bytes(letter.data.get(), data, letter.size);
   } else if (letter.data) {
     // It was the oldest with its sender and tag, and only another like it can be older.
     place = std::ranges::find_if(letters_, [&](const Letter& each) {
@@ -352,11 +353,11 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
     if (!accepted) {
       peer.notes.push_back({.call = *letter.transfer, .form = kAccept});
     } else if (into != data) {
-      std::copy_n(data, std::min(letter.moved + chunk_, letter.size), into);  // as in salvage
+      copy_bytes(into, data, std::min(letter.moved + chunk_, letter.size));  // as in salvage
     }
     return true;
   }
-  if (into != data) std::copy_n(data, letter.size, into);
+  if (into != data) copy_bytes(into, data, letter.size);
   repay(letter);
   finish(listening_, entry);
   return true;

@@ -68,6 +68,7 @@ class Mailbox final : public Engine {
     std::shared_ptr<Roster> roster;
     std::shared_ptr<Task> task;
     int peer;  // -1 for anyone
+    Nanos since;
     std::uint32_t transfer = 0;
     std::size_t moved = 0;
   };

@@ -7,6 +7,10 @@ namespace coterie {
 namespace {
 
 constexpr Nanos kBetweenLooks = 100 * kMillisecond;
+// Only a link shows a cut, or that a rank closed a large group. So a receive from anyone that has
+// waited this long opens one to every member, unless that would take too many descriptors.
+constexpr Nanos kBeforeLinkingAll = kSecond;
+constexpr int kMostLinked = 256;
 
 }  // namespace
 
@@ -49,7 +53,7 @@ void Mailbox::salvage(Entries::iterator entry, SharedFailure failure) {
     if (!letter.data) {
       letter.data = os::allocate(letter.size);
       // A stream may have put some of the next chunk in place already.
-      std::copy_n(part.out, std::min(letter.moved + chunk_, letter.size), letter.data.get());
+      copy_bytes(letter.data.get(), part.out, std::min(letter.moved + chunk_, letter.size));
     }
   } catch (const std::bad_alloc&) {
     failure = std::make_shared<Failure>(
@@ -200,20 +204,24 @@ SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
   const Task& task = *entry.task;
   if (ledger.ending) return ledger.ending;
 
+  // Once asked, a rank has a link on which it will say when it leaves.
+  const auto link = [&](int rank) {
+    if (!ledger.reports.contains(rank)) node_.ask(ledger, rank, now);
+  };
   std::vector<Blame> gone, awaited;
   if (entry.peer >= 0) {
     const bool sends = task.recipe().action == Recipe::Action::kSend;
     const auto end = sends ? absence(node_, ledger, entry.peer) : silenced(ledger, entry.peer);
     if (end && task.recipe().member < 0) roster.mourned.insert(entry.peer);
     if (end) return lost(entry, {*end});
-    // Once asked, a rank has a link on which it will say when it leaves.
-    if (!ledger.reports.contains(entry.peer)) node_.ask(ledger, entry.peer, now);
+    link(entry.peer);
     awaited.push_back({entry.peer, Cause::kSlow, ""});
   } else {
     for (const int rank : roster.ranks) {
       if (rank == node_.rank()) continue;
       const auto end = silenced(ledger, rank);
       if (end && is_death(*end) && roster.mourned.insert(rank).second) return lost(entry, {*end});
+      if (now > entry.since + kBeforeLinkingAll && roster.size() <= kMostLinked) link(rank);
       end ? gone.push_back(*end) : awaited.push_back({rank, Cause::kSlow, ""});
     }
     if (awaited.empty() && !gone.empty()) return lost(entry, gone);
