@@ -20,7 +20,8 @@ class CoterieError(Exception):
 class PeerLostError(CoterieError):
     """A rank that the call needed died, left or became unreachable.
 
-    `ranks` lists the lost ones. `host`, `pid` and `last_error` describe the first, where known.
+    `ranks` lists the lost ones. `host`, `pid` and `last_error` describe the one that most likely
+    failed first, where known.
     """
 
     __module__ = "coterie"

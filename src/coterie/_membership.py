@@ -233,10 +233,18 @@ def _last_words(error: BaseException | None) -> str:
     return _printable("".join(traceback.format_exception_only(error)).strip())
 
 
+def _uncaught_error() -> BaseException | None:
+    """The exception that is ending the interpreter, if one is."""
+    # A prompt keeps old ones there. So does pytest, whose tracebacks stop short of the top.
+    trace = getattr(sys, "last_traceback", None)
+    if hasattr(sys, "ps1") or trace is None or trace.tb_frame.f_back is not None:
+        return None
+    return getattr(sys, "last_value", None)
+
+
 @atexit.register
 def _close_all() -> None:
-    # The interpreter keeps an uncaught exception there. At a prompt it may be from long ago.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = _uncaught_error()
     if error is not None and (link := tether.current()) is not None:
         link.report(error)
     for group in reversed(list(_open.values())):
