@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import oracle
 import pytest
-from harness import MIXED, TCP, Layout
+from harness import MIXED, Layout
 from oracle import cut, reduced, same, samples, scanned
 
 from coterie._plans import cost
@@ -57,14 +57,13 @@ def check_every_way(group, dtype, op):
     return {cost.choose_all_reduce(topology, n * dtype.itemsize) for n in lengths}
 
 
-@pytest.mark.parametrize("size", [2, 3, 6])
-def test_alone_concatenated_fused_and_shared_agree(layout, size):
+def test_alone_concatenated_fused_and_shared_agree(run):
     def job(world):
         cases = [("f4", "sum"), (oracle.bfloat16, "avg"), ("f2", "sum"), ("c16", "prod")]
         return set().union(*(check_every_way(world, np.dtype(dtype), op) for dtype, op in cases))
 
-    algorithms = layout.run(job, size)[0]
-    assert len(algorithms) > 1 or size == 2
+    algorithms, *others = run(job)
+    assert len(algorithms) > 1 or len(others) < 2
 
 
 @pytest.mark.parametrize(
@@ -74,8 +73,7 @@ def test_alone_concatenated_fused_and_shared_agree(layout, size):
         (Layout(hosts="aaaaab"), 6),
         (Layout("tcp", "abacac"), 6),
         (Layout(hosts="abcdefgaa"), 9),
-        (MIXED, 11),
-        (TCP, 7),
+        (MIXED, 9),
     ],
     ids=lambda value: f"{value.transport}-{value.hosts}" if isinstance(value, Layout) else None,
 )

@@ -20,10 +20,9 @@ def test_all_gather_keeps_leading_ones_and_pads_nothing(layout):
     layout.run(job, 3)
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_gathers_on_any_axis_with_any_lengths(layout, size):
+def test_gathers_on_any_axis_with_any_lengths(run):
     def job(world):
-        rank, root = world.rank, size // 2
+        rank, size, root = world.rank, world.size, world.size // 2
         # The second has the total of even blocks, which rank 0 will have guessed.
         patterns = [[2] * 6, [2, 1, 3, 0, 2, 4], [3, 0, 5, 1, 0, 0], [0] * 6, [0, 30_000, 1] * 2]
         for counts in (pattern[:size] for pattern in patterns):
@@ -39,13 +38,12 @@ def test_gathers_on_any_axis_with_any_lengths(layout, size):
                     got = world.gather(x, root=root, axis=axis, return_counts=True)
                     same(got, (joined, counts) if rank == root else (None, None))
 
-    layout.run(job, size)
+    run(job)
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_broadcast_and_scatter_from_each_root(layout, size):
+def test_broadcast_and_scatter_from_each_root(run):
     def job(world):
-        rank = world.rank
+        rank, size = world.rank, world.size
         for root in range(size):
             for shape in [(), (0,), (size - 1,), (7, 2), (4, 0), (70_001,)]:
                 x = sample("f4", shape, root)
@@ -64,13 +62,12 @@ def test_broadcast_and_scatter_from_each_root(layout, size):
             given = {"x": x, "counts": counts} if rank == root else {"x": None}
             same(world.scatter(**given, root=root), block)
 
-    layout.run(job, size)
+    run(job)
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_all_to_all_with_counts_that_receivers_do_not_know(layout, size):
+def test_all_to_all_with_counts_that_receivers_do_not_know(run):
     def job(world):
-        rank = world.rank
+        rank, size = world.rank, world.size
         for scale, others in [(1, ()), (1, (2,)), (1, (0,)), (0, (3,)), (20_001, ())]:
             counts = np.random.default_rng(size).integers(0, 4, (size, size)) * scale
             xs = [sample("f4", (row.sum(), *others), i) for i, row in enumerate(counts)]
@@ -83,7 +80,7 @@ def test_all_to_all_with_counts_that_receivers_do_not_know(layout, size):
             same(got, (blocks, arrived))
             same(world.all_to_all(xs[rank]), np.concatenate([cut(x, size)[rank] for x in xs]))
 
-    layout.run(job, size)
+    run(job)
 
 
 def test_all_to_all_on_every_pair_of_axes(layout):
@@ -113,10 +110,9 @@ def described(source, target):
     return sample(dtype, shapes[(source + 2 * target) % 5], source, target)
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_arrays_that_describe_themselves(layout, size):
+def test_arrays_that_describe_themselves(run):
     def job(world):
-        rank, ranks = world.rank, range(size)
+        rank, size, ranks = world.rank, world.size, range(world.size)
         got = world.all_to_all([described(rank, to) for to in ranks])
         same(got, [described(source, rank) for source in ranks])
         assert all(each.flags.aligned and each.flags.writeable for each in got)
@@ -135,7 +131,7 @@ def test_arrays_that_describe_themselves(layout, size):
             sent = {to: described(rank, int(to)) for to in np.flatnonzero(edges[rank])}
             same(world.exchange(sent, sources), {by: described(by, rank) for by in sources})
 
-    layout.run(job, size)
+    run(job)
 
 
 def test_a_ring_of_exchanges_larger_than_the_buffers_does_not_deadlock(layout):
@@ -196,9 +192,8 @@ def check_all_calls(world):
     same(world.barrier(), None)
 
 
-@pytest.mark.parametrize("size", [1, 3, 5])
-def test_every_collective_on_odd_sizes(layout, size):
-    layout.run(check_all_calls, size)
+def test_every_collective_on_few_ranks(run):
+    run(check_all_calls)
 
 
 @pytest.mark.parametrize(

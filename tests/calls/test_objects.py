@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import SHM
+from harness import LAYOUTS, MIXED, SHM, TCP
 from oracle import same, sample
 
 
@@ -17,10 +17,9 @@ def values_of(rank):
     return [None, rank, b"", fractions.Fraction(rank, 7), grid, nested, large, (odd, bytearray(3))]
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_any_value_in_each_call(layout, size):
+def test_any_value_in_each_call(run):
     def job(world):
-        rank = world.rank
+        rank, size = world.rank, world.size
         for i, values in enumerate(zip(*map(values_of, range(size)), strict=True)):
             root, own = i % size, values[rank]
             same(world.all_gather_object(own), list(values))
@@ -29,9 +28,9 @@ def test_any_value_in_each_call(layout, size):
             same(world.scatter_object(values if rank == root else None, root=root), own)
             same(world.all_gather_object(own, async_op=True).wait(), list(values))
         closure = world.broadcast_object(lambda: rank, root=size - 1)
-        return closure()
+        assert closure() == size - 1
 
-    assert layout.run(job, size) == [size - 1] * size
+    run(job)
 
 
 def test_arrays_travel_out_of_band_and_arrive_usable():
@@ -71,7 +70,7 @@ def test_a_value_that_fails_to_unpickle_fails_only_those_who_get_it(layout):
     assert layout.run(job, 3) == [3] * 3
 
 
-@pytest.mark.parametrize("size", [3, 9])
+@pytest.mark.parametrize(("layout", "size"), [(SHM, 3), (TCP, 3), (MIXED, 9)], ids=LAYOUTS)
 def test_nobody_leaves_a_barrier_before_the_last_has_come(layout, size):
     def job(world):
         times = []

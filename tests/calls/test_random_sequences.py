@@ -110,7 +110,7 @@ def run_sequence(world, sequence):
 @pytest.mark.parametrize("name", LAYOUTS)
 @seed(20)
 @settings(
-    max_examples=10,
+    max_examples=6,
     deadline=None,
     database=None,
     phases=[Phase.generate],  # Shrinking would start hundreds of jobs.

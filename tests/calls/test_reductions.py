@@ -22,14 +22,13 @@ def check_reductions(world, xs, op, hosts, root=0):
     same(world.scan(x, op, exclusive=True), scanned(xs, op, rank), note)
 
 
-@pytest.mark.parametrize("size", [1, 2, 6])
-def test_every_op_on_every_dtype(layout, size):
+def test_every_op_on_every_dtype(run):
     def job(world):
-        hosts = oracle.hosts(world)
+        size, hosts = world.size, oracle.hosts(world)
         for i, (op, dtype) in enumerate(oracle.PAIRS):
             check_reductions(world, samples(world, dtype, (23, 3), i), op, hosts, i % size)
 
-    layout.run(job, size)
+    run(job)
 
 
 def test_a_pair_without_one_meaning_is_refused_with_advice():

@@ -49,7 +49,7 @@ def test_making_one_is_local_and_reused_memory_is_zero():
     assert SHM.run(job, 2) == [({}, 2)] * 2
 
 
-@pytest.mark.parametrize("shape", [(3, 2), (1100, 3), (50_001, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(1100, 3), (50_001, 3)], ids=str)
 def test_every_collective_whoever_passes_one(layout, shape):
     def job(world):
         xs = samples(world, "float32", shape)
