@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 	$(BIN)/coterie bench all_reduce -n 2 -e 1M
 
 test: $(VENV)/installed $(VENV)/test.txt build/launchers/openmpi/ready build/launchers/mpich/ready
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
 
 lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
@@ -51,7 +51,6 @@ $(VENV)/installed: $(SOURCES) $(VENV)/build.txt
 	touch $@
 
 # The two MPIs, whose mpiexec the tests run, can't share an environment.
-build/launchers/%/ready:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $* mpi4py
+build/launchers/%/ready: | $(BIN)/python
+	$(PIP) --no-compile --no-warn-script-location --ignore-installed --prefix $(@D) $* mpi4py
 	touch $@

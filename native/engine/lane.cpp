@@ -23,7 +23,10 @@ Lane::Lane(Node& node, std::shared_ptr<Ledger> ledger, const std::vector<int>& r
 
 void Lane::open() {
   if (outbox_) return;
-  outbox_.emplace(readers_.size(), capacity_.depth, capacity_.bytes);
+  // With no other rank to read it, the ring is scratch space, of which little is ever touched.
+  const bool has_readers = std::ranges::any_of(
+      readers_, [&](int member) { return routes_[member].rank != node_.rank(); });
+  outbox_.emplace(readers_.size(), capacity_.depth, capacity_.bytes, has_readers);
   const os::SharedFd segment = outbox_->take_descriptor();
   std::lock_guard lock(node_.mutex);
   for (const int member : readers_) {

@@ -110,10 +110,14 @@ Fd::~Fd() {
   close(fd_);
 }
 
-SharedFd make_segment(std::size_t size) {
+SharedFd make_segment(std::size_t size, bool reserved) {
   auto segment = std::make_shared<Fd>(
       must_open("creating shared memory", [] { return memfd_create("coterie", MFD_CLOEXEC); }));
-  if (size) reserve(*segment, 0, size);
+  if (reserved) {
+    reserve(*segment, 0, size);
+  } else if (ftruncate(segment->get(), size) != 0) {
+    fail("sizing shared memory");
+  }
   return segment;
 }
 

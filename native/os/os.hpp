@@ -80,7 +80,7 @@ using SharedFd = std::shared_ptr<const Fd>;
 [[noreturn]] void fail(const char* what);
 
 // Shared memory that has no name, and so goes away with its last user however that ends.
-SharedFd make_segment(std::size_t size);
+SharedFd make_segment(std::size_t size, bool reserved = true);
 std::size_t segment_size(const Fd& segment);
 // Commits pages now, so that a shortage is an error here and not a SIGBUS later.
 void reserve(const Fd& segment, std::size_t offset, std::size_t size);

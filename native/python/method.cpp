@@ -13,6 +13,7 @@ struct Method {
   vectorcallfunc call;
   PyObject* dict;
   PyObject* prepare;
+  PyObject* simplify;  // or null
   bool collective;
 };
 
@@ -25,7 +26,11 @@ bool is_named(PyObject* name, PyObject* interned) {
          (!PyUnicode_CHECK_INTERNED(name) && PyUnicode_Compare(name, interned) == 0);
 }
 
+std::size_t size_of(PyObject* names) { return names ? PyTuple_GET_SIZE(names) : 0; }
+
 struct Arguments {
+  Arguments(const Method& method, const Group& group) : timeout(group.timeout) { key.add(&method); }
+
   PyObject* in = nullptr;
   PyObject* out = nullptr;
   Nanos timeout;
@@ -42,7 +47,7 @@ struct Arguments {
         plain = plain && key.add_value(args[i]);
       }
     }
-    for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
+    for (std::size_t i = 0; i < size_of(names); ++i) {
       PyObject* const name = PyTuple_GET_ITEM(names, i);
       PyObject* const value = args[count + i];
       if (name == out_name && PyArray_CheckExact(value)) {
@@ -81,12 +86,61 @@ void remember(Group& group, const Arguments& arguments, const Request& request,
       {{}, piece.recipe, piece.native, piece.in.is_valid(), piece.out.is_valid(), strings});
 }
 
-std::string describe_refusal(const Method& method, const nb::python_error& error) {
-  const nb::handle prepare(method.prepare);
-  const nb::str text =
-      nb::str("{}(...), refused with {}: {!s:.300}")
-          .format(prepare.attr("__name__"), error.type().attr("__name__"), error.value());
-  return nb::bytes(text.attr("encode")("utf-8", "replace")).c_str();
+// Inlined, since this is the whole of a known call's way to its recipe.
+[[gnu::always_inline]] inline void prepare(Method& method, Group& group, const Arguments& arguments,
+                                           PyObject* const* args, std::size_t count,
+                                           PyObject* names, Request& request) {
+  if (const auto* entry = arguments.plain ? group.cache.find(arguments.key) : nullptr) [[likely]] {
+    request.first.recipe = entry->recipe;
+    request.first.native = entry->native;
+    if (entry->takes_in) request.first.in = nb::borrow(arguments.in);
+    if (entry->takes_out) request.first.out = nb::borrow(arguments.out);
+    return;
+  }
+  request = Request::from_python(checked(PyObject_Vectorcall(method.prepare, args, count, names)));
+  remember(group, arguments, request, {args, count + size_of(names)}, names);
+}
+
+// Prepares the call with plain stand-ins for `x` and `out`, if Python has some.
+bool prepare_simplified(Method& method, Group& group, PyObject* const* args, std::size_t count,
+                        PyObject* names, Request& request) {
+  std::array<PyObject*, 12> values;
+  if (count + size_of(names) > values.size()) return false;
+  std::copy_n(args, count + size_of(names), values.begin());
+  PyObject* no_out = Py_None;
+  PyObject** out = &no_out;
+  for (std::size_t i = 0; i < size_of(names); ++i) {
+    if (is_named(PyTuple_GET_ITEM(names, i), out_name)) out = &values[count + i];
+  }
+  const nb::object simple = nb::handle(method.simplify)(nb::handle(values[1]), nb::handle(*out));
+  if (simple.is_none()) return false;
+  const auto stand_ins = nb::cast<nb::tuple>(simple);
+  values[1] = stand_ins[0].ptr();
+  *out = stand_ins[1].ptr();
+
+  Arguments arguments(method, group);
+  arguments.read(values.data(), count, names);
+  if (!arguments.plain) return false;
+  prepare(method, group, arguments, values.data(), count, names, request);
+  if (request.finish) return false;
+  request.finish = stand_ins[2];
+  return true;
+}
+
+// Whatever goes wrong in describing the refusal, the call's number must be taken.
+void refuse(const Method& method, Group& group, const std::exception& error) {
+  std::string text = "a call that was refused";
+  try {
+    const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+    const nb::object name = nb::handle(method.prepare).attr("__name__");
+    const nb::str words = raised
+                              ? nb::str("{}(...), refused with {}: {!s:.300}")
+                                    .format(name, raised->type().attr("__name__"), raised->value())
+                              : nb::str("{}(...), refused: {}").format(name, error.what());
+    text = nb::bytes(words.attr("encode")("utf-8", "replace")).c_str();
+  } catch (const std::exception&) {
+  }
+  group.refuse(text);
 }
 
 nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
@@ -97,26 +151,16 @@ nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyOb
   Group& group = *nb::inst_ptr<Group>(self);
   group.check_open(self);
 
-  Arguments arguments;
-  arguments.timeout = group.timeout;
-  arguments.key.add(&method);
+  Arguments arguments(method, group);
   Request request;
   try {
     arguments.read(args, count, names);
-    if (const auto* entry = arguments.plain ? group.cache.find(arguments.key) : nullptr)
-        [[likely]] {
-      request.first.recipe = entry->recipe;
-      request.first.native = entry->native;
-      if (entry->takes_in) request.first.in = nb::borrow(arguments.in);
-      if (entry->takes_out) request.first.out = nb::borrow(arguments.out);
-    } else {
-      request =
-          Request::from_python(checked(PyObject_Vectorcall(method.prepare, args, count, names)));
-      const std::size_t total = count + (names ? PyTuple_GET_SIZE(names) : 0);
-      remember(group, arguments, request, {args, total}, names);
-    }
-  } catch (const nb::python_error& error) {
-    if (method.collective) group.refuse(describe_refusal(method, error));
+    const bool simplified = !arguments.in && method.simplify && count > 1 &&
+                            prepare_simplified(method, group, args, count, names, request);
+    if (!simplified) [[likely]]
+      prepare(method, group, arguments, args, count, names, request);
+  } catch (const std::exception& error) {
+    if (method.collective) refuse(method, group, error);
     throw;
   }
   return group.run(self, request, arguments.timeout, arguments.async);
@@ -172,14 +216,18 @@ void bind_methods(nb::module_& module) {
   auto* const type =
       reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
 
-  module.def("method", [type](nb::callable prepare, bool collective) {
-    nb::object object = checked(type->tp_alloc(type, 0));
-    Method& method = *reinterpret_cast<Method*>(object.ptr());
-    method.call = call;
-    method.prepare = prepare.release().ptr();
-    method.collective = collective;
-    return object.inc_ref(), object;  // it lives for ever, as its address is in caches
-  });
+  module.def(
+      "method",
+      [type](nb::callable function, bool collective, nb::object simplify) {
+        nb::object object = checked(type->tp_alloc(type, 0));
+        Method& method = *reinterpret_cast<Method*>(object.ptr());
+        method.call = call;
+        method.prepare = function.release().ptr();
+        method.simplify = simplify.is_none() ? nullptr : simplify.release().ptr();
+        method.collective = collective;
+        return object.inc_ref(), object;  // it lives for ever, as its address is in caches
+      },
+      nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace coterie

@@ -112,6 +112,20 @@ nb::object shared_bytes(std::size_t size) {
   });
 }
 
+nb::object array_at(nb::object owner, std::uintptr_t address, nb::handle dtype,
+                    const std::vector<npy_intp>& shape, std::vector<npy_intp> strides) {
+  if (!PyArray_DescrCheck(dtype.ptr()) || shape.size() != strides.size()) {
+    throw nb::type_error("not a dtype, or not a stride for each axis");
+  }
+  auto* const element = reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
+  for (npy_intp& stride : strides) stride *= PyDataType_ELSIZE(element);
+  nb::object array = checked(
+      PyArray_NewFromDescr(&PyArray_Type, element, shape.size(), shape.data(), strides.data(),
+                           reinterpret_cast<void*>(address), NPY_ARRAY_WRITEABLE, nullptr));
+  PyArray_SetBaseObject(as_array(array), owner.release().ptr());
+  return array;
+}
+
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -136,6 +150,7 @@ NB_MODULE(_native, module) {
 
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("LONGEST_FORM") = Mailbox::kLongestForm;
+  module.def("array_at", array_at);
   module.def("shared_bytes", shared_bytes);
   module.def("is_shared", [](nb::handle array) {
     return PyArray_Check(array.ptr()) &&

@@ -33,14 +33,14 @@ Inbox::Inbox(std::byte* segment, std::size_t reader) {
   mask_ = preamble_->depth - 1;
 }
 
-Outbox::Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes)
-    : descriptor_(os::make_segment(Layout::size(readers, depth, ring_bytes))),
+Outbox::Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes, bool reserved)
+    : descriptor_(os::make_segment(Layout::size(readers, depth, ring_bytes), reserved)),
       mapping_(*descriptor_),
       depth_(depth),
       ring_bytes_(ring_bytes),
       queues_(readers),
       holds_(readers * depth) {
-  mapping_.populate();
+  if (reserved) mapping_.populate();
   new (segment()) Preamble{readers, depth, ring_bytes};
   layout_ = Layout(segment());
   for (std::size_t i = 0; i < readers; ++i) layout_.receipts[i].released = kFirstCount;

@@ -80,8 +80,9 @@ class Inbox {
 
 class Outbox {
  public:
-  // `depth`, the slots for each reader, and `ring_bytes` are powers of two.
-  Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes);
+  // `depth`, the slots for each reader, and `ring_bytes` are powers of two. Unless `reserved`,
+  // pages are taken only when they are used.
+  Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes, bool reserved);
 
   std::byte* segment() const { return mapping_.data(); }
   // For passing to the readers. The outbox itself doesn't keep it open.

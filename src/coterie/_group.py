@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, cast
 from coterie import _native, _shared
 from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
 from coterie._calls.recipe import Request
+from coterie._calls.shortcuts import simplify
 from coterie._membership import Membership
 
 P = ParamSpec("P")
@@ -19,12 +20,21 @@ def _collective(prepare: Callable[P, Request]) -> Callable[P, Any]:
 
     It handles `timeout` and `async_op` itself, and skips `prepare` for arguments that it knows.
     """
-    return cast(Callable[P, Any], functools.update_wrapper(_native.method(prepare, True), prepare))
+    return _named_after(prepare, _native.method(prepare, True, None))
+
+
+def _reduction(prepare: Callable[P, Request]) -> Callable[P, Any]:
+    """The same, with a shortcut for numbers and tensors."""
+    return _named_after(prepare, _native.method(prepare, True, simplify))
 
 
 def _message(prepare: Callable[P, Request]) -> Callable[P, Any]:
     """The same for a call that has no place in the order of the collectives."""
-    return cast(Callable[P, Any], functools.update_wrapper(_native.method(prepare, False), prepare))
+    return _named_after(prepare, _native.method(prepare, False, None))
+
+
+def _named_after(prepare: Callable[P, Request], method: Any) -> Callable[P, Any]:
+    return cast(Callable[P, Any], functools.update_wrapper(method, prepare))
 
 
 class Group(Membership):
@@ -38,7 +48,7 @@ class Group(Membership):
 
     __module__ = "coterie"
 
-    @_collective
+    @_reduction
     def all_reduce(
         self,
         x: Any,
@@ -64,7 +74,7 @@ class Group(Membership):
         """A list with the all_reduce of each array. Dtypes and shapes may be mixed."""
         return reductions.all_reduce_many(self._planner, xs, op, out)
 
-    @_collective
+    @_reduction
     def reduce(
         self,
         x: Any,
@@ -78,7 +88,7 @@ class Group(Membership):
         """The reduction on `root`, and None elsewhere."""
         return reductions.reduce(self._planner, x, op, root, out)
 
-    @_collective
+    @_reduction
     def reduce_scatter(
         self,
         x: Any,
@@ -92,7 +102,7 @@ class Group(Membership):
         """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split."""
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
 
-    @_collective
+    @_reduction
     def scan(
         self,
         x: Any,

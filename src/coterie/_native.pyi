@@ -59,8 +59,18 @@ class Pending:
     def result(self) -> Any:
         """The result, or the error. Only once, and when done."""
 
-def method(prepare: Callable[..., Any], collective: bool, /) -> Any:
-    """A Group method that runs the requests that `prepare` returns, and remembers plain ones."""
+def method(
+    prepare: Callable[..., Any], collective: bool, simplify: Callable[..., Any] | None, /
+) -> Any:
+    """A Group method that runs the requests that `prepare` returns, and remembers plain ones.
+
+    `simplify(x, out)` is asked for plain stand-ins when `x` is not an array.
+    """
+
+def array_at(
+    owner: object, address: int, dtype: np.dtype[Any], shape: Any, strides: Any, /
+) -> np.ndarray[Any, Any]:
+    """An array over `owner`'s memory, which keeps it alive. Strides count elements."""
 
 def completions() -> int:
     """A count that changes when any call finishes in the background."""

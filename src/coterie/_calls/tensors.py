@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
+from coterie import _native
 from coterie._calls import dtypes
-
-
-class _Memory:
-    """Shows NumPy a tensor's memory. Tensor.numpy() would forbid resizing its storage for ever."""
-
-    def __init__(self, tensor: Any, dtype: dtypes.DType) -> None:
-        self.tensor = tensor
-        strides = None
-        if not tensor.is_contiguous():
-            strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": dtype.str,
-            "shape": tuple(tensor.shape),
-            "strides": strides,
-        }
 
 
 def is_tensor(value: object) -> bool:
@@ -40,6 +25,13 @@ def has_dtype(name: str) -> bool:
     return is_dtype(getattr(importlib.import_module("torch"), name, None))
 
 
+@functools.cache
+def numpy_has(dtype: Any) -> bool:
+    name, stand_in = describe_dtype(dtype)
+    return stand_in.name == name
+
+
+@functools.cache
 def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
     name = str(dtype).removeprefix("torch.")
     return name, dtypes.stand_in(name, dtype.itemsize)
@@ -71,7 +63,8 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     if writing:
         # Autograd then refuses a backward pass that needs the old values, as after `copy_`.
         torch.autograd.graph.increment_version(tensor)
-    return np.asarray(_Memory(tensor, dtype)), name
+    # Tensor.numpy() would forbid resizing the tensor's storage for ever.
+    return _native.array_at(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride()), name
 
 
 def _has_memory(torch: Any, tensor: Any) -> bool:
@@ -84,7 +77,7 @@ def _has_memory(torch: Any, tensor: Any) -> bool:
 
 
 def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
-    torch = importlib.import_module("torch")
+    torch = sys.modules.get("torch") or importlib.import_module("torch")
     dtype = getattr(torch, name)
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
