@@ -1,5 +1,7 @@
 #include "engine/world.hpp"
 
+#include <algorithm>
+
 namespace coterie {
 namespace {
 
@@ -53,40 +55,49 @@ void World::serve() {
   }
 }
 
-// Returns when to come back if nothing rings.
+// Returns when to come back if nothing rings. On a crowded host a yield can take many milliseconds,
+// in which no rank gets an answer, so all engines share each one.
 Nanos World::drive_engines() {
   std::unique_lock lock(engaged_mutex_);
-  const std::vector engines(engaged_.begin(), engaged_.end());
+  if (engaged_.empty()) return kNever;
+  std::vector engines(engaged_.begin(), engaged_.end());
   lock.unlock();
+  // The last of an engine's drivers engages it again.
+  std::erase_if(engines, [](const auto& engine) { return engine->drivers > 0; });
 
-  Nanos next = engines.empty() ? kNever : os::now() + kTick;
-  for (const std::shared_ptr<Engine>& engine : engines) {
-    if (engine->drivers > 0) continue;  // the last of them engages it again
-    const std::uint64_t moves = engine->moves;
-    const auto poll = [&] { return engine->advance() == Progress::kMoved; };
-    const Nanos start = os::now();
-    bool moved = poll();
-    while (!moved && !engine->is_idle() && os::now() < last_move_ + kServicePolls) {
-      os::yield();
-      moved = poll();
+  const auto count_moves = [&] {
+    std::uint64_t moves = 0;
+    for (const auto& engine : engines) moves += engine->moves;
+    return moves;
+  };
+  const std::uint64_t moves = count_moves();
+  bool moved = false;
+  // Returns whether nothing has moved, though something has yet to.
+  const auto poll = [&] {
+    for (const auto& engine : engines) moved |= engine->advance() == Progress::kMoved;
+    return !moved && !std::ranges::all_of(engines, &Engine::is_idle);
+  };
+  bool stalled = poll();
+  while (stalled && os::now() < last_move_ + kServicePolls) os::yield(), stalled = poll();
+  if (stalled) {
+    for (const auto& engine : engines) {
+      if (!engine->is_idle()) node_.doorbell().arm_service(engine->bell), engine->arm();
     }
-    if (!moved && !engine->is_idle()) {
-      node_.doorbell().arm_service(engine->bell);
-      engine->arm();
-      os::yield();
-      moved = poll();
-    }
-    if (!engine->is_idle() && (!moved || start >= engine->next_supervision)) {
-      engine->next_supervision = start + kTick;
-      next = std::min(next, engine->supervise(os::now()));
-    }
-    if (moved || engine->moves != moves) {
-      next = last_move_ = os::now();
-      continue;
-    }
-    lock.lock();
+    os::yield();
+    poll();
+  }
+
+  const Nanos now = os::now();
+  Nanos next = now + kTick;
+  for (const auto& engine : engines) {
+    if (engine->is_idle() || (moved && now < engine->next_supervision)) continue;
+    engine->next_supervision = now + kTick;
+    next = std::min(next, engine->supervise(now));
+  }
+  if (moved || count_moves() != moves) return last_move_ = os::now();
+  lock.lock();
+  for (const auto& engine : engines) {
     if (engine->is_idle()) engaged_.erase(engine);
-    lock.unlock();
   }
   return next;
 }

@@ -206,7 +206,8 @@ def test_an_uncaught_exception_is_told_to_the_others(layout):
         except coterie.PeerLostError as error:
             print(error.ranks, error.last_error)
     """
-    assert run_scripts(layout, body)[0] == ("[1] KeyError: 'weights'\n", 0)
+    survivor, (trace, _) = run_scripts(layout, body)
+    assert survivor == ("[1] KeyError: 'weights'\n", 0), survivor[0] + trace
 
 
 def test_an_exception_that_a_tool_caught_and_kept_is_not():
