@@ -52,10 +52,10 @@ def check_plans(topology: Topology, names: Sequence[str]) -> None:
         for arguments in specification.variants(topology) if specification.suits(topology) else []:
             call = specification.in_words(arguments)
             if not names or any(call.startswith(name) for name in names):
-                start = time.monotonic()
+                start = time.process_time()
                 variant = specification._replace(variants=lambda _, only=arguments: [only])
                 check(variant, topology, saturate=True)
-                print(f"{call} is right ({time.monotonic() - start:.1f} s)", file=sys.stderr)
+                print(f"{call} is right ({time.process_time() - start:.1f} s)", file=sys.stderr)
                 tried += 1
     if not tried:
         sys.exit(f"no plan for this cluster begins with {' or '.join(names)}")

@@ -24,6 +24,7 @@ HOSTS = [
 SPREAD = [
     *(Topology.of(hosts) for hosts in HOSTS),
     *(Topology.of(hosts, shared=False) for hosts in ("aa", "aaaaa", "abacac", "aabbbbbbccc")),
+    *(Topology.of("a" * size, crowded=True) for size in (2, 3, 4, 9, 20)),
     Topology.of(range(17)),
     Topology.of([0, 0, *[1] * 19]),  # Two ranks carry all the blocks of the other host.
 ]
@@ -55,7 +56,7 @@ def test_1_to_64_ranks_on_one_host(specification):
 
 
 @every_algorithm
-def test_several_hosts_and_tcp(specification):
+def test_several_hosts_tcp_and_crowded_cores(specification):
     for seed, topology in enumerate(filter(specification.suits, SPREAD)):
         check(specification, topology, [Lengths.uneven(topology, seed)], saturate=True)
 

@@ -3,7 +3,6 @@
 import pathlib
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -141,15 +140,15 @@ def test_only_algorithms_that_keep_the_promised_order_are_chosen():
             assert all(SPECIFICATIONS[algorithm].suits(topology) for algorithm in chosen), topology
 
 
-def test_64_real_ranks_start_and_all_reduce(record_property):
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_64_real_ranks_start_and_all_reduce():
     def total(world):
         small = world.all_reduce(np.array([world.rank + 1]))
         large = world.all_reduce(np.arange(32768, dtype=np.int32) + world.rank)
         return small.item(), bool((large == 64 * np.arange(32768) + 2016).all())
 
-    start = time.monotonic()
     assert coterie.spawn(total, 64, timeout=100) == [(2080, True)] * 64
-    record_property("seconds", time.monotonic() - start)
 
 
 def test_the_scale_command_checks_every_plan_and_prints_the_table():

@@ -17,10 +17,10 @@ from coterie._plans.cost import Capacity
 from coterie._plans.simulator.roles import Content
 from coterie._plans.topology import Topology
 
-# As in native/transport/message.hpp and shm.hpp.
-_HEADER = 32
+# As in native/transport.
 _SLOT = 128
-_INLINE = _SLOT - _HEADER
+_INLINE = 96
+_FRAMING = 64  # A header, and the gap that TCP may leave behind it.
 
 
 class Kind(Enum):
@@ -97,7 +97,7 @@ class Outbox:
                     return Wait(f"room in its ring of {self._ring} bytes, held by", slowest)
             if remote < len(to):
                 self._head += (size + _SLOT - 1) & -_SLOT
-        self._backlog += remote * (_HEADER + size)
+        self._backlog += remote * (_FRAMING + size)
         for rank in to:
             queues[rank].append(message)
         self._channels.moves += 1
@@ -106,7 +106,7 @@ class Outbox:
     def release(self, reader: int) -> None:
         message = self.queues[reader].pop(0)
         if reader not in self.local:
-            self._backlog -= _HEADER + message.size
+            self._backlog -= _FRAMING + message.size
         self._channels.moves += 1
 
     def unsettled(self, borrowers: Iterable[int]) -> Wait | None:

@@ -2,6 +2,7 @@
 
 Chunks of 16-bit floats are half as long and their partial results twice that, so they need no more
 room than the chunks here. But a partial result must be received as one, which is checked.
+The executor meets in larger pieces than these chunks, which no other rank can tell.
 """
 
 from __future__ import annotations
