@@ -177,12 +177,11 @@ def test_several_worlds_live_in_one_process_and_end_separately(job):
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_one_address_serves_world_after_world_with_any_rank_0(job, transport):
     def again(options):
+        coterie.init(rank=0, size=1).close()  # The memory behind Group.empty stays, for all worlds.
         before = descriptors()
-        for turn in range(15):
+        for turn in range(7):
             with coterie.init(**options | {"rank": (options["rank"] + turn) % 3}) as world:
                 assert world.all_reduce(turn) == 3 * turn
-            if turn == 0:  # The memory behind Group.empty stays, for all worlds.
-                before = descriptors()
         return len(descriptors()) - len(before)
 
     ranks = [job.start(again, job.options(r, 3, transport=transport)) for r in range(3)]

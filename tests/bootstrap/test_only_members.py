@@ -22,7 +22,7 @@ from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 import coterie
 from coterie import _native
-from coterie._bootstrap import protocol
+from coterie._bootstrap import hosting, protocol
 from coterie._bootstrap.venue import LocalVenue
 from coterie._wire import frame
 
@@ -210,16 +210,19 @@ def test_a_silent_crowd_costs_a_link_listener_few_descriptors(job, crowd):
     assert finish(ranks) == [3, 3]
 
 
-def test_silent_strangers_are_dropped_by_every_listener(job, crowd):
-    ranks = waiting_ranks(job)
-    first = job.rank(0, 2)
-    addresses = [*wait_until_listening(first), *tcp_listeners(ranks[1].pid)]
-    strangers = [crowd(address, 1) for address in [*addresses, *unix_listeners(ranks[0].pid)]]
-    for sock in strangers:
-        sock.sendall(b"\x20")  # The start of something that never ends.
-    said = [1 + len(everything_said(sock)) for sock in strangers]
-    assert said == [GREETING_BYTES, CHALLENGE_BYTES, CHALLENGE_BYTES]
-    assert values([job.rank(1, 2), first]) == finish(ranks) == [3, 3]
+def test_the_rendezvous_drops_a_silent_stranger(job):
+    """For link listeners this takes 10 s, so it is among the long waits in test_host_faults.py."""
+
+    def impatient(options):
+        hosting._STRANGER_PATIENCE = 0.5
+        with coterie.init(**options) as world:
+            return total(world)
+
+    first = job.start(impatient, job.options(0, 2))
+    stranger = connect(wait_until_listening(first)[0])
+    stranger.sendall(b"\x20")  # The start of a frame that never ends.
+    assert len(everything_said(stranger)) == GREETING_BYTES
+    assert values([job.rank(1, 2), first]) == [3, 3]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")

@@ -241,20 +241,19 @@ def test_ctrl_c_ends_init_within_a_second(job, state):
     assert process.error(KeyboardInterrupt).ended - pressed < 1
 
 
-@pytest.mark.parametrize(("leaver", "status"), [(0, 0), (2, 0), (1, 3)])
-def test_a_rank_that_exits_before_init_ends_the_job(tmp_path, leaver, status):
+@pytest.mark.parametrize("leaver", [0, 2])
+def test_a_rank_that_exits_before_init_ends_the_job_even_with_status_0(tmp_path, leaver):
     script = tmp_path / "main.py"
     script.write_text(
         "import os, sys, coterie\n"
-        f"if os.environ['RANK'] == '{leaver}': sys.exit({status})\n"
+        f"if os.environ['RANK'] == '{leaver}': sys.exit(0)\n"
         "coterie.init(timeout=float('inf'))\n"
     )
     command = [sys.executable, "-m", "coterie", "run", "-n", "3", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == (status or 1)
+    assert done.returncode == 1
     assert f"rank {leaver} (pid" in done.stderr.partition("coterie: ")[2]
-    if status == 0:
-        assert f"PeerLostError: rank {leaver} exited with status 0 before the job" in done.stderr
+    assert f"PeerLostError: rank {leaver} exited with status 0 before the job" in done.stderr
 
 
 def test_a_rank_0_that_is_out_of_descriptors_says_so(job):

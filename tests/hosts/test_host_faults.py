@@ -3,6 +3,7 @@
 import ctypes
 import math
 import signal
+import socket
 import time
 
 import netns
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from meetings import total, values, wait_until_listening
 from processes import wait_until
+from sockets_of import tcp_listeners, unix_listeners
 
 import coterie
 
@@ -96,12 +98,21 @@ def wait_out(world, stall):
     return total(world), lost
 
 
+def say_nothing(pid):
+    """Connect to each listener of a rank on this host. Returns how much it said, to its hang-up."""
+    with socket.socket(socket.AF_UNIX) as near:
+        near.connect(*unix_listeners(pid))
+        with socket.create_connection(*tcp_listeners(pid)) as far:
+            return [len(sock.recv(4096, socket.MSG_WAITALL)) for sock in (near, far)]
+
+
 def resume(ranks):
     for rank in ranks:
         rank.resume()
 
 
-def test_a_cut_link_is_named_within_15_s_and_a_frozen_host_is_not_taken_for_one(job):
+def test_a_cut_link_is_named_within_15_s(job):
+    """Meanwhile a frozen host is not taken for one, and a silent stranger is dropped."""
     ports = iter(range(29500, 29600))
 
     def start(hosts, fn):
@@ -139,6 +150,7 @@ def test_a_cut_link_is_named_within_15_s_and_a_frozen_host_is_not_taken_for_one(
         sleepers = start(rest[:3], lambda world: wait_out(world, lambda: None))
         sleepers[-1].freeze()
         resume(sleepers)
+        stranger = job.start(say_nothing, sleepers[0].pid, host=rest[0])
 
         movers = [start(slow.hosts, fn) for fn in (reduce_for_ever, stream_for_ever)]
         for host in slow.hosts:
@@ -163,7 +175,8 @@ def test_a_cut_link_is_named_within_15_s_and_a_frozen_host_is_not_taken_for_one(
             assert rank.error(coterie.PeerLostError).ranks == [1 - number]
             assert rank.time - cut < NOTICED_WITHIN
 
-        time.sleep(max(0, cut + 12 - time.monotonic()))
+        assert stranger.value() == [16, 16]  # A challenge, and then it was dropped.
+        time.sleep(max(0, cut + 11 - time.monotonic()))
         sleepers[-1].signal(signal.SIGCONT)
         assert values(sleepers) == [(6, [])] * 3
 
