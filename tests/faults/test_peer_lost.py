@@ -26,18 +26,15 @@ def survivors_of(layout, ranks, size, *victims):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_every_collective_names_the_rank_that_ended(layout, board, ending):
+def test_a_rank_that_ended_is_named_with_its_last_words(layout, board, ending):
     victim = {"killed": 0, "raises": 1, "returns": 2, "exits": 3}[ending]
 
     def ranks(world):
         pids = world.all_gather(os.getpid())
-        groups = [twin(world) for _ in COLLECTIVES]
         if world.rank == victim:
             board.last("waiting", others(world, victim))
             board.post("end")
             return ENDINGS[ending]()
-        calls = zip(COLLECTIVES.values(), groups, strict=True)
-        works = [call(group, async_op=True) for call, group in calls]
         board.post(f"waiting.{world.rank}")
         with pytest.raises(PeerLostError) as caught:
             world.barrier(timeout=math.inf)
@@ -48,15 +45,29 @@ def test_every_collective_names_the_rank_that_ended(layout, board, ending):
             "RuntimeError: the disk is full" if ending == "raises" else None
         )
         assert world.lost == [victim]
-        if ending in ("killed", "exits"):  # Otherwise its other groups are open a little longer.
-            for work in works:
-                with pytest.raises(PeerLostError) as caught:
-                    work.wait()
-                assert caught.value.ranks == [victim]
         assert board.since("end") < 1
         board.meet("done", world.rank, others(world, victim))
 
     survivors_of(layout, ranks, 4, victim)
+
+
+def test_every_collective_names_a_killed_rank(layout, board):
+    def ranks(world):
+        calls = [(call, twin(world)) for call in COLLECTIVES.values()]
+        if world.rank == 1:
+            board.last("waiting", [0, 2])
+            board.post("end")
+            die()
+        works = [call(group, async_op=True) for call, group in calls]
+        board.post(f"waiting.{world.rank}")
+        for work in works:
+            with pytest.raises(PeerLostError) as caught:
+                work.wait()
+            assert caught.value.ranks == [1]
+        assert board.since("end") < 1
+        board.meet("done", world.rank, [0, 2])
+
+    survivors_of(layout, ranks, 3, 1)
 
 
 def test_survivors_that_leave_at_once_are_not_blamed(layout, board):

@@ -12,7 +12,7 @@ import textwrap
 import numpy as np
 import pytest
 from faulting import die, eventually, twin
-from harness import LAYOUTS, reserved_port
+from harness import SHM, reserved_port
 
 import coterie
 from coterie import ClosedError, PeerLostError
@@ -77,14 +77,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(layout, board):
     assert outcome.error is None and outcome.value < 1, outcome.trace
 
 
-@pytest.mark.parametrize(
-    ("name", "groups"),
-    [
-        *(("shm", 1000), ("tcp", 50), ("mixed", 50)),
-        pytest.param("mixed", 1000, marks=pytest.mark.slow),
-    ],
-)
-def test_many_groups_leave_memory_descriptors_and_threads_flat(name, groups):
+def test_a_thousand_groups_leave_memory_descriptors_and_threads_flat(layout):
     def ranks(world):
         def usage_after(count):
             for turn in range(count):
@@ -106,11 +99,11 @@ def test_many_groups_leave_memory_descriptors_and_threads_flat(name, groups):
         world.send(np.ones(200_000), 1 - world.rank, async_op=True)
         world.recv()
         before = usage_after(20)
-        after = usage_after(groups)
+        after = usage_after(1000)
         assert after[0] - before[0] < 1 << 20
         assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
 
-    LAYOUTS[name].run(ranks, 2)
+    layout.run(ranks, 2)
 
 
 def test_closing_the_last_group_gives_everything_back(layout):
@@ -228,4 +221,4 @@ def test_an_exception_that_a_tool_caught_and_kept_is_not():
             except coterie.PeerLostError as error:
                 print(error.ranks, error.last_error)
     """
-    assert run_scripts(LAYOUTS["shm"], body)[0] == ("[1] None\n", 0)
+    assert run_scripts(SHM, body)[0] == ("[1] None\n", 0)
