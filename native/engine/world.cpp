@@ -115,14 +115,15 @@ void World::linger(const Engine& engine, Nanos patience, const std::function<boo
   }
 }
 
-void World::close_group(const std::string& error) {
+void World::close_group(const std::string& error, const std::function<bool()>& may_wait) {
   if (--groups_ > 0) return release_group();
-  linger(*mailbox_, kLingerStalled, [&] { return !mailbox_->delivered(); });
+  linger(*mailbox_, kLingerStalled, [&] { return may_wait() && !mailbox_->delivered(); });
   {
     std::lock_guard lock(node_.mutex);
     node_.say_goodbye(error);
   }
   linger(*mailbox_, kLingerStalled, [&] {
+    if (!may_wait()) return false;
     std::lock_guard lock(node_.mutex);
     return node_.has_unsent();
   });

@@ -30,7 +30,7 @@ class World {
   // was sent and says goodbye, and the world ends after the last of either.
   void add_group() { ++groups_, holds_ += 2; }
   bool has_one_group() const { return groups_ == 1; }
-  void close_group(const std::string& error);
+  void close_group(const std::string& error, const std::function<bool()>& may_wait);
   void release_group();
 
  private:

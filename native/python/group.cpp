@@ -142,7 +142,7 @@ Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ra
 }
 
 Group::~Group() {
-  close("");
+  close("", false);
   if (is_inherited()) {
     // Their destructors would join a thread that this process doesn't have.
     new auto(std::move(world_));
@@ -331,13 +331,26 @@ void Group::abort(const std::string& reason) {
             {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
 }
 
-void Group::close(const std::string& error) {
+void Group::close(const std::string& error, bool heeds_signals) {
   if (is_inherited() || std::exchange(closing_, true)) return;
   const std::shared_ptr<World> world = world_;
   Gil gil;
+  // A signal cuts the waiting short, and is raised once the group is closed.
+  std::optional<nb::python_error> interruption;
+  Nanos next_check = os::now() + kTick;
+  const auto may_wait = [&] {
+    if (heeds_signals && !interruption && os::now() >= next_check) {
+      gil.take();
+      if (PyErr_CheckSignals() < 0) interruption.emplace();
+      gil.drop();
+      next_check = os::now() + kTick;
+    }
+    return !interruption;
+  };
   gil.drop();
   world->linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
-    return (error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_);
+    return may_wait() &&
+           ((error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_));
   });
   gil.take();
   closed_ = true;
@@ -350,7 +363,9 @@ void Group::close(const std::string& error) {
   if (!collectives_->is_direct()) release();
   cache.clear();
   gil.drop();
-  world->close_group(error);
+  world->close_group(error, may_wait);
+  gil.take();
+  if (interruption) throw std::move(*interruption);
 }
 
 void Group::release() {

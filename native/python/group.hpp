@@ -34,7 +34,7 @@ class Group {
 
   void start_counting();
   void abort(const std::string& reason);
-  void close(const std::string& error);
+  void close(const std::string& error, bool heeds_signals);
   std::vector<int> lost();
 
   const std::shared_ptr<World>& world() const { return world_; }

@@ -83,6 +83,25 @@ def test_ctrl_c_in_any_other_wait_breaks_nothing(layout):
     assert layout.run(ranks, 2) == [2, 2]
 
 
+def test_ctrl_c_cuts_short_a_close_that_is_still_delivering(layout):
+    def ranks(world):
+        if world.rank == 1:
+            with pytest.raises(PeerLostError):
+                while True:  # Each message that is taken renews the sender's patience.
+                    world.recv(0)
+                    time.sleep(0.2)
+            return
+        works = [world.send(np.ones(50_000), 1, async_op=True) for _ in range(40)]
+        interrupt(world.close)
+        for work in works[20:]:
+            with pytest.raises(ClosedError):
+                work.wait()
+        with pytest.raises(ClosedError):
+            world.barrier()
+
+    layout.run(ranks, 2)
+
+
 def test_a_signal_handler_that_returns_disturbs_no_call(layout):
     def ranks(world):
         ticks = []
