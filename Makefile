@@ -17,8 +17,9 @@ demo: $(VENV)/installed
 	$(BIN)/coterie run -n 4 examples/kmeans.py
 	$(BIN)/coterie bench all_reduce -n 2 -e 1M
 
+# Hundreds of ranks start, so their bytecode must be cached. Many tests mostly wait, so three run at once.
 test: $(VENV)/installed $(VENV)/test.txt build/launchers/openmpi/ready build/launchers/mpich/ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3 --dist loadfile $(TESTS)
 
 lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
@@ -43,7 +44,7 @@ $(VENV)/build.txt: pyproject.toml | $(BIN)/python
 
 $(VENV)/test.txt $(VENV)/lint.txt: $(VENV)/%.txt: pyproject.toml | $(BIN)/python
 	$(call requirements,['project']['optional-dependencies']['$*']) > $@
-	$(PIP) -r $@
+	$(PIP) --no-compile -r $@
 
 $(VENV)/installed: $(SOURCES) $(VENV)/build.txt
 	@echo "Building Coterie. The first time takes a minute or two."

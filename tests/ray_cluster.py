@@ -26,6 +26,7 @@ def ray():
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_enable_worker_prestart", "0")
         patch.setenv("RAY_prestart_worker_first_driver", "0")
+        patch.setenv("RAY_TQDM_PATCH_PRINT", "0")  # Or it replaces print for all later tests.
         module = pytest.importorskip("ray")
         from ray._private import ray_constants
         from ray.cluster_utils import Cluster

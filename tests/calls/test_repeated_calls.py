@@ -94,8 +94,8 @@ def outcome(method, group, arguments, options):
 
 def test_every_call_behaves_as_if_it_were_the_first():
     def job(world):
-        def new_method(name):  # Nothing is remembered for it.
-            return _native.method(getattr(coterie.Group, name).__wrapped__, True)
+        def new_method(name):  # Nothing is remembered for it, and it takes no shortcut.
+            return _native.method(getattr(coterie.Group, name).__wrapped__, True, None)
 
         calls = look_alike_calls(world.rank)
         firsts = [outcome(new_method(name), world, *rest) for name, *rest in calls]
