@@ -5,21 +5,23 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find native src -type f -not -path '*/__pycache__/*' -not -name '*.so')
+MPIEXECS := build/launchers/openmpi/ready build/launchers/mpich/ready
+# Hundreds of ranks start, so their bytecode must be cached. Many tests mostly wait, so three run at once.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3
 
 # Prints a list from pyproject.toml, one requirement to a line.
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-slow lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
 	$(BIN)/coterie run -n 4 examples/kmeans.py
 	$(BIN)/coterie bench all_reduce -n 2 -e 1M
 
-# Hundreds of ranks start, so their bytecode must be cached. Many tests mostly wait, so three run at once.
-test: $(VENV)/installed $(VENV)/test.txt build/launchers/openmpi/ready build/launchers/mpich/ready
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3 --dist loadfile $(TESTS)
+test test-slow: $(VENV)/installed $(VENV)/test.txt $(MPIEXECS)
+	$(PYTEST) $(if $(findstring slow,$@),-m slow,-m "not slow" --dist loadfile) $(TESTS)
 
 lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
