@@ -131,8 +131,9 @@ class Job:
             link.unsent += data
             self._exchange(rank)
 
-    def signal(self, number: int) -> None:
-        self._guardian.signal([rank.pid for rank in self.running()], number)
+    def signal(self, number: int, only: Sequence[Rank] | None = None) -> None:
+        ranks = [rank for rank in self.running() if only is None or rank in only]
+        self._guardian.signal([rank.pid for rank in ranks], number)
 
     def stop(self, number: int, grace: float, unless: Callable[[], object] = bool) -> None:
         """Signal the ranks and give them `grace` seconds to exit, or until `unless` holds."""

@@ -27,7 +27,7 @@ class Task:
 
     def dump(self, file: IO[bytes]) -> None:
         """Write what `Call` reads, or raise a TypeError that names what can't be pickled."""
-        recorder = _Recorder(file, self._classes)
+        recorder = Recorder(file, self._classes)
         try:
             # The last two fill while the items before them are pickled.
             recorder.dump((self._fn, self._args, self.options, self._classes, recorder.sources))
@@ -77,8 +77,8 @@ def dump_error(error: BaseException, call: Call | None) -> bytes | None:
     classes = [] if call is None else call._classes
     with contextlib.suppress(Exception):
         # Pickle calls an exception's __init__ with its `args`, which many subclasses don't expect.
-        bare = _BareError(type(error), error.args, vars(error))
-        for candidate in (error, bare, _BareError(type(error), (str(error),), {})):
+        bare = BareError(type(error), error.args, vars(error))
+        for candidate in (error, bare, BareError(type(error), (str(error),), {})):
             with contextlib.suppress(Exception):
                 file = io.BytesIO()
                 _Replacer(file, classes).dump(candidate)
@@ -90,7 +90,7 @@ def dump_error(error: BaseException, call: Call | None) -> bytes | None:
     return None
 
 
-class _BareError:
+class BareError:
     """Unpickles as an exception whose __init__ is not called."""
 
     def __init__(self, *recipe: object) -> None:
@@ -118,7 +118,7 @@ def _callers_class(index: int) -> type:
     raise pickle.UnpicklingError("only the task that sent this class can load it")
 
 
-class _Recorder(cloudpickle.Pickler):  # type: ignore[misc]
+class Recorder(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], classes: list[type]) -> None:
         super().__init__(file)
         self._classes = classes

@@ -1,0 +1,136 @@
+"""The Ray engine: an actor for each shard."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coterie.iter import _records
+from coterie.iter._errors import Failure
+from coterie.iter._link import STOPPED, Callback, Link
+from coterie.iter._parcels import Parcel
+
+
+def running_ray() -> Any:
+    """The `ray` module if this process is connected to a cluster, or else None."""
+    ray = sys.modules.get("ray")
+    return ray if ray is not None and ray.is_initialized() else None
+
+
+def ray_is_pickling() -> bool:
+    """Whether this thread is pickling a task's argument or result, which may hold actors."""
+    if (ray := running_ray()) is None:
+        return False
+    context = ray._private.worker.global_worker.get_serialization_context()
+    return bool(context.is_in_band_serialization())
+
+
+class ActorLink(Link):
+    batch_bytes = 4 << 20
+
+    def __init__(self, actor: Any, *, batches: bool, owned: bool = False) -> None:
+        super().__init__()
+        self.handle, self.owned = actor, owned
+        self.batch_seconds = 0.02 if batches else 0.0
+        self._ray = sys.modules["ray"]
+        self._replies: collections.deque[Any] = collections.deque()
+
+    def post(self, request: tuple[Any, ...], callback: Callback) -> None:
+        with self._lock:
+            if self.failure is not None:
+                callback(self.failure, None, b"")
+                return
+            self._replies.append(self.handle.par_iter_serve.remote(request))
+            self._callbacks.append(callback)
+
+    def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
+        with self._lock:
+            return [(self._replies[0], self._receive)] if self._callbacks else []
+
+    def stop(self) -> None:
+        with self._lock:
+            self._fail(STOPPED)
+            self._replies.clear()
+        if self.owned and self._ray.is_initialized():
+            self._ray.kill(self.handle)
+
+    def _receive(self, reference: Any) -> None:
+        with self._lock:
+            if not self._callbacks or self._replies[0] is not reference:  # Another thread's work.
+                return
+            try:
+                reply = self._ray.get(reference)
+            except self._ray.exceptions.RayError as error:
+                self._fail(Failure(f"lost its worker: {error}", fatal=True))
+            else:
+                self._replies.popleft()
+                self._callbacks.popleft()(reply.failure, reply.value, memoryview(reply.data))
+
+
+class Answer:
+    """A reply as an actor returns it. Ray puts `data` in its object store without pickling it."""
+
+    def __init__(self, failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
+        self.failure, self.value = failure, value
+        self.data = pickle.PickleBuffer(b"".join(parts)) if parts else b""
+
+
+class Shard:
+    """The actor. Ray shows this name before what it prints.
+
+    The pipeline runs on a thread of its own, so a call can return while an item is in the making.
+    """
+
+    def __init__(self, source: Parcel, files: dict[str, str]) -> None:
+        from coterie._launch.modules import ParentsModules
+        from coterie.iter._server import Server
+        from coterie.iter._session import load_source
+
+        here = {name: file for name, file in files.items() if os.path.exists(file)}
+        sys.meta_path.append(ParentsModules(here))
+        parcels = [source]
+        self._server = Server(lambda: load_source(parcels.pop(), []), watch=True)
+        self._requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="coterie-shard", daemon=True).start()
+
+    def par_iter_serve(self, request: tuple[Any, ...]) -> Answer:
+        self._requests.put(request)
+        return self._answers.get()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                self._server.handle(self._requests.get(), self._reply)
+        finally:
+            os._exit(1)  # Only a dead actor ends the call that waits for this thread.
+
+    def _reply(self, failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
+        self._answers.put(Answer(failure, value, parts))
+
+
+def start(sources: Sequence[Parcel]) -> list[ActorLink]:
+    """Start an actor for each source, without waiting for it."""
+    from coterie._launch.actors import import_ray
+    from coterie._launch.modules import module_files
+
+    ray = import_ray()
+    if not ray.is_initialized():
+        ray.init()
+    _records.keep_freed_memory()
+    files = ray.put(module_files())
+    actors = [_actor_class(ray).remote(source, files) for source in sources]
+    return [ActorLink(actor, batches=True, owned=True) for actor in actors]
+
+
+@functools.cache
+def _actor_class(ray: Any) -> Any:
+    # Shards reserve no CPU, so any number fit, beside the tasks that read them.
+    return ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)

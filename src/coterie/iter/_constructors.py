@@ -1,0 +1,100 @@
+"""The ways to make a `ParallelIterator`. Each takes a snapshot of its data.
+
+`engine` is "local" for processes on this host or "ray" for actors. None means actors if Ray is
+initialised when the pipeline is first read.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from coterie.iter import _checks, _parcels
+from coterie.iter._parallel import ParallelIterator, pipeline
+from coterie.iter._session import Actor, Shard
+
+T = TypeVar("T")
+
+
+def from_items(
+    items: Iterable[T], num_shards: int = 2, repeat: bool = False, *, engine: str | None = None
+) -> ParallelIterator[T]:
+    """Deal the items of a list, or the rows of an array, to the shards in turn."""
+    count = _checks.count("num_shards", num_shards)
+    if not hasattr(items, "__len__"):
+        raise TypeError(
+            f"items must be a list, an array or the like, not {type(items).__name__}. "
+            "For a stream, use from_iterators."
+        )
+    numpy = sys.modules.get("numpy")
+    rows: Any = items if numpy is not None and isinstance(items, numpy.ndarray) else list(items)
+    kind = type(rows[0]).__name__ if len(rows) else "None"
+    name = f"from_items[{kind}, {len(rows)}, {_shape(count, repeat)}]"
+    # An array's copy is contiguous, and so pickles without a second one.
+    return _from((rows[i::count].copy() for i in range(count)), repeat, name, engine)
+
+
+def from_range(
+    n: int, num_shards: int = 2, repeat: bool = False, *, engine: str | None = None
+) -> ParallelIterator[int]:
+    """`range(n)` in blocks of `n // num_shards`. The last shard takes the rest."""
+    count, n = _checks.count("num_shards", num_shards), _checks.count("n", n, 0)
+    edges = [*(i * (n // count) for i in range(count)), n]
+    blocks = itertools.starmap(range, itertools.pairwise(edges))
+    return _from(blocks, repeat, f"from_range[{n}, {_shape(count, repeat)}]", engine)
+
+
+def from_iterators(
+    generators: Iterable[Iterable[T] | Callable[[], Iterable[T]]],
+    repeat: bool = False,
+    name: str | None = None,
+    *,
+    engine: str | None = None,
+) -> ParallelIterator[T]:
+    """A shard for each iterable, or for each function that returns one in the shard's worker."""
+    sources = list(generators)
+    for index, source in enumerate(sources):
+        if callable(source):
+            continue
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise TypeError(
+                f"generators[{index}] must be an iterable or a function that returns one, "
+                f"not {type(source).__name__}"
+            )
+        if repeat and isinstance(source, Iterator):
+            raise ValueError(
+                f"repeat=True can't read generators[{index}], a {type(source).__name__}, twice. "
+                "Pass a function that makes it."
+            )
+    return _from(sources, repeat, name or f"from_iterators[{_shape(len(sources), repeat)}]", engine)
+
+
+def from_actors(actors: Sequence[Any], name: str | None = None) -> ParallelIterator[Any]:
+    """A shard for each Ray actor, whose class derives from `ParallelIteratorWorker`."""
+    shards = []
+    for index, actor in enumerate(actors):
+        if not hasattr(getattr(actor, "par_iter_serve", None), "remote"):
+            raise TypeError(
+                f"actors[{index}] must be a Ray actor whose class derives from "
+                f"coterie.iter.ParallelIteratorWorker, not {actor!r}"
+            )
+        shards.append(Shard(Actor(actor, batches=False)))
+    return pipeline(shards, "ray", name or f"from_actors[shards={len(shards)}]")
+
+
+def _shape(shards: int, repeat: bool) -> str:
+    return f"shards={shards}, repeat=True" if repeat else f"shards={shards}"
+
+
+def _from(
+    sources: Iterable[Any], repeat: bool, name: str, engine: str | None
+) -> ParallelIterator[Any]:
+    _checks.engine(engine)
+    shards = []
+    for index, source in enumerate(sources):
+        label = getattr(source, "__qualname__", None) or f"a {type(source).__name__}"
+        what = f"the source of shard {index} ({label}); pass a function that makes it instead"
+        shards.append(Shard(_parcels.wrap((source, bool(repeat)), what)))
+    return pipeline(shards, engine, name)

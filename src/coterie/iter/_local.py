@@ -1,0 +1,234 @@
+"""`LocalIterator`: the consumer's side of a pipeline."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from coterie._errors import ClosedError
+from coterie.iter import _actors, _checks, _metrics, _parcels, _stages
+from coterie.iter._errors import ShardError
+from coterie.iter._feeds import Call
+from coterie.iter._nodes import Copy, Given, Node, Reading, Staged, Tee, Union
+from coterie.iter._waiting import Wait
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class LocalIterator(Generic[T]):
+    """A single pass over gathered items. Its own stages run in the process that reads it.
+
+    Deriving an iterator leaves this one as it is. Nothing runs before the first item is asked for,
+    and until then it pickles.
+    """
+
+    __module__ = "coterie.iter"
+
+    def __init__(
+        self,
+        base_iterator: Callable[[Any], Iterable[T]] | Node,
+        shared_metrics: Any = None,
+        local_transforms: Sequence[Callable[[Any], Any]] | None = None,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Made by the gathers. Called directly, it reads `base_iterator(timeout)`."""
+        if isinstance(base_iterator, Node):
+            self._node = base_iterator
+        else:
+            _checks.function("LocalIterator", base_iterator)
+            self._node = Given(base_iterator, timeout, shared_metrics or _metrics.SharedMetrics())
+        for fn in local_transforms or ():
+            self._node = Staged(self._node, (_stages.transform, fn))
+        self.name = name or "unknown"
+        self._reading: Reading | None = None
+        self._stream: Iterator[Any] | None = None
+        self._ending: ShardError | str | None = None
+
+    @staticmethod
+    def get_metrics() -> _metrics.Metrics:
+        """Inside a stage: the `counters`, `timers`, `info` and `current_actor` of its gather."""
+        metrics: _metrics.Metrics | None = getattr(_metrics.current, "metrics", None)
+        if metrics is None:
+            raise ValueError("get_metrics() works only inside the functions of an iterator")
+        return metrics
+
+    @property
+    def shared_metrics(self) -> _metrics.SharedMetrics:
+        """Its `get()` gives the metrics from outside a stage."""
+        return self._node.shared
+
+    def __repr__(self) -> str:
+        return f"LocalIterator[{self.name}]"
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            for item in self._stream or self._open():
+                if type(item) is not Wait:
+                    return item  # type: ignore[no-any-return]
+                item.block()
+        except BaseException as error:
+            # A generator that raised looks finished, and this must not.
+            if self._ending is None:
+                self._end(error if isinstance(error, ShardError) else f"was stopped by {error!r}")
+                if isinstance(error, ShardError | KeyboardInterrupt):
+                    self._node.stop()
+            raise
+        if self._reading is not None:
+            self._reading.release()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop the workers, except those that another iterator is reading."""
+        self._end("is closed")
+        self._node.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reading is not None or self._ending is not None:
+            raise TypeError(f"{self} has been read or closed. It pickles only until first use.")
+        parcel = _parcels.wrap_iterator(self._node, repr(self), _actors.ray_is_pickling())
+        return _restore, (parcel, self.name)
+
+    def transform(self, fn: Callable[[Iterator[T]], Iterable[U]]) -> LocalIterator[U]:
+        """The items of `fn(items)`."""
+        _checks.function("transform", fn)
+        return self._then(".transform()", (_stages.transform, fn))
+
+    def for_each(
+        self,
+        fn: Callable[[T], U],
+        max_concurrency: int = 1,
+        resources: Mapping[str, Any] | None = None,
+    ) -> LocalIterator[U]:
+        """`fn(item)` for each item. The options are those of `ParallelIterator.for_each`."""
+        _checks.function("for_each", fn)
+        limit = _checks.count("max_concurrency", max_concurrency, 0)
+        return self._then(
+            ".for_each()", (_stages.for_each, fn, limit, _checks.resources(resources))
+        )
+
+    def filter(self, fn: Callable[[T], object]) -> LocalIterator[T]:
+        """The items for which `fn` is true."""
+        _checks.function("filter", fn)
+        return self._then(".filter()", (_stages.keep, fn))
+
+    def batch(self, n: int) -> LocalIterator[list[T]]:
+        """Lists of `n` items. The last may be shorter."""
+        return self._then(f".batch({n})", (_stages.batch, _checks.count("n", n)))
+
+    def flatten(self) -> LocalIterator[Any]:
+        """The items of each item."""
+        return self._then(".flatten()", (_stages.flatten,))
+
+    def combine(self, fn: Callable[[T], Iterable[U]]) -> LocalIterator[U]:
+        """`for_each`, then `flatten`."""
+        _checks.function("combine", fn)
+        return self._then(".combine()", (_stages.for_each, fn, 1, {}), (_stages.flatten,))
+
+    def shuffle(self, shuffle_buffer_size: int, seed: int | None = None) -> LocalIterator[T]:
+        """Draw each item at random from a buffer of the next `shuffle_buffer_size`."""
+        size = _checks.count("shuffle_buffer_size", shuffle_buffer_size)
+        name = f".shuffle(shuffle_buffer_size={size}, seed={seed})"
+        return self._then(name, (_stages.shuffle, size, _checks.seed(seed)))
+
+    def zip_with_source_actor(self) -> LocalIterator[tuple[Any, T]]:
+        """Pairs of a hashable handle of the item's worker, and the item."""
+        return self._then(".zip_with_source_actor()", (_stages.with_source,))
+
+    def take(self, n: int) -> list[T]:
+        """The next `n` items, or as many as are left."""
+        return list(itertools.islice(self, _checks.count("n", n, 0)))
+
+    def show(self, n: int = 20) -> None:
+        """Print the next `n` items."""
+        for item in itertools.islice(self, _checks.count("n", n, 0)):
+            print(item)
+
+    def for_shards(self, fn: Callable[[Any], U]) -> list[U]:
+        """Run `fn` on each shard's source object, between items, and return the results.
+
+        Items made afterwards see its effect. Those that were read ahead don't.
+        """
+        parcel = _checks.portable_function("for_shards", fn)
+        self._check_open()
+        workers = {worker: shard for shard, worker in self._node.roots()}
+        calls = [Call(worker.link, shard, parcel) for worker, shard in workers.items()]
+        try:
+            return [call.result() for call in calls]
+        except KeyboardInterrupt:
+            self.close()
+            raise
+
+    def duplicate(self, n: int) -> list[LocalIterator[T]]:
+        """`n` iterators that each give the remaining items. What one has yet to read is queued."""
+        _checks.count("the number of copies", n, 2)
+        self._check_open()
+        tee = Tee(self._node, self._reading)
+        return [LocalIterator(Copy(tee), name=f"{self.name}.duplicate[{i}]") for i in range(n)]
+
+    def union(
+        self,
+        *others: LocalIterator[T],
+        deterministic: bool = False,
+        round_robin_weights: Sequence[float | str] | None = None,
+    ) -> LocalIterator[T]:
+        """Visit the iterators in turn, skipping those not ready unless `deterministic`.
+
+        A weight is how many items a turn waits for, on average. "*" takes those that are ready.
+        """
+        for other in others:
+            if not isinstance(other, LocalIterator):
+                raise ValueError(f"union takes LocalIterators, not {type(other).__name__}")
+        nodes = [each._node for each in (self, *others)]
+        turns: list[tuple[Any, bool]] = [(1, deterministic)] * len(nodes)
+        if round_robin_weights:
+            if len(round_robin_weights) != len(nodes):
+                raise ValueError(
+                    f"round_robin_weights has {len(round_robin_weights)} weights "
+                    f"for {len(nodes)} iterators"
+                )
+            turns = [
+                ("*", False) if w == "*" else (_checks.amount("a weight other than '*'", w), True)
+                for w in round_robin_weights
+            ]
+        name = f"LocalUnion[{self}, {', '.join(map(str, others))}]"
+        return LocalIterator(Union(nodes, turns), name=name)
+
+    def _then(self, suffix: str, *stages: _stages.Stage) -> LocalIterator[Any]:
+        node = self._node
+        for stage in stages:
+            node = Staged(node, stage)
+        return LocalIterator(node, name=self.name + suffix)
+
+    def _check_open(self) -> None:
+        if isinstance(self._ending, str):
+            raise ClosedError(f"{self} {self._ending}")
+        if self._ending is not None:
+            raise self._ending
+
+    def _open(self) -> Iterator[Any]:
+        self._check_open()
+        self._reading = Reading(self._node)
+        self._stream = self._reading.stream
+        return self._stream
+
+    def _end(self, ending: ShardError | str) -> None:
+        self._ending = ending
+        if self._reading is not None:
+            self._reading.release()
+        self._reading = self._stream = None
+
+
+def _restore(parcel: _parcels.Parcel, name: str) -> LocalIterator[Any]:
+    return LocalIterator(parcel.unwrap(), name=name)

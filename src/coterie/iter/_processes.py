@@ -1,0 +1,190 @@
+"""The local engine: a process for each shard, started and guarded as the ranks of a job are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from coterie.iter import _channel, _records
+from coterie.iter._errors import Failure
+from coterie.iter._link import STOPPED, Callback, Link
+
+if TYPE_CHECKING:
+    from coterie._launch.job import Rank
+
+# The path comes first, since Coterie itself may be importable only through it.
+_BOOTSTRAP = (
+    "import sys; _, fd, *sys.path[:] = sys.argv; "
+    "from coterie.iter._process_main import main; main(int(fd))"
+)
+_EXIT_SECONDS = 5.0
+_OUTPUT_SECONDS = 0.5
+
+loading = False
+"""Whether this process is a worker that is importing what its pipeline needs."""
+
+
+class Process(NamedTuple):
+    """The handle of a local worker."""
+
+    shard: int
+    pid: int
+
+
+class SocketLink(Link):
+    """A line to a process that someone else started."""
+
+    batch_seconds = 0.004
+    batch_bytes = 1 << 20
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__()
+        self.handle = None
+        self._asker = _channel.Asker(sock)
+        self._signals = [(sock.fileno(), self._receive)]
+
+    def post(self, request: tuple[Any, ...], callback: Callback) -> None:
+        with self._lock:
+            if self.failure is not None:
+                callback(self.failure, None, b"")
+                return
+            self.tell(request)
+            self._callbacks.append(callback)
+
+    def tell(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
+        """Send a request that has no reply."""
+        if self.failure is None:
+            try:  # noqa: SIM105
+                self._asker.send(request, fds)
+            except ConnectionError:  # Its last replies are still to be read, and then its end.
+                pass
+
+    def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
+        return self._signals
+
+    def stop(self) -> None:
+        with self._lock:
+            self._fail(STOPPED)
+            self._asker.close()
+
+    def _fail(self, failure: Failure) -> None:
+        self._signals = []
+        super()._fail(failure)
+
+    def _receive(self, _: int) -> None:
+        with self._lock:
+            if self.failure is not None:
+                return
+            try:
+                reply = self._asker.receive()
+            except BlockingIOError:  # Another thread was first.
+                return
+            except EOFError:
+                self._fail(Failure(f"lost its worker{self._fate()}", fatal=True))
+            else:
+                self._callbacks.popleft()(*reply)
+
+    def _fate(self) -> str:
+        return ""
+
+
+class _Crew:
+    """Processes that were started together. Its job lasts until the last is dismissed."""
+
+    def __init__(self, size: int) -> None:
+        # Workers import this module, and have no use for these.
+        from coterie._launch.job import Job
+        from coterie._launch.relay import Relay
+        from coterie._launch.sinks import stream_sinks
+
+        self._lock = threading.RLock()
+        self._members = 0
+        self._relay = Relay(*stream_sinks())
+        try:
+            self._job = Job(size, self._relay)
+        except BaseException:
+            self._relay.close()
+            raise
+
+    def hire(self, number: int, sock: socket.socket) -> Rank:
+        from coterie._launch.environment import python_command
+        from coterie._launch.job import FIRST_EXTRA_FD
+
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        argv = python_command("-c", _BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
+        rank = self._job.start(number, argv, fds=[sock.fileno()])
+        self._members += 1
+        return rank
+
+    def fate(self, rank: Rank) -> str:
+        with self._lock:
+            self._job.wait_until(lambda: rank.status is not None, _EXIT_SECONDS)
+        return "closed its connection" if rank.status is None else rank.fate
+
+    def dismiss(self, rank: Rank) -> None:
+        with self._lock:
+            self._members -= 1
+            if not self._members:
+                self.close()
+            else:
+                self._job.signal(signal.SIGKILL, [rank])
+                self.fate(rank)
+
+    def close(self) -> None:
+        self._job.close()
+        # The garbage collector may run this on the relay's own thread, which can't join itself.
+        with contextlib.suppress(RuntimeError):
+            self._relay.close(_OUTPUT_SECONDS)
+
+
+class ProcessLink(SocketLink):
+    def __init__(self, sock: socket.socket, crew: _Crew, rank: Rank) -> None:
+        super().__init__(sock)
+        self.handle = Process(rank.number, rank.pid)
+        self._crew, self._rank = crew, rank
+
+    def stop(self) -> None:
+        self._crew.dismiss(self._rank)
+        super().stop()
+
+    def connect(self, upstream: ProcessLink) -> None:
+        """Give this worker a line of its own to another."""
+        ours, theirs = _channel.pair()
+        with ours, theirs, upstream._lock:
+            upstream.tell(("serve",), [theirs.fileno()])
+            self.tell(("read",), [ours.fileno()])
+
+    def _fate(self) -> str:
+        return f" (pid {self._rank.pid}), which {self._crew.fate(self._rank)}"
+
+
+def start(shards: Sequence[int]) -> list[ProcessLink]:
+    """Start a worker for each shard, without waiting for it. It expects a "load" request."""
+    from coterie._launch.modules import module_files
+
+    if loading:
+        raise RuntimeError(
+            "an iterator was read while a worker imported the module of its function, which would "
+            "start workers without end. Move that into a function, or into the main script."
+        )
+    _records.keep_freed_memory()
+    crew = _Crew(len(shards))
+    links = []
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(crew.close)
+        for shard in shards:
+            ours, theirs = _channel.pair()
+            on_failure.enter_context(ours)
+            with theirs:
+                links.append(ProcessLink(ours, crew, crew.hire(shard, theirs)))
+        settings = ("settle", sys.argv, module_files(), dict(os.environ))
+        for link in links:
+            link.tell(settings)
+        on_failure.pop_all()
+    return links

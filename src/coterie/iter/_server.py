@@ -1,0 +1,249 @@
+"""A shard's worker, on either engine: it holds the source, and answers each request once.
+
+Nothing is computed unless a request asks for it, which is what bounds read-ahead. A reply is a
+failure or None, a value, and bytes that go with the value.
+"""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from coterie.iter import _records, _stages
+from coterie.iter._errors import Failure, Relayed
+from coterie.iter._metrics import SharedMetrics
+from coterie.iter._parcels import Parcel
+from coterie.iter._records import Record
+from coterie.iter._spill import SpillQueue
+from coterie.iter._waiting import blocking
+
+Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
+
+_STALL_SECONDS = 0.005  # How far past its deadline a batch waits for the item in the making.
+
+
+class Lane(NamedTuple):
+    """One partition's share of a shard."""
+
+    exchange: str
+    partition: int
+    partitions: int
+    wanted: frozenset[int]
+
+
+class Source:
+    """An iterable or a function that returns one, and each pipeline's place in it."""
+
+    def __init__(self, given: Any, repeat: bool) -> None:
+        self._given, self._repeat = given, repeat
+        self._latest: Any = None
+        self._unclaimed = [self._begin()]
+        self._places: dict[Hashable, Iterable[Any]] = {}
+
+    def items(self, pipeline: Hashable) -> Iterable[Any]:
+        if pipeline not in self._places:
+            self._places[pipeline] = self._unclaimed.pop() if self._unclaimed else self._begin()
+        return self._places[pipeline]
+
+    def forget(self, pipeline: Hashable) -> None:
+        self._places.pop(pipeline, None)
+
+    def subject(self) -> Any:
+        """What `for_shards` is about: the object that has the state."""
+        if callable(self._given) and inspect.isgenerator(self._latest):
+            return self._given.__self__ if inspect.ismethod(self._given) else self._given
+        return self._latest
+
+    def _make(self) -> Any:
+        self._latest = self._given() if callable(self._given) else self._given
+        return self._latest
+
+    def _begin(self) -> Any:
+        return self._cycle(self._make()) if self._repeat else self._make()
+
+    def _cycle(self, items: Any) -> Iterator[Any]:
+        while True:
+            if items is self._given and isinstance(items, Iterator):
+                raise ValueError(
+                    f"repeat=True can't read {items!r} twice. Pass a function that makes it."
+                )
+            empty = True
+            for item in items:
+                empty = False
+                yield item
+            if empty and not callable(self._given):
+                return
+            items = self._make()
+
+
+class _Cursor:
+    """One reading of the shard."""
+
+    def __init__(self, records: Iterator[Record], known: Sequence[str]) -> None:
+        self.records, self.known = records, known
+        self.late: list[Record] = []  # Made after their batch had gone.
+        self.ended = False
+        self.failure: Failure | None = None
+
+
+class _Batch:
+    def __init__(self, deadline: float, reply: Reply) -> None:
+        self.deadline, self.reply = deadline, reply
+        self.records: list[Record] = []
+        self.sent = 0
+
+
+class Server:
+    """One thread calls `handle`. With `watch`, a second sends batches that a slow item holds up."""
+
+    def __init__(self, source: Callable[[], Source], *, watch: bool, subject: Any = None) -> None:
+        self._load, self._watch, self._subject = source, watch, subject
+        self._source: Source | Failure | None = None
+        self._cursors: dict[Hashable, _Cursor] = {}
+        self._splitters: dict[str, _Splitter] = {}
+        self._batch: _Batch | None = None
+        if watch:
+            _records.keep_freed_memory()
+            self._lock, self._filling = threading.Lock(), threading.Event()
+            threading.Thread(target=self._send_stalled, name="coterie-batches", daemon=True).start()
+
+    def handle(self, request: tuple[Any, ...], reply: Reply) -> None:
+        if request[0] == "pull":
+            self._pull(reply, *request[1:])
+            return
+        try:
+            value, parts = getattr(self, f"_{request[0]}")(*request[1:])
+        except BaseException as error:
+            reply(Failure.of(error, request[-1]), None, ())
+        else:
+            reply(None, value, parts)
+
+    def _loaded(self) -> Source:
+        if self._source is None:
+            try:
+                self._source = self._load()
+            except BaseException as error:
+                self._source = Failure.of(error)
+        if isinstance(self._source, Failure):
+            raise Relayed(self._source)
+        return self._source
+
+    def _open(
+        self, cursor: str, pipeline: Hashable, stages: Parcel, lane: Lane | None, known: list[str]
+    ) -> tuple[bool, Sequence[bytes]]:
+        """Returns whether the next reading would continue this one."""
+        items = self._loaded().items(pipeline)
+
+        def records() -> Iterator[Record]:
+            stream, shared = iter(items), SharedMetrics()
+            for stage in stages.unwrap():
+                stream = _stages.apply(stage, stream, shared)
+            return _records.encode(blocking(stream), known)
+
+        if lane is None:
+            self._cursors[cursor] = _Cursor(records(), known)
+        else:
+            if lane.exchange not in self._splitters:
+                self._splitters[lane.exchange] = _Splitter(records(), lane, known)
+            self._cursors[cursor] = _Cursor(self._splitters[lane.exchange].read(lane), known)
+        return isinstance(items, Iterator), ()
+
+    def _close(self, cursors: list[str], pipeline: Hashable, _: Any) -> tuple[None, tuple[()]]:
+        for cursor in cursors:
+            self._cursors.pop(cursor, None)
+        if pipeline is not None:
+            self._loaded().forget(pipeline)
+        return None, ()
+
+    def _call(self, fn: Parcel, known: list[str]) -> tuple[Any, Sequence[bytes]]:
+        subject = self._loaded().subject() if self._subject is None else self._subject
+        return _records.pack(list(_records.encode([fn.unwrap()(subject)], known)))
+
+    def _pull(self, reply: Reply, name: str, count: int, seconds: float, room: int) -> None:
+        """Reply with the items made within `seconds`: at least one, and at most `count`."""
+        if (cursor := self._cursors.get(name)) is None:  # It failed to open, and said so.
+            reply(None, ([], True), ())
+            return
+        records, cursor.late = cursor.late, []
+        if not records and not cursor.ended:
+            batch = _Batch(time.monotonic() + seconds, reply)
+            records = batch.records
+            if count == 1 or not self._watch:
+                _fill(batch, cursor, count, room)
+            else:
+                self._batch = batch
+                if not self._filling.is_set():
+                    self._filling.set()
+                _fill(batch, cursor, count, room)
+                with self._lock:
+                    self._batch = None
+                if batch.sent:
+                    cursor.late = records[batch.sent :]
+                    return
+        runs, parts = _records.pack(records)
+        reply(cursor.failure, (runs, cursor.ended), parts)
+
+    def _send_stalled(self) -> None:
+        while self._filling.wait():
+            self._filling.clear()
+            while (batch := self._batch) is not None:
+                if (left := batch.deadline + _STALL_SECONDS - time.monotonic()) > 0:
+                    time.sleep(left)
+                    continue
+                # Past the deadline `_fill` stops at its next item, so one look is enough.
+                with self._lock:
+                    if self._batch is batch:
+                        self._batch = None
+                        if records := batch.records[:]:
+                            batch.sent = len(records)
+                            runs, parts = _records.pack(records)
+                            batch.reply(None, (runs, False), parts)
+
+
+def _fill(batch: _Batch, cursor: _Cursor, count: int, room: int) -> None:
+    append, clock, deadline = batch.records.append, time.monotonic, batch.deadline
+    try:
+        for record in cursor.records:
+            append(record)
+            count -= 1
+            room -= record[2]
+            if not count or room <= 0 or clock() > deadline:
+                return
+    except BaseException as error:
+        cursor.failure = Failure.of(error, cursor.known)
+    cursor.ended = True
+
+
+class _Splitter:
+    """Deals a shard's records to partitions. Those of a partition that lags wait in its queue."""
+
+    def __init__(self, records: Iterator[Record], lane: Lane, known: Sequence[str]) -> None:
+        self._records, self._known = records, known
+        self._queues = {partition: SpillQueue() for partition in lane.wanted}
+        self._turns = collections.deque(range(lane.partitions))
+        self._failure: Failure | None = None
+
+    def read(self, lane: Lane) -> Iterator[Record]:
+        queue = self._queues[lane.partition]
+        while True:
+            if queue:
+                yield queue.pop()
+            elif not self._deal():
+                return
+
+    def _deal(self) -> bool:
+        if self._failure is not None:
+            raise Relayed(self._failure)
+        try:
+            if (record := next(self._records, None)) is None:
+                return False
+            if (queue := self._queues.get(self._turns[0])) is not None:
+                queue.push(record, record[2])
+            self._turns.rotate(-1)
+        except BaseException as error:
+            self._failure = Failure.of(error, self._known)
+        return True

@@ -1,0 +1,80 @@
+"""Waiting, for streams that must not block.
+
+A stream is an iterator that yields a `Wait` where it would block, so that a union can turn to
+another input. Stages pass it on without showing it to the caller's functions, and whoever reads
+the end of the chain sleeps on it.
+"""
+
+from __future__ import annotations
+
+import select
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+_NAP_SECONDS = 0.25  # Another thread may take the reply that this one sleeps for.
+_MIXED_SECONDS = 0.005  # No one call waits for both descriptors and Ray's references.
+
+
+class Waitable(Protocol):
+    def ready(self) -> bool:
+        """Whether the stream can go on. Does no I/O."""
+
+    def signals(self) -> Iterable[tuple[Any, Callable[[Any], None]]]:
+        """Descriptors or Ray references to sleep on, and what to call with one that is ready."""
+
+
+class Wait:
+    """Stands in for an item until one of its `causes` is ready."""
+
+    __slots__ = ("causes",)
+
+    def __init__(self, causes: Iterable[Waitable]) -> None:
+        self.causes = list(causes)
+
+    def over(self) -> bool:
+        return any(cause.ready() for cause in self.causes)
+
+    def look(self) -> bool:
+        """Take in what has arrived, without blocking. True if the wait is over."""
+        if not self.over():
+            sleep(self.causes, 0)
+        return self.over()
+
+    def block(self) -> None:
+        if not self.over():
+            sleep(self.causes)
+
+
+def sleep(causes: Iterable[Waitable], seconds: float = _NAP_SECONDS) -> None:
+    """Return once something has arrived for one of `causes`, or after `seconds`."""
+    poller = select.poll()
+    descriptors, references = {}, {}
+    for cause in causes:
+        for signal, handler in cause.signals():
+            if type(signal) is int:
+                descriptors[signal] = handler
+                poller.register(signal, select.POLLIN)
+            else:
+                references[signal] = handler
+    if references:
+        # Unlike a poll, this lends the CPU of a waiting task to the tasks that it waits for.
+        ray, pending = sys.modules["ray"], list(references)
+        ready = ray.wait(pending, num_returns=len(pending), timeout=0)[0]
+        if not ready and seconds:
+            patience = min(seconds, _MIXED_SECONDS) if descriptors else seconds
+            ready = ray.wait(pending, timeout=patience)[0]
+        for reference in ready:
+            references[reference](reference)
+        seconds = 0
+    for descriptor, _ in poller.poll(seconds * 1000):
+        descriptors[descriptor](descriptor)
+
+
+def blocking(stream: Iterable[Any]) -> Iterator[Any]:
+    """The stream's items alone."""
+    for item in stream:
+        if type(item) is Wait:
+            item.block()
+        else:
+            yield item
