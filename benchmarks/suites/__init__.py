@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from driver.report import Result
 from driver.settings import Settings
-from suites import dense, memory, shaped, startup, tcp
+from suites import dense, iterators, memory, shaped, startup, tcp
 
 SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
@@ -12,4 +12,6 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "startup": startup.measure,
     "tcp": tcp.SWEEP,
     "shaped": shaped.measure,
+    "iterators": iterators.measure,
+    "iterator_growth": iterators.measure_growth,
 }

@@ -117,10 +117,7 @@ def _take_turns(inputs: list[tuple[Stream, Any, bool]]) -> Stream:
         idle = True
         for entry in inputs[:]:
             stream, weight, patient = entry
-            if weight == "*":
-                turn = _GREEDY_TURN
-            else:
-                turn = int(weight) + (random.random() < weight % 1)
+            turn = _GREEDY_TURN if weight == "*" else int(weight) + (random.random() < weight % 1)
             idle = idle and turn > 0
             while turn:
                 try:
