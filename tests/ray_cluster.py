@@ -4,6 +4,7 @@ Import the fixture into a conftest.py. Its nodes have 8 CPUs each, and one resou
 "second" to pin work with. Both are on this machine's loopback.
 """
 
+import contextlib
 import pathlib
 import tempfile
 
@@ -13,6 +14,13 @@ import pytest
 @pytest.fixture(scope="module")
 def ray():
     """The `ray` module, connected to a cluster of two nodes."""
+    with cluster_of({"first": 8, "second": 8}) as module:
+        yield module
+
+
+@contextlib.contextmanager
+def cluster_of(nodes):
+    """The `ray` module, connected to a cluster. `nodes` has each one's name and CPUs."""
     # Not under pytest's folder: the paths of Ray's sockets would be too long.
     with (
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home,
@@ -35,9 +43,9 @@ def ray():
         patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
         cluster = Cluster()
         try:
-            for name in ("first", "second"):
+            for name, cpus in nodes.items():
                 cluster.add_node(
-                    num_cpus=8,
+                    num_cpus=cpus,
                     resources={name: 8},
                     object_store_memory=80 << 20,
                     include_dashboard=False,

@@ -24,6 +24,11 @@ def test_k_means_matches_the_serial_answer(ranks):
     assert float(re.search(r"serial answer: (\S+)", output)[1]) < 1e-9
 
 
+def test_training_on_uneven_shards_ends_together():
+    script = ROOT / "examples/sharded_training.py"
+    assert "150 steps on 3 ranks" in output_of("-m", "coterie", "run", "-n", "3", script)
+
+
 def test_the_readme_prints_what_it_says(tmp_path):
     script, spawning = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     (tmp_path / "hello.py").write_text(script)

@@ -32,7 +32,10 @@ class ShardError(CoterieError):
         return self._message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return shard_error, (self._message, self.shard, self.traceback, self.__cause__)
+        cause: Any = self.__cause__
+        if cause is not None and not isinstance(cause, OSError | ShardError):
+            cause = BareError(type(cause), cause.args, vars(cause))
+        return shard_error, (self._message, self.shard, self.traceback, cause)
 
 
 def shard_error(message: str, shard: int, trace: str, cause: BaseException | None) -> ShardError:
@@ -40,7 +43,8 @@ def shard_error(message: str, shard: int, trace: str, cause: BaseException | Non
     # A StopIteration would pass for the end of the stream.
     if isinstance(cause, Exception) and not isinstance(cause, ShardError | StopIteration):
         with contextlib.suppress(Exception):  # Some classes can't be derived from.
-            both = _both(type(cause))
+            kind: type = type(cause)
+            both = _both(kind)
             dual = both.__new__(both)
             vars(dual).update(vars(cause) | vars(error))
             dual.args = cause.args
