@@ -32,6 +32,7 @@ def _consumer(name: str) -> Iterator[Any]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {
             "HOME": home,
+            "PYTHONDONTWRITEBYTECODE": "",  # An installed package has its bytecode compiled.
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",

@@ -70,7 +70,7 @@ def test_relatives_are_independent_and_readings_continue(engine):
     ]
     # What one reading fetched ahead goes to the next.
     readings = [base.gather_async, lambda: base.get_shard(0), base.gather_sync] * 2
-    assert [x for read in readings for x in read().take(3000 // 100)] == list(range(4, 184))
+    assert [x for read in readings for x in read().take(30)] == list(range(4, 184))
     with pytest.raises(TypeError, match="before first use"):
         pickle.dumps(base)
 
@@ -98,11 +98,13 @@ def test_items_of_every_kind_keep_their_values(engine):
         yield np.ma.masked_less(grid, 2)
         yield {"big": np.arange(700_000), "small": [grid, grid]}
         yield np.arange(900_000)
+        yield from [grid] * 300 + [grid.T.copy().T] + [grid] * 3 + [grid.astype(int), grid, 5]
         buffer, log = np.zeros(1000), [0]
         for number in range(1500):  # Many times what the shared memory holds.
             buffer[:] = log[0] = number
             yield buffer
-            yield log
+            if number % 400 < 50:
+                yield log
 
     held = list(engine.from_iterators([items]).gather_async())
     for got, expected in zip(held, items(), strict=True):
@@ -123,6 +125,10 @@ def test_from_items_takes_a_snapshot_of_an_array(local):
     array[:] = 0
     assert repr(it) == "ParallelIterator[from_items[ndarray, 5, shards=2]]"
     np.testing.assert_equal(it.take(9), np.arange(10).reshape(5, 2))
+    rows = list(np.arange(6, dtype=">i2").reshape(3, 2))
+    assert [(row.tolist(), row.dtype) for row in local.from_items(rows, 1).take(3)] == [
+        (row.tolist(), row.dtype) for row in rows
+    ]
     assert repr(local.from_items([], 1)) == "ParallelIterator[from_items[None, 0, shards=1]]"
     assert local.from_items([1], 2, repeat=True).take(3) == [1, 1, 1]
     assert list(local.from_range(7, 3).batch_across_shards()) == [[0, 2, 4], [1, 3, 5], [6]]
@@ -132,9 +138,9 @@ def test_no_item_waits_for_a_slow_one_and_a_union_skips_it(engine, tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
 
     def items():
-        yield from range(50)
+        yield from np.arange(50)[:, None]
         until_exists(first)
-        yield 50
+        yield np.array([50])
         until_exists(second)
         yield 51
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from coterie.iter import _parcels
@@ -20,34 +20,36 @@ Record = tuple[Any, Any, int]
 _PLAIN, _PICKLED = "plain", "pickled"
 _NUMBERS = frozenset([int, float, bool, complex, type(None)])
 _OVERHEAD = 128  # About what a record takes beyond its data.
+_PINNED_BYTES = 64 << 10
 _form = operator.itemgetter(0)
 
 
-def encode(items: Iterable[Any], known: Iterable[str]) -> Iterator[Record]:
-    pickler = _parcels.ItemPickler(known)
-    array: Any = None  # NumPy's class, once one is seen. Workers that need no NumPy start sooner.
-    for item in items:
+class Encoder:
+    """Makes records for a reader that has the classes of the `known` tokens."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self.known = known
+        self.array: Any = None  # NumPy's class, once seen. A worker without NumPy starts sooner.
+        self._pickler = _parcels.ItemPickler(known)
+
+    def record(self, item: Any) -> Record:
         kind = type(item)
-        if kind is not array:
+        if kind is not self.array:
             if kind in _NUMBERS:
-                yield _PLAIN, item, _OVERHEAD
-                continue
+                return _PLAIN, item, _OVERHEAD
             if kind is str or kind is bytes:
-                yield _PLAIN, item, _OVERHEAD + len(item)
-                continue
+                return _PLAIN, item, _OVERHEAD + len(item)
             if kind.__name__ == "ndarray" and kind.__module__ == "numpy":
-                array = kind
-        if kind is array and (shape := item.shape) and item.flags.c_contiguous:
+                self.array = kind
+        if kind is self.array and (shape := item.shape) and item.flags.c_contiguous:
             dtype = item.dtype
-            if dtype.kind in "fiubc":
-                data = item.tobytes()
-                yield (shape, dtype), data, _OVERHEAD + len(data)
-                continue
+            if dtype.kind in "fiubc" and (data := item.tobytes()):
+                return (shape, dtype), data, _OVERHEAD + len(data)
         try:
-            pickled, buffers, _ = snapshot = pickler.snapshot(item)
+            pickled, buffers, _ = snapshot = self._pickler.snapshot(item)
         except Exception as error:
             raise TypeError(f"can't pickle an item, a {kind.__qualname__}: {error}") from error
-        yield _PICKLED, snapshot, _OVERHEAD + len(pickled) + sum(map(len, buffers))
+        return _PICKLED, snapshot, _OVERHEAD + len(pickled) + sum(map(len, buffers))
 
 
 def pack(records: list[Record]) -> tuple[list[Any], list[bytes]]:
@@ -69,7 +71,7 @@ def pack(records: list[Record]) -> tuple[list[Any], list[bytes]]:
 
 
 def unpack(runs: list[Any], data: Any, items: list[Any]) -> None:
-    """Append to `items`. Each gets memory of its own, so holding one never pins its batch."""
+    """Append to `items`. They are copied out of `data`, so they last as long as they are held."""
     start = 0
     for form, values in runs:
         if form == _PLAIN:
@@ -85,8 +87,11 @@ def unpack(runs: list[Any], data: Any, items: list[Any]) -> None:
             import numpy as np
 
             block = np.ndarray(form, values, data, start)
-            items += map(np.ndarray.copy, block)
             start += block.nbytes
+            # Small arrays share an allocation with a few neighbours, never with the whole batch.
+            step = _PINNED_BYTES * form[0] // block.nbytes or 1
+            for first in range(0, form[0], step):
+                items.extend(block[first : first + step].copy())
 
 
 def keep_freed_memory() -> None:

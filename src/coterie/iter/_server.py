@@ -14,16 +14,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from coterie.iter import _records, _stages
+from coterie.iter._batches import Batch, Cursor
 from coterie.iter._errors import Failure, Relayed
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._parcels import Parcel
-from coterie.iter._records import Record
+from coterie.iter._records import Encoder, Record
 from coterie.iter._spill import SpillQueue
 from coterie.iter._waiting import blocking
 
 Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
 
-_STALL_SECONDS = 0.005  # How far past its deadline a batch waits for the item in the making.
+_WATCH_SECONDS = 0.01  # About how far past its deadline a batch waits for the item in the making.
 
 
 class Lane(NamedTuple):
@@ -80,32 +81,15 @@ class Source:
             items = self._make()
 
 
-class _Cursor:
-    """One reading of the shard."""
-
-    def __init__(self, records: Iterator[Record], known: Sequence[str]) -> None:
-        self.records, self.known = records, known
-        self.late: list[Record] = []  # Made after their batch had gone.
-        self.ended = False
-        self.failure: Failure | None = None
-
-
-class _Batch:
-    def __init__(self, deadline: float, reply: Reply) -> None:
-        self.deadline, self.reply = deadline, reply
-        self.records: list[Record] = []
-        self.sent = 0
-
-
 class Server:
     """One thread calls `handle`. With `watch`, a second sends batches that a slow item holds up."""
 
     def __init__(self, source: Callable[[], Source], *, watch: bool, subject: Any = None) -> None:
         self._load, self._watch, self._subject = source, watch, subject
         self._source: Source | Failure | None = None
-        self._cursors: dict[Hashable, _Cursor] = {}
+        self._cursors: dict[Hashable, Cursor] = {}
         self._splitters: dict[str, _Splitter] = {}
-        self._batch: _Batch | None = None
+        self._watched: tuple[Batch, Reply] | None = None
         if watch:
             _records.keep_freed_memory()
             self._lock, self._filling = threading.Lock(), threading.Event()
@@ -138,18 +122,24 @@ class Server:
         """Returns whether the next reading would continue this one."""
         items = self._loaded().items(pipeline)
 
-        def records() -> Iterator[Record]:
+        encoder = Encoder(known)
+
+        def outputs() -> Iterator[Any]:
             stream, shared = iter(items), SharedMetrics()
             for stage in stages.unwrap():
                 stream = _stages.apply(stage, stream, shared)
-            return _records.encode(blocking(stream), known)
+                if stage[0] is _stages.for_each and stage[2] != 1:  # No other stage waits.
+                    stream = blocking(stream)
+            return stream
 
         if lane is None:
-            self._cursors[cursor] = _Cursor(records(), known)
+            stream = outputs()
+            self._cursors[cursor] = Cursor(encoder, map(encoder.record, stream), stream)
         else:
             if lane.exchange not in self._splitters:
-                self._splitters[lane.exchange] = _Splitter(records(), lane, known)
-            self._cursors[cursor] = _Cursor(self._splitters[lane.exchange].read(lane), known)
+                records = map(encoder.record, outputs())
+                self._splitters[lane.exchange] = _Splitter(records, lane, known)
+            self._cursors[cursor] = Cursor(encoder, self._splitters[lane.exchange].read(lane))
         return isinstance(items, Iterator), ()
 
     def _close(self, cursors: list[str], pipeline: Hashable, _: Any) -> tuple[None, tuple[()]]:
@@ -161,61 +151,56 @@ class Server:
 
     def _call(self, fn: Parcel, known: list[str]) -> tuple[Any, Sequence[bytes]]:
         subject = self._loaded().subject() if self._subject is None else self._subject
-        return _records.pack(list(_records.encode([fn.unwrap()(subject)], known)))
+        return _records.pack([Encoder(known).record(fn.unwrap()(subject))])
 
     def _pull(self, reply: Reply, name: str, count: int, seconds: float, room: int) -> None:
         """Reply with the items made within `seconds`: at least one, and at most `count`."""
         if (cursor := self._cursors.get(name)) is None:  # It failed to open, and said so.
             reply(None, ([], True), ())
             return
-        records, cursor.late = cursor.late, []
-        if not records and not cursor.ended:
-            batch = _Batch(time.monotonic() + seconds, reply)
-            records = batch.records
-            if count == 1 or not self._watch:
-                _fill(batch, cursor, count, room)
-            else:
-                self._batch = batch
-                if not self._filling.is_set():
-                    self._filling.set()
-                _fill(batch, cursor, count, room)
-                with self._lock:
-                    self._batch = None
-                if batch.sent:
-                    cursor.late = records[batch.sent :]
-                    return
-        runs, parts = _records.pack(records)
+        if cursor.late or cursor.ended:
+            runs, parts = _records.pack(cursor.late)
+            cursor.late = []
+        elif count == 1:
+            runs, parts = _records.pack(cursor.one())
+        else:
+            batch = Batch(cursor, seconds)
+            if not self._fill(batch, reply, count, room):
+                cursor.late = batch.rest()
+                return
+            runs, parts = batch.pack()
         reply(cursor.failure, (runs, cursor.ended), parts)
 
+    def _fill(self, batch: Batch, reply: Reply, count: int, room: int) -> bool:
+        """False means that the other thread has replied meanwhile."""
+        if not self._watch:
+            batch.fill(count, room)
+            return True
+        self._replied = False
+        self._watched = batch, reply
+        if not self._filling.is_set():
+            self._filling.set()
+        batch.fill(count, room)
+        with self._lock:
+            self._watched = None
+            return not self._replied
+
     def _send_stalled(self) -> None:
+        # It naps through a run of quick batches, since a wake-up for each would slow them.
         while self._filling.wait():
-            self._filling.clear()
-            while (batch := self._batch) is not None:
-                if (left := batch.deadline + _STALL_SECONDS - time.monotonic()) > 0:
-                    time.sleep(left)
-                    continue
-                # Past the deadline `_fill` stops at its next item, so one look is enough.
-                with self._lock:
-                    if self._batch is batch:
-                        self._batch = None
-                        if records := batch.records[:]:
-                            batch.sent = len(records)
-                            runs, parts = _records.pack(records)
-                            batch.reply(None, (runs, False), parts)
-
-
-def _fill(batch: _Batch, cursor: _Cursor, count: int, room: int) -> None:
-    append, clock, deadline = batch.records.append, time.monotonic, batch.deadline
-    try:
-        for record in cursor.records:
-            append(record)
-            count -= 1
-            room -= record[2]
-            if not count or room <= 0 or clock() > deadline:
-                return
-    except BaseException as error:
-        cursor.failure = Failure.of(error, cursor.known)
-    cursor.ended = True
+            time.sleep(_WATCH_SECONDS)
+            with self._lock:
+                if (watched := self._watched) is None:
+                    self._filling.clear()
+                    if self._watched is not None:
+                        self._filling.set()
+                elif time.monotonic() > watched[0].deadline:
+                    # Past the deadline a batch ends at its next item, so one look is enough.
+                    self._watched = None
+                    runs, parts = watched[0].pack()
+                    if runs:
+                        self._replied = True
+                        watched[1](None, (runs, False), parts)
 
 
 class _Splitter:
