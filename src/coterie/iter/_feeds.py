@@ -42,6 +42,7 @@ class Feed:
         self._relays = lane is not None
         self._asked: collections.deque[int] = collections.deque()  # Each open request's count.
         self._batches: collections.deque[int] = collections.deque()  # Lengths, within `items`.
+        self._most = 1  # It grows, so that a short reading makes few items that no one wants.
         request = ("open", self.cursor, pipeline, stages, lane, list(_parcels.classes))
         link.post(request, self._opened)
 
@@ -74,7 +75,9 @@ class Feed:
         # A second request keeps the worker busy while the reply to the first is on its way.
         depth = min(max(pace.batches, 2 if self.link.batch_seconds else 1), _MOST_REQUESTS)
         while len(self._asked) + self._whole_batches() < depth and not self.ended:
-            self._pull(_MOST_ITEMS if seconds else 1, seconds)
+            self._pull(self._most, seconds)
+            if seconds:
+                self._most = min(4 * self._most, _MOST_ITEMS)
 
     def fail(self) -> NoReturn:
         assert self.failure is not None
@@ -149,24 +152,40 @@ class Call:
 
 
 def as_they_arrive(feeds: Sequence[Feed], pace: Pace, shared: SharedMetrics) -> Iterator[Any]:
-    feeds = list(feeds)
+    """Batches that arrive together are interleaved, so that the shards mix."""
+    # Otherwise a short reading would see only the worker that started first.
+    while starting := [feed for feed in feeds if feed.continues is None and not feed.ended]:
+        if any(feed.failure for feed in feeds):
+            break
+        yield Wait(map(_Opening, starting))
     while feeds:
         for feed in feeds:
             feed.ask(pace)
         if not any(feed.ready() for feed in feeds):
             yield Wait(feeds)
-        for feed in feeds[:]:
-            items, handle = feed.items, feed.link.handle
-            for number in range(len(items)):
-                item = items.popleft()
-                if not number:
-                    feed.ask(pace)
-                shared.metrics.current_actor = handle
+        while filled := [feed for feed in feeds if feed.items]:
+            for feed in filled:
+                item = feed.items.popleft()
+                feed.ask(pace)
+                shared.metrics.current_actor = feed.link.handle
                 yield item
-            if feed.ended and not items:
-                if feed.failure is not None:
-                    feed.fail()
-                feeds.remove(feed)
+            turns = [(feed.items.popleft, feed.link.handle) for feed in filled if feed.items]
+            for _ in range(min((len(feed.items) for feed in filled if feed.items), default=0)):
+                for take, handle in turns:
+                    shared.metrics.current_actor = handle
+                    yield take()
+        for feed in feeds:
+            if feed.failure is not None:
+                feed.fail()
+        feeds = [feed for feed in feeds if not feed.ended]
+
+
+class _Opening:
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self.signals = feed, feed.signals
+
+    def ready(self) -> bool:
+        return self._feed.continues is not None or self._feed.ended
 
 
 def in_rounds(

@@ -6,7 +6,6 @@ import collections
 import itertools
 import pickle
 import sys
-import tempfile
 import weakref
 from typing import IO, Any
 
@@ -34,6 +33,8 @@ class SpillQueue:
             self._head_bytes += size
             return
         if not self._files:
+            import tempfile  # It would add a tenth to each worker's start.
+
             self._files = [tempfile.TemporaryFile(prefix="coterie-spill") for _ in range(2)]  # noqa: SIM115
             for file in self._files:
                 weakref.finalize(self, file.close)
