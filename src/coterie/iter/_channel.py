@@ -8,6 +8,7 @@ reader is past it. So a steady stream touches no new pages.
 from __future__ import annotations
 
 import array
+import functools
 import mmap
 import os
 import pickle
@@ -23,6 +24,9 @@ _REPLY = struct.Struct("<qQ")  # The slot or -1, and the length of the pickle, w
 _FDS_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
 _DONTWAIT, _CTRUNC = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)
+# A reading sends the same few requests over and over.
+_dump_pull = functools.lru_cache(64)(pickle.dumps)
+_load_pull = functools.lru_cache(64)(pickle.loads)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -43,7 +47,7 @@ class Asker:
     def send(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
         header = _REQUEST.pack(self._read)
         if request[0] == "pull":
-            self.sock.send(header + pickle.dumps(request), _NOSIGNAL)
+            self.sock.send(header + _dump_pull(request), _NOSIGNAL)
             return
         with open(os.memfd_create("coterie-request"), "wb") as file:
             pickle.dump(request, file, 5)
@@ -80,7 +84,7 @@ class Answerer:
         packet, fds = _receive(self.sock, 0)
         (self._read,) = _REQUEST.unpack_from(packet)
         if not fds:
-            return pickle.loads(packet[_REQUEST.size :]), fds
+            return _load_pull(packet[_REQUEST.size :]), fds
         with open(fds[0], "rb") as file:
             return pickle.load(file), fds[1:]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from coterie.iter import _parcels, _records
@@ -195,7 +195,10 @@ def in_rounds(
     while feeds:
         for feed in feeds:
             feed.ask(pace)
-        while missing := _missing(feeds, lambda feed: feed.ask(pace)):
+        if not feeds[-1].ready():
+            # The last to be asked tends to answer last, so this one sleep often serves the round.
+            yield Wait(feeds[-1:])
+        while missing := _missing(feeds, pace):
             yield Wait(missing)
         taken, failed = [], None
         for feed in feeds:
@@ -218,7 +221,7 @@ def in_rounds(
             failed.fail()
 
 
-def _missing(feeds: Sequence[Feed], ask: Callable[[Feed], None]) -> list[Feed]:
+def _missing(feeds: Sequence[Feed], pace: Pace) -> list[Feed]:
     """The shards that a round still waits for: none after one that failed."""
     missing = []
     for feed in feeds:
@@ -226,7 +229,7 @@ def _missing(feeds: Sequence[Feed], ask: Callable[[Feed], None]) -> list[Feed]:
             continue
         if not feed.ended:
             if feed.ready():
-                ask(feed)
+                feed.ask(pace)
             missing.append(feed)
         elif feed.failure is not None:
             return [] if feed.failure.fatal else missing

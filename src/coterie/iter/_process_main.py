@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -18,6 +19,10 @@ from coterie.iter._session import load_source
 
 def main(fd: int) -> None:
     os.set_inheritable(fd, False)
+    # So that waking a worker doesn't preempt the consumer, which has others still to ask.
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     consumer = Answerer(socket.socket(fileno=fd))
     clients = {fd: consumer}  # Partitions join later.
     upstream: list[Link] = []

@@ -54,6 +54,8 @@ class Encoder:
 
 def pack(records: list[Record]) -> tuple[list[Any], list[bytes]]:
     """A description of the records, and the bytes that go with it."""
+    if len(records) == 1 and type(form := records[0][0]) is tuple:  # Each lock step of arrays.
+        return [((1, *form[0]), form[1].str)], [records[0][1]]
     runs: list[Any] = []
     parts: list[bytes] = []
     for form, run in itertools.groupby(records, _form):
@@ -86,6 +88,10 @@ def unpack(runs: list[Any], data: Any, items: list[Any]) -> None:
         else:
             import numpy as np
 
+            if form[0] == 1:
+                items.append(np.ndarray(form[1:], values, data, start).copy())
+                start += items[-1].nbytes
+                continue
             block = np.ndarray(form, values, data, start)
             start += block.nbytes
             # Small arrays share an allocation with a few neighbours, never with the whole batch.

@@ -33,7 +33,10 @@ class Wait:
         self.causes = list(causes)
 
     def over(self) -> bool:
-        return any(cause.ready() for cause in self.causes)
+        for cause in self.causes:  # noqa: SIM110  Quicker than `any`, once for each lock step.
+            if cause.ready():
+                return True
+        return False
 
     def look(self) -> bool:
         """Take in what has arrived, without blocking. True if the wait is over."""
