@@ -18,7 +18,7 @@ from driver.settings import Settings
 
 PEER = "ray.util.iter"
 LABELS = {"local": "Coterie, local", "ray": "Coterie, Ray", PEER: "ray.util.iter, tuned"}
-CHUNKS = (16, 64, 256, 1024)
+CHUNKS = (256, 1024, 4096)
 COUNTS = (60_000, 600_000)
 
 

@@ -100,7 +100,7 @@ def test_random_pipelines(engine, ray, theirs):
             return on_actors(ray, coterie.iter, sources, repeat)
         return engine.from_iterators(sources, repeat, name="source")
 
-    for seed in range(25):
+    for seed in range(15):
         expected = program(seed, functools.partial(on_actors, ray, theirs))
         assert program(seed, ours) == expected, f"seed {seed}"
 

@@ -47,8 +47,12 @@ class ActorLink(Link):
             if self.failure is not None:
                 callback(self.failure, None, b"")
                 return
-            self._replies.append(self.handle.par_iter_serve.remote(request))
-            self._callbacks.append(callback)
+            try:
+                self._callbacks.append(callback)
+                self._replies.append(self.handle.par_iter_serve.remote(request))
+            except BaseException as error:
+                self._break(error)
+                raise
 
     def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
         with self._lock:
@@ -66,12 +70,13 @@ class ActorLink(Link):
             if not self._callbacks or self._replies[0] is not reference:  # Another thread's work.
                 return
             try:
-                reply = self._ray.get(reference)
+                reply = self._ray.get(self._replies.popleft())
+                self._callbacks.popleft()(reply.failure, reply.value, memoryview(reply.data))
             except self._ray.exceptions.RayError as error:
                 self._fail(Failure(f"lost its worker: {error}", fatal=True))
-            else:
-                self._replies.popleft()
-                self._callbacks.popleft()(reply.failure, reply.value, memoryview(reply.data))
+            except BaseException as error:
+                self._break(error)
+                raise
 
 
 class Answer:

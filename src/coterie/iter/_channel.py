@@ -21,19 +21,17 @@ _PACKET_BYTES = 16 << 10
 _SLOT_BYTES = 2 << 20  # At least. Pages that are never written cost nothing.
 _REQUEST = struct.Struct("<Q")  # How many replies have been read.
 _REPLY = struct.Struct("<qQ")  # The slot or -1, and the length of the pickle, which comes first.
+_MOMENT = struct.pack("ll", 0, 2000)  # A timeval of 2 ms.
 _FDS_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
-_DONTWAIT, _CTRUNC = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)
+_CTRUNC = int(socket.MSG_CTRUNC)
 # A reading sends the same few requests over and over.
 _dump_pull = functools.lru_cache(64)(pickle.dumps)
 _load_pull = functools.lru_cache(64)(pickle.loads)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    for end in ends:
-        end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-    return ends
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 class Asker:
@@ -41,6 +39,8 @@ class Asker:
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
+        sock.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _MOMENT)
         self._read = 0
         self._slots: dict[int, memoryview] = {}
 
@@ -55,8 +55,8 @@ class Asker:
             _send(self.sock, header, [file.fileno(), *fds])
 
     def receive(self) -> tuple[Any, Any, memoryview]:
-        """A reply, or BlockingIOError. Its bytes last until the next `send`."""
-        packet, fds = _receive(self.sock, _DONTWAIT)
+        """A reply, or BlockingIOError after a moment. Its bytes last until the next `send`."""
+        packet, fds = _receive(self.sock)
         slot, length = _REPLY.unpack_from(packet)
         for fd in fds:
             with open(fd, "rb"):
@@ -76,12 +76,13 @@ class Answerer:
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
+        sock.setblocking(True)
         self._sent = self._read = 0
         self._slots: dict[int, mmap.mmap] = {}
         self._last_use: dict[int, int] = {}
 
     def receive(self) -> tuple[Any, list[int]]:
-        packet, fds = _receive(self.sock, 0)
+        packet, fds = _receive(self.sock)
         (self._read,) = _REQUEST.unpack_from(packet)
         if not fds:
             return _load_pull(packet[_REQUEST.size :]), fds
@@ -127,12 +128,12 @@ def _send(sock: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
     sock.sendmsg([packet], rights, _NOSIGNAL)
 
 
-def _receive(sock: socket.socket, flags: int) -> tuple[bytes, list[int]]:
+def _receive(sock: socket.socket) -> tuple[bytes, list[int]]:
     try:
-        packet, rights, found, _ = sock.recvmsg(_PACKET_BYTES, _FDS_BYTES, flags | _CLOEXEC)
+        packet, rights, found, _ = sock.recvmsg(_PACKET_BYTES, _FDS_BYTES, _CLOEXEC)
     except ConnectionResetError:
         # The other end died with requests unread. That is reported once, ahead of its replies.
-        return _receive(sock, flags)
+        return _receive(sock)
     if not packet:
         raise EOFError
     if found & _CTRUNC:

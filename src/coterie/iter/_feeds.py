@@ -195,9 +195,12 @@ def in_rounds(
     while feeds:
         for feed in feeds:
             feed.ask(pace)
-        if not feeds[-1].ready():
-            # The last to be asked tends to answer last, so this one sleep often serves the round.
-            yield Wait(feeds[-1:])
+        # The last to be asked tends to answer last, so one sleep often serves the whole round.
+        for feed in reversed(feeds):
+            if not feed.items and not feed.ended:
+                feed.link.expect()
+                if not feed.items:
+                    break
         while missing := _missing(feeds, pace):
             yield Wait(missing)
         taken, failed = [], None

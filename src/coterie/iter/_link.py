@@ -42,6 +42,13 @@ class Link(abc.ABC):
     def stop(self) -> None:
         """Let go of the worker, and end it if it is this link's own."""
 
+    def expect(self) -> None:  # noqa: B027
+        """Take a reply that comes within a moment, if that is quicker than a sleep on `signals`."""
+
+    def _break(self, error: BaseException) -> None:
+        """A message may be lost, so later replies could go to the wrong readers."""
+        self._fail(Failure(f"was cut off from its worker by {error!r}", fatal=True))
+
     def _fail(self, failure: Failure) -> None:
         with self._lock:
             self.failure = self.failure or failure

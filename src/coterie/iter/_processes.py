@@ -47,15 +47,19 @@ class SocketLink(Link):
         super().__init__()
         self.handle = None
         self._asker = _channel.Asker(sock)
-        self._signals = [(sock.fileno(), self._receive)]
+        self._signals = [(sock.fileno(), self.expect)]
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         with self._lock:
             if self.failure is not None:
                 callback(self.failure, None, b"")
                 return
-            self.tell(request)
-            self._callbacks.append(callback)
+            try:
+                self._callbacks.append(callback)
+                self.tell(request)
+            except BaseException as error:
+                self._break(error)
+                raise
 
     def tell(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
         """Send a request that has no reply."""
@@ -77,18 +81,20 @@ class SocketLink(Link):
         self._signals = []
         super()._fail(failure)
 
-    def _receive(self, _: int) -> None:
+    def expect(self, _: object = None) -> None:
         with self._lock:
             if self.failure is not None:
                 return
             try:
                 reply = self._asker.receive()
-            except BlockingIOError:  # Another thread was first.
+                self._callbacks.popleft()(*reply)
+            except BlockingIOError:
                 return
             except EOFError:
                 self._fail(Failure(f"lost its worker{self._fate()}", fatal=True))
-            else:
-                self._callbacks.popleft()(*reply)
+            except BaseException as error:
+                self._break(error)
+                raise
 
     def _fate(self) -> str:
         return ""
