@@ -75,8 +75,6 @@ class Batch:
         records = self._records[:]  # First, since there are records only once the rows are final.
         rows = self._rows
         self._packed = rows, len(records)
-        runs: list[Any]
-        parts: list[Any]
         runs, parts = _records.pack(records)
         if rows:
             shape, dtype = self._form

@@ -52,7 +52,7 @@ class Encoder:
         return _PICKLED, snapshot, _OVERHEAD + len(pickled) + sum(map(len, buffers))
 
 
-def pack(records: list[Record]) -> tuple[list[Any], list[bytes]]:
+def pack(records: list[Record]) -> tuple[list[Any], list[Any]]:
     """A description of the records, and the bytes that go with it."""
     if len(records) == 1 and type(form := records[0][0]) is tuple:  # Each lock step of arrays.
         return [((1, *form[0]), form[1].str)], [records[0][1]]
