@@ -208,6 +208,29 @@ def test_a_paused_consumer_pauses_an_endless_source(engine):
         assert items.for_shards(lambda source: source.made)[0] <= most
 
 
+FORKING = """
+import os
+from coterie.iter import ShardError, from_range
+
+items = from_range(3, 1).gather_sync()
+print(next(items), flush=True)
+if not os.fork():
+    try:
+        next(items)
+    except ShardError as error:
+        print(error)
+else:
+    os.wait()
+    print(list(items))
+"""
+
+
+def test_a_forked_child_leaves_its_parents_workers_alone():
+    first, child, rest = subprocess.check_output([sys.executable, "-c", FORKING]).splitlines()
+    assert (first, rest) == (b"0", b"[1, 2]")
+    assert b"belongs to the process that forked us" in child
+
+
 def test_a_module_that_reads_on_import_is_stopped(tmp_path):
     (tmp_path / "eager.py").write_text(
         "from coterie.iter import from_range\n"

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,6 +49,7 @@ class SocketLink(Link):
         self.handle = None
         self._asker = _channel.Asker(sock)
         self._signals = [(sock.fileno(), self.expect)]
+        _links.add(self)
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         with self._lock:
@@ -98,6 +100,20 @@ class SocketLink(Link):
 
     def _fate(self) -> str:
         return ""
+
+
+_links: weakref.WeakSet[SocketLink] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A child must not take its parent's replies."""
+    for link in list(_links):
+        link._lock = threading.RLock()
+        link._fail(Failure("has a worker that belongs to the process that forked us", fatal=True))
+        link._asker.sock.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class _Crew:
