@@ -1,4 +1,4 @@
-// coterie._native. Its stub, _native.pyi, says what each name is for.
+// coterie._native. Its stub, _native/__init__.pyi, says what each name is for.
 #define COTERIE_IMPORTS_NUMPY
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "python/group.hpp"
+#include "python/submodules.hpp"
 
 namespace coterie {
 namespace {
@@ -147,6 +148,10 @@ NB_MODULE(_native, module) {
   bind_group(module);
   bind_pending(module);
   bind_methods(module);
+  for (const Submodule* part : Submodule::all()) {
+    nb::module_ submodule = module.def_submodule(part->name);
+    part->bind(submodule);
+  }
 
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("LONGEST_FORM") = Mailbox::kLongestForm;

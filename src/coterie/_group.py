@@ -10,7 +10,7 @@ from coterie import _native, _shared
 from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
 from coterie._calls.recipe import Request
 from coterie._calls.shortcuts import simplify
-from coterie._membership import Membership
+from coterie._onesided.group import OneSided
 
 P = ParamSpec("P")
 
@@ -37,7 +37,7 @@ def _named_after(prepare: Callable[P, Request], method: Any) -> Callable[P, Any]
     return cast(Callable[P, Any], functools.update_wrapper(method, prepare))
 
 
-class Group(Membership):
+class Group(OneSided):
     """Processes that make calls together. It comes from `coterie.init` or from another group.
 
     A call returns its result, of the same kind as its input, and leaves the input alone unless

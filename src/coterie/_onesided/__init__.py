@@ -1,0 +1,1 @@
+"""Transfers with no matching call at the other end: values by name, and windows."""

@@ -1,0 +1,1 @@
+"""Carrying on when ranks are lost, and taking new ones in."""
