@@ -163,6 +163,9 @@ nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyOb
     if (method.collective) refuse(method, group, error);
     throw;
   }
+  if (!request.first.native) [[unlikely]] {
+    return request.finish(self, arguments.timeout, arguments.async);
+  }
   return group.run(self, request, arguments.timeout, arguments.async);
 }
 

@@ -100,6 +100,10 @@ nb::object Piece::result(Task& task, Part& part) {
 
 Request Request::from_python(nb::handle prepared) {
   Request request;
+  if (!PyTuple_Check(prepared.ptr())) {  // a function that makes the call itself
+    request.finish = nb::borrow(prepared);
+    return request;
+  }
   for (nb::handle part : nb::object(prepared[0])) {
     (request.first.native ? request.rest.emplace_back() : request.first) = piece_from(part);
   }
