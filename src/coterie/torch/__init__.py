@@ -6,3 +6,19 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
         "coterie.torch needs PyTorch. Install it with: pip install 'coterie[torch]'", name="torch"
     )
+
+from coterie.torch._loss import vocab_parallel_cross_entropy
+from coterie.torch._moves import all_to_all, broadcast, exchange
+from coterie.torch._reductions import all_gather, all_reduce, copy_to, reduce_from, reduce_scatter
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "copy_to",
+    "exchange",
+    "reduce_from",
+    "reduce_scatter",
+    "vocab_parallel_cross_entropy",
+]

@@ -1,0 +1,147 @@
+"""Puts a collective into the autograd graph, and keeps the ranks' backward passes in step.
+
+Each rank has a graph of its own, and may skip a node that the others run. Their backward collective
+would then meet its next one of the same shape, and all would get wrong gradients. So a small check
+goes first each way. Forward, the ranks learn whether any of them needs a gradient, and then all get
+a node. Backward, they compare the numbers of their nodes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coterie._calls.arrays import Input, NDArray
+from coterie._calls.recipe import Request
+from coterie._calls.reductions import all_reduce_draft
+from coterie._errors import MismatchError, name_ranks
+from coterie._group import Group, _collective
+
+_ADVICE = (
+    "Every rank must run the backward pass of a collective if any does, with the same "
+    "create_graph. A rank whose loss does not use the result y can add y.flatten()[:0].sum() to it."
+)
+
+_recorded: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+
+
+class Call(NamedTuple):
+    """`backward` takes the saved tensors, if any, and then a gradient for each result.
+
+    It must hold no tensor itself, and use only differentiable calls.
+    """
+
+    group: Group
+    name: str
+    timeout: float | None
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    saves: bool = False  # Whether `backward` needs the one input and the one result.
+    local_backward: bool = False
+
+
+def record(call: Call, *inputs: Tensor) -> Any:
+    """The result of `call.forward(*inputs)`, in the graph on all ranks or on none."""
+    if not torch.is_grad_enabled():
+        return _Collective.apply(call, 0, None, *inputs)
+    group = call.group
+    needs = any(x.requires_grad for x in inputs)
+    words = f"coterie.torch.{call.name} with grad mode on"
+    wanted = _largest(group, words, needs, timeout=call.timeout)[0] > 0
+    _recorded[group] = number = _recorded.get(group, 0) + 1
+    return _Collective.apply(call, number, anchor(wanted and not needs), *inputs)
+
+
+def anchor(wanted: bool) -> Tensor | None:
+    """An input that does nothing but make the results require grad."""
+    return torch.empty(0, device="cpu", requires_grad=True) if wanted else None
+
+
+class _Collective(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, call: Call, number: int, _: Tensor | None, *inputs: Tensor) -> Any:
+        result = call.forward(*inputs)
+        ctx.call, ctx.number, ctx.input_count = call, number, len(inputs)
+        if call.saves:
+            ctx.save_for_backward(*inputs, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # First, since checkpointing may repeat collectives to get them.
+        if not ctx.call.local_backward:
+            _check_backward(ctx.call, ctx.number)
+        results = ctx.call.backward(*saved, *map(_dense, gradients))
+        if isinstance(results, Tensor):
+            results = [results]
+        return None, None, None, *results[: ctx.input_count]
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    """Some of torch's operations hand back a sparse gradient, or zeros that have no memory."""
+    if gradient is None:
+        return None
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
+    return gradient if gradient.layout == torch.strided else gradient.to_dense()
+
+
+def _check_backward(call: Call, number: int) -> None:
+    name = f"coterie.torch.{call.name}"
+    try:
+        words = f"the backward pass of {name}, create_graph={torch.is_grad_enabled()}"
+        highest, negated_lowest = _largest(call.group, words, number, timeout=call.timeout)
+    except Exception as error:
+        error.add_note(f"This was in the backward pass of {name}. {_ADVICE}")
+        raise
+    if highest == -negated_lowest:
+        return
+    numbers = call.group.all_gather(number, timeout=call.timeout).tolist()
+    calls = {rank: f"{name}, differentiable call {n}" for rank, n in enumerate(numbers)}
+    lines = [
+        f"  {name_ranks([rank for rank in calls if calls[rank] == text])}: {text}"
+        for text in dict.fromkeys(calls.values())
+    ]
+    head = f"ranks of group {call.group._name!r} are in the backward passes of different calls"
+    raise MismatchError("\n".join([head, *lines, _ADVICE]), calls)
+
+
+def _largest(group: Group, words: str, value: int, timeout: float | None) -> Sequence[int]:
+    """The largest of the ranks' values, and the largest of their negatives."""
+    both: list[int] = _check(group, np.array([value, -value]), words, timeout=timeout).tolist()
+    return both
+
+
+@_collective
+def _check(group: Group, values: NDArray, words: str, *, timeout: float | None) -> Request:
+    """An all_reduce with `words` for a signature, so that it matches no other call."""
+    draft = all_reduce_draft(group._planner, Input.of(values).spec, "max", "all_reduce", words)
+    return [(draft.build(), values, None)], None
+
+
+@contextlib.contextmanager
+def checking(group: object) -> Iterator[None]:
+    """Makes a call whose arguments are refused use up its place, as those of Group do."""
+    if not isinstance(group, Group):
+        raise TypeError(f"the first argument must be a coterie.Group, not {type(group).__name__}")
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        differentiable_call(group, error)
+
+
+@_collective
+def differentiable_call(group: Group, error: Exception) -> Request:
+    raise error
+
+
+def tensor(value: object, name: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, not {type(value).__name__}")
+    return value
