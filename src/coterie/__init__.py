@@ -23,6 +23,7 @@ from coterie._errors import (
 )
 
 if TYPE_CHECKING:
+    from coterie._allocation import shared_arrays
     from coterie._calls.ops import ReduceOp
     from coterie._group import Group
     from coterie._launch.actors import join_actors
@@ -43,6 +44,7 @@ __all__ = [
     "Work",
     "init",
     "join_actors",
+    "shared_arrays",
     "spawn",
     "wait_any",
     "world",
@@ -55,6 +57,7 @@ _HOMES = {
     "Work": "_work",
     "init": "_world",
     "join_actors": "_launch.actors",
+    "shared_arrays": "_allocation",
     "spawn": "_launch.spawn",
     "wait_any": "_work",
     "world": "_world",
