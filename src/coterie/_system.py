@@ -5,6 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from typing import IO
+
+
+def memory_file() -> IO[bytes]:
+    """A file with no name, for handing a pickle to another process as a descriptor."""
+    return open(os.memfd_create("coterie-pickle"), "w+b")
 
 
 def usable_cores() -> int:

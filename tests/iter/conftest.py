@@ -53,7 +53,7 @@ def local():
     return _constructors("local")
 
 
-@pytest.fixture(params=["local", "ray"])
+@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.slow)])
 def engine(request):
     """The constructors, on each engine."""
     if request.param == "ray":

@@ -4,6 +4,7 @@ import itertools
 import os
 import pathlib
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -81,6 +82,51 @@ def test_failures_in_sources_concurrent_calls_and_before_a_repartition(local):
     os.kill(next(it), signal.SIGKILL)
     with pytest.raises(ShardError, match="shard 0, before repartition, lost its worker"):
         list(it)
+
+
+def test_an_error_that_was_read_ahead_reaches_the_next_reading(engine):
+    def items():
+        yield 0
+        raise KeyError("late")
+
+    it = engine.from_iterators([items])
+    first = it.gather_async()
+    assert next(first) == 0
+    first.for_shards(id)  # Its reply follows the error's.
+    del first
+    with pytest.raises(KeyError, match="shard 0 raised"):
+        it.take(1)
+
+
+def test_concurrent_calls_finish_before_an_error_from_upstream(local):
+    it = local.from_range(4, 1).for_each(lambda x: 1 // (3 - x)).repartition(1)
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(it.for_each(lambda x: time.sleep(0.1) or x, 8).gather_async())
+    assert sorted(seen) == [0, 0, 1]
+
+
+def test_a_worker_that_is_interrupted_ends_despite_its_threads(local):
+    def items():
+        threading.Thread(target=time.sleep, args=(1000,)).start()
+        return pids()
+
+    items = local.from_iterators([items]).gather_sync()
+    pid = next(items)
+    wait_until(lambda: not alive(pid) or os.kill(pid, signal.SIGINT))
+    with pytest.raises(ShardError, match="shard 0 lost its worker"):
+        next(items)
+
+
+def test_a_shortage_of_shared_memory_is_an_error(local):
+    def items():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        return [b"x" * 100_000, b"y" * (2 << 20)]
+
+    items = local.from_iterators([items]).gather_sync()
+    assert next(items) == b"x" * 100_000
+    with pytest.raises(ShardError, match="shard 0 can't reserve shared memory"):
+        next(items)
 
 
 def test_an_error_in_the_consumer_does_not_look_like_the_end():

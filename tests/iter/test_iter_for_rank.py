@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import pytest
 from harness import SHM
 
@@ -34,6 +37,24 @@ def test_one_ranks_failure_reaches_all():
     assert SHM.run(read, 2, timeout=60) == [([0], 1, 2), ([3], 1, 2)]
 
 
+def test_a_rank_keeps_nothing_for_the_partitions_of_others():
+    def read(world):
+        def spill_files(_):
+            names = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            return sum(name.endswith("(deleted)") and "memfd" not in name for name in names)
+
+        source = from_iterators([lambda: ((n, bytes(100_000)) for n in itertools.count())])
+        with source.repartition(2).for_each(lambda pair: pair[0]) as it:
+            items = it.for_rank(world)
+            assert items.take(300) == list(range(world.rank, 600, 2))
+            assert items.for_shards(spill_files) == [0]
+            (pid,) = items.for_shards(lambda _: os.getpid())
+        return os.path.exists(f"/proc/{pid}")
+
+    assert SHM.run(read, 2, timeout=60) == [False, False]
+
+
+@pytest.mark.slow
 def test_ranks_read_actors(ray):
     address = ray.get_runtime_context().gcs_address
 

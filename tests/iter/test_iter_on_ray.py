@@ -2,12 +2,17 @@
 
 import itertools
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
+from processes import wait_until
 
 from coterie.iter import ParallelIteratorWorker, ShardError, from_actors, from_iterators, from_range
 
 
+@pytest.mark.slow
 def test_twenty_shards_on_one_cpu(ray):
     assert ray.cluster_resources()["CPU"] == 1
     pairs = list(from_range(40, 20).gather_async().zip_with_source_actor())
@@ -33,6 +38,58 @@ def test_functions_call_ray_and_tasks_read_iterators(ray):
     last = read.remote(it.get_shard(0), 2)
     del it
     assert ray.get(last) == [104, 105]
+
+
+@pytest.mark.slow
+def test_tasks_read_the_partitions_of_one_pipeline(ray):
+    to_set = ray.remote(lambda items: set(items))
+    it = from_iterators([[0, 1, 2], [3, 4]]).repartition(2)
+    assert ray.get([to_set.remote(shard) for shard in it.shards()]) == [{0, 2, 3}, {1, 4}]
+
+
+def test_a_custom_actor_with_threads_that_is_used_twice_and_restarts(ray):
+    @ray.remote(num_cpus=0, max_concurrency=8, max_restarts=1, max_task_retries=-1)
+    class Counter(ParallelIteratorWorker):
+        def __init__(self):
+            super().__init__(range(100), False)
+
+        def pid(self):
+            return os.getpid()
+
+    actor = Counter.remote()
+    it = from_actors([actor])
+    assert list(it.gather_async(num_async=8)) == list(range(100))
+    twice = it.union(it.for_each(lambda x: x + 100)).repartition(1, batch_ms=5)
+    assert sorted(twice.gather_async()) == list(range(200))
+
+    items = it.gather_sync()
+    assert next(items) == 0
+    pid = ray.get(actor.pid.remote())
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: ray.get(actor.pid.remote()) != pid)
+    with pytest.raises(ShardError, match="shard 0 lost its place"):
+        next(items)
+
+
+LEAVING = """
+import ray, sys
+from coterie.iter import ShardError, from_range
+
+ray.init(address=sys.argv[1], include_dashboard=False)
+items = from_range(9, 1).gather_sync()
+next(items)
+ray.shutdown()
+try:
+    next(items)
+except ShardError as error:
+    print(ray.is_initialized(), error)
+"""
+
+
+@pytest.mark.slow
+def test_reading_after_shutdown_starts_no_cluster(ray):
+    command = [sys.executable, "-c", LEAVING, ray.get_runtime_context().gcs_address]
+    assert b"False shard 0 lost its worker" in subprocess.check_output(command)
 
 
 def test_custom_actors(ray):

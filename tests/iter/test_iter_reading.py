@@ -237,10 +237,22 @@ def test_repartition_deals_each_shard_in_turn(local):
     assert sorted(twice.gather_async()) == [2, 2, 7, 7]
 
 
-def test_copies_interleave_and_one_alone_spills(local):
-    a, b = local.from_range(5, 1).gather_async().duplicate(2)
-    assert list(a.batch(2).union(b)) == [0, [0, 1], 1, 2, [2, 3], 3, 4, [4]]
+def test_copies_interleave_however_late_their_items_come(engine):
+    it = engine.from_range(5, 1).for_each(lambda x: time.sleep(0.02) or x)
+    for gather in (it.gather_sync, it.gather_async):
+        a, b = gather().duplicate(2)
+        assert list(a.batch(2).union(b)) == [0, [0, 1], 1, 2, [2, 3], 3, 4, [4]]
 
+
+def test_a_copy_behind_concurrent_calls_gives_up_its_turn():
+    a, b = LocalIterator(lambda _: range(1, 6)).duplicate(2)
+    union = a.for_each(lambda x: -x, 2, {"num_cpus": 0}).union(b.batch(1), deterministic=True)
+    assert sorted(map(str, union)) == [str(-n) for n in range(1, 6)] + [
+        f"[{n}]" for n in range(1, 6)
+    ]
+
+
+def test_one_copy_alone_spills():
     lock = threading.Lock()  # It can't be pickled, so it stays in memory.
     items = LocalIterator(lambda _: (lock if n == 500 else np.full(12_500, n) for n in range(800)))
     a, b = items.duplicate(2)

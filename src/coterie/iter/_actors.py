@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import pickle
@@ -16,6 +17,8 @@ from coterie.iter import _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
 from coterie.iter._parcels import Parcel
+
+_DISCONNECTED = Failure("lost its worker, since this process has left the Ray cluster", fatal=True)
 
 
 def running_ray() -> Any:
@@ -44,18 +47,22 @@ class ActorLink(Link):
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         with self._lock:
+            self._check_connected()
             if self.failure is not None:
                 callback(self.failure, None, b"")
                 return
             try:
+                # A custom actor with threads runs calls in any order, unless each needs the last.
+                after = [self._replies[-1]] if self._replies and not self.batch_seconds else []
                 self._callbacks.append(callback)
-                self._replies.append(self.handle.par_iter_serve.remote(request))
+                self._replies.append(self.handle.par_iter_serve.remote(request, *after))
             except BaseException as error:
                 self._break(error)
                 raise
 
     def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
         with self._lock:
+            self._check_connected()
             return [(self._replies[0], self._receive)] if self._callbacks else []
 
     def stop(self) -> None:
@@ -63,7 +70,12 @@ class ActorLink(Link):
             self._fail(STOPPED)
             self._replies.clear()
         if self.owned and self._ray.is_initialized():
-            self._ray.kill(self.handle)
+            with contextlib.suppress(ValueError):  # It belongs to an earlier `ray.init`.
+                self._ray.kill(self.handle)
+
+    def _check_connected(self) -> None:
+        if not self._ray.is_initialized():  # Any other call would start a new cluster.
+            self._fail(_DISCONNECTED)
 
     def _receive(self, reference: Any) -> None:
         with self._lock:

@@ -1,26 +1,30 @@
 """Requests and replies between two local processes: a nameless socket, and shared memory.
 
-A small message is one packet. A large request is a file in memory, sent as its descriptor. A large
-reply is written to a slot of shared memory, which is used again once a request shows that the
+A small message is one packet. A large request is a file in memory, as `spawn`'s function is.
+A large reply is a shared array of the worker's, which is used again once a request shows that the
 reader is past it. So a steady stream touches no new pages.
+
+The native module imports NumPy, which would double a worker's start, so it waits for a large reply.
 """
 
 from __future__ import annotations
 
 import array
 import functools
-import mmap
-import os
 import pickle
 import socket
 import struct
 from collections.abc import Sequence
 from typing import Any
 
+from coterie._system import memory_file
+from coterie.iter._errors import Failure
+
 _PACKET_BYTES = 16 << 10
-_SLOT_BYTES = 2 << 20  # At least. Pages that are never written cost nothing.
+_SPARE_BYTES = 4 << 20  # An array this small is kept, however little of it a reply fills.
 _REQUEST = struct.Struct("<Q")  # How many replies have been read.
-_REPLY = struct.Struct("<qQ")  # The slot or -1, and the length of the pickle, which comes first.
+# The offset in the arena or -1, the size there, and the length of the pickle, which comes first.
+_REPLY = struct.Struct("<qQQ")
 _MOMENT = struct.pack("ll", 0, 2000)  # A timeval of 2 ms.
 _FDS_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
@@ -42,14 +46,14 @@ class Asker:
         sock.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _MOMENT)
         self._read = 0
-        self._slots: dict[int, memoryview] = {}
+        self._arena: Any = None
 
     def send(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
         header = _REQUEST.pack(self._read)
         if request[0] == "pull":
             self.sock.send(header + _dump_pull(request), _NOSIGNAL)
             return
-        with open(os.memfd_create("coterie-request"), "wb") as file:
+        with memory_file() as file:
             pickle.dump(request, file, 5)
             file.seek(0)
             _send(self.sock, header, [file.fileno(), *fds])
@@ -57,17 +61,20 @@ class Asker:
     def receive(self) -> tuple[Any, Any, memoryview]:
         """A reply, or BlockingIOError after a moment. Its bytes last until the next `send`."""
         packet, fds = _receive(self.sock)
-        slot, length = _REPLY.unpack_from(packet)
-        for fd in fds:
-            with open(fd, "rb"):
-                self._slots[slot] = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ))
-        data = memoryview(packet)[_REPLY.size :] if slot < 0 else self._slots[slot]
+        offset, size, length = _REPLY.unpack_from(packet)
+        if fds:
+            from coterie._native import arena
+
+            self._arena = arena.View(fds[0])
+        data = (
+            memoryview(packet)[_REPLY.size :] if offset < 0 else self._arena.at(offset, size).data
+        )
         self._read += 1
         failure, value = pickle.loads(data[:length])
         return failure, value, data[length:]
 
     def close(self) -> None:
-        self._slots.clear()
+        self._arena = None
         self.sock.close()
 
 
@@ -78,8 +85,8 @@ class Answerer:
         self.sock = sock
         sock.setblocking(True)
         self._sent = self._read = 0
-        self._slots: dict[int, mmap.mmap] = {}
-        self._last_use: dict[int, int] = {}
+        self._arrays: list[tuple[Any, int]] = []  # Each with the number of its last reply.
+        self._arena_sent = False
 
     def receive(self) -> tuple[Any, list[int]]:
         packet, fds = _receive(self.sock)
@@ -92,35 +99,43 @@ class Answerer:
     def reply(self, failure: object, value: object, parts: Sequence[bytes]) -> None:
         pickled = pickle.dumps((failure, value), 5)
         size = len(pickled) + sum(map(len, parts))
-        self._sent += 1
         try:
             if size <= _PACKET_BYTES - _REPLY.size:
-                packet = b"".join([_REPLY.pack(-1, len(pickled)), pickled, *parts])
+                packet = b"".join([_REPLY.pack(-1, 0, len(pickled)), pickled, *parts])
                 self.sock.send(packet, _NOSIGNAL)
+                self._sent += 1
             else:
-                self._reply_in_slot(pickled, parts, size)
+                self._reply_in_arena(pickled, parts, size)
         except ConnectionError:  # The next `receive` finds that out.
             pass
 
-    def _reply_in_slot(self, pickled: bytes, parts: Sequence[bytes], size: int) -> None:
-        free = (slot for slot, reply in self._last_use.items() if reply <= self._read)
-        slot = next(free, len(self._slots))
-        self._last_use[slot] = self._sent
-        fds = []
+    def _reply_in_arena(self, pickled: bytes, parts: Sequence[bytes], size: int) -> None:
+        from coterie._native import arena
+
         try:
-            if slot not in self._slots or len(self._slots[slot]) < size:
-                fds.append(os.memfd_create("coterie-items"))
-                os.ftruncate(fds[0], max(_SLOT_BYTES, size + size // 2))
-                self._slots[slot] = mmap.mmap(fds[0], 0)
-            memory = self._slots[slot]
-            memory.seek(0)
-            memory.write(pickled)
-            for part in parts:
-                memory.write(part)
-            _send(self.sock, _REPLY.pack(slot, len(pickled)), fds)
-        finally:
-            for fd in fds:
-                os.close(fd)
+            shared = self._take_array(size)
+        except (MemoryError, OSError) as error:
+            words = f"can't reserve shared memory for {size:,} bytes of items: {error!r}"
+            self.reply(Failure(words), None, ())
+            return
+        memory, end = shared.data, 0
+        for part in (pickled, *parts):
+            start, end = end, end + len(part)
+            memory[start:end] = part
+        self._sent += 1
+        self._arrays.append((shared, self._sent))
+        fds = [] if self._arena_sent else [arena.descriptor()]
+        _send(self.sock, _REPLY.pack(arena.locate(shared), size, len(pickled)), fds)
+        self._arena_sent = True
+
+    def _take_array(self, size: int) -> Any:
+        from coterie._native import shared_bytes
+
+        for index, (shared, reply) in enumerate(self._arrays):
+            if reply <= self._read and size <= len(shared) <= max(4 * size, _SPARE_BYTES):
+                return self._arrays.pop(index)[0]
+        self._arrays = [(shared, reply) for shared, reply in self._arrays if reply > self._read]
+        return shared_bytes(size + size // 4)
 
 
 def _send(sock: socket.socket, packet: bytes, fds: Sequence[int]) -> None:

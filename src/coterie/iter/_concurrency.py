@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import queue
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from coterie.iter._actors import running_ray
+from coterie.iter._errors import Relayed
 from coterie.iter._metrics import SharedMetrics, current
 from coterie.iter._waiting import Wait
 
@@ -33,7 +35,7 @@ def concurrently(
             else:
                 try:
                     item = next(stream, _END)
-                except Exception:
+                except (Exception, Relayed):
                     yield from _finish(calls, running)  # They come before the error.
                     raise
                 if item is _END:
@@ -77,7 +79,7 @@ class _Threads:
         return bool(self._outcomes)
 
     def signals(self) -> list[tuple[Any, Any]]:
-        return [(self._bell, os.eventfd_read)]
+        return [(self._bell, _silence)]
 
     def result(self) -> Any:
         self._busy -= 1
@@ -100,6 +102,11 @@ class _Threads:
             os.eventfd_write(self._bell, 1)
 
 
+def _silence(bell: int) -> None:
+    with contextlib.suppress(BlockingIOError):  # The reader of another copy was first.
+        os.eventfd_read(bell)
+
+
 class _Tasks:
     def __init__(self, ray: Any, fn: Callable[[Any], Any], resources: dict[str, Any]) -> None:
         def for_each(item: Any) -> Any:  # Ray takes only plain functions.
@@ -107,17 +114,17 @@ class _Tasks:
 
         self._ray = ray
         self._task = ray.remote(for_each).options(**resources)
-        self._running: dict[Any, None] = {}
+        self._running: dict[Any, bool] = {}
         self._finished: collections.deque[Any] = collections.deque()
 
     def start(self, item: object) -> None:
-        self._running[self._task.remote(item)] = None
+        self._running[self._task.remote(item)] = True
 
     def ready(self) -> bool:
         return bool(self._finished)
 
     def signals(self) -> list[tuple[Any, Any]]:
-        return [(reference, self._note) for reference in self._running]
+        return [(reference, self._note) for reference in list(self._running)]
 
     def result(self) -> Any:
         try:
@@ -131,5 +138,5 @@ class _Tasks:
                 self._ray.cancel(reference)
 
     def _note(self, reference: Any) -> None:
-        del self._running[reference]
-        self._finished.append(reference)
+        if self._running.pop(reference, False):
+            self._finished.append(reference)

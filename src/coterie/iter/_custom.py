@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,15 +25,17 @@ class ParallelIteratorWorker:
     def __init__(self, item_generator: Any, repeat: bool) -> None:
         source = self.__source = Source(item_generator, repeat)
         self.__server = Server(lambda: source, watch=False, subject=self)
+        self.__lock = threading.Lock()  # For an actor with `max_concurrency`.
         self.__items: Iterator[Any] | None = None
         self.__slices: dict[int, collections.deque[Any]] = collections.defaultdict(
             collections.deque
         )
 
-    def par_iter_serve(self, request: tuple[Any, ...]) -> Any:
+    def par_iter_serve(self, request: tuple[Any, ...], _after: object = None) -> Any:
         """How pipelines read this actor. Not for other callers."""
         answers = []
-        self.__server.handle(request, lambda *reply: answers.append(Answer(*reply)))
+        with self.__lock:
+            self.__server.handle(request, lambda *reply: answers.append(Answer(*reply)))
         return answers[0]
 
     def par_iter_init(self, transforms: Iterable[Callable[[Any], Any]]) -> None:

@@ -16,7 +16,7 @@ from coterie.iter._server import Lane
 from coterie.iter._waiting import Wait, sleep
 
 _MOST_ITEMS = 4096
-_MOST_REQUESTS = 32  # Few enough that a socket always has room for them.
+_MOST_REQUESTS = 32
 
 
 class Pace(NamedTuple):
@@ -28,6 +28,11 @@ class Pace(NamedTuple):
 
 
 class Feed:
+    """One thread reads it, but any thread that sleeps on the link may deliver its replies.
+
+    A reply sets `items`, `failure`, `ended` and `_asked` in that order, so look at them in reverse.
+    """
+
     def __init__(
         self, link: Link, shard: int, pipeline: Hashable, stages: Parcel, lane: Lane | None = None
     ) -> None:
@@ -48,27 +53,31 @@ class Feed:
 
     def ready(self) -> bool:
         """Whether there is an item, the end, or room to ask again."""
-        return bool(self.items) or self.ended or not self._asked
+        return not self._asked or self.ended or bool(self.items)
+
+    def drained(self) -> bool:
+        return self.ended and not self.items
 
     def resumable(self) -> bool:
         """Whether the next reading should take over this one, so that no item is lost."""
         while self.continues is None and not self.ended:
             sleep([self])
-        unread = self.items or (not self.ended and (self._asked or self.ran_ahead))
-        return bool(self.continues and unread)
+        coming = (self._asked or self.ran_ahead) and not self.ended
+        return bool(self.continues and (coming or self.failure or self.items))
 
     def ask(self, pace: Pace) -> None:
         """Keep the worker as far ahead as `pace` allows."""
         if self.ended:
             return
         if pace.items == 0:
-            if not self.items and not self._asked:
+            if not self._asked and not self.ended and not self.items:
                 self._pull(1, 0.0)
             return
         self.ran_ahead = True
         seconds = pace.batch_seconds or self.link.batch_seconds
         if pace.items is not None:
-            room = pace.items - len(self.items) - sum(self._asked)
+            self._batches.clear()
+            room = pace.items - sum(self._asked) - len(self.items)
             if 2 * room >= pace.items:
                 self._pull(room, seconds)
             return
@@ -97,14 +106,18 @@ class Feed:
         self.link.post(("pull", self.cursor, count, seconds, self.link.batch_bytes), self._pulled)
 
     def _opened(self, failure: Failure | None, continues: bool | None, _: Any) -> None:
-        self.continues = continues
         if failure is not None:
-            self.ended, self.failure = True, failure
+            self.failure, self.ended = failure, True
+        self.continues = continues
 
     def _pulled(self, failure: Failure | None, value: Any, data: Any) -> None:
-        self._asked.popleft()
-        if self.ended:
-            return
+        try:
+            if not self.ended:
+                self._take_in(failure, value, data)
+        finally:
+            self._asked.popleft()
+
+    def _take_in(self, failure: Failure | None, value: Any, data: Any) -> None:
         ended = True
         if value is not None:
             runs, ended = value
@@ -118,8 +131,8 @@ class Feed:
             self.items += items
             if self.ran_ahead and items:
                 self._batches.append(len(items))
-                self._whole_batches()
-        self.ended, self.failure = ended or failure is not None, failure
+        self.failure = failure
+        self.ended = ended or failure is not None
 
 
 class Call:
@@ -174,10 +187,12 @@ def as_they_arrive(feeds: Sequence[Feed], pace: Pace, shared: SharedMetrics) -> 
                 for take, handle in turns:
                     shared.metrics.current_actor = handle
                     yield take()
-        for feed in feeds:
+        drained = [feed for feed in feeds if feed.drained()]
+        for feed in drained:
             if feed.failure is not None:
                 feed.fail()
-        feeds = [feed for feed in feeds if not feed.ended]
+        if drained:
+            feeds = [feed for feed in feeds if feed not in drained]
 
 
 class _Opening:
@@ -234,6 +249,6 @@ def _missing(feeds: Sequence[Feed], pace: Pace) -> list[Feed]:
             if feed.ready():
                 feed.ask(pace)
             missing.append(feed)
-        elif feed.failure is not None:
+        elif feed.failure is not None and not feed.items:
             return [] if feed.failure.fatal else missing
     return missing

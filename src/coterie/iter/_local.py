@@ -8,9 +8,10 @@ from typing import Any, Generic, Self, TypeVar
 
 from coterie._errors import ClosedError
 from coterie.iter import _actors, _checks, _metrics, _parcels, _stages
+from coterie.iter._copies import Copy, Tee
 from coterie.iter._errors import ShardError
 from coterie.iter._feeds import Call
-from coterie.iter._nodes import Copy, Given, Node, Reading, Staged, Tee, Union
+from coterie.iter._nodes import Given, Node, Reading, Staged, Union
 from coterie.iter._waiting import Wait
 
 T = TypeVar("T")

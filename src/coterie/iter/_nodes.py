@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import random
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from coterie._errors import ClosedError
 from coterie.iter import _parcels, _stages
 from coterie.iter._feeds import Feed, Pace, as_they_arrive, in_rounds
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._session import Session, Worker
-from coterie.iter._spill import SpillQueue, footprint
 from coterie.iter._stages import Stage, Stream
-from coterie.iter._waiting import Wait, Waitable
+from coterie.iter._waiting import Wait, Yielding
 
 _GREEDY_TURN = 100  # The most that an input of weight "*" gives in one turn.
 
@@ -24,7 +21,11 @@ class Reading:
 
     def __init__(self, node: Node) -> None:
         self._feeds: list[Feed] = []
-        self.stream = node.open(self._feeds, object())
+        try:
+            self.stream = node.open(self._feeds, object())
+        except BaseException:
+            self.release()  # The traceback would put off `__del__`.
+            raise
 
     def release(self) -> None:
         while self._feeds:
@@ -70,10 +71,9 @@ class Gather(Node):
         self.shared = SharedMetrics()
 
     def open(self, feeds: list[Feed], scope: object) -> Stream:
-        ours = []
-        for feed in self._session.feeds(self._indices):
-            ours.append(feed)
-            feeds.append(feed)
+        first = len(feeds)
+        self._session.open(self._indices, feeds)
+        ours = feeds[first:]
         if self._order == "arrival":
             return as_they_arrive(ours, self._pace, self.shared)
         return in_rounds(ours, self._pace, self.shared, flat=self._order == "turns")
@@ -129,110 +129,10 @@ def _take_turns(inputs: list[tuple[Stream, Any, bool]]) -> Stream:
                 if type(item) is not Wait:
                     turn, idle = turn - 1, False
                     yield item
-                elif all(isinstance(cause, _Ahead) for cause in item.causes):
-                    waits.append(item)
-                    break
-                elif patient:
+                elif patient and not any(isinstance(cause, Yielding) for cause in item.causes):
                     yield item
                 elif not item.look():
                     waits.append(item)
                     break
         if idle:
             yield Wait(cause for wait in waits for cause in wait.causes)
-
-
-class Tee:
-    """One reading, queued for each copy that still exists."""
-
-    def __init__(self, node: Node, reading: Reading | None = None) -> None:
-        self.node, self.reading = node, reading
-        self.copies: weakref.WeakSet[Copy] = weakref.WeakSet()
-        self.error: BaseException | None = None
-
-    def advance(self) -> Wait | bool:
-        """Queue the next item. False means that there is none."""
-        if self.error is not None:
-            raise self.error
-        self.reading = self.reading or Reading(self.node)
-        try:
-            item = next(self.reading.stream)
-        except StopIteration:
-            self.reading.release()
-            return False
-        except BaseException as error:
-            self.error = error
-            self.reading.release()
-            raise
-        if type(item) is Wait:
-            return item
-        size = footprint(item)
-        for copy in self.copies:
-            copy.queue.push(item, size)
-        return True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.reading is not None:
-            raise TypeError("another copy from the same duplicate() has been read")
-        return Tee, (self.node,)
-
-
-class Copy(Node):
-    def __init__(self, tee: Tee) -> None:
-        self._tee, self.inputs, self.shared = tee, [tee.node], tee.node.shared
-        self.queue = SpillQueue()
-        self.scope: object = None
-        tee.copies.add(self)
-
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
-        if self not in self._tee.copies:
-            raise ClosedError("this copy from duplicate() is closed")
-        self.scope = scope
-        return self._read()
-
-    def ahead(self) -> bool:
-        """Whether a copy in the same union has more left to read."""
-        mine = len(self.queue)
-        return any(c.scope is self.scope and len(c.queue) > mine for c in self._tee.copies)
-
-    def ready(self) -> bool:
-        return bool(self.queue)
-
-    def signals(self) -> list[Any]:
-        return []
-
-    def stop(self) -> None:
-        tee = self._tee
-        tee.copies.discard(self)
-        self.queue = SpillQueue()
-        if not tee.copies or tee.error is not None:
-            if tee.reading is not None:
-                tee.reading.release()
-            tee.node.stop()
-
-    def _read(self) -> Stream:
-        while True:
-            if self.ahead():
-                yield Wait([_Ahead(self)])
-            elif self.queue:
-                yield self.queue.pop()
-            elif isinstance(outcome := self._tee.advance(), Wait):
-                causes: list[Waitable] = [*outcome.causes, self]
-                yield Wait(causes)
-            elif not outcome:
-                return
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Copy, (self._tee,)
-
-
-class _Ahead:
-    """Why a copy gives up its turn."""
-
-    def __init__(self, copy: Copy) -> None:
-        self._copy = copy
-
-    def ready(self) -> bool:
-        return not self._copy.ahead()
-
-    def signals(self) -> list[Any]:
-        return []

@@ -46,7 +46,7 @@ class ParallelIterator(Generic[T]):
 
     def close(self) -> None:
         """Stop the workers, even those being read. A later reading starts from the beginning."""
-        self._session.stop(self._session.shards, force=True)
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -194,7 +194,8 @@ class ParallelIterator(Generic[T]):
                 f"{group.size} ranks need a shard each, and this pipeline has {count}. "
                 f"Make it with num_shards={group.size}."
             )
-        node = Gather(self._session, range(group.rank, count, group.size), Pace(), "turns")
+        ours = range(group.rank, count, group.size)
+        node = Gather(self._session.only(ours), ours, Pace(), "turns")
         name = f"{self}.for_rank({group.rank} of {group.size}, uneven={uneven!r})"
         return LocalIterator(Together(node, group, uneven == "pad"), name=name)
 

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import sys
+import traceback
 
 from coterie._launch.modules import ParentsModules
 from coterie.iter import _processes
@@ -18,6 +19,17 @@ from coterie.iter._session import load_source
 
 
 def main(fd: int) -> None:
+    # An orderly exit would wait for the pipeline's threads, and free replies that are being read.
+    try:
+        _serve(fd)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _serve(fd: int) -> None:
     os.set_inheritable(fd, False)
     # So that waking a worker doesn't preempt the consumer, which has others still to ask.
     with contextlib.suppress(OSError):

@@ -26,6 +26,7 @@ _BOOTSTRAP = (
 )
 _EXIT_SECONDS = 5.0
 _OUTPUT_SECONDS = 0.5
+_MOST_OPEN = 128  # A socket has room for this many requests, so the two ends never both block.
 
 loading = False
 """Whether this process is a worker that is importing what its pipeline needs."""
@@ -52,6 +53,8 @@ class SocketLink(Link):
         _links.add(self)
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
+        while len(self._callbacks) >= _MOST_OPEN:
+            self.expect()
         with self._lock:
             if self.failure is not None:
                 callback(self.failure, None, b"")
@@ -172,8 +175,11 @@ class ProcessLink(SocketLink):
         self._crew, self._rank = crew, rank
 
     def stop(self) -> None:
-        self._crew.dismiss(self._rank)
-        super().stop()
+        self._fail(STOPPED)  # First, or a reader on another thread would find a dead worker.
+        try:
+            self._crew.dismiss(self._rank)
+        finally:
+            super().stop()
 
     def connect(self, upstream: ProcessLink) -> None:
         """Give this worker a line of its own to another."""

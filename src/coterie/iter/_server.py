@@ -25,12 +25,12 @@ from coterie.iter._waiting import blocking
 Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
 
 _WATCH_SECONDS = 0.01  # About how far past its deadline a batch waits for the item in the making.
+_FORGOTTEN = Failure("lost its place: its actor was restarted, or its pipeline closed", fatal=True)
 
 
 class Lane(NamedTuple):
     """One partition's share of a shard."""
 
-    exchange: str
     partition: int
     partitions: int
     wanted: frozenset[int]
@@ -88,7 +88,7 @@ class Server:
         self._load, self._watch, self._subject = source, watch, subject
         self._source: Source | Failure | None = None
         self._cursors: dict[Hashable, Cursor] = {}
-        self._splitters: dict[str, _Splitter] = {}
+        self._splitters: dict[Hashable, _Splitter] = {}
         self._watched: tuple[Batch, Reply] | None = None
         if watch:
             _records.keep_freed_memory()
@@ -121,7 +121,6 @@ class Server:
     ) -> tuple[bool, Sequence[bytes]]:
         """Returns whether the next reading would continue this one."""
         items = self._loaded().items(pipeline)
-
         encoder = Encoder(known)
 
         def outputs() -> Iterator[Any]:
@@ -136,13 +135,16 @@ class Server:
             stream = outputs()
             self._cursors[cursor] = Cursor(encoder, map(encoder.record, stream), stream)
         else:
-            if lane.exchange not in self._splitters:
+            if pipeline not in self._splitters:
                 records = map(encoder.record, outputs())
-                self._splitters[lane.exchange] = _Splitter(records, lane, known)
-            self._cursors[cursor] = Cursor(encoder, self._splitters[lane.exchange].read(lane))
+                self._splitters[pipeline] = _Splitter(records, lane, known)
+            self._splitters[pipeline].cursors.append(cursor)
+            self._cursors[cursor] = Cursor(encoder, self._splitters[pipeline].read(lane))
         return isinstance(items, Iterator), ()
 
     def _close(self, cursors: list[str], pipeline: Hashable, _: Any) -> tuple[None, tuple[()]]:
+        if (splitter := self._splitters.pop(pipeline, None)) is not None:
+            cursors = cursors + splitter.cursors
         for cursor in cursors:
             self._cursors.pop(cursor, None)
         if pipeline is not None:
@@ -155,8 +157,8 @@ class Server:
 
     def _pull(self, reply: Reply, name: str, count: int, seconds: float, room: int) -> None:
         """Reply with the items made within `seconds`: at least one, and at most `count`."""
-        if (cursor := self._cursors.get(name)) is None:  # It failed to open, and said so.
-            reply(None, ([], True), ())
+        if (cursor := self._cursors.get(name)) is None:
+            reply(_FORGOTTEN, None, ())
             return
         if cursor.late or cursor.ended:
             runs, parts = _records.pack(cursor.late)
@@ -199,14 +201,15 @@ class Server:
                     self._watched = None
                     runs, parts = watched[0].pack()
                     if runs:
-                        self._replied = True
                         watched[1](None, (runs, False), parts)
+                        self._replied = True
 
 
 class _Splitter:
     """Deals a shard's records to partitions. Those of a partition that lags wait in its queue."""
 
     def __init__(self, records: Iterator[Record], lane: Lane, known: Sequence[str]) -> None:
+        self.cursors: list[str] = []
         self._records, self._known = records, known
         self._queues = {partition: SpillQueue() for partition in lane.wanted}
         self._turns = collections.deque(range(lane.partitions))

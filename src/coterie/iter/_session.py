@@ -86,13 +86,26 @@ class Session:
         self._owner = os.getpid()
         self._workers: dict[int, Worker] = {}
         self._upstream: dict[int, Session] = {}
+        self._parts: dict[tuple[int, ...], Session] = {}
         self._on_ray = False
         self._lock = threading.RLock()
 
-    def feeds(self, indices: Sequence[int]) -> Iterator[Feed]:
+    def open(self, indices: Sequence[int], feeds: list[Feed]) -> None:
+        """Add a feed of each shard to `feeds`, whose owner releases them even if this fails."""
         with self._lock:
             for index, worker in zip(indices, self.start(indices), strict=True):
-                yield worker.feed(index, self.shards[index].stages)
+                feeds.append(worker.feed(index, self.shards[index].stages))
+
+    def only(self, indices: Sequence[int]) -> Session:
+        """A session for a reader of just these shards. It queues nothing for other partitions."""
+        if not any(isinstance(shard.source, Partition) for shard in self.shards.values()):
+            return self
+        part = Session({index: self.shards[index] for index in indices}, self.engine)
+        return self._parts.setdefault(tuple(indices), part)
+
+    def close(self) -> None:
+        for session in (self, *self._parts.values()):
+            session.stop(session.shards, force=True)
 
     def start(self, indices: Sequence[int]) -> list[Worker]:
         with self._lock:
@@ -111,7 +124,11 @@ class Session:
                 else:
                     new.append(index)
             if new:
-                self._start_new(new)
+                try:
+                    self._start_new(new)
+                except BaseException:
+                    self.stop(new, force=True)  # They may have no source.
+                    raise
             return [self._workers[index] for index in indices]
 
     def roots(self, indices: Sequence[int]) -> Iterator[tuple[int, Worker]]:
@@ -132,8 +149,7 @@ class Session:
             sources = [self.shards[index].source for index in self._workers]
             needed = {source.branch for source in sources if isinstance(source, Partition)}
             for branch in self._upstream.keys() - needed:
-                upstream = self._upstream.pop(branch)
-                upstream.stop(upstream.shards, force=True)
+                self._upstream.pop(branch).close()
 
     def portable(self, indices: Sequence[int], lend: bool) -> Session:
         """A session that reads these shards in another process.
@@ -204,7 +220,7 @@ class Session:
         wanted = frozenset(
             s.number for s in siblings if isinstance(s, Partition) and s.branch == source.branch
         )
-        lane = Lane(upstream._key, source.number, source.partitions, wanted)
+        lane = Lane(source.number, source.partitions, wanted)
         inputs, tokens = [], set()
         for index, worker in upstream._workers.items():
             stages = _wrap_stages(upstream.shards[index].stages)

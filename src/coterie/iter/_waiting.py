@@ -24,6 +24,19 @@ class Waitable(Protocol):
         """Descriptors or Ray references to sleep on, and what to call with one that is ready."""
 
 
+class Yielding:
+    """A cause that only another input of the same union can end, so the union must move on."""
+
+    def __init__(self, blocked: Callable[[], bool]) -> None:
+        self._blocked = blocked
+
+    def ready(self) -> bool:
+        return not self._blocked()
+
+    def signals(self) -> list[Any]:
+        return []
+
+
 class Wait:
     """Stands in for an item until one of its `causes` is ready."""
 
