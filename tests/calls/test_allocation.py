@@ -61,7 +61,7 @@ def test_a_forked_child_never_takes_its_parent_s_spare_memory():
             reader, writer = os.pipe()
             if (child := os.fork()) == 0:
                 os.read(reader, 1)
-                os._exit(np.full(LARGE, 7.0).min() != 7)
+                os._exit(int(np.full(LARGE, 7.0).min() != 7))
             mine = np.full(LARGE, 3.0)
             os.write(writer, b".")
             return os.waitpid(child, 0)[1], mine.max()
