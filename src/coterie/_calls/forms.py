@@ -1,6 +1,7 @@
 """Forms: the dtype and shape that travel with an array whose receiver may not know them.
 
 A form is one byte for the sender's kind of array, "A", and `itemsize;shape;dtype;` as text.
+That of SparseRows has "AS", and describes the dense table.
 A pickled object's is a zero byte and "O".
 """
 
@@ -18,14 +19,15 @@ from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wra
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft
 
 ANY_ARRAY = b"A"
+SPARSE = b"AS"
 OBJECT = b"\0O"
 
 _LIBRARIES = {Kind.TORCH: "torch", Kind.JAX: "jax"}
 
 
-def encode(spec: Spec, kind: Kind = Kind.NUMPY) -> bytes:
+def encode(spec: Spec, kind: Kind = Kind.NUMPY, mark: bytes = ANY_ARRAY) -> bytes:
     shape = ",".join(map(str, spec.shape))
-    return bytes([kind]) + ANY_ARRAY + f"{spec.dtype.itemsize};{shape};{spec.name};".encode()
+    return bytes([kind]) + mark + f"{spec.dtype.itemsize};{shape};{spec.name};".encode()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,18 +52,22 @@ def in_words(form: bytes) -> str:
     if form == OBJECT:
         return "an object"
     _, shape, name = _parse(form)
-    return f"{name}{list(shape)}"
+    return f"{'SparseRows of ' * form.startswith(SPARSE, 1)}{name}{list(shape)}"
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(form: bytes) -> tuple[int, Shape, str]:
-    itemsize, shape, name = form[2:-1].decode().split(";", 2)
+    itemsize, shape, name = form[1:-1].lstrip(SPARSE).decode().split(";", 2)
     return int(itemsize), tuple(int(n) for n in shape.split(",") if n), name
 
 
 def unpack(form: bytes, data: NDArray, offset: int = 0, kind: Kind | None = None) -> Any:
     """The array that `form` describes, as a view of `data` where its kind allows."""
     spec, kind = decode(form, kind)
+    if form.startswith(SPARSE, 1):
+        from coterie._sparse import parcels  # It builds on this module.
+
+        return parcels.unpack(spec, kind, data[offset:])
     return wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
 
 

@@ -1,0 +1,225 @@
+"""SparseRows."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+from typing import Any
+
+import numpy as np
+
+from coterie._calls import checks, dtypes, forms, ops, tensors
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._sparse.entries import ROW, Entries, in_words, merge
+
+
+class SparseRows:
+    """A table of `height` rows that is zero but for `values[i]` in row `rows[i]`.
+
+    Rows may come in any order, and repeats add up. `values` is kept without a copy, and what is
+    made from it is of its kind: for a tensor, `rows` is a tensor too.
+    """
+
+    __module__ = "coterie"
+    __slots__ = ("_height", "_rows", "_values")
+
+    def __init__(self, rows: Any, values: Any, height: int) -> None:
+        self._height = checks.integer(height, "height")
+        if not 0 <= self._height < 2**63:
+            raise ValueError(f"height must be from 0 to 2**63 - 1, not {height}")
+        indices, source = row_numbers(rows, "rows"), Input.of(values, "values")
+        if indices.ndim != 1:
+            raise ValueError(f"rows must have one dimension, but has shape {indices.shape}")
+        if source.spec.shape[:1] != indices.shape:
+            raise ValueError(f"there are {len(indices)} rows, but values is {source.spec}")
+        if source.spec.name not in ops.DTYPES[1:]:
+            raise TypeError(
+                f"values has dtype {source.spec.name}, in which repeated rows can't be added; "
+                f"use one of {', '.join(ops.DTYPES[1:])}"
+            )
+        check_range(indices, self._height, "rows")
+        self._rows = np.require(indices, ROW, ["C", "A"])
+        self._values: Any = source.view if source.kind is Kind.NUMPY else values
+
+    @property
+    def rows(self) -> Any:
+        """The row of each entry, as int64."""
+        if tensors.is_tensor(self._values):
+            return tensors.wrap(np.require(self._rows, requirements="W"), "int64")
+        return self._rows
+
+    @property
+    def values(self) -> Any:
+        return self._values
+
+    @property
+    def height(self) -> int:
+        return self._height
+
+    def merged(self) -> SparseRows:
+        """With rows sorted and distinct. Repeats are summed in the order given.
+
+        If they are so already, the result shares this one's arrays.
+        """
+        table, kind, entries = take_apart(self)
+        return assemble(table, kind, merge(table, entries))
+
+    def to_dense(self) -> Any:
+        """The whole table."""
+        table, kind, entries = take_apart(self)
+        rows, values = merge(table, entries)
+        dense = np.zeros(table.shape, table.dtype)
+        dense[rows] = values
+        return wrap(dense, table.name, kind)
+
+    def add_to(self, table: Any, scale: complex = 1) -> Any:
+        """Add `scale` times the merged rows to `table`, in place, and return that."""
+        own, _, entries = take_apart(self)
+        target = Output(table, "table")
+        if target.spec.shape != own.shape:
+            raise ValueError(f"table is {target.spec}, but this is {in_words(own)}")
+        if target.spec.name != own.name:
+            raise TypeError(f"table has dtype {target.spec.name}, but this is {in_words(own)}")
+        factor = _factor(scale, own)
+        rows, values = merge(own, entries)
+        if tensors.is_tensor(table):
+            change = tensors.wrap(np.require(values, requirements="W"), own.name)
+            index = tensors.wrap(np.require(rows, requirements="W"), "int64")
+            table.index_add_(0, index, change if factor == 1 else change * factor)
+        else:
+            values = values.view(dtypes.named(own.name))
+            target.view[rows] += values if factor == 1 else (values * factor).astype(values.dtype)
+        return table
+
+    @classmethod
+    def from_dense(cls, table: Any) -> SparseRows:
+        """The rows of `table` that have an element other than zero."""
+        source = Input.of(table, "table")
+        if not source.spec.shape:
+            raise ValueError("a table needs a dimension for its rows, and a scalar has none")
+        filled = Input.of(table != 0).view if source.kind is Kind.TORCH else source.view != 0
+        rows = np.flatnonzero(filled.any(tuple(range(1, filled.ndim))))
+        values = np.asarray(source.view[rows], source.spec.dtype)
+        return cls(rows, wrap(values, source.spec.name, source.kind), len(filled))
+
+    @classmethod
+    def from_torch(cls, tensor: Any) -> SparseRows:
+        """From a sparse COO tensor, such as the gradient of `Embedding(sparse=True)`."""
+        if not tensors.is_tensor(tensor) or not tensor.is_sparse or not tensor.sparse_dim():
+            raise TypeError(
+                "from_torch takes a sparse COO tensor with a sparse dimension; "
+                "use from_dense for a dense one, and .to_sparse_coo() for other layouts"
+            )
+        torch = importlib.import_module("torch")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError("the tensor requires grad, and its graph would be cut; pass .detach()")
+        if tensor.sparse_dim() == 1:
+            return cls(tensor._indices()[0], tensor._values(), tensor.shape[0])
+        rows, places = torch.unique(tensor._indices()[0], return_inverse=True)
+        values = tensor._values().new_zeros((len(rows), *tensor.shape[1:]))
+        values.index_put_((places, *tensor._indices()[1:]), tensor._values(), accumulate=True)
+        return cls(rows, values, tensor.shape[0])
+
+    def to_torch(self) -> Any:
+        """A coalesced sparse COO tensor with one sparse dimension."""
+        table, _, entries = take_apart(self)
+        rows, values = (np.require(each, requirements="W") for each in merge(table, entries))
+        return importlib.import_module("torch").sparse_coo_tensor(
+            tensors.wrap(rows[None], "int64"),
+            tensors.wrap(values, table.name),
+            table.shape,
+            is_coalesced=True,
+            check_invariants=False,
+            device="cpu",
+        )
+
+    @classmethod
+    def from_scipy(cls, array: Any) -> SparseRows:
+        """The rows in which a SciPy sparse array or matrix stores something."""
+        if not importlib.import_module("scipy.sparse").issparse(array):
+            raise TypeError(f"from_scipy takes a SciPy sparse array, not {type(array).__name__}")
+        coo = array.tocoo()
+        rows, places = np.unique(coo.coords[0], return_inverse=True)
+        values = np.zeros((len(rows), *coo.shape[1:]), coo.dtype)
+        np.add.at(values, (places, *coo.coords[1:]), coo.data)
+        return cls(rows, values, coo.shape[0])
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.coo_array` that stores every element of the merged rows."""
+        table, _, entries = take_apart(self)
+        if table.name in ("float16", "bfloat16"):
+            raise TypeError(f"SciPy's sparse arrays can't hold {table.name}; convert to float32")
+        rows, values = merge(table, entries)
+        places, *others = np.indices(values.shape).reshape(values.ndim, values.size)
+        stored = values.flatten(), (rows[places], *others)
+        return importlib.import_module("scipy.sparse").coo_array(stored, shape=table.shape)
+
+    def __repr__(self) -> str:
+        name = str(self._values.dtype).removeprefix("torch.")
+        shape = [self._height, *self._values.shape[1:]]
+        return f"<coterie.SparseRows of {name}{shape}: {len(self._rows)} entries>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As bytes, since pickle keeps neither tensors nor NumPy's foreign dtypes out of band.
+        values = self._values.detach() if tensors.is_tensor(self._values) else self._values
+        source = Input.of(values, "values")
+        data = source.dense().reshape(-1).view(np.uint8)
+        return _unpickle, (self._rows, forms.encode(source.spec, source.kind), data, self._height)
+
+
+def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
+    if form[0] == Kind.TORCH:
+        data = np.require(data, requirements="W")  # Tensors can't be read-only.
+    return SparseRows(rows, forms.unpack(form, data), height)
+
+
+def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
+    """The dense table's type, the kind of `x`, and its entries."""
+    source = Input.of(x._values, "values")
+    # The arrays are the user's, and may have changed since.
+    check_range(x._rows, x._height, "rows")
+    if source.spec.shape[:1] != x._rows.shape:
+        raise ValueError(f"there are {len(x._rows)} rows, but values is {source.spec}")
+    table = source.spec.shaped(x._height, *source.spec.shape[1:])
+    return table, source.kind, Entries(x._rows, source.dense())
+
+
+def assemble(table: Spec, kind: Kind, entries: Entries) -> SparseRows:
+    x = SparseRows.__new__(SparseRows)
+    x._rows, x._height = entries.rows, table.shape[0]
+    x._values = wrap(entries.values, table.name, kind)
+    return x
+
+
+def row_numbers(value: Any, what: str) -> NDArray:
+    """An array of integers, of any shape and size."""
+    if isinstance(value, list | tuple):
+        for number in value:
+            if type(number) is int and not -(2**63) <= number < 2**63:
+                raise ValueError(f"{what} has {number}, which is out of range for any table")
+    source = Input.of(value, what)
+    if source.view.size == 0:
+        return np.empty(source.view.shape, ROW)  # An empty list is float64 to NumPy.
+    if not source.spec.name.startswith(("int", "uint")):
+        flat = source.view.ravel()
+        odd = flat[flat != np.floor(flat)] if flat.dtype.kind == "f" else flat[:0]
+        example = f", as in {[*odd[:1], flat[0]][0]}" if flat.dtype.name == source.spec.name else ""
+        raise TypeError(f"{what} must be integers, not {source.spec.name}{example}")
+    return source.view
+
+
+def check_range(rows: NDArray, height: int, what: str) -> None:
+    if rows.size and (int(rows.min()) < 0 or int(rows.max()) >= height):
+        at = np.argwhere((rows < 0) | (rows >= height))[0].tolist()
+        raise ValueError(f"{what}{at} is {rows[tuple(at)]}, but the table has {height} rows")
+
+
+def _factor(scale: Any, table: Spec) -> Any:
+    """`scale` as a Python number, which leaves the dtype of a product alone."""
+    if not isinstance(scale, numbers.Complex):
+        raise TypeError(f"scale must be a number, not {scale!r}")
+    if isinstance(scale, numbers.Integral):
+        return int(scale)
+    if "int" in table.name or not (isinstance(scale, numbers.Real) or "complex" in table.name):
+        raise TypeError(f"a table of {table.name} can't take rows that are scaled by {scale!r}")
+    return float(scale) if isinstance(scale, numbers.Real) else complex(scale)
