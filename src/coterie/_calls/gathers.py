@@ -134,6 +134,9 @@ def _join(
     into = target.view if target is not None and target.is_dense and direct else None
     if direct and (source.kind is Kind.NUMPY if target is None else into is out):
         return [(_recipe(planner, joining), data, into)], None
+    if direct and not loose and source.kind is Kind.TORCH and (target is None or target.is_dense):
+        ending = source.wrapper() if target is None else target.finisher()
+        return [(_recipe(planner, joining), data, into)], ending
 
     def finish(joined: tuple[NDArray, list[int]]) -> Any:
         return deliver(joining, *joined, source.kind, target)
