@@ -118,7 +118,7 @@ class _Search:
             total += gain[other]
             gain += effect[other]
             gain[other] = _NEVER
-            moved += [one, other]
+            moved += [int(one), int(other)]
             if total > best:
                 best, kept = total, len(moved)
             elif len(moved) - kept >= 2 * _PATIENCE:
