@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
+    from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
     from coterie._world import init, world
 
@@ -41,6 +42,7 @@ __all__ = [
     "PeerLostError",
     "RankError",
     "ReduceOp",
+    "SparseRows",
     "Work",
     "init",
     "join_actors",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = {
     "Group": "_group",
     "ReduceOp": "_calls.ops",
+    "SparseRows": "_sparse.rows",
     "Work": "_work",
     "init": "_world",
     "join_actors": "_launch.actors",
