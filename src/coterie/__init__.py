@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
+    from coterie._placement import place
     from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
     from coterie._world import init, world
@@ -46,6 +47,7 @@ __all__ = [
     "Work",
     "init",
     "join_actors",
+    "place",
     "shared_arrays",
     "spawn",
     "wait_any",
@@ -60,6 +62,7 @@ _HOMES = {
     "Work": "_work",
     "init": "_world",
     "join_actors": "_launch.actors",
+    "place": "_placement",
     "shared_arrays": "_allocation",
     "spawn": "_launch.spawn",
     "wait_any": "_work",
