@@ -113,7 +113,8 @@ def test_a_worker_that_is_interrupted_ends_despite_its_threads(local):
 
     items = local.from_iterators([items]).gather_sync()
     pid = next(items)
-    wait_until(lambda: not alive(pid) or os.kill(pid, signal.SIGINT))
+    os.kill(pid, signal.SIGINT)
+    wait_until(lambda: not alive(pid))
     with pytest.raises(ShardError, match="shard 0 lost its worker"):
         next(items)
 

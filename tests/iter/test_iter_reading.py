@@ -75,9 +75,14 @@ def test_relatives_are_independent_and_readings_continue(engine):
         pickle.dumps(base)
 
 
-def test_two_readings_of_a_list_do_not_share_a_cursor(local):
-    it = local.from_range(5, 1)
+def test_two_readings_of_a_list_do_not_share_a_cursor(engine):
+    it = engine.from_range(5, 1)
     assert list(zip(it.gather_sync(), it.gather_async(), strict=True)) == [(n, n) for n in range(5)]
+
+
+def test_a_source_may_read_another_pipeline(engine):
+    inner = engine.from_range(3, 1).for_each(lambda x: -x)
+    assert engine.from_iterators([lambda: inner.take(3)]).take(9) == [0, -1, -2]
 
 
 def test_items_of_every_kind_keep_their_values(engine):
@@ -98,6 +103,14 @@ def test_items_of_every_kind_keep_their_values(engine):
         yield np.ma.masked_less(grid, 2)
         yield {"big": np.arange(700_000), "small": [grid, grid]}
         yield np.arange(900_000)
+        yield from (np.uint64(2**64 - 1), np.float16(0.1), np.True_, np.longdouble(1) / 3)
+        yield (
+            np.broadcast_to(np.arange(900), 900),
+            grid.T,
+            np.array(7),
+            grid.astype(">i2"),
+            grid[:0],
+        )
         yield from [grid] * 300 + [grid.T.copy().T] + [grid] * 3 + [grid.astype(int), grid, 5]
         buffer, log = np.zeros(1000), [0]
         for number in range(1500):  # Many times what the shared memory holds.
@@ -116,22 +129,25 @@ def test_items_of_every_kind_keep_their_values(engine):
                 expected.shape,
                 True,
             )
+        if isinstance(got, tuple):
+            assert [(a.dtype, a.shape) for a in got] == [(a.dtype, a.shape) for a in expected]
+            assert all(a.flags.writeable for a in got)
     assert Point.where is method
 
 
-def test_from_items_takes_a_snapshot_of_an_array(local):
+def test_from_items_takes_a_snapshot_of_an_array(engine):
     array = np.arange(10).reshape(5, 2)
-    it = local.from_items(array)
+    it = engine.from_items(array)
     array[:] = 0
     assert repr(it) == "ParallelIterator[from_items[ndarray, 5, shards=2]]"
     np.testing.assert_equal(it.take(9), np.arange(10).reshape(5, 2))
     rows = list(np.arange(6, dtype=">i2").reshape(3, 2))
-    assert [(row.tolist(), row.dtype) for row in local.from_items(rows, 1).take(3)] == [
+    assert [(row.tolist(), row.dtype) for row in engine.from_items(rows, 1).take(3)] == [
         (row.tolist(), row.dtype) for row in rows
     ]
-    assert repr(local.from_items([], 1)) == "ParallelIterator[from_items[None, 0, shards=1]]"
-    assert local.from_items([1], 2, repeat=True).take(3) == [1, 1, 1]
-    assert list(local.from_range(7, 3).batch_across_shards()) == [[0, 2, 4], [1, 3, 5], [6]]
+    assert repr(engine.from_items([], 1)) == "ParallelIterator[from_items[None, 0, shards=1]]"
+    assert engine.from_items([1], 2, repeat=True).take(3) == [1, 1, 1]
+    assert list(engine.from_range(7, 3).batch_across_shards()) == [[0, 2, 4], [1, 3, 5], [6]]
 
 
 def test_no_item_waits_for_a_slow_one_and_a_union_skips_it(engine, tmp_path):
@@ -158,9 +174,9 @@ def test_no_item_waits_for_a_slow_one_and_a_union_skips_it(engine, tmp_path):
     assert time.thread_time() - before < 0.1  # It slept.
 
 
-def test_a_star_weight_takes_only_what_is_ready(local, tmp_path):
+def test_a_star_weight_takes_only_what_is_ready(engine, tmp_path):
     never = str(tmp_path / "never")
-    stuck = local.from_iterators([lambda: (until_exists(never) for _ in "x")]).gather_async()
+    stuck = engine.from_iterators([lambda: (until_exists(never) for _ in "x")]).gather_async()
     ready = LocalIterator(lambda _: "ab")
     union = LocalIterator(lambda _: range(3)).union(stuck, ready, round_robin_weights=[1, "*", "*"])
     assert union.take(5) == [0, "a", "b", 1, 2]
@@ -199,13 +215,13 @@ def test_no_limit_on_concurrency(local):
     assert sorted(local.from_range(40, 1).for_each(meet, 0).gather_async()) == list(range(40))
 
 
-def test_each_shard_has_its_own_state_and_shuffle(local):
-    it = local.from_iterators([range(30)] * 2).local_shuffle(10, seed=1)
+def test_each_shard_has_its_own_state_and_shuffle(engine):
+    it = engine.from_iterators([range(30)] * 2).local_shuffle(10, seed=1)
     first, second = (list(shard) for shard in it.shards())
     assert sorted(first) == sorted(second) == list(range(30))
     assert first != second
     assert list(it.get_shard(1)) == second
-    counted = local.from_range(4).for_each(lambda _, seen=[]: seen.append(1) or len(seen))
+    counted = engine.from_range(4).for_each(lambda _, seen=[]: seen.append(1) or len(seen))
     assert counted.take(4) == [1, 1, 2, 2]
 
 
@@ -239,17 +255,17 @@ def test_repartition_deals_each_shard_in_turn(local):
 
 def test_copies_interleave_however_late_their_items_come(engine):
     it = engine.from_range(5, 1).for_each(lambda x: time.sleep(0.02) or x)
-    for gather in (it.gather_sync, it.gather_async):
-        a, b = gather().duplicate(2)
-        assert list(a.batch(2).union(b)) == [0, [0, 1], 1, 2, [2, 3], 3, 4, [4]]
+    pauses = LocalIterator(lambda _: (time.sleep(0.03) for _ in range(8)))
+    for others in ([], [pauses]):  # With these, items arrive between the turns of the two.
+        a, b = it.gather_sync().duplicate(2)
+        union = a.batch(2).union(*others, b).filter(lambda item: item is not None)
+        assert list(union) == [0, [0, 1], 1, 2, [2, 3], 3, 4, [4]]
 
 
 def test_a_copy_behind_concurrent_calls_gives_up_its_turn():
     a, b = LocalIterator(lambda _: range(1, 6)).duplicate(2)
-    union = a.for_each(lambda x: -x, 2, {"num_cpus": 0}).union(b.batch(1), deterministic=True)
-    assert sorted(map(str, union)) == [str(-n) for n in range(1, 6)] + [
-        f"[{n}]" for n in range(1, 6)
-    ]
+    negated = a.for_each(lambda x: -x, 2, {"num_cpus": 0})
+    assert sorted(negated.union(b, round_robin_weights=[2, 1])) == [*range(-5, 0), *range(1, 6)]
 
 
 def test_one_copy_alone_spills():
@@ -262,14 +278,14 @@ def test_one_copy_alone_spills():
     assert [500 if item is lock else item[-1] for item in b] == list(range(800))
 
 
-def test_metrics_belong_to_a_gather_or_to_a_union(local):
+def test_metrics_belong_to_a_gather_or_to_a_union(engine):
     def count(_):
         metrics = LocalIterator.get_metrics()
         with metrics.timers["count"]:
             metrics.counters["items"] += 1
         return metrics.counters["items"]
 
-    it = local.from_range(2, 1)
+    it = engine.from_range(2, 1)
     a, b, c = (it.gather_sync().for_each(count) for _ in range(3))
     assert [list(a), list(b)] == [[1, 2], [1, 2]]
     union = a.union(b, deterministic=True).union(c, deterministic=True)

@@ -29,6 +29,9 @@ classes: dict[str, type] = {}
 lending = contextvars.ContextVar("lending", default=False)
 """Whether the iterator being pickled goes to a Ray task, and so may share its actors."""
 
+unwrapping = contextvars.ContextVar("unwrapping", default=False)
+"""Whether this thread is loading a parcel, and so importing what it needs."""
+
 _tokens: dict[int, str] = {}
 _APART_BYTES = 4096  # A smaller buffer is cheaper to leave in the pickle.
 
@@ -39,7 +42,11 @@ class Parcel(NamedTuple):
     tokens: Sequence[str]
 
     def unwrap(self) -> Any:
-        value, sent, sources = load(self.pickled, (), self.references)
+        outer = unwrapping.set(True)
+        try:
+            value, sent, sources = load(self.pickled, (), self.references)
+        finally:
+            unwrapping.reset(outer)
         linecache.cache.update(sources)
         for token, cls in zip(self.tokens, sent, strict=False):
             classes[token] = cls
@@ -94,6 +101,11 @@ class ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._file.truncate()
 
     def reducer_override(self, obj: object) -> Any:
+        kind = type(obj)
+        if kind.__module__ == "numpy" and (reduced := _reduce_numbers(obj)):
+            return reduced
+        if kind is type and obj.__module__ == "numpy":  # Cloudpickle is slow to find it importable.
+            return NotImplemented
         if id(obj) in self._known:
             return _known_class, (self._known[id(obj)],)
         return _set_aside(obj, self.references) or super().reducer_override(obj)
@@ -123,6 +135,19 @@ class _Wrapper(Recorder):
 
     def reducer_override(self, obj: object) -> Any:
         return _set_aside(obj, self.references) or super().reducer_override(obj)
+
+
+def _reduce_numbers(obj: Any) -> Any:
+    """A plain array or scalar, three times as fast as by NumPy's way, which pickles the dtype."""
+    numpy, kind = sys.modules["numpy"], type(obj)
+    if kind is numpy.ndarray:
+        dtype, flags = obj.dtype, obj.flags
+        if dtype.kind in "fiubc" and dtype.isnative and flags.c_contiguous and obj.size:
+            memory = pickle.PickleBuffer(obj if flags.writeable else obj.copy())
+            return kind, (obj.shape, dtype.str, memory)
+    elif isinstance(obj, numpy.generic) and obj.dtype.kind in "fiub" and obj.itemsize <= 8:
+        return kind, (obj.item(),)
+    return None
 
 
 def _set_aside(obj: object, references: list[Any]) -> Any:

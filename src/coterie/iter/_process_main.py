@@ -30,6 +30,7 @@ def main(fd: int) -> None:
 
 
 def _serve(fd: int) -> None:
+    _processes.in_worker = True
     os.set_inheritable(fd, False)
     # So that waking a worker doesn't preempt the consumer, which has others still to ask.
     with contextlib.suppress(OSError):
@@ -65,12 +66,8 @@ def _serve(fd: int) -> None:
                 clients.pop(ready).sock.close()
                 continue
             match request[0]:
-                case "pull" | "call" | "close":
+                case "pull" | "open" | "call" | "close":
                     server.handle(request, client.reply)
-                case "open":
-                    _processes.loading = True
-                    server.handle(request, client.reply)
-                    _processes.loading = False
                 case "settle":
                     _settle(*request[1:])
                 case "load":

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from coterie.iter import _channel, _records
+from coterie.iter import _channel, _parcels, _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
 
@@ -28,8 +28,7 @@ _EXIT_SECONDS = 5.0
 _OUTPUT_SECONDS = 0.5
 _MOST_OPEN = 128  # A socket has room for this many requests, so the two ends never both block.
 
-loading = False
-"""Whether this process is a worker that is importing what its pipeline needs."""
+in_worker = False
 
 
 class Process(NamedTuple):
@@ -196,7 +195,7 @@ def start(shards: Sequence[int]) -> list[ProcessLink]:
     """Start a worker for each shard, without waiting for it. It expects a "load" request."""
     from coterie._launch.modules import module_files
 
-    if loading:
+    if in_worker and _parcels.unwrapping.get():
         raise RuntimeError(
             "an iterator was read while a worker imported the module of its function, which would "
             "start workers without end. Move that into a function, or into the main script."
