@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/frame.hpp"
+#include "transport/wire.hpp"
 
 namespace coterie {
 
@@ -73,11 +74,11 @@ struct Departure {
   Nanos since;
 };
 
-// The reading end of a peer's outbox, or a TCP stream, until the lane picks it up.
+// The reading end of a peer's outbox, or a stream's wire, until the lane picks it up.
 struct Endpoint {
   os::Mapping outbox;
   std::size_t reader = 0;
-  os::Fd socket;
+  std::unique_ptr<Wire> wire;
 };
 
 // Frames about a group can come before this rank has made it, and after it has closed it. So a

@@ -31,11 +31,11 @@ Frame gone_frame(const Blame& end) {
 }  // namespace
 
 Node::Node(int rank, const Key& key, std::vector<os::Address> addresses,
-           std::vector<os::Fd> listeners)
+           std::vector<os::Fd> listeners, verbs::Fabric fabric)
     : rank_(rank), peers_(addresses.size()) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
   switchboard_.emplace(static_cast<Owner&>(*this), poller_, rank, key, std::move(addresses),
-                       std::move(listeners));
+                       std::move(listeners), std::move(fabric));
   poller_.watch(*doorbell_.event(), os::Poller::kRead, kEventTag);
 
   Frame hello(Topic::kHello);
@@ -262,11 +262,11 @@ void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
   doorbell_.ring(Doorbell::bit_of(ledger.id));
 }
 
-void Node::on_stream(int peer, std::uint64_t id, os::Fd socket) {
+void Node::on_stream(int peer, std::uint64_t id, std::unique_ptr<Wire> wire) {
   if (has_closed(id)) return;
   const auto lane = ledger(id);
   lane->dialed.insert(peer);
-  lane->endpoints[peer].socket = std::move(socket);
+  lane->endpoints[peer].wire = std::move(wire);
   announce();
 }
 

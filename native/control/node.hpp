@@ -35,7 +35,8 @@ class Node : Switchboard::Owner {
   };
 
   // A peer with a Unix address is local.
-  Node(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners);
+  Node(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+       verbs::Fabric fabric);
   virtual ~Node() = default;
 
   int rank() const { return rank_; }
@@ -73,7 +74,7 @@ class Node : Switchboard::Owner {
 
  private:
   void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) override;
-  void on_stream(int peer, std::uint64_t lane, os::Fd socket) override;
+  void on_stream(int peer, std::uint64_t lane, std::unique_ptr<Wire> wire) override;
   void on_ending(int peer, Ending ending, const std::string& detail) override;
   void on_chore() override { wake_service(); }
   void on_report(int peer, Ledger& ledger, Fields& fields);

@@ -18,11 +18,13 @@ std::string words_for(int error) { return std::generic_category().message(error)
 }  // namespace
 
 Switchboard::Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& key,
-                         std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
+                         std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+                         verbs::Fabric fabric)
     : owner_(owner),
       poller_(poller),
       rank_(rank),
       key_(key),
+      fabric_(std::move(fabric)),
       peers_(addresses.size()),
       listeners_(std::move(listeners)),
       next_tag_(kFirstTag + listeners_.size()) {
@@ -145,7 +147,8 @@ void Switchboard::shake_hands(std::uint64_t tag, Connection& connection) {
   std::erase(strangers_, tag);
   if (lane != kControl) {
     poller_.forget(connection.socket);
-    owner_.on_stream(connection.peer, lane, std::move(connection.socket));
+    owner_.on_stream(connection.peer, lane,
+                     std::make_unique<SocketWire>(std::move(connection.socket)));
     return drop(tag);
   }
   Peer& peer = peers_[connection.peer];

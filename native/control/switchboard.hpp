@@ -8,6 +8,8 @@
 
 #include "control/frame.hpp"
 #include "control/handshake.hpp"
+#include "transport/verbs/fabric.hpp"
+#include "transport/wire.hpp"
 
 namespace coterie {
 
@@ -24,7 +26,7 @@ class Switchboard {
    public:
     virtual void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) = 0;
     // A proven connection that is for a lane's data and not for control frames.
-    virtual void on_stream(int peer, std::uint64_t lane, os::Fd socket) = 0;
+    virtual void on_stream(int peer, std::uint64_t lane, std::unique_ptr<Wire> wire) = 0;
     virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
     // `tend` has work that it didn't have when it was last called.
     virtual void on_chore() = 0;
@@ -34,7 +36,10 @@ class Switchboard {
   };
 
   Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& key,
-              std::vector<os::Address> addresses, std::vector<os::Fd> listeners);
+              std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+              verbs::Fabric fabric);
+
+  const verbs::Fabric& fabric() const { return fabric_; }
 
   // Frames to a peer arrive in order. They wait until there is a link, which either end may open.
   void send(int peer, const Frame& frame);
@@ -94,6 +99,7 @@ class Switchboard {
   os::Poller& poller_;
   const int rank_;
   const Key key_;
+  const verbs::Fabric fabric_;
   std::vector<Peer> peers_;
   std::vector<os::Fd> listeners_;
   std::map<std::uint64_t, Connection> connections_;

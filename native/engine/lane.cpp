@@ -54,7 +54,7 @@ void Lane::attach(int member) {
     route.mapping = std::move(entry.mapped().outbox);
     route.inbox = shm::Inbox(route.mapping.data(), entry.mapped().reader);
   } else {
-    route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().socket));
+    route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().wire));
   }
 }
 
@@ -200,7 +200,7 @@ bool Lane::slow_settled() {
 bool Lane::delivered() {
   return std::ranges::all_of(routes_, [](const Route& route) {
     return !route.stream || route.stream->write_ended() || route.stream->read_ended() ||
-           (!route.stream->backlog() && !os::unacknowledged(route.stream->socket()));
+           (!route.stream->backlog() && route.stream->wire().delivered());
   });
 }
 
@@ -228,9 +228,7 @@ void Lane::arm(int sender, bool for_room) {
     const bool reading = static_cast<int>(member) == sender;
     if (reading && !stream->read_ended()) interest |= os::Poller::kRead;
     if (stream->backlog() && !stream->write_ended()) interest |= os::Poller::kWrite;
-    if (interest) {
-      node_.poller().watch(stream->socket(), interest | os::Poller::kOnce, Node::stream_tag(bell_));
-    }
+    if (interest) stream->wire().watch(node_.poller(), interest, Node::stream_tag(bell_));
   }
 }
 

@@ -14,8 +14,8 @@ constexpr Nanos kLingerStalled = kSecond, kLingerInAll = 10 * kSecond;
 }  // namespace
 
 World::World(int rank, const Key& key, std::vector<os::Address> addresses,
-             std::vector<os::Fd> listeners, bool crowded)
-    : node_(rank, key, std::move(addresses), std::move(listeners)),
+             std::vector<os::Fd> listeners, bool crowded, verbs::Fabric fabric)
+    : node_(rank, key, std::move(addresses), std::move(listeners), std::move(fabric)),
       mailbox_(std::make_shared<Mailbox>(node_)),
       patience_{crowded ? 0 : kSpin},
       service_(os::start_thread("coterie", [this] { serve(); })) {}

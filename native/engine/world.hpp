@@ -11,7 +11,7 @@ namespace coterie {
 class World {
  public:
   World(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
-        bool crowded);
+        bool crowded, verbs::Fabric fabric);
   ~World() { stop(); }
 
   Node& node() { return node_; }

@@ -20,12 +20,13 @@ struct Origin {
 };
 
 Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
-                  std::vector<int> listening, bool crowded) {
+                  std::vector<int> listening, bool crowded, const verbs::Fabric& fabric) {
   std::vector<os::Fd> listeners;
   for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
   std::vector<os::Address> addresses;
   for (auto& [host, port] : table) addresses.push_back({std::move(host), port});
-  return {std::make_shared<World>(rank, key, std::move(addresses), std::move(listeners), crowded)};
+  return {std::make_shared<World>(rank, key, std::move(addresses), std::move(listeners), crowded,
+                                  fabric)};
 }
 
 nb::tuple statistics(Group& group) {

@@ -26,7 +26,7 @@ std::size_t gap_before(const std::byte* payload) {
 }  // namespace
 
 std::size_t Stream::write(os::Bytes first, os::Bytes second) {
-  const os::Transfer transfer = os::write(socket_, first, second);
+  const os::Transfer transfer = wire_->write(first, second);
   write_ended_ |= transfer.ended;
   activity_ += transfer.bytes;
   return transfer.bytes;
@@ -34,7 +34,7 @@ std::size_t Stream::write(os::Bytes first, os::Bytes second) {
 
 std::size_t Stream::read(std::byte* into, std::size_t most) {
   if (read_ended_) return 0;
-  const os::Transfer transfer = os::read(socket_, {into, most});
+  const os::Transfer transfer = wire_->read({into, most});
   read_ended_ = transfer.ended;
   activity_ += transfer.bytes;
   return transfer.bytes;

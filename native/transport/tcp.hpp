@@ -1,19 +1,19 @@
-// The TCP transport: messages in both directions on one connection.
+// Messages in both directions on one wire, which is a TCP connection or stands in for one.
 #pragma once
 
 #include <deque>
 #include <vector>
 
-#include "os/net.hpp"
 #include "transport/message.hpp"
+#include "transport/wire.hpp"
 
 namespace coterie::tcp {
 
 class Stream {
  public:
-  explicit Stream(os::Fd socket) : socket_(std::move(socket)) {}
+  explicit Stream(std::unique_ptr<Wire> wire) : wire_(std::move(wire)) {}
 
-  const os::Fd& socket() const { return socket_; }
+  Wire& wire() const { return *wire_; }
   // Nothing more will arrive, or nothing more can be sent.
   bool read_ended() const { return read_ended_; }
   bool write_ended() const { return write_ended_; }
@@ -42,7 +42,7 @@ class Stream {
   std::size_t read(std::byte* into, std::size_t most);
   bool fill(std::size_t needed);
 
-  os::Fd socket_;
+  const std::unique_ptr<Wire> wire_;
   bool read_ended_ = false, write_ended_ = false;
   std::uint64_t activity_ = 0;
 

@@ -21,7 +21,7 @@ _DESCRIPTORS_PER_RANK = 8
 
 
 def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
-    origin = _native.open_world(0, [0, 0], [("", 0)], [], False)
+    origin = _native.open_world(0, [0, 0], [("", 0)], [], False, _native.verbs.Fabric())
     return origin, Directory(0, [_introduce("", transport)], [0])
 
 
@@ -57,7 +57,8 @@ def start(
         descriptors = [listener.detach() for listener in listeners]
     crowded = directory.hosts[seat.rank] in directory.crowded_hosts
     words = struct.unpack_from("<2Q", key)
-    return _native.open_world(seat.rank, words, addresses, descriptors, crowded), directory
+    fabric = _native.verbs.Fabric()
+    return _native.open_world(seat.rank, words, addresses, descriptors, crowded, fabric), directory
 
 
 def _introduce(name: str, transport: str) -> Member:

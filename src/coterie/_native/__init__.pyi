@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from coterie._native import verbs as verbs
+
 PROTOCOL_VERSION: int
 LONGEST_FORM: int
 
@@ -27,6 +29,7 @@ def open_world(
     addresses: Sequence[tuple[str, int]],
     listeners: Sequence[int],
     crowded: bool,
+    fabric: verbs.Fabric,
     /,
 ) -> Origin:
     """Start the service thread, which owns `listeners`. Port 0 means an abstract Unix socket."""
