@@ -228,7 +228,7 @@ void Lane::arm(int sender, bool for_room) {
     const bool reading = static_cast<int>(member) == sender;
     if (reading && !stream->read_ended()) interest |= os::Poller::kRead;
     if (stream->backlog() && !stream->write_ended()) interest |= os::Poller::kWrite;
-    if (interest) stream->wire().watch(node_.poller(), interest, Node::stream_tag(bell_));
+    if (interest) stream->wire().watch(node_.poller(), interest, Node::stream_tag(own_bell_));
   }
 }
 

@@ -46,6 +46,8 @@ class Lane {
   // Has `header` and `settled` try a few more times before they give up. A message that is a
   // moment late is then seen sooner than through the wait routine and the executor.
   void be_eager(bool eager) { polls_ = eager ? 32 : 1; }
+  // For a lane whose ends are different engines: what rings here, and what at the other end.
+  void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, bell_ = theirs; }
   bool is_local(int member) const { return routes_[member].local; }
 
   // Room for a message to all of `to`. Nothing is used up until `post`.
@@ -168,7 +170,7 @@ class Lane {
   Node& node_;
   const std::shared_ptr<Ledger> ledger_;
   const Capacity capacity_;
-  const std::uint32_t bell_;
+  std::uint32_t bell_, own_bell_ = bell_;
   PeerTraffic* const traffic_;
   std::vector<Route> routes_;
   std::vector<int> readers_;
