@@ -44,6 +44,7 @@ class Group {
 
  private:
   class Waiter;
+  friend class Turn;  // a call of several rounds
 
   [[noreturn]] void raise_closed(nb::handle self) const;
   void bind(Request& request, Task& task, Nanos limit);
