@@ -12,7 +12,9 @@ import sys
 import traceback
 
 import pytest
-from harness import MIXED
+from harness import MIXED, SHM
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 CHECKS = [
     (str(path), name)
@@ -35,12 +37,43 @@ def run_checks(world):
     return failures
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+@needs_torch
 def test_on_three_ranks():
     assert len(CHECKS) > 10
     failures = MIXED.run(run_checks, 3, timeout=60, limit=110)
     if traces := [trace for by_name in failures for trace in by_name.values()]:
         pytest.fail("\n".join(traces), pytrace=False)
+
+
+def compiled_and_checkpointed(world):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    import coterie.torch as ct
+
+    def loss(x):
+        logits = ct.all_gather(world, ct.all_reduce(world, x * x, "prod").sin()) * x.sum()
+        return ct.vocab_parallel_cross_entropy(world, logits, torch.tensor(1)) * 2
+
+    def gradient(function):
+        x = torch.tensor([1.0, world.rank + 0.5], requires_grad=True)
+        function(x).backward()
+        return x.grad
+
+    expected = gradient(loss)
+    assert "torch._dynamo" not in sys.modules
+    for function in [
+        torch.compile(loss, backend="aot_eager"),
+        lambda x: checkpoint(loss, x, use_reentrant=True),
+        lambda x: checkpoint(loss, x, use_reentrant=False),
+    ]:
+        torch.testing.assert_close(gradient(function), expected)
+
+
+@needs_torch
+@pytest.mark.slow
+def test_under_compile_and_checkpointing():
+    SHM.run(compiled_and_checkpointed, 2, timeout=60)
 
 
 def test_without_torch_the_import_says_what_to_install():

@@ -9,9 +9,11 @@ a node. Backward, they compare the numbers of their nodes.
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +24,9 @@ from coterie._calls.recipe import Request
 from coterie._calls.reductions import all_reduce_draft
 from coterie._errors import MismatchError, name_ranks
 from coterie._group import Group, _collective
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _ADVICE = (
     "Every rank must run the backward pass of a collective if any does, with the same "
@@ -44,6 +49,18 @@ class Call(NamedTuple):
     backward: Callable[..., Any]
     saves: bool = False  # Whether `backward` needs the one input and the one result.
     local_backward: bool = False
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes torch.compile break its graph at `function`, whose native calls it can't trace."""
+    hidden: Callable[P, R] = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        # `hidden` would import the compiler, which takes seconds.
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 def record(call: Call, *inputs: Tensor) -> Any:

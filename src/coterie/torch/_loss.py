@@ -20,7 +20,7 @@ from torch import Tensor
 from coterie._calls import checks
 from coterie._errors import MismatchError, name_ranks
 from coterie._group import Group
-from coterie.torch._graph import anchor, checking, tensor
+from coterie.torch._graph import anchor, checking, tensor, uncompiled
 from coterie.torch._reductions import all_reduce, copy_to
 
 _BLOCK = 1 << 17  # Elements. A temporary of this size stays in the cache.
@@ -35,6 +35,7 @@ class _Split(NamedTuple):
     smoothing: float
 
 
+@uncompiled
 def vocab_parallel_cross_entropy(
     group: Group,
     logits: Tensor,

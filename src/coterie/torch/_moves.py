@@ -10,9 +10,10 @@ from torch import Tensor
 
 from coterie._calls import checks
 from coterie._group import Group
-from coterie.torch._graph import Call, checking, record, tensor
+from coterie.torch._graph import Call, checking, record, tensor, uncompiled
 
 
+@uncompiled
 def broadcast(
     group: Group, x: Tensor | None, *, root: int = 0, timeout: float | None = None
 ) -> Tensor:
@@ -42,6 +43,7 @@ def _reduce(group: Group, x: Tensor, root: int, timeout: float | None) -> Tensor
     return record(Call(group, "broadcast's adjoint", timeout, forward, backward), x)
 
 
+@uncompiled
 def all_to_all(
     group: Group,
     x: Tensor | Sequence[Tensor],
@@ -84,6 +86,7 @@ def all_to_all(
     return (result, list(arrived)) if counted else result
 
 
+@uncompiled
 def exchange(
     group: Group,
     xs: Mapping[int, Tensor],

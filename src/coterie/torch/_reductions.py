@@ -10,12 +10,13 @@ from torch import Tensor
 
 from coterie._calls import checks, ops
 from coterie._group import Group
-from coterie.torch._graph import Call, checking, record, tensor
+from coterie.torch._graph import Call, checking, record, tensor, uncompiled
 
 _LINEAR = ("sum", "avg")
 _NONLINEAR = ("prod", "min", "max")
 
 
+@uncompiled
 def all_reduce(group: Group, x: Tensor, op: str = "sum", *, timeout: float | None = None) -> Tensor:
     """`group.all_reduce`. Each `x` gets the gradient of the sum of all ranks' losses."""
     with checking(group):
@@ -36,6 +37,7 @@ def all_reduce(group: Group, x: Tensor, op: str = "sum", *, timeout: float | Non
     return record(Call(group, "all_reduce", timeout, forward, backward, saves), x)
 
 
+@uncompiled
 def reduce_scatter(
     group: Group,
     x: Tensor,
@@ -65,6 +67,7 @@ def reduce_scatter(
     return record(Call(group, "reduce_scatter", timeout, forward, backward, saves), x)
 
 
+@uncompiled
 def all_gather(group: Group, x: Tensor, *, axis: int = 0, timeout: float | None = None) -> Tensor:
     """`group.all_gather`. Each `x` gets the gradient of the sum of all ranks' losses."""
     with checking(group):
@@ -83,6 +86,7 @@ def all_gather(group: Group, x: Tensor, *, axis: int = 0, timeout: float | None 
     return record(Call(group, "all_gather", timeout, forward, backward), x)
 
 
+@uncompiled
 def copy_to(group: Group, x: Tensor, *, timeout: float | None = None) -> Tensor:
     """`x` as it is, where a value that all ranks hold alike enters work that they divide.
 
@@ -97,6 +101,7 @@ def copy_to(group: Group, x: Tensor, *, timeout: float | None = None) -> Tensor:
     return record(Call(group, "copy_to", timeout, lambda x: x.view_as(x), backward), x)
 
 
+@uncompiled
 def reduce_from(group: Group, x: Tensor, *, timeout: float | None = None) -> Tensor:
     """The sum of all ranks' `x`, where divided work ends and all ranks go on alike.
 
