@@ -19,6 +19,7 @@ enum class Topic : std::uint8_t {
   kReport,   // group, and where I stand in it
   kFailure,  // group, and its Failure
   kLeave,    // group, and my Departure from it
+  kCouncil,  // group, and a Council::Matter
   kGoodbye,  // my last frame
   kGone,     // news of a third rank's end
 };

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "control/council.hpp"
 #include "control/frame.hpp"
 #include "transport/wire.hpp"
 
@@ -103,6 +104,7 @@ struct Ledger {
   std::map<std::uint64_t, std::map<int, std::string>> refusals;  // by call, then rank
   std::map<int, Departure> departures;
   std::set<int> missed;  // members that were gone when a call needed them
+  Council council;
 
   std::map<int, Endpoint> endpoints;
   std::set<int> dialed;

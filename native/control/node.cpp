@@ -220,6 +220,11 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
       if (group->closed) return forget_if_over(*group);
       return announce();
     }
+    case Topic::kCouncil:
+      if (const std::uint64_t id = fields.number(); !has_closed(id)) {
+        hear_council(*ledger(id), rank, fields, size());
+      }
+      return announce();
     case Topic::kGoodbye:
       peer.goodbye = fields.text();
       return;

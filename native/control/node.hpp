@@ -57,6 +57,7 @@ class Node : Switchboard::Owner {
   std::shared_ptr<Ledger> ledger(std::uint64_t group);
   bool has_closed(std::uint64_t group) const;
 
+  void tell(int peer, const Frame& frame, bool dial);
   void share_outbox(std::uint64_t lane, int peer, std::size_t reader, os::SharedFd segment);
   void request_stream(Ledger& lane, int peer);
   void request_drain(int peer);
@@ -79,7 +80,6 @@ class Node : Switchboard::Owner {
   void on_chore() override { wake_service(); }
   void on_report(int peer, Ledger& ledger, Fields& fields);
 
-  void tell(int peer, const Frame& frame, bool dial);
   void tell_members(const Ledger& ledger, const Frame& frame, bool dial);
   void tell_departure(const Ledger& ledger, int peer, bool dial);
   Frame report(const Ledger& ledger, const Standing& standing, Nanos asking, Nanos answering) const;

@@ -226,6 +226,9 @@ SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
     }
     if (awaited.empty() && !gone.empty()) return lost(entry, gone);
   }
+  if (auto failure = summons(ledger, kNoCall, task.recipe().text)) {
+    return std::make_shared<Failure>(std::move(*failure));
+  }
   if (now < task.deadline) return nullptr;
   return std::make_shared<Failure>(
       Failure{Failure::Kind::kDeadline, kNoCall, awaited, task.recipe().text, task.timeout});
