@@ -13,7 +13,7 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow check-agreement lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
@@ -22,6 +22,9 @@ demo: $(VENV)/installed
 
 test test-slow: $(VENV)/installed $(VENV)/test.txt $(MPIEXECS)
 	$(PYTEST) $(if $(findstring slow,$@),-m slow,-m "not slow" --dist loadfile) $(TESTS)
+
+check-agreement: $(VENV)/installed
+	$(BIN)/python tests/recovery/interleavings.py 3 4
 
 lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check

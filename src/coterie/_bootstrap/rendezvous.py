@@ -79,6 +79,8 @@ class Rendezvous(abc.ABC):
             logger().warning(words, self.seat.rank, WARN_AFTER, self._awaited())
 
     def check_launcher(self) -> None:
+        if self.seat.watch is not None:
+            self.seat.watch()
         if self._tether is not None and (gone := self._tether.departed()):
             first = next(iter(gone))
             raise PeerLostError(

@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +33,9 @@ class Seat:
     venue: Venue
     job: str
     launcher: str = "none"
+    newcomer: bool = False  # It waits for a running job's `grow`, which gives it another rank.
+    patience: float | None = None  # For the ranks to meet, if that is not the group's timeout.
+    watch: Callable[[], None] | None = None  # Raises once they can't all come.
 
 
 @dataclass(frozen=True)
