@@ -29,7 +29,7 @@ Progress Collectives::step(Task& task) {
   try {
     const Executor::State state = executor_->advance();
     if (state == Executor::State::kFinished) {
-      ledger_.completed.store(task.call + 1, std::memory_order_relaxed);
+      ledger_.completed.store(task.call + !runs_round_, std::memory_order_relaxed);
       task.finish();
     } else {
       awaited_.store(lane_->awaited(), std::memory_order_relaxed);
@@ -84,12 +84,40 @@ void Collectives::submit(std::shared_ptr<Task> task) {
   ++queued_;
 }
 
+void Collectives::hold(std::uint64_t call) {
+  std::lock_guard lock(queue_mutex_);
+  held_.push_back(call);
+  ++queued_;
+}
+
+void Collectives::submit_round(std::shared_ptr<Task> task) {
+  {
+    std::lock_guard lock(queue_mutex_);
+    const auto place = std::ranges::upper_bound(queue_, task->call, {}, &Task::call);
+    queue_.insert(place, std::move(task));
+    ++queued_;
+  }
+  if (drivers > 0) node_.doorbell().ring(bell);
+}
+
+void Collectives::let_go(std::uint64_t call, bool completed) {
+  {
+    std::lock_guard lock(queue_mutex_);
+    if (completed) ledger_.completed.store(call + 1, std::memory_order_relaxed);
+    std::erase(held_, call);
+    --queued_;
+  }
+  if (drivers > 0) node_.doorbell().ring(bell);
+}
+
 Progress Collectives::advance() {
   std::lock_guard lock(drive_);
   if (!running_) {
     std::unique_lock queue_lock(queue_mutex_);
     // A direct call starts only on an empty queue, and so before whatever is in it now.
     if (queue_.empty() || is_direct()) return Progress::kStalled;
+    if (!held_.empty() && held_.front() < queue_.front()->call) return Progress::kStalled;
+    runs_round_ = !held_.empty() && held_.front() == queue_.front()->call;
     running_ = std::move(queue_.front());
     queue_.pop_front();
     queue_lock.unlock();
@@ -105,7 +133,7 @@ Progress Collectives::advance() {
 void Collectives::sweep() {
   std::size_t over = 0;
   if (running_ && !running_->is_done() && is_broken(*running_)) fail(*running_, true);
-  if (running_ && running_->is_done()) running_.reset(), ++over;
+  if (running_ && running_->is_done()) running_.reset(), runs_round_ = false, ++over;
   std::unique_lock lock(queue_mutex_);
   for (; !queue_.empty() && is_broken(*queue_.back()); ++over) {
     fail(*queue_.back(), false);

@@ -50,6 +50,11 @@ class Collectives final : public Engine {
   bool is_direct() const { return direct_.load(std::memory_order_acquire); }
   bool is_alone() const { return queued_ == 1; }
   void submit(std::shared_ptr<Task> task);
+  // A call of several rounds is a task for each, all with its number. From `hold` until `let_go`,
+  // no later call starts.
+  void hold(std::uint64_t call);
+  void submit_round(std::shared_ptr<Task> task);
+  void let_go(std::uint64_t call, bool completed);
   // Fails a queued task, and with it the group. It is done when this returns.
   void abandon(Task& task, const std::string& why);
   // Frees the lane, once the group is closed and no direct call runs.
@@ -88,9 +93,11 @@ class Collectives final : public Engine {
 
   std::mutex drive_;  // for the above, unless a direct call has them, and for `running_`
   std::shared_ptr<Task> running_;
+  bool runs_round_ = false;  // `running_` is only a part of its call
   std::mutex queue_mutex_;
   std::deque<std::shared_ptr<Task>> queue_;
-  std::atomic<std::size_t> queued_ = 0;  // counts the running one too
+  std::deque<std::uint64_t> held_;
+  std::atomic<std::size_t> queued_ = 0;  // counts the running one too, and the calls held
 };
 
 }  // namespace coterie

@@ -11,11 +11,14 @@ from coterie._calls import checks, exchanges, gathers, messages, objects, reduct
 from coterie._calls.recipe import Request
 from coterie._calls.shortcuts import simplify
 from coterie._onesided.group import OneSided
+from coterie._rounds import Call
+from coterie._sparse import carrying, lookup, reducing
+from coterie._sparse.rows import SparseRows
 
 P = ParamSpec("P")
 
 
-def _collective(prepare: Callable[P, Request]) -> Callable[P, Any]:
+def _collective(prepare: Callable[P, Request | Call]) -> Callable[P, Any]:
     """The native method that makes a call, given the function that prepares it.
 
     It handles `timeout` and `async_op` itself, and skips `prepare` for arguments that it knows.
@@ -23,8 +26,8 @@ def _collective(prepare: Callable[P, Request]) -> Callable[P, Any]:
     return _named_after(prepare, _native.method(prepare, True, None))
 
 
-def _reduction(prepare: Callable[P, Request]) -> Callable[P, Any]:
-    """The same, with a shortcut for numbers and tensors."""
+def _reduction(prepare: Callable[P, Request | Call]) -> Callable[P, Any]:
+    """The same, with a shortcut for numbers."""
     return _named_after(prepare, _native.method(prepare, True, simplify))
 
 
@@ -33,7 +36,7 @@ def _message(prepare: Callable[P, Request]) -> Callable[P, Any]:
     return _named_after(prepare, _native.method(prepare, False, None))
 
 
-def _named_after(prepare: Callable[P, Request], method: Any) -> Callable[P, Any]:
+def _named_after(prepare: Callable[P, object], method: Any) -> Callable[P, Any]:
     return cast(Callable[P, Any], functools.update_wrapper(method, prepare))
 
 
@@ -57,8 +60,10 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Call:
         """The reduction of all ranks' `x`, on every rank."""
+        if isinstance(x, SparseRows):
+            return reducing.all_reduce(self._planner, x, op, out)
         return reductions.all_reduce(self._planner, x, op, out)
 
     @_collective
@@ -84,8 +89,10 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Call:
         """The reduction on `root`, and None elsewhere."""
+        if isinstance(x, SparseRows):
+            return reducing.reduce(self._planner, x, op, root, out)
         return reductions.reduce(self._planner, x, op, root, out)
 
     @_reduction
@@ -95,11 +102,19 @@ class Group(OneSided):
         op: str = "sum",
         *,
         counts: Sequence[int] | None = None,
+        layout: str = "block",
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
-        """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split."""
+    ) -> Request | Call:
+        """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split.
+
+        SparseRows keep their numbers, and with `layout="cyclic"` rank r gets rows r, r + size, ...
+        """
+        if isinstance(x, SparseRows):
+            return reducing.reduce_scatter(self._planner, x, op, counts, layout, out)
+        if layout != "block":
+            raise ValueError(f"an array is cut into blocks, and layout={layout!r} is not that")
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
 
     @_reduction
@@ -133,7 +148,10 @@ class Group(OneSided):
         """All ranks' `x` joined along `axis`, where lengths may differ. Scalars give a vector.
 
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
+        SparseRows give a list.
         """
+        if isinstance(x, SparseRows):
+            return carrying.all_gather(self._planner, x, axis, out, return_counts)
         return gathers.all_gather(self._planner, x, axis, out, return_counts)
 
     @_collective
@@ -149,7 +167,25 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request:
         """As all_gather on `root`. Elsewhere None, or (None, None) with `return_counts`."""
+        if isinstance(x, SparseRows):
+            return carrying.gather(self._planner, x, root, axis, out, return_counts)
         return gathers.gather(self._planner, x, root, axis, out, return_counts)
+
+    @_collective
+    def gather_rows(
+        self,
+        shard: Any,
+        ids: Any,
+        *,
+        layout: str = "block",
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Call:
+        """`table[ids]`, for a table of which each rank has a `shard`. Each passes its own `ids`.
+
+        Rank r has `np.array_split(table, size)[r]`, or `table[r::size]` with `layout="cyclic"`.
+        """
+        return lookup.gather_rows(self._planner, shard, ids, layout)
 
     @_collective
     def scatter(
@@ -176,6 +212,8 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request:
         """The root's `x`. Other ranks pass None, or an array of the same dtype and shape."""
+        if isinstance(x, SparseRows):
+            return carrying.broadcast(self._planner, x, root, out)
         return spreads.broadcast(self._planner, x, root, out)
 
     @_collective
@@ -286,6 +324,8 @@ class Group(OneSided):
 
         That is at once for up to 64 KiB while buffer credit lasts, and else when it is received.
         """
+        if isinstance(x, SparseRows):
+            return carrying.send(self._planner, x, dst, tag)
         return messages.send(self._planner, x, dst, tag)
 
     @_message

@@ -31,7 +31,7 @@ CALLS = (
     *("all_reduce", "all_reduce_many", "reduce", "reduce_scatter", "scan", "all_gather", "gather"),
     *("scatter", "broadcast", "all_to_all", "shift", "exchange", "barrier", "split"),
     *("broadcast_object", "all_gather_object", "gather_object", "scatter_object"),
-    *("send", "recv", "probe", "send_object", "recv_object"),
+    *("send", "recv", "probe", "send_object", "recv_object", "gather_rows"),
 )
 
 # A result is made ahead of the call only if it is small, since its length is then a guess.

@@ -148,6 +148,11 @@ def all_reduce_draft(planner: Planner, spec: Spec, op: str, call: str, arguments
     return draft
 
 
+def reduce_recipe(planner: Planner, spec: Spec, op: str, root: int | None) -> _native.Recipe:
+    """That of a reduce, or of an all_reduce if there is no `root`."""
+    return _all_reduce(planner, spec, op) if root is None else _reduce(planner, spec, op, root)
+
+
 @cached
 def _all_reduce(planner: Planner, spec: Spec, op: str) -> _native.Recipe:
     return all_reduce_draft(planner, spec, op, "all_reduce", f"{spec}, op={op}").build()

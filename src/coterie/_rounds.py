@@ -1,0 +1,183 @@
+"""Collectives of several rounds, in which each round follows from what the last one brought.
+
+Such a call is a generator that yields the request for a round, and is sent its result. To the other
+ranks it is one call: it has one number, signature and deadline, and later collectives wait for its
+end. If the generator raises, the call fails on all ranks. An error that leaves no rank waiting is
+returned instead, and the group stays usable.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from coterie import _native
+from coterie._calls.recipe import Request
+from coterie._membership import Membership
+from coterie._native.rounds import Turn
+from coterie._work import Work
+
+T = TypeVar("T")
+Rounds = Generator[Request, Any, T]
+
+_TICK = 0.05  # How long a signal may wait.
+_IDLE = 1.0
+
+
+@dataclass(slots=True)
+class Call:
+    """What a native method's function may return instead of a request.
+
+    `lead` is a recipe with the call's words and no plan, and `size` is its input's, in bytes.
+    """
+
+    lead: _native.Recipe
+    size: int
+    rounds: Rounds[Any]
+
+    def __call__(self, group: Membership, nanos: int, in_background: bool) -> Any:
+        turn = Turn(group, self.lead, self.size, nanos, not in_background)
+        try:
+            if in_background:
+                call = _Background(group, turn, self.rounds)
+                _stepper.add(call)
+                return Work(cast(_native.Pending, call))
+            outcome = self._run(turn)
+        except BaseException as error:
+            turn.give_up(_reason(error))
+            raise
+        turn.end()
+        return _value(outcome)
+
+    def _run(self, turn: Turn) -> Any:
+        result = None
+        try:
+            while True:
+                pending = turn.submit(self.rounds.send(result))
+                pending.wait(math.inf)
+                result = pending.result()
+        except StopIteration as stop:
+            return stop.value
+
+
+def _value(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _reason(error: BaseException) -> str:
+    return ascii(error)[:300] if isinstance(error, Exception) else "it was interrupted"
+
+
+class _Background:
+    """A call made with async_op=True, in the shape of a `_native.Pending`.
+
+    Only the stepper runs its generator, so an interrupted wait leaves it unharmed.
+    """
+
+    def __init__(self, group: Membership, turn: Turn, rounds: Rounds[Any]) -> None:
+        self._group = group
+        self._turn = turn
+        self._rounds = rounds
+        self._round: _native.Pending | None = None
+        self._outcome: Any = None
+        self._done = False
+
+    def step(self) -> None:
+        """Go as far as is possible without waiting."""
+        try:
+            while self._round is None or self._round.done():
+                result = None if self._round is None else self._round.result()
+                self._round = self._turn.submit(self._rounds.send(result))
+                _native.add_completion()  # A thread that waits can now move this round along.
+            return
+        except StopIteration as stop:
+            self._outcome, self._done = stop.value, True  # First, so that calls finish in order.
+            self._turn.end()
+        except BaseException as error:
+            self._turn.give_up(_reason(error))
+            self._outcome, self._done = error, True
+        self._rounds.close()
+        _native.add_completion()
+
+    def disown(self) -> None:
+        """For a forked child, which has no stepper."""
+        self._outcome, self._done = self._group._closed_error(forked=True), True
+
+    def done(self) -> bool:
+        return self._done
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            seen, current = _native.completions(), self._round
+            if self._done or (left := deadline - time.monotonic()) <= 0:
+                return self._done
+            if current is not None and not current.done():
+                current.wait(left)
+            else:
+                _native.await_completion(seen, min(left, _TICK))
+
+    def result(self) -> Any:
+        outcome, self._outcome = self._outcome, None
+        return _value(outcome)
+
+    def cancel(self) -> bool:
+        return False
+
+    cancelled = finishes = cancel
+
+
+class _Stepper:
+    """The thread that starts each round of the calls in the background. It ends when idle.
+
+    It never waits for one call, so calls of different groups can't hold each other up. Nor is it
+    the callbacks' thread, since a callback may wait for such a call.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[_Background] = []
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        for call in self._calls:
+            call.disown()
+        self._calls = []
+        self._changed = threading.Condition()
+        self._running = False
+
+    def add(self, call: _Background) -> None:
+        with self._changed:
+            if not self._running:
+                threading.Thread(target=self._run, name="coterie-rounds", daemon=True).start()
+                self._running = True
+            self._calls.append(call)
+            self._changed.notify()
+        _native.add_completion()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._calls, _IDLE):
+                    self._running = False
+                    return
+            seen = _native.completions()
+            self._step_all()
+            if self._calls:
+                _native.await_completion(seen, _TICK)
+
+    def _step_all(self) -> None:
+        for call in list(self._calls):
+            call.step()
+            if call.done():
+                self._calls.remove(call)
+
+
+_stepper = _Stepper()

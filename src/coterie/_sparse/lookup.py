@@ -1,0 +1,68 @@
+"""gather_rows: ranks ask the owners for distinct rows, and put the answers in their own order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from coterie._calls.arrays import Input, NDArray, wrap
+from coterie._calls.recipe import Planner
+from coterie._native.sparse import Grouping
+from coterie._rounds import Call, Rounds
+from coterie._sparse import transfers
+from coterie._sparse.entries import ROW, empty_values
+from coterie._sparse.layouts import Layout, layout_name
+from coterie._sparse.rows import check_range, row_numbers
+
+
+def gather_rows(planner: Planner, shard: object, ids: object, layout: object) -> Call:
+    source, wanted, name = Input.of(shard, "shard"), row_numbers(ids, "ids"), layout_name(layout)
+    if not source.spec.shape:
+        raise ValueError("shard needs a dimension for its rows, and a scalar has none")
+    shape = ", ".join(["*", *map(str, source.spec.shape[1:])])
+    lead = transfers.lead(planner, "gather_rows", f"{source.spec.name}[{shape}], layout={name}")
+    return Call(lead, wanted.nbytes, _look_up(planner, source, wanted, name == "cyclic"))
+
+
+def _look_up(planner: Planner, shard: Input, ids: NDArray, cyclic: bool) -> Rounds[Any]:
+    arrived = yield [transfers.to_all(planner, np.array([len(shard.view)], ROW))], None
+    lengths = tuple(np.concatenate(arrived).view(ROW).tolist())
+    layout = Layout(cyclic, sum(lengths), planner.size)
+    if lengths != layout.lengths:
+        return ValueError(
+            f"the shards have {list(lengths)} rows, but a table of {layout.height} rows is cut "
+            f"into {list(layout.lengths)}"
+        )
+    refusal = None
+    try:
+        check_range(ids, layout.height, "ids")
+    except ValueError as error:  # The others still need this rank's rows.
+        refusal, ids = error, np.empty(0, ROW)
+
+    grouping = Grouping([layout.places(np.require(ids.reshape(-1), ROW, ["C", "A"]))])
+    places, starts = grouping.rows(), layout.starts
+    bounds = np.searchsorted(places, starts[1:])
+    asked = yield from transfers.swap_rows(planner, np.split(places, bounds))
+
+    distinct = empty_values(shard.spec, len(places))
+    answers = [empty_values(shard.spec, len(rows)) for rows in asked]
+    answers[planner.rank] = np.split(distinct, bounds)[planner.rank]
+    for rows, answer in zip(asked, answers, strict=True):
+        _take(shard.view, rows - starts[planner.rank], answer)
+    yield [transfers.to_each(planner, answers, distinct)], None
+
+    if refusal is not None:
+        return refusal
+    if not grouping.was_merged():
+        distinct = distinct.take(grouping.groups(), 0)
+    result = distinct.reshape(ids.shape + shard.spec.shape[1:])
+    return wrap(result, shard.spec.name, shard.kind)
+
+
+def _take(table: NDArray, rows: NDArray, out: NDArray) -> None:
+    # np.take is the quicker, but would first copy a whole table that it can't read as it is.
+    if table.flags.c_contiguous and table.flags.aligned and table.dtype == out.dtype and out.size:
+        table.take(rows, 0, out, "clip")  # The rows are in range, and "raise" fills a buffer first.
+    else:
+        out[...] = table[rows]

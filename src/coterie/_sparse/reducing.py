@@ -1,0 +1,167 @@
+"""all_reduce, reduce and reduce_scatter of SparseRows.
+
+Every rank first merges its own entries. A reduction then takes one of three routes, which give the
+same bits:
+
+- Direct. Each rank sends all its entries to those who want the result, in one round. That moves
+  ranks x rows, so it is for two ranks, where nothing moves less, and for few entries.
+- Partitioned. The ranks work out the union of their rows, and cut it into equal parts. Each
+  reduces one part and passes it on, so none sends or receives more than twice the union.
+- Dense. If most ranks have most of the union, they fill the gaps and reduce it as an array, which
+  sends no more row numbers, folds as it receives, and crosses the network once for each host.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from coterie._calls import checks, ops, reductions
+from coterie._calls.arrays import Kind, NDArray, Spec
+from coterie._calls.recipe import Planner
+from coterie._native.sparse import Grouping
+from coterie._rounds import Call, Rounds
+from coterie._sparse import entries, transfers
+from coterie._sparse.entries import ROW, Entries
+from coterie._sparse.layouts import Layout, layout_name
+from coterie._sparse.rows import SparseRows, assemble, take_apart
+
+# The bytes that a rank may send directly, to all others together. More rounds cost about as much.
+MOST_DIRECT = 256 * 1024
+# The share of the union that the ranks must have on average for it to be reduced as an array.
+LEAST_DENSE = 0.8
+
+_WITHHELD = np.array([-1], ROW)  # Sent instead of rows that are too many to go directly.
+
+
+def all_reduce(planner: Planner, x: SparseRows, op: object, out: object) -> Call:
+    reduction = _Reduction.of(planner, x, op, out)
+    return reduction.call("all_reduce", "", reduction.reduce(None))
+
+
+def reduce(planner: Planner, x: SparseRows, op: object, root: object, out: object) -> Call:
+    reduction, top = _Reduction.of(planner, x, op, out), checks.rank(root, "root", planner.size)
+    return reduction.call("reduce", f", root={top}", reduction.reduce(top))
+
+
+def reduce_scatter(
+    planner: Planner, x: SparseRows, op: object, counts: object, layout: object, out: object
+) -> Call:
+    reduction, name = _Reduction.of(planner, x, op, out), layout_name(layout)
+    if counts is not None:
+        raise TypeError("SparseRows are cut by layout='block' or 'cyclic', and take no counts")
+    shards = Layout(name == "cyclic", x.height, planner.size)
+    return reduction.call("reduce_scatter", f", layout={name}", reduction.scatter(shards))
+
+
+@dataclass(slots=True)
+class _Reduction:
+    planner: Planner
+    op: str
+    table: Spec
+    kind: Kind
+    given: Entries
+
+    @classmethod
+    def of(cls, planner: Planner, x: SparseRows, op: object, out: object) -> _Reduction:
+        transfers.refuse_out(out)
+        name = ops.op_name(op)
+        if name not in ("sum", "avg"):
+            raise TypeError(
+                f"op={name!r} is not defined for SparseRows, whose rows add up: use 'sum' or 'avg'"
+            )
+        table, kind, given = take_apart(x)
+        ops.reduction(name, table.name, planner.size)  # It refuses an average of integers.
+        return cls(planner, name, table, kind, given)
+
+    def call(self, name: str, options: str, rounds: Rounds[SparseRows | None]) -> Call:
+        arguments = f"{entries.in_words(self.table)}, op={self.op}{options}"
+        return Call(transfers.lead(self.planner, name, arguments), self.given.nbytes, rounds)
+
+    def scatter(self, layout: Layout) -> Rounds[SparseRows]:
+        own = entries.merge(self.table, self.given._replace(rows=layout.places(self.given.rows)))
+        parts = yield from self._swap(own.cut(layout.starts[1:]))
+        places, values = self._fold(parts)
+        rows = layout.rows(places, self.planner.rank)
+        return assemble(self.table, self.kind, Entries(rows, values))
+
+    def reduce(self, root: int | None) -> Rounds[SparseRows | None]:
+        own = entries.merge(self.table, self.given)
+        wanted = root in (None, self.planner.rank)
+        parts = yield from self._directly(own, root)
+        if parts is not None:
+            return assemble(self.table, self.kind, self._fold(parts)) if wanted else None
+        union, total = yield from self._union(own.rows)
+        if total >= LEAST_DENSE * self.planner.size * len(union):
+            values = yield from self._densely(own, union, root)
+        else:
+            values = yield from self._in_parts(own, union, root)
+        return assemble(self.table, self.kind, Entries(union, values)) if wanted else None
+
+    def _directly(self, own: Entries, root: int | None) -> Rounds[list[Entries] | None]:
+        """All ranks' entries, on those that want them. None on all if some rank has too many."""
+        size = self.planner.size
+        fits = size <= 2 or own.nbytes * (size - 1) <= MOST_DIRECT
+        nothing = own.part(0, 0)
+        if fits:
+            sent = [own if root in (None, rank) else nothing for rank in range(size)]
+        else:
+            sent = [nothing._replace(rows=_WITHHELD)] * size
+        parts = yield from self._swap(sent)
+        return None if any(len(rows) != len(values) for rows, values in parts) else parts
+
+    def _union(self, rows: NDArray) -> Rounds[tuple[NDArray, int]]:
+        """All ranks' rows, and the sum of their numbers. Each rank rids a share of repeats."""
+        lists = yield from transfers.swap_rows(self.planner, _deal(rows, self.planner.size))
+        share = np.append(Grouping(lists).rows(), sum(map(len, lists)))
+        arrived = yield [transfers.to_all(self.planner, share)], None
+        shares = [data.view(ROW) for data in arrived]
+        return Grouping([s[:-1] for s in shares]).rows(), sum(int(s[-1]) for s in shares)
+
+    def _in_parts(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
+        rank, size = self.planner.rank, self.planner.size
+        bounds = [len(union) * i // size for i in range(size + 1)]
+        parts = yield from self._swap(own.cut(union[bounds[1:-1]]))
+        if root in (None, rank):
+            values = entries.empty_values(self.table, len(union))
+            out, share = values, values[bounds[rank] : bounds[rank + 1]]
+        else:
+            values = entries.empty_values(self.table, bounds[rank + 1] - bounds[rank])
+            out, share = None, values
+        self._fold(parts, share)
+        del parts
+        yield [transfers.to_all(self.planner, share, root, out)], None
+        return values
+
+    def _densely(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
+        values = own.values
+        if len(own.rows) < len(union):
+            values = entries.empty_values(self.table, len(union))
+            places = np.searchsorted(union, own.rows)
+            gaps = np.ones(len(union), bool)
+            gaps[places] = False
+            values[places], values[gaps] = own.values, entries.zero(self.table)
+        spec = self.table.shaped(*values.shape)
+        recipe = reductions.reduce_recipe(self.planner, spec, self.op, root)
+        in_place = values is not self.given.values and root in (None, self.planner.rank)
+        result: NDArray = yield [(recipe, values, values if in_place else None)], None
+        return result
+
+    def _swap(self, parts: list[Entries]) -> Rounds[list[Entries]]:
+        return transfers.swap_entries(self.planner, self.table, parts)
+
+    def _fold(self, parts: list[Entries], out: NDArray | None = None) -> Entries:
+        return entries.fold(self.table, self.op, self.planner.topology.hosts, parts, out)
+
+
+def _deal(rows: NDArray, count: int) -> list[NDArray]:
+    """Rows in `count` lists, by a hash, so that no stride or cluster falls to one of them."""
+    mixed = rows.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    # NumPy sorts 16-bit keys in linear time.
+    owners = ((mixed >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).astype(np.uint16)
+    dealt = rows[np.argsort(owners, kind="stable")]
+    bounds = [0, *itertools.accumulate(np.bincount(owners, minlength=count).tolist())]
+    return [dealt[start:stop] for start, stop in itertools.pairwise(bounds)]
