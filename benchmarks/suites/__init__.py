@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from driver.report import Result
 from driver.settings import Settings
-from suites import dense, iterators, memory, shaped, startup, tcp
+from suites import dense, iterators, memory, shaped, sparse, startup, tcp
 
 SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
@@ -14,4 +14,6 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "shaped": shaped.measure,
     "iterators": iterators.measure,
     "iterator_growth": iterators.measure_growth,
+    "sparse": sparse.measure,
+    "sparse_growth": sparse.measure_growth,
 }
