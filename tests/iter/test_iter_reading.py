@@ -135,6 +135,18 @@ def test_items_of_every_kind_keep_their_values(engine):
     assert Point.where is method
 
 
+def test_arrays_come_through_an_arena_that_stays_small(local):
+    def arena_bytes(_):
+        from coterie._native import arena
+
+        return os.fstat(arena.descriptor()).st_blocks * 512
+
+    sizes = [30 << 20, *range(20_000, 1_000_000, 5000)]
+    items = local.from_items(sizes, 1).for_each(lambda n: np.full(n, n % 251, "u1")).gather_async()
+    assert [(len(a), a.min(), a.max()) for a in items] == [(n, n % 251, n % 251) for n in sizes]
+    assert 0 < items.for_shards(arena_bytes)[0] < 10 << 20  # The stream had 130 MB.
+
+
 def test_from_items_takes_a_snapshot_of_an_array(engine):
     array = np.arange(10).reshape(5, 2)
     it = engine.from_items(array)
