@@ -1,0 +1,81 @@
+"""Gradients that are measured and rescaled where they lie."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from coterie._calls import tensors
+from coterie._calls.arrays import NDArray, Output
+from coterie._native import train as loops
+from coterie._sparse.rows import SparseRows
+from coterie.train import _arrays
+
+
+class Gradient:
+    """A dense or sparse one. Those with equal `identity` are the same memory."""
+
+    def __init__(self, value: Any, what: str = "a gradient") -> None:
+        self._value = value
+        if isinstance(value, SparseRows):
+            value = value.values
+        elif tensors.is_tensor(value):
+            value = value.detach()._values() if value.is_sparse else value.detach()
+        output = Output(value, what)
+        _arrays.require_floats(output.spec, what)
+        view, self._spec = output.view, output.spec
+        self.identity: Hashable = view.__array_interface__["data"][0], view.shape, view.strides
+        if not output.is_dense:  # It may only be transposed, as with torch's channels_last.
+            view = view.transpose(np.argsort(view.strides)[::-1])
+        self._view = view
+
+    def multiply(self, factor: float) -> bool:
+        """Returns whether every element was finite."""
+        dense = self._dense()
+        finite = loops.multiply(dense, self._spec.name, factor)
+        if dense is not self._view:
+            self._view[...] = dense
+        return finite
+
+    def sum_squares(self) -> float:
+        # Entries of one row add up before they are squared.
+        if isinstance(self._value, SparseRows):
+            return Gradient(_arrays.copy(self._value.merged().values)).sum_squares()
+        if _arrays.is_sparse(self._value):
+            return Gradient(self._value.detach().coalesce().values()).sum_squares()
+        return loops.sum_squares(self._dense(), self._spec.name)
+
+    def _dense(self) -> NDArray:
+        return np.require(self._view, self._spec.dtype, "CA")
+
+
+def listed(values: Any, name: str) -> list[tuple[str, Any]]:
+    """What an array, a sequence or a dict holds, with words for the place of each."""
+    if _arrays.is_array(values) or isinstance(values, SparseRows):
+        return [(name, values)]
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence or a dict, not {type(values).__name__}")
+    pairs = values.items() if isinstance(values, Mapping) else enumerate(values)
+    return [(f"{name}[{key!r}]", value) for key, value in pairs]
+
+
+def collect(gradients: Any, name: str = "gradients") -> dict[Hashable, Gradient]:
+    """Each gradient once, by identity. A torch parameter stands for its `grad`."""
+    found = {}
+    for what, value in listed(gradients, name):
+        if _is_parameter(value):
+            value = value.grad
+        if value is not None:
+            gradient = Gradient(value, what)
+            found[gradient.identity] = gradient
+    return found
+
+
+def _is_parameter(value: Any) -> bool:
+    if not tensors.is_tensor(value):
+        return False
+    trained = value.requires_grad and value.is_leaf
+    return trained or isinstance(value, sys.modules["torch"].nn.Parameter)

@@ -1,0 +1,293 @@
+"""An optimizer whose state is divided among the ranks."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from coterie._calls.arrays import Input, Output
+from coterie._errors import CoterieError
+from coterie._group import Group
+from coterie.train import _arrays, _checks, _clipping, _rules
+from coterie.train._checkpoint import Checkpoints
+from coterie.train._gradients import listed
+from coterie.train._parameters import Parameters, grouped
+from coterie.train._pieces import Piece, Span
+from coterie.train._regrouping import Snapshot, deal
+from coterie.train._rules import FunctionRule, Options, TorchRule, options_of
+from coterie.train._scaler import LossScaler
+from coterie.train._shards import Shards
+
+
+class _Stage(enum.Enum):
+    NEW = enum.auto()  # It has no state yet.
+    READY = enum.auto()
+    TORN = enum.auto()  # The shards are being changed.
+    AHEAD = enum.auto()  # The shards are whole, but the parameters are still the older ones.
+
+
+class ShardedOptimizer:
+    """Averages gradients over `group`, and steps each rank's share of the parameters there.
+
+    `optimizer` is an element-wise torch.optim class, or a function `update(param, grad, state,
+    **options)` that changes the vector `param` and the dict `state` in place. `params` is a
+    sequence or dict of arrays, or a list of parameter groups as in torch, and `defaults` are
+    the options that a group doesn't set. `replicas` ranks hold each shard. Making one is local.
+    """
+
+    __module__ = "coterie.train"
+
+    param_groups: list[Options]
+    """Each group's `params` and options. A changed option holds from the next step."""
+
+    def __new__(cls, group: Group, params: Any, optimizer: Any, **_: Any) -> Self:
+        if cls is ShardedOptimizer and _rules.is_torch_class(optimizer):
+            from coterie.train._torch_optimizer import TorchShardedOptimizer
+
+            return object.__new__(TorchShardedOptimizer)  # type: ignore[return-value]
+        return object.__new__(cls)
+
+    def __init__(
+        self,
+        group: Group,
+        params: Any,
+        optimizer: Any,
+        *,
+        scaler: LossScaler | None = None,
+        replicas: int = 1,
+        **defaults: Any,
+    ) -> None:
+        _checks.group(group)
+        if scaler is not None and not isinstance(scaler, LossScaler):
+            raise TypeError(f"scaler must be a LossScaler, not {type(scaler).__name__}")
+        self._scaler, self._replicas = scaler, _checks.count(replicas, "replicas")
+        self._parameters, self._places, groups = grouped(params)
+        _require_distinct_and_writable(self._parameters)
+        _rules.check(optimizer, self._parameters.of_torch)
+        self._optimizer, self._defaults = optimizer, defaults
+        self.param_groups = [defaults | options for options in groups]
+        name = optimizer.__name__ if _rules.is_torch_class(optimizer) else None
+        self._checkpoints = Checkpoints(name, self._parameters, self._places)
+        self._shards = Shards(group, self._parameters, self._replicas)
+        self._rule = self._new_rule(self._shards)
+        self._steps, self._stage, self._compared = 0, _Stage.NEW, False
+        self._earlier: Snapshot | None = None  # For regroup to fall back on.
+        self._grad_norm: float | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many steps the parameters have behind them, the skipped ones included."""
+        return self._steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradient's norm before clipping, if the latest step clipped and did not overflow."""
+        return self._grad_norm
+
+    def step(
+        self,
+        gradients: Any = None,
+        *,
+        max_norm: float | None = None,
+        sharded: Mapping[Group, Any] | None = None,
+    ) -> bool:
+        """Average, unscale and clip the gradients, and update the parameters on every rank.
+
+        Returns False if the scaler or the norm found an infinity or a NaN, and nothing was updated.
+        `gradients` is a sequence or dict like `params`, and by default each tensor's `grad`. They
+        are left as they are. `max_norm` and `sharded` are those of clip_by_global_norm, but
+        `sharded` lists parameters, and only for groups other than the optimizer's.
+        """
+        self._require_whole()
+        shards, group = self._shards, self._shards.group
+        given = self._parameters.gradients(gradients)
+        limit = None if max_norm is None else _clipping.norm_limit(max_norm)
+        parts = self._parts(sharded)
+        if not self._compared:
+            self._compare()
+        used = group.all_reduce(np.array([gradient is not None for gradient in given]), "any")
+        shards.reduce(given)
+        finite = self._scaler is None or self._scaler._unscale(shards.gradients, group)
+        norm = None
+        if finite and limit is not None:
+            norm = _clipping.clip(shards.own_gradients, shards.gradients, limit, parts)
+            finite = math.isfinite(norm)
+
+        # Nothing has changed so far. And as all ranks are in this step, none needs an older state.
+        shards.read_parameters()
+        self._earlier = None
+        if self._replicas > 1:
+            self._earlier = self._snapshot([piece.cut(piece.span) for piece in self._pieces()])
+        self._stage = _Stage.TORN
+        if self._scaler is not None:
+            self._scaler._update(finite)
+        if finite:
+            self._rule.step(self.param_groups, used)
+        self._steps, self._grad_norm, self._stage = self._steps + 1, norm, _Stage.AHEAD
+        # Also after a skipped step: once any rank returns, every rank has counted the step.
+        shards.write_parameters()
+        self._stage = _Stage.READY
+        return finite
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear each tensor's `grad`. Arrays have none."""
+        for param in self._parameters.arrays if self._parameters.of_torch else ():
+            if set_to_none:
+                param.grad = None
+            elif param.grad is not None:
+                param.grad = param.grad.detach().zero_()
+
+    def state_dict(self, *, root: int | None = None) -> Any:
+        """The whole state as plain data, for any number of ranks to load. Every rank calls this.
+
+        All get it, unless `root` names the one that does; the others then get None. It includes
+        neither the parameters nor the scaler's state.
+        """
+        self._require_whole()
+        group = self._shards.group
+        self._shards.read_parameters()
+        pairs = zip(self._shards.held, self._pieces(), strict=True)
+        own = [piece.cut(piece.span) for held, piece in pairs if held.own]
+        found = group.all_gather_object(own) if root is None else group.gather_object(own, root=root)
+        if found is None:
+            return None
+        pieces = (piece for some in found for piece in some)
+        return self._checkpoints.write(self._steps, self._options(), pieces)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take this rank's share of what `state_dict` returned. Every rank loads the whole."""
+        steps, options, whole = self._checkpoints.read(state, len(self.param_groups))
+        shards = self._shards
+        pieces = [whole[held.span.param].cut(held.span) for held in shards.held]
+        self._install(shards, Snapshot(steps, options, None, pieces))
+        self._stage, self._earlier, self._compared = _Stage.READY, None, False
+
+    def regroup(self, group: Group, steps: int | None = None) -> None:
+        """Move to `group`, all of whose ranks call this. Any of them may be new, with no state.
+
+        All then have the same parameters, options and scaler state, as they were after
+        `self.steps` steps. That is `steps` if given, which with replicas may undo the latest one.
+        Otherwise it includes every step that returned on any of these ranks. If this call fails,
+        it can be repeated on yet another group.
+        """
+        _checks.group(group)
+        steps = None if steps is None else _checks.count(steps, "steps", least=0)
+        shards, is_new = Shards(group, self._parameters, self._replicas), self._stage is _Stage.NEW
+        dealt, before = deal(
+            shards, self._parameters, self._description(), self._snapshots(), is_new, steps
+        )
+        # Until all ranks are known to have their new shards, the old ones may be the only copies.
+        self._earlier = dealt._replace(pieces=before + [p.cut(p.span) for p in dealt.pieces])
+        if self._scaler is not None:
+            old = self._shards.group
+            self._scaler.groups = [group if one is old else one for one in self._scaler.groups]
+        self._install(shards, dealt)
+        shards.write_parameters()
+        self._stage, self._earlier, self._compared = _Stage.READY, None, True
+
+    def __repr__(self) -> str:
+        counts = f"{len(self._parameters)} parameters, {self._shards.group.size} ranks"
+        return f"<coterie.train.ShardedOptimizer: {counts}, {self._steps} steps>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a ShardedOptimizer can't be pickled or copied; save its state_dict()")
+
+    def _new_rule(self, shards: Shards) -> FunctionRule | TorchRule:
+        places = [self._places[held.span.param] for held in shards.held]
+        if not _rules.is_torch_class(self._optimizer):
+            return FunctionRule(self._optimizer, shards.held, places)
+        return TorchRule(self._optimizer, shards.held, places, self.param_groups, self._defaults)
+
+    def _require_whole(self) -> None:
+        if self._stage in (_Stage.TORN, _Stage.AHEAD):
+            raise CoterieError(
+                "this ShardedOptimizer was interrupted while it changed its state; "
+                "call regroup or load_state_dict first"
+            )
+
+    def _parts(self, sharded: Any) -> dict[Group, Any]:
+        """For each group that the gradient is split over, the indices of the parameters that are."""
+        own = self._shards.group
+        parts: dict[Group, Any] = {own: range(len(self._parameters))}
+        indices = {id(param): i for i, param in enumerate(self._parameters.arrays)}
+        for group, some in _clipping.axes(sharded, own).items():
+            parts[group] = set()
+            for what, param in listed(some, "sharded[group]"):
+                if id(param) not in indices:
+                    raise ValueError(f"{what} is not one of this optimizer's parameters")
+                parts[group].add(indices[id(param)])
+        return parts
+
+    def _description(self) -> list[str]:
+        settings = f"replicas={self._replicas}, {'a' if self._scaler else 'no'} scaler"
+        sizes = [len(group["params"]) for group in self.param_groups]
+        return [settings, *self._parameters.in_words(), f"parameter groups of {sizes}"]
+
+    def _compare(self) -> None:
+        """Ranks that began apart would otherwise go on from a patchwork of their values."""
+        description = [*self._description(), f"it has taken {self._steps} steps"]
+        for key, param in zip(self._parameters.keys, self._parameters.arrays, strict=True):
+            checksum = zlib.crc32(Input.of(_arrays.plain(param)).dense().reshape(-1).view("u1").data)
+            description.append(f"the values of parameter {key!r} have checksum {checksum:08x}")
+        advice = (
+            "Every rank must start with the same parameters and state: seed them alike, load the "
+            "same files, or call regroup(group), which copies rank 0's."
+        )
+        _checks.alike(self._shards.group.all_gather_object(description), "ShardedOptimizer", advice)
+        self._compared = True
+
+    def _options(self) -> list[Options]:
+        return copy.deepcopy([options_of(group) for group in self.param_groups])
+
+    def _pieces(self) -> list[Piece]:
+        """The live state, not a copy."""
+        pairs = zip(self._shards.held, self._rule.states, strict=True)
+        return [Piece(held.span, held.values, state) for held, state in pairs]
+
+    def _snapshot(self, pieces: list[Piece]) -> Snapshot:
+        scaler = None if self._scaler is None else self._scaler.state_dict()
+        return Snapshot(self._steps, self._options(), scaler, pieces)
+
+    def _snapshots(self) -> list[Snapshot]:
+        """The whole states that this rank holds. Of two for one step, the later holds more."""
+        if self._stage is _Stage.NEW:
+            return [self._snapshot(_initial_pieces(self._parameters))]
+        if self._stage is _Stage.READY:
+            self._shards.read_parameters()
+        live = [] if self._stage is _Stage.TORN else [self._snapshot(self._pieces())]
+        return live if self._earlier is None else [*live, self._earlier]
+
+    def _install(self, shards: Shards, snapshot: Snapshot) -> None:
+        rule = self._new_rule(shards)
+        self._stage = _Stage.TORN
+        self._shards, self._rule = shards, rule
+        for held, state, piece in zip(shards.held, rule.states, snapshot.pieces, strict=True):
+            held.values[...] = piece.values
+            state.update(piece.state)
+        for group, options in zip(self.param_groups, snapshot.options, strict=True):
+            group.update(options_of(copy.deepcopy(options)))
+        if self._scaler is not None and snapshot.scaler is not None:
+            self._scaler.load_state_dict(snapshot.scaler)
+        self._steps, self._grad_norm, self._stage = snapshot.steps, None, _Stage.AHEAD
+
+
+def _initial_pieces(parameters: Parameters) -> list[Piece]:
+    pieces = []
+    for index, (param, size) in enumerate(zip(parameters.arrays, parameters.sizes, strict=True)):
+        if size:
+            pieces.append(Piece(Span(index, 0, size), _arrays.plain(param).reshape(-1), {}))
+    return pieces
+
+
+def _require_distinct_and_writable(parameters: Parameters) -> None:
+    first: dict[int, Any] = {}
+    for key, param in zip(parameters.keys, parameters.arrays, strict=True):
+        Output(param.data if parameters.of_torch else param, f"parameter {key!r}")
+        if first.setdefault(id(param), key) != key:
+            raise ValueError(f"parameters {first[id(param)]!r} and {key!r} are one and the same")

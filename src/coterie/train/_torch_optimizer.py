@@ -1,0 +1,29 @@
+"""The ShardedOptimizer that torch's learning-rate schedulers accept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from coterie.train._optimizer import ShardedOptimizer
+from coterie.train._rules import TorchRule, options_of
+
+
+class TorchShardedOptimizer(ShardedOptimizer, torch.optim.Optimizer):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        assert isinstance(self._rule, TorchRule)
+        inner, groups = self._rule.inner, self.param_groups
+        for group, filled in zip(groups, inner.param_groups, strict=True):
+            group.update(options_of(filled))
+        torch.optim.Optimizer.__init__(self, groups, inner.defaults)
+        self._complete = True
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_complete"):
+            raise TypeError(
+                "a ShardedOptimizer's parameters are fixed. Give it all of them at the start: "
+                "it leaves alone those that have no gradient."
+            )
+        super().add_param_group(param_group)
