@@ -113,7 +113,12 @@ def test_bad_arguments_are_refused_and_lose_nothing():
             ([x], {"bucket_bytes": 0}, ValueError, "at least 1"),
             ([x], {"wire_dtype": np.float16}, ValueError, "bfloat16"),
             ([x], {"sparse": ["x"]}, ValueError, "no parameter 'x'"),
-            ([x[: world.rank + 1]], {}, coterie.MismatchError, r"rank 1: parameter 0 is float64\[2"),
+            (
+                [x[: world.rank + 1]],
+                {},
+                coterie.MismatchError,
+                r"rank 1: parameter 0 is float64\[2",
+            ),
             ([x], {"bucket_bytes": 1 + world.rank}, coterie.MismatchError, "bucket_bytes=2"),
         ]:
             with pytest.raises(error, match=words):

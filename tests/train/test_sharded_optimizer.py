@@ -96,7 +96,9 @@ def test_the_scaler_and_clipping_see_the_whole_mesh(layout):
         scaler = LossScaler(tp, 1024)  # The optimizer adds its own group.
         optimizer = ShardedOptimizer(dp, params, descend, scaler=scaler, replicas=2)
         for culprit in (3, None):
-            scaled = [scaler.scale(x) for x in (np.float16([2, 4, 2]), np.array([6.0 + 2 * tp.rank]))]
+            scaled = [
+                scaler.scale(x) for x in (np.float16([2, 4, 2]), np.array([6.0 + 2 * tp.rank]))
+            ]
             scaled[1] *= 2 * dp.rank
             if world.rank == culprit:
                 scaled[0][0] = np.inf

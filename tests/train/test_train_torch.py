@@ -39,7 +39,7 @@ def attached_sync_matches_unfused_calls(torch, world):
         return torch.nn.ModuleDict(
             {
                 "table": torch.nn.Embedding(50, 4, sparse=True),
-                "half": torch.nn.Linear(4, 4, dtype=torch.bfloat16),
+                "narrow": torch.nn.Linear(4, 4, dtype=torch.bfloat16),
                 "conv": torch.nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last),
                 "rare": torch.nn.Linear(4, 1),
                 "unused": torch.nn.Linear(1, 1),
@@ -48,7 +48,7 @@ def attached_sync_matches_unfused_calls(torch, world):
 
     def backward(net, turn):
         x = net["table"](torch.tensor([world.rank, 49, turn]))
-        loss = net["half"](x.bfloat16()).float().sum() + net["conv"](x.view(1, 2, 2, 3)).sum()
+        loss = net["narrow"](x.bfloat16()).float().sum() + net["conv"](x.view(1, 2, 2, 3)).sum()
         (loss + (net["rare"](x).sum() if world.rank == turn == 0 else 0)).backward()
 
     net, twin = build(world.rank), build(0)

@@ -38,7 +38,9 @@ def real(value: object, name: str) -> float:
 def alike(descriptions: list[list[str]], what: str, advice: str) -> None:
     """Raise, on every rank, at the first line in which a rank differs from rank 0."""
     for rank, description in enumerate(descriptions):
-        for first, other in itertools.zip_longest(descriptions[0], description, fillvalue="no more"):
+        for first, other in itertools.zip_longest(
+            descriptions[0], description, fillvalue="no more"
+        ):
             if first != other:
                 raise MismatchError(
                     f"the {what} differs between ranks\n"

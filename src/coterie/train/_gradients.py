@@ -49,7 +49,7 @@ class Gradient:
         return loops.sum_squares(self._dense(), self._spec.name)
 
     def _dense(self) -> NDArray:
-        return np.require(self._view, self._spec.dtype, "CA")
+        return np.require(self._view, self._spec.dtype, ["C", "A"])
 
 
 def listed(values: Any, name: str) -> list[tuple[str, Any]]:

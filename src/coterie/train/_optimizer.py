@@ -50,7 +50,7 @@ class ShardedOptimizer:
         if cls is ShardedOptimizer and _rules.is_torch_class(optimizer):
             from coterie.train._torch_optimizer import TorchShardedOptimizer
 
-            return object.__new__(TorchShardedOptimizer)  # type: ignore[return-value]
+            return object.__new__(TorchShardedOptimizer)
         return object.__new__(cls)
 
     def __init__(
@@ -154,7 +154,9 @@ class ShardedOptimizer:
         self._shards.read_parameters()
         pairs = zip(self._shards.held, self._pieces(), strict=True)
         own = [piece.cut(piece.span) for held, piece in pairs if held.own]
-        found = group.all_gather_object(own) if root is None else group.gather_object(own, root=root)
+        found = (
+            group.all_gather_object(own) if root is None else group.gather_object(own, root=root)
+        )
         if found is None:
             return None
         pieces = (piece for some in found for piece in some)
@@ -212,7 +214,7 @@ class ShardedOptimizer:
             )
 
     def _parts(self, sharded: Any) -> dict[Group, Any]:
-        """For each group that the gradient is split over, the indices of the parameters that are."""
+        """For each group, the indices of the parameters whose gradients are split over it."""
         own = self._shards.group
         parts: dict[Group, Any] = {own: range(len(self._parameters))}
         indices = {id(param): i for i, param in enumerate(self._parameters.arrays)}
@@ -233,7 +235,9 @@ class ShardedOptimizer:
         """Ranks that began apart would otherwise go on from a patchwork of their values."""
         description = [*self._description(), f"it has taken {self._steps} steps"]
         for key, param in zip(self._parameters.keys, self._parameters.arrays, strict=True):
-            checksum = zlib.crc32(Input.of(_arrays.plain(param)).dense().reshape(-1).view("u1").data)
+            checksum = zlib.crc32(
+                Input.of(_arrays.plain(param)).dense().reshape(-1).view("u1").data
+            )
             description.append(f"the values of parameter {key!r} have checksum {checksum:08x}")
         advice = (
             "Every rank must start with the same parameters and state: seed them alike, load the "

@@ -58,9 +58,9 @@ def deal(
 
     sources = _sources(offers, steps, ranks)
     before = mine[steps].pieces if group.rank in ranks else []
-    held, outgoing = by_parameter(before), []
+    held = by_parameter(before)
+    outgoing: list[list[Piece]] = [[] for _ in range(group.size)]
     for rank in range(group.size):
-        outgoing.append([])
         for wanted in shards.spans_of(rank):
             nearest = sorted(sources[wanted.param], key=lambda source: source[0] != rank)
             for source, span in cover(wanted, [span for _, span in nearest]) or ():

@@ -81,7 +81,7 @@ class TorchRule:
         defaults: Options,
     ) -> None:
         self._held = held
-        groups = [options_of(group) | {"params": []} for group in param_groups]
+        groups: list[Options] = [options_of(group) | {"params": []} for group in param_groups]
         for one, place in zip(held, places, strict=True):
             groups[place]["params"].append(one.values)
         self.inner = optimizer(groups, **defaults)

@@ -81,7 +81,7 @@ class GradientSync:
 
     @property
     def group(self) -> Group:
-        """Its own group of the same ranks, whose `stats` count the gradients. Make no call in it."""
+        """Its own group of the same ranks, for `stats` and `abort`. Make no collective in it."""
         return self._group
 
     def add(self, key: Hashable, gradient: Any) -> None:
