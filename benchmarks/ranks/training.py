@@ -26,9 +26,11 @@ def _model() -> torch.nn.Module:
 class Training:
     def __init__(self) -> None:
         self.world = world = coterie.init()
+        cores = sorted(os.sched_getaffinity(0))
         store = dist.FileStore("gloo-store", world.size)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+        os.sched_setaffinity(0, [cores[world.rank % len(cores)]])
         self.inputs = torch.randn(BATCH, WIDTH, generator=torch.manual_seed(world.rank))
         self.models: dict[str, torch.nn.Module] = {}
         self.steps: dict[str, Step] = {}

@@ -3,6 +3,7 @@
 import copy
 import io
 import pathlib
+import re
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ import coterie
 from coterie.train import GradientSync, LossScaler, ShardedOptimizer, clip_by_global_norm
 
 STORED = pathlib.Path(__file__).parent / "stored/torch-optimizer-1.pt"
+MANUAL = pathlib.Path(__file__).parents[2] / "docs/training.md"
 
 
 def network(torch, seed=0):
@@ -183,6 +185,12 @@ def misuse_is_refused(torch, world):
         apart.step()
 
 
+def the_manual_runs(world):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S))
+    assert "world = coterie.init()" in code
+    exec(code.replace("world = coterie.init()", ""), {"world": world})
+
+
 def test_with_torch():
     def job(world):
         import torch
@@ -195,5 +203,6 @@ def test_with_torch():
         sixteen_bit_parameters_step_in_float32(torch, world)
         state_loads_on_other_ranks_and_from_version_1(torch, world)
         misuse_is_refused(torch, world)
+        the_manual_runs(world)
 
     SHM.run(job, 2, timeout=80, limit=110)
