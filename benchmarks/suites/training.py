@@ -13,7 +13,11 @@ CALLS = 2
 # Each row's words, our case and torch's.
 ROWS = [
     ("forward, backward, `GradientSync`; DDP", "sync", "ddp"),
-    ("forward, backward, `ShardedOptimizer`; DDP with `ZeroRedundancyOptimizer`", "sharded", "zero"),
+    (
+        "forward, backward, `ShardedOptimizer`; DDP with `ZeroRedundancyOptimizer`",
+        "sharded",
+        "zero",
+    ),
     ("the same with `replicas=2`", "replicated", "zero"),
     ("`LossScaler.unscale`; the kernel of `GradScaler`", "unscale", "torch_unscale"),
     ("`clip_by_global_norm`; `clip_grad_norm_`", "clip", "torch_clip"),
