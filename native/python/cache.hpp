@@ -9,7 +9,7 @@
 namespace coterie {
 
 // Everything about a call's arguments that preparing it may depend on: the dtype and shape of plain
-// arrays, the values of integers, and the identity of other immutable things.
+// arrays and tensors, the values of integers, and the identity of other immutable things.
 class Fingerprint {
  public:
   void add(std::uintptr_t word) {
@@ -19,6 +19,10 @@ class Fingerprint {
   }
   void add(const void* identity) { add(reinterpret_cast<std::uintptr_t>(identity)); }
 
+  void add_tensor(const PyObject* dtype, std::span<const npy_intp> shape) {
+    add(shape.size() << 8 | kTensor), add(dtype);
+    for (const npy_intp length : shape) add(length);
+  }
   // Both return false for an argument that only Python can judge.
   bool add_array(PyArrayObject* array, int flags) {
     const int type = PyArray_TYPE(array);
@@ -50,7 +54,7 @@ class Fingerprint {
 
  private:
   // Odd, so that none is the address of an object.
-  static constexpr std::uintptr_t kArray = 1, kInteger = 3, kSequence = 5;
+  static constexpr std::uintptr_t kArray = 1, kInteger = 3, kSequence = 5, kTensor = 7;
   static constexpr std::size_t kMost = 160;
 
   std::uintptr_t words_[kMost];
@@ -66,6 +70,8 @@ class RecipeCache {
     const PythonRecipe* native;
     bool takes_in, takes_out;
     nb::list strings;  // kept alive, so that no other object gets their addresses
+    // For a call with tensors: the dtypes of the arrays that stand in for them, and its `finish`.
+    nb::object in_dtype, out_dtype, finish;
   };
 
   const Entry* find(const Fingerprint& key) const {

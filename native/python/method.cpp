@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include "python/group.hpp"
+#include "python/tensors.hpp"
 
 namespace coterie {
 namespace {
@@ -36,13 +37,18 @@ struct Arguments {
   Nanos timeout;
   bool async = false;
   bool plain = true;
+  Tensor in_tensor, out_tensor;
   Fingerprint key;
+
+  bool has_tensors() const { return in_tensor.is_read() || out_tensor.is_read(); }
 
   void read(PyObject* const* args, std::size_t count, PyObject* names) {
     key.add(count);
     for (std::size_t i = 1; i < count; ++i) {
       if (i == 1 && PyArray_CheckExact(args[i])) {
         plain = key.add_array(as_array(in = args[i]), NPY_ARRAY_CARRAY_RO);
+      } else if (i == 1 && is_tensor(args[i])) {
+        plain = in_tensor.read(in = args[i], key);
       } else {
         plain = plain && key.add_value(args[i]);
       }
@@ -54,6 +60,14 @@ struct Arguments {
         key.add(name);
         key.add(std::uintptr_t{value == in});
         plain = plain && key.add_array(as_array(out = value), NPY_ARRAY_CARRAY);
+      } else if (name == out_name && is_tensor(value)) {
+        key.add(name);
+        key.add(std::uintptr_t{value == in});
+        if ((out = value) == in) {
+          out_tensor = in_tensor;
+        } else {
+          plain = plain && out_tensor.read(value, key);
+        }
       } else if (is_named(name, timeout_name)) {
         if (value != Py_None) timeout = parse_timeout(value);
       } else if (is_named(name, async_name)) {
@@ -69,21 +83,55 @@ struct Arguments {
   }
 };
 
+bool is_same(nb::handle array, PyObject* argument, const Tensor& tensor) {
+  return tensor.is_read() ? tensor.is_all_of(array) : array.ptr() == argument;
+}
+
+nb::object stand_in_dtype(nb::handle array, const Tensor& tensor) {
+  if (!array || !tensor.is_read()) return {};
+  return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(as_array(array))));
+}
+
 // A request can be replayed if it uses the caller's arrays as they are, and nothing else.
 void remember(Group& group, const Arguments& arguments, const Request& request,
               std::span<PyObject* const> values, PyObject* names) {
   const Piece& piece = request.first;
-  if (!arguments.plain || request.finish || !request.rest.empty()) return;
-  if (piece.in && piece.in.ptr() != arguments.in) return;
-  if (piece.out && piece.out.ptr() != arguments.out) return;
+  if (!arguments.plain || !request.rest.empty()) return;
+  if (PyObject* const finish = request.finish.ptr()) {
+    if (!arguments.has_tensors()) return;
+    if (finish != torch.owner && Py_TYPE(finish) != torch.wrapper) return;
+  }
+  if (piece.in && !is_same(piece.in, arguments.in, arguments.in_tensor)) return;
+  if (piece.out && !is_same(piece.out, arguments.out, arguments.out_tensor)) return;
   nb::list strings;
   if (names) strings.append(nb::handle(names));
   for (PyObject* value : values) {
     if (PyUnicode_Check(value)) strings.append(nb::handle(value));
   }
-  group.cache.add(
-      arguments.key,
-      {{}, piece.recipe, piece.native, piece.in.is_valid(), piece.out.is_valid(), strings});
+  group.cache.add(arguments.key, {{},
+                                  piece.recipe,
+                                  piece.native,
+                                  piece.in.is_valid(),
+                                  piece.out.is_valid(),
+                                  strings,
+                                  stand_in_dtype(piece.in, arguments.in_tensor),
+                                  stand_in_dtype(piece.out, arguments.out_tensor),
+                                  request.finish});
+}
+
+// Replaces a known call's tensors by arrays.
+[[gnu::noinline]] void stand_in(const RecipeCache::Entry& entry, const Arguments& arguments,
+                                Request& request) {
+  Piece& piece = request.first;
+  if (entry.out_dtype) piece.out = arguments.out_tensor.view(entry.out_dtype);
+  if (entry.in_dtype) {
+    const bool in_place = entry.out_dtype && arguments.in == arguments.out;
+    piece.in = in_place ? piece.out : arguments.in_tensor.view(entry.in_dtype);
+  }
+  request.gives_owner = entry.finish.ptr() == torch.owner;
+  if (!request.gives_owner) request.finish = entry.finish;
+  // Last, since torch may let another thread run, which may replace the entry.
+  if (arguments.out_tensor.is_read()) arguments.out_tensor.mark_written();
 }
 
 // Inlined, since this is the whole of a known call's way to its recipe.
@@ -95,35 +143,34 @@ void remember(Group& group, const Arguments& arguments, const Request& request,
     request.first.native = entry->native;
     if (entry->takes_in) request.first.in = nb::borrow(arguments.in);
     if (entry->takes_out) request.first.out = nb::borrow(arguments.out);
+    if (arguments.has_tensors()) [[unlikely]]
+      stand_in(*entry, arguments, request);
     return;
   }
   request = Request::from_python(checked(PyObject_Vectorcall(method.prepare, args, count, names)));
   remember(group, arguments, request, {args, count + size_of(names)}, names);
 }
 
-// Prepares the call with plain stand-ins for `x` and `out`, if Python has some.
+// Prepares the call with a plain stand-in for `x`, if Python has one.
 bool prepare_simplified(Method& method, Group& group, PyObject* const* args, std::size_t count,
                         PyObject* names, Request& request) {
   std::array<PyObject*, 12> values;
   if (count + size_of(names) > values.size()) return false;
   std::copy_n(args, count + size_of(names), values.begin());
-  PyObject* no_out = Py_None;
-  PyObject** out = &no_out;
   for (std::size_t i = 0; i < size_of(names); ++i) {
-    if (is_named(PyTuple_GET_ITEM(names, i), out_name)) out = &values[count + i];
+    if (is_named(PyTuple_GET_ITEM(names, i), out_name) && args[count + i] != Py_None) return false;
   }
-  const nb::object simple = nb::handle(method.simplify)(nb::handle(values[1]), nb::handle(*out));
+  const nb::object simple = nb::handle(method.simplify)(nb::handle(values[1]));
   if (simple.is_none()) return false;
   const auto stand_ins = nb::cast<nb::tuple>(simple);
   values[1] = stand_ins[0].ptr();
-  *out = stand_ins[1].ptr();
 
   Arguments arguments(method, group);
   arguments.read(values.data(), count, names);
   if (!arguments.plain) return false;
   prepare(method, group, arguments, values.data(), count, names, request);
   if (request.finish) return false;
-  request.finish = stand_ins[2];
+  request.finish = stand_ins[1];
   return true;
 }
 

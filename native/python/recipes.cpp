@@ -99,6 +99,8 @@ PythonRecipe recipe_from(nb::handle draft) {
     recipe.shape = nb::cast<std::vector<npy_intp>>(result[0]);
     recipe.dtype = result[1];
     if (!PyArray_DescrCheck(recipe.dtype.ptr())) throw nb::type_error("not a dtype");
+    recipe.result_size = field<std::size_t>(recipe.dtype, "itemsize");
+    for (const npy_intp length : recipe.shape) recipe.result_size *= length;
   }
   recipe.settle = draft.attr("settle");
   recipe.always_settles = field<bool>(draft, "always_settles");

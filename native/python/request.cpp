@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "python/allocator.hpp"
+
 namespace coterie {
 namespace {
 
@@ -56,6 +58,9 @@ void Piece::bind(Part& part) {
   part.recipe = native;
   out_is_given = out.is_valid();
   if (!out && native->dtype) {
+    std::optional<RecyclingResults> recycling;
+    if (native->result_size >= kLeastRecycledResult) [[unlikely]]
+      recycling.emplace();
     out = checked(PyArray_NewFromDescr(
         &PyArray_Type, reinterpret_cast<PyArray_Descr*>(native->dtype.inc_ref().ptr()),
         native->shape.size(), native->shape.data(), nullptr, nullptr, 0, nullptr));
@@ -120,8 +125,11 @@ void Request::bind(Task& task) {
 }
 
 nb::object Request::result(Task& task) {
-  if (!finish) [[likely]]
-    return first.result(task, task.parts[0]);
+  if (!finish) [[likely]] {
+    nb::object result = first.result(task, task.parts[0]);
+    if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
+    return result;
+  }
   // Python code that runs from here on may make the group's next call, and so reuse its task.
   Task own;
   own.parts = std::exchange(task.parts, std::vector<Part>(1));

@@ -10,6 +10,7 @@ struct PythonRecipe : Recipe {
   // The array to make when the caller gives no `out`. None: there is none, or not yet.
   nb::object dtype;
   std::vector<npy_intp> shape;
+  std::size_t result_size = 0;
   // Makes the result of a call whose data didn't simply fill `out`.
   nb::object settle;
   bool always_settles = false;
@@ -31,6 +32,8 @@ struct Request {
   std::vector<Piece> rest;
   // finish(*results), if there is one, makes the call's result from those of the parts.
   nb::object finish;
+  // Without `finish`: the result is the tensor that `first.out` is a view of.
+  bool gives_owner = false;
 
   // From Python's (parts, finish), each part a (recipe, in, out).
   static Request from_python(nb::handle prepared);

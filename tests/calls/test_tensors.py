@@ -1,6 +1,8 @@
 """torch and JAX. Importing one takes seconds on every rank, so each has a single job."""
 
+import functools
 import importlib.util
+import sys
 
 import numpy as np
 import oracle
@@ -8,7 +10,9 @@ import pytest
 from harness import SHM
 from oracle import same, samples
 
+import coterie
 from coterie import _native
+from coterie._calls import tensors
 
 
 def needs(library):
@@ -117,6 +121,71 @@ def lazy_and_odd_tensors(world, torch):
         torch.vmap(world.all_reduce)(torch.ones(2, 3))
 
 
+def look_alike_tensors(torch, rank):
+    """All have two rows of two. They are new each time, and the plain ones come first."""
+    x = torch.arange(4.0).view(2, 2) + rank
+    z = torch.complex(x, x)
+    freed = torch.ones(3, 2)[1:]
+    freed.untyped_storage().resize_(0)
+
+    class Subclass(torch.Tensor):
+        pass
+
+    plain = [x.to(each) for each in (torch.float32, torch.int32, torch.half, torch.bfloat16)]
+    small = [x.byte(), x.byte().view(torch.uint4), x.bool(), x.to(torch.float8_e5m2)]
+    lazy = [z, z.clone().conj(), torch._neg_view(x.clone()), torch._efficientzerotensor(2, 2)]
+    graphs = [torch.nn.Parameter(x.clone(), False), torch.nn.Parameter(x.clone())]
+    unaligned = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1).view(2, 2)
+    views = [x.clone().T, torch.cat([x, x + 1])[2:], x[:1].expand(2, 2), unaligned.copy_(x)]
+    others = [x.to("meta"), x.to_sparse(), x.to_mkldnn(), freed, x.clone().as_subclass(Subclass)]
+    return [*plain, *small, *lazy, *graphs, *views, *others, x.clone().numpy()]
+
+
+def repeated_calls_are_like_the_first(world, torch):
+    def seen(value):
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        return type(value).__name__, value.dtype, value.shape, tensors.view(value, "", False)[0]
+
+    def outcome(method, name, x, out):
+        version = getattr(out, "_version", 0)
+        try:
+            result = method(name)(world, x, out=out)
+        except (TypeError, ValueError) as error:
+            return repr(error)
+        return repr((seen(result), result is out, getattr(out, "_version", 0) > version))
+
+    def outcomes(method):
+        for name in ("all_reduce", "reduce", "broadcast", "all_to_all", "all_gather", "shift"):
+            for x in look_alike_tensors(torch, world.rank):
+                yield outcome(method, name, x, None)
+                yield outcome(method, name, x, x)
+            for out in look_alike_tensors(torch, world.rank):
+                yield outcome(method, name, torch.ones(2, 2), out)
+
+    def new_method(name):
+        return _native.method(getattr(coterie.Group, name).__wrapped__, True, None)
+
+    firsts = list(outcomes(new_method))
+    for _ in range(2):
+        assert list(outcomes(functools.partial(getattr, coterie.Group))) == firsts
+
+
+def repeated_calls_run_no_python(world, torch):
+    x, both = torch.ones(4, dtype=torch.bfloat16), torch.ones(8, dtype=torch.bfloat16)
+    for _ in range(2):
+        entered = []
+        sys.setprofile(lambda frame, event, _, seen=entered: event == "call" and seen.append(frame))
+        world.all_reduce(x, out=x)
+        world.broadcast(x, out=x)
+        world.all_gather(x, out=both)
+        world.reduce_scatter(both, out=x)
+        sys.setprofile(None)
+    assert not entered
+    assert x.tolist() == [16] * 4
+    assert world.all_reduce(x, out=x, async_op=True).wait() is x
+
+
 def shared_tensors(world, torch):
     for dtype in (torch.float32, torch.bfloat16, torch.int16):
         x = world.zeros(torch.Size([100, 50]), dtype)
@@ -136,6 +205,8 @@ def test_torch():
         tensors_beside_arrays(world, torch)
         autograd_is_never_misled(world, torch)
         lazy_and_odd_tensors(world, torch)
+        repeated_calls_are_like_the_first(world, torch)
+        repeated_calls_run_no_python(world, torch)
         shared_tensors(world, torch)
 
     SHM.run(job, 2, timeout=80)

@@ -75,6 +75,8 @@ class Input(NamedTuple):
         """What turns a result into this input's kind, unless it is that already."""
         if self.kind is Kind.NUMPY:
             return None
+        if self.kind is Kind.TORCH:
+            return tensors.wrapper(self.spec.name)
         return functools.partial(wrap, name=self.spec.name, kind=self.kind)
 
 
@@ -109,7 +111,11 @@ class Output:
         return self.view if self.is_dense else np.empty(self.spec.shape, self.spec.dtype)
 
     def finisher(self) -> Callable[[NDArray], Any] | None:
-        return None if self.is_dense and self.view is self.value else self.take
+        if self.is_dense and self.view is self.value:
+            return None
+        if self.is_dense and self.view.base is self.value and tensors.is_tensor(self.value):
+            return tensors.owner
+        return self.take
 
     def take(self, result: NDArray) -> Any:
         """Make `result` the contents of `out`, and return that."""

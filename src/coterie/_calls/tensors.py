@@ -11,6 +11,7 @@ import numpy as np
 
 from coterie import _native
 from coterie._calls import dtypes
+from coterie._native import tensors as native
 
 
 def is_tensor(value: object) -> bool:
@@ -26,12 +27,6 @@ def has_dtype(name: str) -> bool:
 
 
 @functools.cache
-def numpy_has(dtype: Any) -> bool:
-    name, stand_in = describe_dtype(dtype)
-    return stand_in.name == name
-
-
-@functools.cache
 def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
     name = str(dtype).removeprefix("torch.")
     return name, dtypes.stand_in(name, dtype.itemsize)
@@ -40,6 +35,7 @@ def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
 def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], str]:
     """The tensor's elements and the name of its dtype."""
     torch = sys.modules["torch"]
+    _introduce(torch)
     if not tensor.is_cpu:
         raise TypeError(f"{what} is on device {tensor.device}; move it to the CPU with .cpu()")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -67,6 +63,15 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     return _native.array_at(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride()), name
 
 
+@functools.cache
+def _introduce(torch: Any) -> None:
+    """Let the native methods repeat a call on tensors that `view` would take as they are."""
+    if (exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is not None:
+        types = torch.Tensor, torch.nn.Parameter
+        autograd = torch.is_grad_enabled, torch._C._increment_version
+        native.introduce(*types, exchange, *autograd, owner, Wrapper)
+
+
 def _has_memory(torch: Any, tensor: Any) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
@@ -83,3 +88,26 @@ def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(array.view(dtypes.stand_in(name, array.itemsize)))
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def owner(view: np.ndarray[Any, Any]) -> Any:
+    """Finishes a call that wrote straight into a tensor."""
+    return view.base
+
+
+class Wrapper:
+    """Finishes a call whose result is to be a new tensor of the named dtype."""
+
+    def __init__(self, name: str) -> None:
+        torch = sys.modules["torch"]
+        self._name = name
+        self._from_numpy = torch.from_numpy
+        self._is_numpys = describe_dtype(getattr(torch, name))[1].name == name
+
+    def __call__(self, array: np.ndarray[Any, Any]) -> Any:
+        if self._is_numpys and array.size:
+            return self._from_numpy(array)
+        return wrap(array, self._name)
+
+
+wrapper = functools.cache(Wrapper)

@@ -1,0 +1,125 @@
+#include "python/tensors.hpp"
+
+#include "python/cache.hpp"
+#include "python/submodules.hpp"
+
+namespace coterie {
+
+// The layouts of DLPack 1's DLTensor and DLPackExchangeAPI.
+struct Description {
+  void* data;
+  std::int32_t device_type, device;
+  std::int32_t axes;
+  std::uint8_t code, bits;
+  std::uint16_t lanes;
+  const std::int64_t *shape, *strides;
+  std::uint64_t byte_offset;
+};
+
+struct ExchangeApi {
+  std::uint32_t major, minor;
+  void* unused[4];
+  int (*describe)(void* tensor, Description* description);  // may be null
+};
+
+Torch torch;
+
+namespace {
+
+constexpr std::int32_t kCpu = 1;
+constexpr std::uint8_t kComplex = 5;
+
+PyObject *dtype_name, *requires_grad_name, *is_neg_name, *is_conj_name, *storage_offset_name;
+
+nb::object ask(PyObject* tensor, PyObject* method) {
+  return checked(PyObject_CallMethodNoArgs(tensor, method));
+}
+
+bool is_true(const nb::object& answer) { return answer.ptr() != Py_False; }
+
+// What the description leaves out: lazy signs, a graph, and a storage that has been freed.
+bool means_its_memory(PyObject* tensor, const Description& description, std::size_t itemsize) {
+  if (is_true(ask(tensor, is_neg_name))) return false;
+  if (description.code == kComplex && is_true(ask(tensor, is_conj_name))) return false;
+  if (is_true(checked(PyObject_GetAttr(tensor, requires_grad_name))) &&
+      is_true(checked(PyObject_CallNoArgs(torch.is_grad_enabled)))) {
+    return false;
+  }
+  const std::uintptr_t address =
+      reinterpret_cast<std::uintptr_t>(description.data) + description.byte_offset;
+  const auto offset = nb::cast<std::size_t>(ask(tensor, storage_offset_name));
+  return address > offset * itemsize && address % itemsize == 0;
+}
+
+void bind(nb::module_& module) {
+  dtype_name = PyUnicode_InternFromString("dtype");
+  requires_grad_name = PyUnicode_InternFromString("requires_grad");
+  is_neg_name = PyUnicode_InternFromString("is_neg");
+  is_conj_name = PyUnicode_InternFromString("is_conj");
+  storage_offset_name = PyUnicode_InternFromString("storage_offset");
+
+  module.def("introduce", [](nb::type_object tensor, nb::type_object parameter, nb::handle capsule,
+                             nb::callable is_grad_enabled, nb::callable increment_version,
+                             nb::callable owner, nb::type_object wrapper) {
+    constexpr const char* kName = "dlpack_exchange_api";
+    if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
+    const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+    if (api->major != 1 || !api->describe) return;
+    const auto type = [](nb::object& each) {
+      return reinterpret_cast<PyTypeObject*>(each.release().ptr());
+    };
+    torch = {type(tensor),
+             type(parameter),
+             api,
+             is_grad_enabled.release().ptr(),
+             increment_version.release().ptr(),
+             owner.release().ptr(),
+             type(wrapper)};
+  });
+}
+
+const Submodule submodule("tensors", bind);
+
+}  // namespace
+
+bool Tensor::read(PyObject* tensor, Fingerprint& key) {
+  Description description;
+  if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), false;
+  const std::size_t itemsize = description.bits * description.lanes / 8;
+  if (description.device_type != kCpu || description.axes > kMostAxes || !itemsize) return false;
+
+  // The description is good only until torch runs again.
+  npy_intp count = 1;
+  for (int axis = (axes_ = description.axes) - 1; axis >= 0; --axis) {
+    shape_[axis] = description.shape[axis];
+    if (shape_[axis] > 1 && description.strides && description.strides[axis] != count) return false;
+    count *= shape_[axis];
+  }
+  if (count == 0 || !means_its_memory(tensor, description, itemsize)) return false;
+
+  // DLPack has one name for several of torch's dtypes, each of which is one object for ever.
+  key.add_tensor(checked(PyObject_GetAttr(tensor, dtype_name)).ptr(), std::span(shape_, axes_));
+  object_ = tensor;
+  data_ = static_cast<std::byte*>(description.data) + description.byte_offset;
+  size_ = count * itemsize;
+  return true;
+}
+
+bool Tensor::is_all_of(nb::handle array) const {
+  return PyArray_Check(array.ptr()) && PyArray_DATA(as_array(array)) == data_ &&
+         PyArray_NBYTES(as_array(array)) == size_;
+}
+
+nb::object Tensor::view(nb::handle dtype) const {
+  nb::object array = checked(
+      PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
+                           axes_, shape_, nullptr, data_, NPY_ARRAY_WRITEABLE, nullptr));
+  PyArray_SetBaseObject(as_array(array), Py_NewRef(object_));
+  return array;
+}
+
+void Tensor::mark_written() const {
+  checked(PyObject_CallOneArg(torch.increment_version, checked(PyTuple_Pack(1, object_)).ptr()));
+}
+
+}  // namespace coterie

@@ -1,0 +1,52 @@
+// Plain torch tensors, read without running Python code or linking against torch.
+#pragma once
+
+#include <span>
+
+#include "python/interpreter.hpp"
+
+namespace coterie {
+
+class Fingerprint;
+
+// What coterie/_calls/tensors.py has said about torch. All null until it has seen a tensor.
+struct Torch {
+  PyTypeObject *tensor, *parameter;
+  const struct ExchangeApi* exchange;
+  PyObject *is_grad_enabled, *increment_version;
+  // The two kinds of `finish` that hold nothing of one call's own, and so can be remembered.
+  PyObject* owner;
+  PyTypeObject* wrapper;
+};
+extern Torch torch;
+
+// A subclass may mean anything by its memory.
+inline bool is_tensor(PyObject* object) {
+  return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter;
+}
+
+// A tensor argument.
+class Tensor {
+ public:
+  // Adds the dtype and shape to `key`. Returns false for a tensor that only Python can judge.
+  bool read(PyObject* tensor, Fingerprint& key);
+  bool is_read() const { return object_; }
+
+  // The rest is for one that was read.
+  bool is_all_of(nb::handle array) const;
+  // An array over its memory, which keeps it alive.
+  nb::object view(nb::handle dtype) const;
+  // Autograd then refuses a backward pass that needs the old values.
+  void mark_written() const;
+
+ private:
+  static constexpr int kMostAxes = 8;
+
+  PyObject* object_ = nullptr;
+  void* data_;
+  npy_intp size_;
+  int axes_;
+  npy_intp shape_[kMostAxes];
+};
+
+}  // namespace coterie
