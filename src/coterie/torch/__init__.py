@@ -1,4 +1,4 @@
-"""Coterie for PyTorch: differentiable collectives, and the pieces of tensor parallelism."""
+"""Coterie for PyTorch: a backend, differentiable collectives, and tensor parallelism."""
 
 import importlib.util
 
@@ -7,6 +7,8 @@ if importlib.util.find_spec("torch") is None:
         "coterie.torch needs PyTorch. Install it with: pip install 'coterie[torch]'", name="torch"
     )
 
+from coterie import _torch_entry
+from coterie.torch._backend import group_of
 from coterie.torch._loss import vocab_parallel_cross_entropy
 from coterie.torch._moves import all_to_all, broadcast, exchange
 from coterie.torch._reductions import all_gather, all_reduce, copy_to, reduce_from, reduce_scatter
@@ -18,7 +20,10 @@ __all__ = [
     "broadcast",
     "copy_to",
     "exchange",
+    "group_of",
     "reduce_from",
     "reduce_scatter",
     "vocab_parallel_cross_entropy",
 ]
+
+_torch_entry.register()  # torch has done so already, unless it was told to load no plugins.

@@ -1,0 +1,84 @@
+"""One call of torch.distributed, as calls of a Group and what is left to do after them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Tensor = Any
+Step = Callable[[float, bool], Any]
+"""Makes a call of a Group, given its `timeout` and `async_op`."""
+
+
+class Call:
+    """Tensors travel flat, since torch asks only that their numbers of elements agree."""
+
+    __slots__ = ("endings", "outputs", "steps")
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        self.outputs = outputs  # What the call's future gives.
+        self.steps: list[Step] = []
+        self.endings: list[Callable[[list[Any]], object]] = []  # Each gets the steps' results.
+
+    def target(self, tensor: Tensor) -> Tensor:
+        """A flat tensor with `tensor`'s elements, whose new ones will reach `tensor`."""
+        elements = source(tensor)
+        if not tensor.is_contiguous():
+            self.endings.append(lambda _: fill([tensor], [elements]))
+        return elements
+
+    def after_last(self, ending: Callable[[Any], object]) -> None:
+        """Have `ending` called with the result of the latest step."""
+        index = len(self.steps) - 1
+        self.endings.append(lambda results: ending(results[index]))
+
+    def run(self, timeout: float) -> None:
+        results = [step(timeout, False) for step in self.steps]
+        if self.endings:
+            self.finish(results)
+
+    def finish(self, results: list[Any]) -> None:
+        # Whichever thread this is, it may then write to inference tensors too.
+        with torch.inference_mode():
+            for ending in self.endings:
+                ending(results)
+
+
+def source(tensor: Tensor) -> Tensor:
+    """The elements, flat and contiguous."""
+    data = _alias(tensor)
+    return data if data.ndim == 1 and data.is_contiguous() else data.ravel()
+
+
+def fill(tensors: Sequence[Tensor], pieces: Sequence[Tensor]) -> None:
+    """Copy what each rank sent to the tensor that was given for it."""
+    for rank, (tensor, piece) in enumerate(zip(tensors, pieces, strict=True)):
+        if (piece.dtype, piece.numel()) != (tensor.dtype, tensor.numel()):
+            raise ValueError(
+                f"rank {rank} sent {piece.numel()} elements of {piece.dtype}, but the tensor for "
+                f"them has {tensor.numel()} of {tensor.dtype}"
+            )
+    for tensor, piece in zip(tensors, pieces, strict=True):
+        _alias(tensor).copy_(piece.view(tensor.shape))
+
+
+def require_cpu(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise TypeError(
+            f'the backend "coterie" takes CPU tensors, and this one is on {tensor.device}. Move it '
+            'with .cpu(), or use a group made with new_group(backend="nccl")'
+        )
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory, unknown to autograd: torch's own backends write behind its back too."""
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # The result of a functional collective.
+    require_cpu(tensor)
+    if tensor.layout is not torch.strided:
+        raise TypeError(
+            f"this call takes dense tensors, not {tensor.layout}; all_reduce takes sparse COO ones"
+        )
+    return tensor.data

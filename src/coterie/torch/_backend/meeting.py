@@ -1,0 +1,31 @@
+"""Starts a world through the store that torch's ranks have met at."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from typing import Any
+
+from coterie import _world
+from coterie._bootstrap import token as tokens
+from coterie._bootstrap.launchers.board import BoardVenue
+from coterie._bootstrap.launchers.torch_store import TorchStore
+from coterie._bootstrap.venue import LocalVenue, Seat, Venue
+from coterie._group import Group
+from coterie._log import logger
+
+
+def join(store: Any, rank: int, size: int, timeout: float) -> Group:
+    logger()  # Checks COTERIE_LOG.
+    # The first to come chooses. A store can outlive a restart, and a token that rank 0 replaced
+    # could be read too early.
+    token = store.compare_set("coterie/token", "", secrets.token_hex(32))
+    job = f"torch {tokens.derive(token, b'job').hex()[:16]}"
+    venue: Venue
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(size):
+        venue = LocalVenue(job)
+    else:
+        # The store's own address says nothing about rank 0's: a launcher may keep it elsewhere.
+        venue = BoardVenue(TorchStore(lambda: store, job, "the store of torch.distributed"), job)
+    seat = Seat(rank, size, venue, job, "torch.distributed")
+    return _world._join(seat, timeout, _world._transport(None), token)

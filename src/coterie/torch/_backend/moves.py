@@ -1,0 +1,188 @@
+"""torch's calls that only move data, as calls of a Group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from coterie._calls import checks
+from coterie._group import Group
+from coterie.torch._backend.call import Call, Tensor, fill, require_cpu, source
+
+
+def barrier(group: Group, options: Any) -> Call:
+    call = Call([])
+    call.steps.append(lambda limit, later: group.barrier(timeout=limit, async_op=later))
+    return call
+
+
+def broadcast(group: Group, options: Any, tensor: Tensor) -> Call:
+    call, root = Call([tensor]), options.rootRank
+    x = source(tensor) if root == group.rank else call.target(tensor)
+    call.steps.append(
+        lambda limit, later: group.broadcast(x, root=root, out=x, timeout=limit, async_op=later)
+    )
+    return call
+
+
+def all_gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> Call:
+    call = Call(outputs)
+    _add_all_gather(call, group, outputs, tensor)
+    return call
+
+
+def all_gather_coalesced(
+    group: Group, options: Any, by_rank: list[list[Tensor]], tensors: list[Tensor]
+) -> Call:
+    call = Call([each for outputs in by_rank for each in outputs])
+    for outputs, tensor in zip(zip(*by_rank, strict=True), tensors, strict=True):
+        _add_all_gather(call, group, outputs, tensor)
+    return call
+
+
+def all_gather_singles(
+    group: Group, options: Any, outputs: list[Tensor], tensors: list[Tensor]
+) -> Call:
+    call = Call(outputs)
+
+    def add(out: Tensor, x: Tensor) -> None:
+        if out.numel() != group.size * x.numel():
+            raise ValueError(
+                f"the output has {out.numel()} elements, but {group.size} ranks with an input of "
+                f"{x.numel()} need {group.size * x.numel()}"
+            )
+        call.steps.append(
+            lambda limit, later: group.all_gather(x, out=out, timeout=limit, async_op=later)
+        )
+
+    for output, tensor in zip(outputs, tensors, strict=True):
+        add(call.target(output), source(tensor))
+    return call
+
+
+def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> Call:
+    call, root, x = Call(outputs), options.rootRank, source(tensor)
+    call.steps.append(
+        lambda limit, later: group.gather(
+            x, root=root, return_counts=True, timeout=limit, async_op=later
+        )
+    )
+    if root == group.rank:
+        _deal_out(call, group, outputs)
+    return call
+
+
+def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) -> Call:
+    call, root = Call([output]), options.rootRank
+    out, x, counts = call.target(output), None, None
+    if root == group.rank:
+        _require_one_each(group, inputs, "the list of inputs")
+        blocks = [source(each) for each in inputs]
+        x, counts = torch.cat(blocks), [len(block) for block in blocks]
+    call.steps.append(
+        lambda limit, later: group.scatter(
+            x, root=root, counts=counts, out=out, timeout=limit, async_op=later
+        )
+    )
+    return call
+
+
+def all_to_all(group: Group, options: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Call:
+    _require_one_each(group, inputs, "the list of inputs")
+    _require_outputs(group, outputs)
+    call, xs = Call(outputs), [source(each) for each in inputs]
+    call.steps.append(lambda limit, later: group.all_to_all(xs, timeout=limit, async_op=later))
+    call.after_last(lambda pieces: fill(outputs, pieces))
+    return call
+
+
+def all_to_all_single(
+    group: Group,
+    options: Any,
+    output: Tensor,
+    tensor: Tensor,
+    output_rows: Sequence[int],
+    input_rows: Sequence[int],
+) -> Call:
+    call = Call([output])
+    out, x = call.target(output), source(tensor)
+    sent = _counts(group, tensor, input_rows, "input")
+    expected = _counts(group, output, output_rows, "output")
+    # Where all blocks are alike, the length of `out` is check enough, and the call is quicker.
+    uneven = len({*sent, *expected}) > 1
+    call.steps.append(
+        lambda limit, later: group.all_to_all(
+            x, counts=sent, out=out, return_counts=uneven, timeout=limit, async_op=later
+        )
+    )
+
+    def check(result: tuple[Tensor, list[int]]) -> None:
+        for rank, (count, room) in enumerate(zip(result[1], expected, strict=True)):
+            if count != room:
+                raise ValueError(
+                    f"rank {rank} sent {count} elements, but output_split_sizes has room for {room}"
+                )
+
+    if uneven:
+        call.after_last(check)
+    return call
+
+
+def send(group: Group, tensor: Tensor, dst: int, tag: int) -> Call:
+    call, x = Call([tensor]), source(tensor)
+    call.steps.append(
+        lambda limit, later: group.send(x, dst, tag=tag, timeout=limit, async_op=later)
+    )
+    return call
+
+
+def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> Call:
+    call = Call([tensor])
+    out = call.target(tensor)
+    call.steps.append(
+        lambda limit, later: group.recv(
+            src, tag=tag, out=out, return_source=src is None, timeout=limit, async_op=later
+        )
+    )
+    return call
+
+
+def _add_all_gather(call: Call, group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    x = source(tensor)
+    call.steps.append(
+        lambda limit, later: group.all_gather(x, return_counts=True, timeout=limit, async_op=later)
+    )
+    _deal_out(call, group, outputs)
+
+
+def _deal_out(call: Call, group: Group, outputs: Sequence[Tensor]) -> None:
+    """Have the latest step's joined blocks copied to `outputs`."""
+    _require_outputs(group, outputs)
+    call.after_last(lambda result: fill(outputs, result[0].split(result[1])))
+
+
+def _require_outputs(group: Group, outputs: Sequence[Tensor]) -> None:
+    _require_one_each(group, outputs, "the list of outputs")
+    for each in outputs:
+        require_cpu(each)
+
+
+def _require_one_each(group: Group, tensors: Sequence[Tensor], what: str) -> None:
+    if len(tensors) != group.size:
+        raise ValueError(f"{what} has {len(tensors)} tensors, but the group has {group.size} ranks")
+
+
+def _counts(group: Group, tensor: Tensor, rows: Sequence[int], what: str) -> list[int]:
+    """The elements in each rank's block, given the rows in it or else cut evenly."""
+    if tensor.ndim == 0:
+        raise ValueError(f"all_to_all_single cuts dimension 0, and the {what} has none")
+    height, *others = tensor.shape
+    if len(rows) == 0:
+        if height % group.size:
+            raise ValueError(f"{group.size} ranks can't share the {what}'s {height} rows evenly")
+        rows = [height // group.size] * group.size
+    width = math.prod(others)
+    return [count * width for count in checks.counts(rows, group.size, height)]

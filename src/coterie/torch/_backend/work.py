@@ -1,0 +1,175 @@
+"""Calls that are under way, as torch sees them."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import threading
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import coterie
+from coterie.torch._backend.call import Call, Tensor
+from coterie.torch._backend.sequencer import Job, Sequencer
+
+_UNUSED = Sequencer()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """`sequencer` starts it if it has to queue, and completes its future."""
+
+    def __init__(self, call: Call, timeout: float, sequencer: Sequencer) -> None:
+        super().__init__()
+        self._call = call
+        self._timeout = timeout
+        self._sequencer = sequencer
+        self._job: Job | None = None  # The last that the sequencer has for it.
+        self._steps: list[coterie.Work] | None = None
+        self._lock = threading.RLock()
+        self._finished = False
+        self._error: Exception | None = None
+        self._future: Any = None
+
+    def start(self) -> None:
+        self._steps = [step(self._timeout, True) for step in self._call.steps]
+
+    def start_in_turn(self) -> None:
+        def start() -> None:
+            try:
+                self.start()
+            except Exception as error:
+                self._error, self._finished, self._steps = error, True, []
+
+        self._job = self._sequencer.add(start)
+
+    def finish_unasked(self) -> None:
+        """Programs rely on a later barrier to fill the outputs of a call that nobody waits for."""
+        self._job = self._sequencer.add(self._finish)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """No timeout, or one of zero, leaves only the call's own deadline."""
+        seconds = timeout.total_seconds() if timeout else 0
+        deadline = time.monotonic() + seconds if seconds > 0 else math.inf
+        if self._job is not None and not self._sequencer.wait_for(self._job, deadline):
+            raise coterie.DeadlineError(
+                f"the call is still under way after a wait of {seconds:g} s"
+            )
+        if seconds > 0:
+            for step in self._steps or ():
+                coterie.wait_any([step], max(0, deadline - time.monotonic()))
+        self._finish()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def get_future(self) -> Any:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            # Only a callback that raises gives a future an error that torch's C++ can see.
+            trigger = torch.futures.Future()
+            self._future = trigger.then(_outcome)
+
+        def resolve() -> None:
+            self._finish()
+            trigger.set_result(self._call.outputs if self._error is None else self._error)
+
+        if self._sequencer.is_calling():
+            # The caller is a callback, and may go on to wait for it.
+            if self._job is not None:
+                self._sequencer.wait_for(self._job)
+            resolve()
+        else:
+            self._job = self._sequencer.add(resolve)
+            self._check_after_backward()
+        return self._future
+
+    def is_completed(self) -> bool:
+        if self._steps is None or not all(step.done() for step in self._steps):
+            return False
+        self._finish()
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._call.outputs
+
+    def _finish(self) -> None:
+        if self._finished:
+            return
+        assert self._steps is not None
+        results, failure = [], None
+        for step in self._steps:
+            try:
+                results.append(step.wait())
+            except Exception as error:
+                if not step.done():  # It came from a signal handler.
+                    raise
+                failure = failure or error
+        with self._lock:
+            if self._finished:
+                return
+            try:
+                if failure is None and self._call.endings:
+                    self._call.finish(results)
+            except Exception as error:
+                failure = error
+            self._error, self._finished = failure, True
+
+    def _check_after_backward(self) -> None:
+        """DDP waits for its futures deaf to Ctrl-C, and loses their errors' types. Come first."""
+        if torch._C._current_graph_task_id() >= 0:
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+
+
+class Message(Work):
+    """A send or receive. Its future has a sequencer to itself, as it may stay open for long."""
+
+    def __init__(self, call: Call, timeout: float, source: int | None) -> None:
+        super().__init__(call, timeout, _UNUSED)
+        self._source = source
+        self.start()
+
+    def get_future(self) -> Any:
+        with self._lock:
+            if self._sequencer is _UNUSED:
+                self._sequencer = Sequencer()
+        return super().get_future()
+
+    def _source_rank(self) -> int:
+        self.wait()
+        assert self._steps is not None
+        return self._steps[0].wait()[1] if self._source is None else self._source
+
+    source_rank = _source_rank
+
+    def _check_after_backward(self) -> None:
+        """Its match may come only after the backward pass."""
+
+
+class _Finished(dist.Work):  # type: ignore[misc]
+    """What every blocking call returns. None would do, but crash a caller in C++."""
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+FINISHED = _Finished()
+
+
+def _outcome(trigger: Any) -> Any:
+    if isinstance(value := trigger.value(), Exception):
+        raise value
+    return value

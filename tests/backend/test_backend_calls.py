@@ -1,0 +1,360 @@
+"""Every call of torch.distributed, against what one process computes from all ranks' inputs."""
+
+import datetime
+import functools
+import itertools
+import os
+import pathlib
+import re
+
+import pytest
+from harness import reserved_port
+from torch_scenarios import TIMEOUT, Scenarios
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+from torch.distributed import ReduceOp  # noqa: E402
+
+import coterie.torch  # noqa: E402
+
+SIZE = 3
+scenario = Scenarios(SIZE)
+
+
+def sample(rank, *shape, dtype=torch.float32):
+    """Small whole numbers, so that every dtype reduces them exactly."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-3, 4, shape, generator=generator).to(dtype)
+
+
+def samples(*shape, dtype=torch.float32):
+    return [sample(rank, *shape, dtype=dtype) for rank in range(SIZE)]
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def transposed(x):
+    return x.T.contiguous().T
+
+
+def waited(call, *args, **options):
+    work = call(*args, **options, async_op=True)
+    work.wait()
+    assert work.is_completed() if isinstance(work, dist.Work) else work.done()
+
+
+def through_future(call, *args, **options):
+    work = call(*args, **options, async_op=True)
+    (work.get_future() if isinstance(work, dist.Work) else work).wait()
+
+
+def dropped(call, *args, **options):
+    call(*args, **options, async_op=True)
+    dist.barrier()
+
+
+def behind_a_future(call, *args, **options):
+    dist.barrier(async_op=True).get_future()
+    waited(call, *args, **options)
+
+
+def blocking(call, *args, **options):
+    assert call(*args, **options) is None
+
+
+WAYS = [blocking, waited, through_future, dropped, behind_a_future]
+LAYOUTS = [torch.clone, transposed]
+
+
+@scenario
+def every_reduce_op(world, folder):
+    def fold(function):
+        return lambda xs: functools.reduce(function, xs)
+
+    def mean(xs):
+        return torch.div(
+            sum(xs), SIZE, rounding_mode=None if xs[0].is_floating_point() else "trunc"
+        )
+
+    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    integers = [torch.int8, torch.uint8, torch.int32, torch.int64]
+    reals, bits = [*floats, *integers, torch.bool], [*integers, torch.bool]
+    cases = [
+        (ReduceOp.SUM, fold(torch.add), [*reals, torch.complex64]),
+        (ReduceOp.PRODUCT, fold(torch.mul), reals),
+        (ReduceOp.MIN, fold(torch.minimum), reals),
+        (ReduceOp.MAX, fold(torch.maximum), reals),
+        (ReduceOp.AVG, mean, [*floats, torch.int64]),
+        (ReduceOp.BAND, fold(torch.bitwise_and), bits),
+        (ReduceOp.BOR, fold(torch.bitwise_or), bits),
+        (ReduceOp.BXOR, fold(torch.bitwise_xor), bits),
+        (ReduceOp.PREMUL_SUM(0.5), lambda xs: sum(xs) / 2, floats),
+        (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), lambda xs: sum(xs) * 2, floats),
+    ]
+    rank = world.rank
+    for op, reduce, dtypes in cases:
+        for dtype, way, layout in itertools.product(dtypes, WAYS[:2], LAYOUTS):
+            xs = samples(SIZE * 2, 5, dtype=dtype)
+            total = reduce(xs)
+            way(dist.all_reduce, x := layout(xs[rank]), op)
+            same(x, total)
+            way(dist.all_reduce_coalesced, pair := [layout(xs[rank]), xs[rank][0].clone()], op)
+            same(pair, [total, total[0]])
+            way(dist.reduce, x := layout(xs[rank]), 1, op)
+            same(x, total if rank == 1 else xs[rank])
+            way(dist.reduce_scatter_single, out := layout(xs[0][:2]), xs[rank], op)
+            same(out, total.chunk(SIZE)[rank])
+            same(xs[rank], sample(rank, SIZE * 2, 5, dtype=dtype))
+
+
+@scenario
+def every_collective_in_every_way(world, folder):
+    rank = world.rank
+    for way, layout, width in itertools.product(WAYS, LAYOUTS, (0, 4, 30_000)):
+        xs = samples(SIZE, width)
+
+        def blank(rows, layout=layout, width=width):
+            return layout(torch.full((rows, width), 9.0))
+
+        way(dist.all_reduce, x := layout(xs[rank]))
+        same(x, sum(xs))
+        way(dist.broadcast, x := layout(xs[rank]), 2)
+        same(x, xs[2])
+        way(dist.all_gather_single, out := blank(SIZE * SIZE), layout(xs[rank]))
+        same(out, torch.cat(xs))
+        way(dist.all_to_all_single, out := blank(SIZE), layout(xs[rank]))
+        same(out, torch.stack([x[rank] for x in xs]))
+        outs = [[blank(SIZE), blank(1)] for _ in xs]
+        way(dist.all_gather_coalesced, outs, [xs[rank], xs[rank][:1]])
+        same(outs, [[x, x[:1]] for x in xs])
+
+        # Rank r has r rows, and sends (r + to) % 3 of its own to each.
+        uneven = [x[:r] for r, x in enumerate(xs)]
+        way(dist.all_gather, outs := [blank(r) for r in range(SIZE)], layout(uneven[rank]))
+        same(outs, uneven)
+        outs = [blank(r) for r in range(SIZE)] if rank == 1 else None
+        way(dist.gather, layout(uneven[rank]), outs, 1)
+        same(outs, uneven if rank == 1 else None)
+        way(dist.scatter, out := blank(rank), uneven if rank == 2 else None, 2)
+        same(out, uneven[rank])
+        way(dist.reduce_scatter, out := blank(rank), [xs[rank][:r] for r in range(SIZE)])
+        same(out, sum(xs)[:rank])
+        rows = [[(by + to) % SIZE for to in range(SIZE)] for by in range(SIZE)]
+        mine, expected = rows[rank], [x.split(rows[by])[rank] for by, x in enumerate(xs)]
+        way(dist.all_to_all, outs := [blank(n) for n in mine], list(xs[rank].split(mine)))
+        same(outs, expected)
+        way(dist.all_to_all_single, out := blank(SIZE), layout(xs[rank]), mine, mine)
+        same(out, torch.cat(expected))
+
+
+@scenario
+def messages(world, folder):
+    rank, after, before = world.rank, (world.rank + 1) % SIZE, (world.rank - 1) % SIZE
+    for layout, width in itertools.product(LAYOUTS, (3, 100_000)):
+        xs, out = samples(2, width), layout(torch.zeros(2, width))
+        ops = [dist.P2POp(dist.isend, layout(xs[rank]), after), dist.P2POp(dist.irecv, out, before)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+        same(out, xs[before])
+
+    # An open receive holds up neither a later tag, nor a collective, nor its future.
+    late = dist.irecv(first := torch.zeros(1), before, tag=1)
+    future = late.get_future()
+    dist.send(torch.tensor(rank + 0.5), after, tag=2)
+    assert dist.recv(second := torch.zeros(1), tag=2) == before
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    assert not late.is_completed()
+    with pytest.raises(coterie.DeadlineError):
+        late.wait(datetime.timedelta(milliseconds=10))
+    dist.barrier()
+    dist.send(torch.tensor([7.0]), after, tag=1)
+    assert (future.wait()[0] is first, first.item(), second.item()) == (True, 7, before + 0.5)
+
+
+@scenario
+def objects(world, folder):
+    rank, values = world.rank, [{"rank": r, "text": "x" * 1000 * r} for r in range(SIZE)]
+    dist.all_gather_object(got := [None] * SIZE, values[rank])
+    assert got == values
+    dist.gather_object(values[rank], got := [None] * SIZE if rank == 1 else None, dst=1)
+    assert got == (values if rank == 1 else None)
+    dist.broadcast_object_list(got := list(values) if rank == 2 else [None] * SIZE, src=2)
+    assert got == values
+    dist.scatter_object_list(got := [None], values if rank == 0 else None)
+    assert got == [values[rank]]
+    if rank == 0:
+        dist.send_object_list(values, 2)
+    elif rank == 2:
+        assert dist.recv_object_list(got := [None] * SIZE, 0) == 0
+        assert got == values
+
+
+@scenario
+def sparse_tensors(world, folder):
+    for way, dims, dtype in itertools.product(WAYS, (1, 2, 3), (torch.float32, torch.int64)):
+        xs = [x * (x > 1) * r for r, x in enumerate(samples(6, 4, 2, dtype=dtype))]
+        x = xs[world.rank].to_sparse(dims)
+        twice = torch.sparse_coo_tensor(
+            x.indices().repeat(1, 2), torch.cat([x.values()] * 2), x.shape, check_invariants=True
+        )
+        way(dist.all_reduce, twice)
+        assert twice.sparse_dim() == dims
+        same(twice.to_dense(), 2 * sum(xs))
+    dist.all_reduce(x := torch.eye(3)[world.rank].mul(3).to_sparse(), ReduceOp.AVG)
+    same(x.to_dense(), torch.ones(3))
+
+
+@scenario
+def tensors_of_every_standing(world, folder):
+    for way in WAYS:
+        with torch.inference_mode():
+            way(dist.all_gather, outs := [torch.zeros(()) for _ in range(SIZE)], torch.ones(()))
+            way(dist.all_reduce, x := transposed(torch.ones(2, 2)))
+        same([*outs, x], [*torch.ones(SIZE), torch.full((2, 2), 3.0)])
+
+        # As under Gloo, autograd neither objects nor notices.
+        weight = torch.nn.Parameter(torch.ones(2))
+        loss = (weight * weight).sum()
+        way(dist.all_reduce, weight)
+        loss.backward()
+        same(weight.grad, torch.full((2,), 6.0))
+
+    whole = torch.zeros(SIZE, 2)
+    dist.all_gather_single(whole, whole[world.rank].add_(world.rank))
+    same(whole[:, 1], torch.arange(3.0))
+    dist.broadcast(x := torch.ones(()) if world.rank == 0 else torch.zeros(1, 1), 0)
+    assert x.item() == 1
+
+
+@scenario
+def short_forms_and_coalescing(world, folder):
+    group, xs = dist.group.WORLD, samples(SIZE)
+    x = xs[world.rank].clone()
+    assert group.allreduce(x).result()[0] is x
+    same(x, sum(xs))
+    group.allreduce([x := xs[world.rank].clone()], op=ReduceOp.MAX).wait()
+    same(x, torch.stack(xs).amax(0))
+    group.broadcast(x := xs[world.rank].clone(), 1).wait()
+    same(x, xs[1])
+    group.barrier(TIMEOUT).wait()
+    with dist._coalescing_manager(async_ops=True) as manager:
+        dist.reduce_scatter_single(first := torch.zeros(1), xs[world.rank])
+        dist.reduce_scatter_single(second := torch.zeros(1), -xs[world.rank])
+    manager.wait()
+    same([first[0], -second[0]], [sum(xs)[world.rank]] * 2)
+
+
+@scenario
+def new_groups(world, folder):
+    def threads():
+        names = pathlib.Path("/proc/self/task").glob("*/comm")
+        return sum(name.read_text() == "coterie\n" for name in names if name.exists())
+
+    rank, before = world.rank, threads()
+    everyone = coterie.torch.group_of()
+    assert (everyone.rank, everyone.size, dist.get_backend()) == (rank, SIZE, "coterie")
+    for ranks in ([0, 2], [0, 2], [1], [0, 1, 2]):
+        group = dist.new_group(ranks, group_desc="some")
+        if rank not in ranks:
+            with pytest.raises(ValueError, match="not a member"):
+                coterie.torch.group_of(group)
+            continue
+        dist.broadcast(x := torch.tensor(rank), ranks[-1], group)
+        assert (x.item(), group.name(), group.group_desc) == (ranks[-1], "coterie", "some")
+        behind = coterie.torch.group_of(group)
+        assert behind.ranks == behind.all_gather_object(rank) == ranks
+    assert threads() == before  # No new world.
+
+    dist.destroy_process_group(group)
+    with pytest.raises(coterie.ClosedError):
+        behind.barrier()
+    gloo = dist.new_group(backend="gloo")
+    dist.monitored_barrier(gloo)
+    with pytest.raises(ValueError, match='"gloo"'):
+        coterie.torch.group_of(gloo)
+
+
+@scenario
+def every_way_to_meet(world, folder):
+    def meet(backend, *args, **options):
+        dist.destroy_process_group()
+        world.barrier()
+        dist.init_process_group(backend, *args, timeout=TIMEOUT, **options)
+        dist.all_reduce(x := torch.tensor(world.rank))
+        assert x.item() == 3
+
+    place = {"rank": world.rank, "world_size": SIZE}
+    with reserved_port() as one, reserved_port() as other:
+        one, other = world.broadcast_object((one, other))
+        meet("coterie", f"tcp://127.0.0.1:{one}", **place)
+        with pytest.MonkeyPatch.context() as patch:
+            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": other, "RANK": world.rank}
+            for name, value in {
+                **variables,
+                "WORLD_SIZE": SIZE,
+                "COTERIE_TRANSPORT": "tcp",
+            }.items():
+                patch.setenv(name, str(value))
+            patch.setenv("COTERIE_TOKEN", f"of rank {world.rank}, and not used")
+            meet("cpu:coterie")
+        peers = coterie.torch.group_of().stats()["peers"].values()
+        assert {peer["transport"] for peer in peers} == {"tcp"}
+
+    store = dist.FileStore(os.fspath(folder / "kept"), -1)
+    for _ in range(3):  # As after a restart, the store has the last world's keys.
+        meet("coterie", store=store, **place)
+
+    meet("gloo", f"file://{folder}/gloo", **place)
+    pair = dist.new_group([1, 2], backend="coterie")
+    if world.rank:
+        dist.all_reduce(x := torch.tensor(world.rank), ReduceOp.PRODUCT, pair)
+        assert x.item() == 2
+    dist.barrier()
+
+
+@scenario
+def bad_arguments_leave_the_group_usable(world, folder):
+    x, three, even = torch.ones(2), torch.ones(3), [1, 1, 1]
+    cases = [
+        (TypeError, "takes CPU tensors", dist.all_reduce, x.to("meta")),
+        (TypeError, "takes CPU tensors", dist.all_gather, [x.to("meta")] * SIZE, x),
+        (TypeError, "dense tensors", dist.broadcast, x.to_sparse(), 0),
+        (TypeError, "'band' is not defined for float32", dist.all_reduce, x, ReduceOp.BAND),
+        (TypeError, "floating-point", dist.all_reduce, x.int(), ReduceOp.PREMUL_SUM(2.0)),
+        (ValueError, "can't be reduced with", dist.all_reduce, x.to_sparse(), ReduceOp.MAX),
+        (ValueError, "has 2 tensors", dist.all_gather, [x, x], x),
+        (ValueError, "sent 2 elements", dist.all_gather, [x, x, three], x),
+        (ValueError, "need 6", dist.all_gather_single, three, x),
+        (ValueError, "need 6", dist.reduce_scatter_single, x, three),
+        (ValueError, "2 rows evenly", dist.all_to_all_single, x, x),
+        (ValueError, "add up to 3", dist.all_to_all_single, three, x, even, even),
+        (ValueError, "room for 2", dist.all_to_all_single, three.clone(), three, [2, 1, 0], even),
+    ]
+    for way, (kind, words, call, *arguments) in itertools.product(
+        (blocking, waited, behind_a_future), cases
+    ):
+        with pytest.raises(kind, match=re.escape(words)):
+            way(call, *arguments)
+        dist.all_reduce(total := torch.ones(1))
+        assert total.item() == SIZE
+
+
+@scenario
+def callbacks_keep_one_order_with_later_calls(world, folder):
+    """All calls look alike, so only their results can show that they were matched rightly."""
+
+    def reduce(value):
+        return dist.all_reduce(torch.tensor([value]), async_op=True).get_future()
+
+    def again(future):
+        return reduce(future.value()[0].item()).wait()
+
+    futures = [reduce(float(number)).then(again).then(again) for number in range(200)]
+    assert [each.wait()[0].item() for each in futures] == [n * SIZE**3 for n in range(200)]
+
+
+def test_calls(tmp_path):
+    scenario.run(tmp_path)
