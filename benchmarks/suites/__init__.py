@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from driver.report import Result
 from driver.settings import Settings
-from suites import dense, iterators, memory, shaped, sparse, startup, tcp
+from suites import dense, iterators, memory, shaped, sparse, startup, tcp, torch_backend
 
 SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
@@ -16,4 +16,5 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "iterator_growth": iterators.measure_growth,
     "sparse": sparse.measure,
     "sparse_growth": sparse.measure_growth,
+    **torch_backend.SUITES,
 }
