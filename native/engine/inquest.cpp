@@ -45,6 +45,7 @@ std::optional<Failure> Inquest::examine(const Task& task, Symptoms symptoms, Nan
   if (auto blames = losses(task, symptoms.lane, now); !blames.empty()) {
     return failure(Failure::Kind::kLost, std::move(blames));
   }
+  if (auto summoned = summons(ledger_, task.call, recipe.text)) return summoned;
   return overdue(task, symptoms.lane.awaited(), now);
 }
 

@@ -68,11 +68,6 @@ class Membership(_native.Group):
         return len(self._planner.topology.host_of(self.rank))
 
     @property
-    def ranks(self) -> list[int]:
-        """Each member's number in the world that the group comes from."""
-        return list(self._ranks)
-
-    @property
     def lost(self) -> list[int]:
         """The ranks known to have died or failed, or to have left while a call needed them."""
         return self._lost()
@@ -198,6 +193,13 @@ class Membership(_native.Group):
 
     def _closed_error(self, forked: bool) -> ClosedError:
         return _failures.closed(self._name, forked)
+
+    def _left_out_error(self) -> ClosedError:
+        return ClosedError(
+            f"the other ranks have gone on without rank {self.rank} of group {self._name!r}, which "
+            "was frozen, cut off or late. This process has no more part in it, and should exit.",
+            "left out",
+        )
 
     def _busy_error(self) -> CoterieError:
         return CoterieError(

@@ -39,6 +39,20 @@ class Done(msgspec.Struct, tag=True):
     """From a rank: its result is stored."""
 
 
+class Seated(msgspec.Struct, tag=True):
+    """From a rank: it is in the job's world, so only a newcomer can take its place."""
+
+
+class LeftOut(msgspec.Struct, tag=True):
+    """From a rank: its group has gone on without these processes."""
+
+    pids: list[int]
+
+
+class Wanted(msgspec.Struct, tag=True):
+    """From a rank: its group waits for newcomers."""
+
+
 class Report(msgspec.Struct, tag=True):
     """From a rank: the exception that it is dying of."""
 
@@ -68,7 +82,7 @@ class Report(msgspec.Struct, tag=True):
         return report
 
 
-Message = Departed | Ready | Go | Done | Report
+Message = Departed | Ready | Go | Done | Seated | LeftOut | Wanted | Report
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

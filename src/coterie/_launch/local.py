@@ -7,11 +7,10 @@ ranks, and neither side ever waits for the other to read.
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import signal
 import sys
-from typing import IO, Any
+from typing import Any
 
 from coterie._bootstrap import tether
 from coterie._errors import DeadlineError, RankError, name_ranks
@@ -23,6 +22,7 @@ from coterie._launch.modules import module_files
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
+from coterie._system import memory_file
 
 _START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.
@@ -37,11 +37,11 @@ def run(task: Task, size: int) -> list[Any]:
             "start ranks without end. Move that call into a function, or into the main script."
         )
     with contextlib.ExitStack() as files:
-        task_file = files.enter_context(_memory_file())
+        task_file = files.enter_context(memory_file())
         pickle.dump((sys.argv, module_files()), task_file)
         task.dump(task_file)
         task_file.flush()
-        results = [files.enter_context(_memory_file()) for _ in range(size)]
+        results = [files.enter_context(memory_file()) for _ in range(size)]
         path = [entry for entry in sys.path if isinstance(entry, str)]
         argv = python_command("-c", worker.BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
 
@@ -102,7 +102,3 @@ def _rank_error(task: Task, rank: Rank) -> RankError:
         when = "before its function returned" if rank.ready else "while starting"
         return RankError(f"{who} {rank.fate} {when}", rank.number)
     return outcome.raised(task, rank.number, who, report, loaded=rank.ready)
-
-
-def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("coterie-spawn"), "w+b")

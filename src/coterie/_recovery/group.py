@@ -1,7 +1,170 @@
 """The part of a Group that changes who is in it."""
 
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from coterie import _failures, _native
+from coterie._bootstrap import tether
+from coterie._bootstrap.venue import Seat
+from coterie._calls import checks
+from coterie._errors import CoterieError, PeerLostError
+from coterie._log import logger
 from coterie._membership import Membership
+from coterie._native import council as native
+
+if TYPE_CHECKING:
+    from coterie._recovery.agreement import Outcome
+    from coterie._recovery.council import Council
+
+
+class Flag(enum.IntFlag):
+    """What ranks bring to an agreement. Each call sets its own, so calls that differ fail safe."""
+
+    YES = enum.auto()
+    SHRINKS = enum.auto()
+    HAS_GROWN = enum.auto()
+    # For `elastic`.
+    SUCCEEDED = enum.auto()
+    GOES_ON = enum.auto()
+    KEEPS_SHUT = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """What a group hands down to those that are made from it."""
+
+    generation: int = 0
+    joined: bool = False
+    numbers: Sequence[int] | None = None  # In the first world, by rank in this one, if they differ.
+    # The job's first meeting place and secret, at which it takes in newcomers. Subgroups have none.
+    seat: Seat | None = None
+    token: str | bytes | None = dataclasses.field(default=None, repr=False)
 
 
 class Recovery(Membership):
-    pass
+    _lineage = Lineage()
+
+    @property
+    def generation(self) -> int:
+        """How often `shrink` and `grow` have made a new group on the way to this one."""
+        return self._lineage.generation
+
+    @property
+    def joined(self) -> bool:
+        """Whether this rank is a newcomer of this generation, with none of the job's state."""
+        return self._lineage.joined
+
+    @property
+    def ranks(self) -> list[int]:
+        """Each member's number in the first world. A newcomer has one that was free."""
+        numbers = self._lineage.numbers
+        return [rank if numbers is None else numbers[rank] for rank in self._ranks]
+
+    def agree(self, flag: bool, *, timeout: float | None = None) -> bool:
+        """Whether every survivor passed True. All get the same verdict, whoever dies meanwhile.
+
+        It works in a group whose collectives have failed. It needs a quorum, and leaves out ranks,
+        as `shrink` does.
+        """
+        flags = Flag.YES if checks.flag(flag, "flag") else 0
+        return bool(self._decide("agree", flags, self._seconds(timeout)).flags & Flag.YES)
+
+    def shrink(self, *, min_size: int | None = None, timeout: float | None = None) -> Self:
+        """A new group of the survivors, in their old order. All of them call this.
+
+        It needs more than half of the ranks that are not known to have exited, or else `min_size`.
+        A rank that is frozen, or has not come within `timeout`, is left out and gets ClosedError.
+        Survivors that wait in other calls, in subgroups too, get PeerLostError and can come.
+        """
+        least = None if min_size is None else checks.integer(min_size, "min_size")
+        if least is not None and not 1 <= least <= self.size:
+            raise ValueError(f"min_size is {least}, but must be from 1 to the group's {self.size}")
+        deadline = time.monotonic() + (seconds := self._seconds(timeout))
+        # To ranks that are in `agree` this is a no, and they will come to the next one.
+        while not (outcome := self._decide("shrink", Flag.SHRINKS, seconds, least)).flags:
+            seconds = max(deadline - time.monotonic(), min(seconds, 1.0))
+        absent = set(outcome.absent)
+        members = tuple(rank for rank in range(self.size) if rank not in absent)
+        if least is not None and len(members) < least:
+            raise PeerLostError(
+                f"shrink in group {self._name!r} has {len(members)} ranks left, and min_size is "
+                f"{least}",
+                outcome.absent,
+            )
+        label = f"shrink#{self._council.number}"
+        group = super()._child(members, label, self._next_name())
+        group._lineage = dataclasses.replace(
+            self._lineage, generation=self.generation + 1, joined=False
+        )
+        if self._lineage.seat is not None and absent and (link := tether.current()) is not None:
+            everyone = self._directory.members
+            link.send(tether.LeftOut([everyone[self._ranks[rank]].pid for rank in absent]))
+        logger().info("%r goes on without ranks %s of %r", group, outcome.absent, self._name)
+        return group
+
+    def _found(self, seat: Seat | None, token: str | bytes | None) -> None:
+        """Start-up calls this on a new world, before any rank can have finished `init`."""
+        self._lineage = Lineage(seat=seat, token=token)
+        if seat is not None and seat.launcher == "coterie" and (link := tether.current()):
+            link.send(tether.Seated())
+
+    @functools.cached_property
+    def _council(self) -> Council:
+        from coterie._recovery.council import Council
+
+        return Council()
+
+    def _decide(self, call: str, flags: int, timeout: float, least: int | None = None) -> Outcome:
+        from coterie._recovery.council import Request
+
+        request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
+        return self._council.decide(self, request)
+
+    def _seconds(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self._timeout
+        _native.check_timeout(timeout)
+        return float(timeout)
+
+    def _next_name(self) -> str:
+        return f"{self._name.removesuffix(f'#{self.generation}')}#{self.generation + 1}"
+
+    def _child(self, members: Sequence[int], label: str, name: str | None = None) -> Self:
+        child = super()._child(members, label, name)
+        child._lineage = dataclasses.replace(self._lineage, seat=None)
+        native.descend(child, self)
+        return child
+
+    def _error(
+        self,
+        kind: int,
+        call: int | None,
+        found: list[tuple[int, int, str]],
+        during: str,
+        timeout: float,
+    ) -> CoterieError:
+        if native.is_evicted(self):
+            return self._left_out_error()
+        if own := [blame for blame in found if blame[0] in self._ranks]:
+            return super()._error(kind, call, own, during, timeout)
+        if not found or kind != _failures.Kind.LOST:
+            return super()._error(kind, call, [], during, timeout)
+        # A summons to an ancestor names ranks that are not in this group.
+        rank, cause, text = found[0]
+        member = self._directory.members[rank]
+        fate = _failures._fate(_failures.Blame(rank, cause, text, member.host, member.pid))
+        return PeerLostError(
+            f"{during} in group {self._name!r} was broken off, since a group that it comes from "
+            f"is recovering\n  rank {rank} of the world (pid {member.pid} on {member.host}) {fate}"
+            "\nCall agree or shrink on that group, as its other ranks have.",
+            [],
+            member.host,
+            member.pid,
+            text or None,
+        )

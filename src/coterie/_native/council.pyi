@@ -1,0 +1,39 @@
+"""What an agreement needs of the control links. Members are numbered as in the group."""
+
+from collections.abc import Sequence
+
+from coterie._native import Group
+
+def descend(child: Group, parent: Group, /) -> None:
+    """Let a summons to `parent`, or an eviction from it, reach the calls of `child`."""
+
+def enter(group: Group, number: int, /) -> None:
+    """This rank has come to that agreement, so a summons to it fails no more calls."""
+
+def post(group: Group, members: Sequence[int], note: bytes, /) -> None:
+    """Send to each in turn, without waiting."""
+
+def summon(group: Group, members: Sequence[int], why: str, /) -> None:
+    """Fail their calls that wait, in the group and its descendants, until they have come."""
+
+def evict(group: Group, members: Sequence[int], /) -> None:
+    """End all their calls, and break the group's later collectives."""
+
+def is_evicted(group: Group, /) -> bool: ...
+def collect(
+    group: Group, /
+) -> tuple[int, list[tuple[int, bytes]], list[tuple[int, int, str]], bool]:
+    """A count of news, the new notes, blames for all who are gone, and whether a call has failed.
+
+    It raises if the group has ended.
+    """
+
+def await_news(group: Group, seen: int, timeout: float, /) -> None:
+    """Sleep while the count of news is `seen`, for a tick at most."""
+
+def sound_out(group: Group, member: int, /) -> tuple[int, bool]:
+    """Ask its service thread for a sign of life.
+
+    Returns a number that grows with each answer, and whether it had then made a collective call
+    that this rank has not.
+    """

@@ -1,0 +1,201 @@
+"""Checks the agreement over all interleavings, crash points and wrong suspicions.
+
+    python tests/recovery/interleavings.py 3 4
+
+It explores `View.next_note` and `View.recipients`, which are the code that runs. A state has the
+notes that each rank has sent, and the decision if any rank has made one. In a step, a rank looks at
+any one note of each other rank, or none, and suspects whom it likes. That covers every delay, cut
+link and freeze, and more: a real rank never goes back to an older note. It may also learn that a
+rank has exited, before or after that rank's last note had been sent its way.
+
+No step may make a second decision, or a wrong one. With suspicion only of the dead, the living must
+also get to a decision, whoever crashes next, and all be in it.
+
+Two things keep the states few. A crash that nobody has seen is only slowness, so a state has just
+the facts that its steps depended on, and one with more facts than its like is skipped. And a
+decided note is not kept, since it is checked that whoever reads one does nothing but copy it.
+"""
+
+import collections
+import functools
+import itertools
+import sys
+import time
+
+from coterie._recovery.agreement import Note, Outcome, View
+
+TRUSTED, SUSPECTED, EXITED = range(3)
+# Facts about one rank. It has crashed; its last note has gone to all; that note never will.
+DEAD, SENT, CUT = 1, 2, 4
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+def about(rank, facts):
+    return facts << 3 * rank
+
+
+def of(rank, facts):
+    return facts >> 3 * rank & 7
+
+
+def flags_of(rank):
+    """Each rank lacks its own bit, so an AND shows exactly whose flags went into it."""
+    return ~(1 << rank)
+
+
+def fewest(facts):
+    """Those that contain no other."""
+    return [each for each in facts if not any(f != each and f & each == f for f in facts)]
+
+
+class Explorer:
+    """With `accurate`, only the dead are suspected."""
+
+    def __init__(self, size, view=View, accurate=False):
+        self.size, self.view, self.accurate = size, view, accurate
+        self.histories = [()]  # A state refers to them by their place here.
+        for name in ("extended", "order", "sights", "steps", "moves", "check_copying"):
+            setattr(self, name, functools.cache(getattr(self, name)))
+
+    def run(self):
+        """The number of states. Each step adds a note or the decision, so they come in layers."""
+        layer, count = {((0,) * self.size, None): {0}}, 0
+        while layer:
+            following = collections.defaultdict(set)
+            for (sent, decision), ways in layer.items():
+                for facts in fewest(ways):
+                    count += 1
+                    if self.accurate and decision is None:
+                        self.check_progress(sent, facts)
+                    for state, more in self.successors(sent, decision, facts):
+                        following[state].add(more)
+            layer = following
+        return count
+
+    def successors(self, sent, decision, facts):
+        for me in range(self.size):
+            if of(me, facts) & DEAD:
+                continue
+            others = (r for r in range(self.size) if r != me)
+            sights = tuple(self.sights(me, r, sent[r], of(r, facts)) for r in others)
+            for note, needs in self.steps(me, self.last(sent[me]), (), sights):
+                after = (facts | needs) & ~about(me, SENT)
+                if not note.decided:
+                    longer = (*sent[:me], self.extended(sent[me], note), *sent[me + 1 :])
+                    yield (longer, decision), after
+                    continue
+                self.check_decision(note.vote, sent, decision, after)
+                if decision is None:
+                    yield (sent, note.vote), after | about(me, SENT)
+
+    def last(self, history):
+        return (None, *self.histories[history])[-1]
+
+    def extended(self, history, note):
+        self.histories.append((*self.histories[history], note))
+        return len(self.histories) - 1
+
+    def order(self, rank, note):
+        return self.view(rank, [None] * self.size, set(), set()).recipients(note)
+
+    def sights(self, me, rank, history, facts):
+        """What `me` may know of `rank`: each a note, a standing, and the facts that it takes."""
+        *older, latest = notes = (None, *self.histories[history])
+        is_last = latest is not None and self.order(rank, latest)[-1] == me
+        readable = dict.fromkeys(older, 0)
+        if not (is_last and facts & CUT):
+            readable[latest] = SENT * is_last
+        found = [(note, TRUSTED, needs) for note, needs in readable.items()]
+        found += [(note, SUSPECTED, n | DEAD * self.accurate) for note, n in readable.items()]
+        if latest in readable:
+            found.append((latest, EXITED, DEAD | readable[latest]))
+        if latest is not None and not facts & SENT:
+            found.append((notes[-2], EXITED, DEAD | CUT))
+        return frozenset((note, standing, about(rank, needs)) for note, standing, needs in found)
+
+    def steps(self, me, own, chosen, rest):
+        """Each new note that `me` can come to, with the facts that it takes."""
+        if not rest:
+            note = self.moves(me, (*chosen[:me], (own, TRUSTED), *chosen[me:]))
+            return () if note is None else ((note, 0),)
+        ways = collections.defaultdict(set)
+        for seen, standing, needs in rest[0]:
+            self.check_copying(me, own, len(chosen) + (len(chosen) >= me), standing)
+            for note, more in self.steps(me, own, (*chosen, (seen, standing)), rest[1:]):
+                ways[note].add(needs | more)
+        return tuple((note, needs) for note in ways for needs in fewest(ways[note]))
+
+    def moves(self, me, sights):
+        """The next note, or None if it stays the same."""
+        suspects = {rank for rank, (_, standing) in enumerate(sights) if standing != TRUSTED}
+        exited = {rank for rank, (_, standing) in enumerate(sights) if standing == EXITED}
+        note = self.view(me, [n for n, _ in sights], suspects, exited).next_note(flags_of(me))
+        return None if note == sights[me][0] else note
+
+    def check_copying(self, me, own, decider, standing):
+        sights = [(None, TRUSTED)] * self.size
+        decision = Outcome((), 12345)
+        sights[me] = own, TRUSTED
+        sights[decider] = Note(flags_of(decider), vote=decision, decided=True), standing
+        note = self.moves(me, tuple(sights))
+        if note is None or not note.decided or note.vote != decision:
+            raise ViolationError(f"a decision that is not copied, by rank {me} with {own}")
+
+    def check_decision(self, outcome, sent, earlier, facts):
+        members = set(range(self.size)) - set(outcome.absent)
+        if earlier not in (None, outcome):
+            self.fail(f"two decisions, {earlier} and {outcome}", sent, facts)
+        if not all(sent[rank] for rank in members):
+            self.fail("a member that never came", sent, facts)
+        if ~outcome.flags != sum(1 << rank for rank in members):
+            self.fail("flags that are not the members'", sent, facts)
+        if self.accurate and not all(of(rank, facts) & DEAD for rank in outcome.absent):
+            self.fail("a living rank left out", sent, facts)
+
+    def check_progress(self, sent, facts):
+        """Notes are finite, so all decide unless some crashes leave nobody able to move."""
+        fates = [self.fates(rank, sent[rank], of(rank, facts)) for rank in range(self.size)]
+        for missed in itertools.product(*fates):
+            living = [rank for rank in range(self.size) if missed[rank] is None]
+            # A majority must get by without news of an exit, as when the others are frozen.
+            for dead in [EXITED] * bool(living) + [SUSPECTED] * (2 * len(living) > self.size):
+                if not any(self.moves(me, self.all_read(me, sent, missed, dead)) for me in living):
+                    self.fail(f"a deadlock of ranks {living}", sent, facts)
+
+    def fates(self, rank, history, facts):
+        """None if it lives, or else the ranks that its last note doesn't reach."""
+        order = self.order(rank, self.last(history)) if history and not facts & SENT else []
+        cuts = [order[count:] for count in range(1, len(order))]
+        return [None] * (not facts & DEAD) + [[]] * (not facts & CUT) + cuts
+
+    def all_read(self, me, sent, missed, dead):
+        return tuple(
+            (self.last(history), TRUSTED)
+            if lost is None
+            else ((None, *self.histories[history])[-1 - (me in lost)], dead)
+            for history, lost in zip(sent, missed, strict=True)
+        )
+
+    def fail(self, what, sent, facts):
+        for rank, history in enumerate(sent):
+            state = "crashed" if of(rank, facts) & DEAD else "alive"
+            what += f"\n  rank {rank}, {state}: {self.histories[history]}"
+        raise ViolationError(what)
+
+
+def main():
+    for size in map(int, sys.argv[1:]):
+        for accurate, mode in [(True, "crashes"), (False, "crashes and wrong suspicion")]:
+            began = time.process_time()
+            states = Explorer(size, accurate=accurate).run()
+            seconds = time.process_time() - began
+            print(
+                f"{size} ranks, {mode}: {states:,} states in {seconds:.0f} s, no fault", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
