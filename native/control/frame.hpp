@@ -21,6 +21,7 @@ enum class Topic : std::uint8_t {
   kLeave,    // group, and my Departure from it
   kCouncil,  // group, and a Council::Matter
   kGoodbye,  // my last frame
+  kQuit,     // window, and why none of my requests for it count any more
   kGone,     // news of a third rank's end
 };
 

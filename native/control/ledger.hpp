@@ -25,6 +25,7 @@ enum class Cause : std::uint8_t {
   kCalled,       // text: the call that it made
   kAborted,      // text: the reason
   kClosed,
+  kRevoked,  // it closed a window, or won't serve it; text: why
 };
 
 struct Blame {

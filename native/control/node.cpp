@@ -92,6 +92,11 @@ void Node::request_drain(int peer) {
   if (switchboard_ && !switchboard_->has_unsent(peer)) tell(peer, Frame(Topic::kDrain), true);
 }
 
+void Node::quit(int peer, std::uint64_t window, Cause cause, const std::string& why, bool dial) {
+  Frame frame(Topic::kQuit);
+  tell(peer, frame.number(window).number(static_cast<std::uint64_t>(cause)).text(why), dial);
+}
+
 Frame Node::report(const Ledger& ledger, const Standing& standing, Nanos asking,
                    Nanos answering) const {
   Frame frame(Topic::kReport);
@@ -228,6 +233,9 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
     case Topic::kGoodbye:
       peer.goodbye = fields.text();
       return;
+    case Topic::kQuit:
+      quits_.push_back({fields.number(), {rank, fields.choice(Cause::kRevoked), fields.text()}});
+      return announce();
     case Topic::kGone: {
       const Blame end{static_cast<int>(fields.number_below(size())), fields.choice(Cause::kLeft),
                       fields.text()};

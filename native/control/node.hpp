@@ -15,6 +15,8 @@ namespace coterie {
 // The lane of point-to-point messages, which all groups of a world share. Each group's
 // collectives have a lane with the group's id.
 constexpr std::uint64_t kMailLane = 0;
+// The lanes of one-sided calls: those that the lower rank of a pair makes, and the higher.
+constexpr std::uint64_t kUpwardLane = -2, kDownwardLane = -3;
 
 class Node : Switchboard::Owner {
  public:
@@ -32,6 +34,12 @@ class Node : Switchboard::Owner {
     std::unique_ptr<ArenaView> arena;
     std::atomic<std::uint64_t> messages_sent = 0;
     std::atomic<bool> wants_drain = false;
+  };
+
+  // A rank has stopped using a window of this one.
+  struct Quit {
+    std::uint64_t window;
+    Blame why;
   };
 
   // A peer with a Unix address is local.
@@ -61,6 +69,8 @@ class Node : Switchboard::Owner {
   void share_outbox(std::uint64_t lane, int peer, std::size_t reader, os::SharedFd segment);
   void request_stream(Ledger& lane, int peer);
   void request_drain(int peer);
+  void quit(int peer, std::uint64_t window, Cause cause, const std::string& why, bool dial);
+  std::vector<Quit> take_quits() { return std::exchange(quits_, {}); }
   // Tells a member where this rank stands, and asks the same, unless a question is still open.
   void ask(Ledger& ledger, int member, Nanos now);
   void refuse(Ledger& ledger, std::uint64_t call, const std::string& text);
@@ -100,6 +110,7 @@ class Node : Switchboard::Owner {
   std::map<std::uint64_t, std::shared_ptr<Ledger>> ledgers_;
   // The latest groups whose ledgers have ended. Their messages and streams may be on the way.
   std::deque<std::uint64_t> forgotten_;
+  std::vector<Quit> quits_;
   std::atomic<std::uint64_t> news_ = 1;
   std::atomic<bool> drain_requested_ = false;
 };

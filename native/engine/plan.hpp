@@ -50,7 +50,7 @@ enum class Aliasing : std::uint8_t { kCopyFirst, kOverwrites, kLeavesAlone };
 
 // Everything about a call but its memory: what Python works out once for each set of arguments.
 struct Recipe {
-  enum class Action : std::uint8_t { kCollective, kSend, kReceive, kProbe };
+  enum class Action : std::uint8_t { kCollective, kSend, kReceive, kProbe, kOneSided };
   static constexpr int kTallies = 32;
 
   Action action = Action::kCollective;

@@ -25,11 +25,14 @@ struct Part {
   std::size_t size = 0;
 };
 
+class Engine;
+
 struct Task {
   Task() : parts(1) {}
 
   std::vector<Part> parts;
-  const Recipe* lead = nullptr;  // the first part's, which speaks for the whole call
+  const Recipe* lead = nullptr;    // the first part's, which speaks for the whole call
+  std::shared_ptr<Engine> engine;  // unless it is a collective or a message
   std::uint64_t call = 0;
   Nanos timeout = kNever;
   Nanos deadline = 0;  // set when the call first has to wait

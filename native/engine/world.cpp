@@ -29,10 +29,23 @@ void World::engage(std::shared_ptr<Engine> engine) {
   node_.wake_service();
 }
 
+onesided::Agency& World::agency() {
+  if (!agency_) {
+    agency_ = std::make_unique<onesided::Agency>(node_);
+    std::lock_guard lock(engaged_mutex_);
+    resident_ = agency_->target;
+    node_.wake_service();
+  }
+  return *agency_;
+}
+
 void World::serve() {
   std::uint64_t tags[64];
   for (Nanos next = 0; !stopping_;) {
-    const std::size_t ready = node_.poller().wait(tags, next - os::now());
+    const Nanos timeout = next - os::now();
+    std::size_t ready = node_.poller().wait(tags, timeout);
+    // A stop cuts a sleep short. What the others said meanwhile comes before their requests.
+    if (ready == 0 && timeout > 0) ready = node_.poller().wait(tags, 0);
     std::unique_lock lock(node_.mutex);
     try {
       for (const std::uint64_t tag : std::span(tags, ready)) {
@@ -59,6 +72,7 @@ void World::serve() {
 // in which no rank gets an answer, so all engines share each one.
 Nanos World::drive_engines() {
   std::unique_lock lock(engaged_mutex_);
+  if (resident_ && !resident_->is_idle()) engaged_.insert(resident_);
   if (engaged_.empty()) return kNever;
   std::vector engines(engaged_.begin(), engaged_.end());
   lock.unlock();
@@ -134,6 +148,7 @@ void World::release_group() {
   if (--holds_ > 0) return;
   stop();
   mailbox_->shut();
+  if (agency_) agency_->shut();
   std::lock_guard lock(node_.mutex);
   node_.hang_up();
 }
@@ -145,6 +160,7 @@ void World::stop() {
   service_.join();
   std::lock_guard lock(engaged_mutex_);
   engaged_.clear();
+  resident_.reset();
 }
 
 }  // namespace coterie

@@ -3,6 +3,7 @@
 
 #include "engine/mailbox.hpp"
 #include "engine/wait.hpp"
+#include "onesided/agency.hpp"
 
 namespace coterie {
 
@@ -16,6 +17,9 @@ class World {
 
   Node& node() { return node_; }
   Mailbox& mailbox() { return *mailbox_; }
+  // Begins with the first one-sided call, and costs nothing until then. Both need the GIL.
+  onesided::Agency& agency();
+  onesided::Agency* agency_if_any() { return agency_.get(); }
   Patience patience() const { return patience_; }
 
   // Has the service thread drive an engine until it is idle.
@@ -40,11 +44,13 @@ class World {
 
   Node node_;
   const std::shared_ptr<Mailbox> mailbox_;
+  std::unique_ptr<onesided::Agency> agency_;
   const Patience patience_;
   std::atomic<int> groups_ = 0, holds_ = 0;
 
   std::mutex engaged_mutex_;
   std::set<std::shared_ptr<Engine>> engaged_;
+  std::shared_ptr<Engine> resident_;  // which other ranks can give work, and so engage
   std::atomic<bool> stopping_ = false;
   Nanos last_move_ = 0;
   std::thread service_;

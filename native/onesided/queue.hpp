@@ -19,6 +19,7 @@ struct Request {
   Verb verb;
   Op op;  // of an accumulate
   bool signalled;
+  Type type;  // of an atomic
   std::uint32_t size;
   std::uint64_t offset;  // bytes into the target's window, or a notification's tag
   // An atomic has three elements here: its result, its operand, and the value that it expects.

@@ -7,11 +7,6 @@
 namespace coterie {
 namespace {
 
-// A call this large lets go of the GIL before it starts.
-constexpr std::size_t kLargeCall = 128 << 10;
-// How long a close lets stalled calls be. The other ranks must hear of it within a second.
-constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMillisecond;
-
 nb::list to_python(const std::vector<Blame>& blames) {
   nb::list list;
   for (const Blame& blame : blames) {
@@ -223,9 +218,10 @@ void Group::submit(const std::shared_ptr<Task>& task) {
   is_collective(*task) ? collectives_->submit(task) : world_->mailbox().submit(roster_, task);
 }
 
-// Leaves to the service thread whatever is still to do in the task's engine.
 void Group::hand_over(World& world, const Task& task) {
-  if (is_collective(task)) {
+  if (task.engine) {
+    if (!task.engine->is_idle()) world.engage(task.engine);
+  } else if (is_collective(task)) {
     if (!collectives_->is_idle()) world.engage(collectives_);
   } else if (!world.mailbox().is_idle()) {
     world.engage_mailbox();
@@ -291,7 +287,9 @@ bool Group::await(nb::handle self, Task& task, Nanos patience) {
   const bool collective = is_collective(task);
   bool finished = task.is_done();
   if (!finished) {
-    Engine& engine = collective ? static_cast<Engine&>(*collectives_) : world->mailbox();
+    Engine& engine = task.engine  ? *task.engine
+                     : collective ? static_cast<Engine&>(*collectives_)
+                                  : world->mailbox();
     Accounted<Engine> driver{engine, *roster_, collective ? collectives_.get() : nullptr,
                              task.recipe().member};
     Waiter waiter(*this, self, task, patience);
@@ -326,9 +324,19 @@ void Group::start_counting() {
 void Group::abort(const std::string& reason) {
   if (closed_ || is_inherited()) return;
   Node& node = world_->node();
-  std::lock_guard lock(node.mutex);
-  node.fail(*roster_->ledger,
-            {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
+  {
+    std::lock_guard lock(node.mutex);
+    node.fail(*roster_->ledger,
+              {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
+  }
+  end_one_sided(*world_);
+}
+
+void Group::end_one_sided(World& world) {
+  onesided::Agency* const agency = world.agency_if_any();
+  if (!agency) return;
+  agency->forget(*roster_);
+  world.engage(agency->origin);
 }
 
 void Group::close(const std::string& error, bool heeds_signals) {
@@ -347,7 +355,14 @@ void Group::close(const std::string& error, bool heeds_signals) {
     }
     return !interruption;
   };
+  onesided::Agency* const agency = world->agency_if_any();
   gil.drop();
+  if (agency) {
+    world->linger(*agency->origin, error.empty() ? kGrace : kGraceAfterError, [&] {
+      return may_wait() &&
+             ((error.empty() && agency->origin->is_transferring(*roster_)) || !agency->delivered());
+    });
+  }
   world->linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
     return may_wait() &&
            ((error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_));
@@ -358,6 +373,7 @@ void Group::close(const std::string& error, bool heeds_signals) {
     std::lock_guard lock(world->node().mutex);
     world->node().leave(*roster_->ledger, error, world->has_one_group());
   }
+  end_one_sided(*world);
   world->mailbox().forget(*roster_);
   if (!world->mailbox().is_idle()) world->engage_mailbox();
   if (!collectives_->is_direct()) release();

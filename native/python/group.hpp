@@ -7,6 +7,11 @@
 
 namespace coterie {
 
+// A call this large lets go of the GIL before it starts.
+constexpr std::size_t kLargeCall = 128 << 10;
+// How long a close lets stalled calls be. The other ranks must hear of it within a second.
+constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMillisecond;
+
 class Group {
  public:
   Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
@@ -28,6 +33,8 @@ class Group {
 
   // Drives a queued task to its end. Returns false after `patience`, and throws for a signal.
   bool await(nb::handle self, Task& task, Nanos patience);
+  // Leaves to the service thread whatever is still to do in the task's engine.
+  void hand_over(World& world, const Task& task);
   bool cancel(Task& task);
   // Raises the task's failure, if it has one.
   void raise_for(nb::handle self, const Task& task) const;
@@ -39,6 +46,7 @@ class Group {
 
   const std::shared_ptr<World>& world() const { return world_; }
   Roster& roster() { return *roster_; }
+  const std::shared_ptr<Roster>& shared_roster() const { return roster_; }
   RecipeCache cache;
   Nanos timeout = kNever;
 
@@ -51,7 +59,7 @@ class Group {
   void run_direct(nb::handle self);
   void run_queued(nb::handle self, Task& task);
   void submit(const std::shared_ptr<Task>& task);
-  void hand_over(World& world, const Task& task);
+  void end_one_sided(World& world);
   void release();
 
   const unsigned born_ = os::fork_count;

@@ -65,6 +65,7 @@ void bind_group(nb::module_& module) {
            })
       .def("_is_closed", [](Group& self) { return self.is_closed() || self.is_inherited(); })
       .def("_start_counting", &Group::start_counting)
+      .def("_refuse", &Group::refuse)
       .def("_abort", &Group::abort)
       .def("_close", [](Group& self, const std::string& error) { self.close(error, true); })
       .def("_lost", &Group::lost)

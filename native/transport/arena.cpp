@@ -58,8 +58,30 @@ void Arena::retire(const std::byte* data, std::size_t size) {
   std::lock_guard lock(mutex_);
   if (Block* block = find(data, size)) {
     block->retired = true;
+    const auto page = [](const std::byte* at) {
+      return reinterpret_cast<std::uintptr_t>(at) / os::page_size();
+    };
+    for (const auto& [retirements, range] : leases_) {
+      if (page(&range.front()) <= page(data + size - 1) && page(data) <= page(&range.back())) {
+        ++*retirements;
+      }
+    }
     block->mapping.make_private(data - block->mapping.data(), size);
   }
+}
+
+std::optional<std::uint64_t> Arena::lease(const std::byte* data, std::size_t size,
+                                          std::atomic<std::uint64_t>& retirements) {
+  std::lock_guard lock(mutex_);
+  const Block* block = find(data, size);
+  if (!block || block->retired || size == 0) return std::nullopt;
+  leases_[&retirements] = {data, size};
+  return block->offset + (data - block->mapping.data());
+}
+
+void Arena::end_lease(std::atomic<std::uint64_t>& retirements) {
+  std::lock_guard lock(mutex_);
+  leases_.erase(&retirements);
 }
 
 Arena::Block* Arena::find(const std::byte* data, std::size_t size) {

@@ -14,7 +14,9 @@ namespace coterie {
 class Doorbell {
  public:
   static constexpr std::uint32_t kEveryLane = ~0u;
-  static std::uint32_t bit_of(std::uint64_t lane) { return lane ? 2u << lane % 31 : 1u; }
+  // The two ends of one-sided calls have bits of their own, and so has the mailbox.
+  static constexpr std::uint32_t kOrigin = 2, kTarget = 4;
+  static std::uint32_t bit_of(std::uint64_t lane) { return lane ? 8u << lane % 29 : 1u; }
 
   Doorbell() : Doorbell(os::make_segment(sizeof(Page)), os::make_event()) {}
   Doorbell(os::SharedFd segment, os::SharedFd event)
@@ -48,6 +50,7 @@ class Doorbell {
   }
   // The service thread sleeps on the event instead, together with its sockets.
   void arm_service(std::uint32_t lanes) const { page().sleepers |= std::uint64_t{lanes} << 32; }
+  bool wakes_service(std::uint32_t lanes) const { return page().sleepers >> 32 & lanes; }
 
  private:
   struct Page {

@@ -39,6 +39,7 @@ class Cause(IntEnum):
     CALLED = 8
     ABORTED = 9
     CLOSED = 10
+    REVOKED = 11
 
 
 class Blame(NamedTuple):
@@ -67,7 +68,8 @@ def explain(
     if call is not None:
         where = f"call {call} of group {group!r}, {during},"
     if kind == Kind.MISMATCH:
-        return _mismatch(f"call {call} of group {group!r}", blames)
+        calls = {blame.rank: blame.text for blame in sorted(blames)}
+        return mismatch(f"call {call} of group {group!r}", calls)
     if kind == Kind.DEADLINE:
         message = f"{where} timed out after {timeout:g} s: {hold_ups(blames)}"
         if call is not None:
@@ -79,6 +81,8 @@ def explain(
         return ClosedError(f"{first} aborted group {group!r}: {first.text}", first.text)
     if first.cause == Cause.CLOSED:
         return closed(group, forked=False)
+    if first.cause == Cause.REVOKED:
+        return ClosedError(f"{where} failed: {first} {first.text}", first.text)
     if first.cause == Cause.GAVE_UP and first.rank == rank:
         return ClosedError(f"{where} was broken off on this rank: {first.text}", first.text)
     lines = [f"{blame} {_fate(blame)}" for blame in blames[:_MOST_LISTED]]
@@ -133,8 +137,7 @@ def _fate(blame: Blame) -> str:
     return f"left after {blame.text}" if blame.text else "closed the group or exited"
 
 
-def _mismatch(where: str, blames: Sequence[Blame]) -> MismatchError:
-    calls = {blame.rank: blame.text for blame in sorted(blames)}
+def mismatch(where: str, calls: dict[int, str]) -> MismatchError:
     callers: dict[str, list[int]] = {}
     for rank, text in calls.items():
         callers.setdefault(text, []).append(rank)

@@ -1,7 +1,96 @@
 """The part of a Group that needs no call from the other rank."""
 
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, cast
+
 from coterie._recovery.group import Recovery
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+    from coterie._native import onesided
+    from coterie._onesided.values import Publication
+    from coterie._onesided.window import Window
 
 
 class OneSided(Recovery):
-    pass
+    def publish(
+        self,
+        name: str,
+        value: Any,
+        *,
+        readers: Sequence[int] | Literal["any"] | None = None,
+        copy: bool = True,
+    ) -> Publication:
+        """Offer an array or a SparseRows under `name`, and serve it in the background.
+
+        The name is free again once each of `readers`, by default all other ranks, has fetched it.
+        With "any" it is served until withdrawn. With `copy=False`, leave it unchanged meanwhile.
+        """
+        from coterie._onesided import values
+
+        return values.publish(self, name, value, readers, copy)
+
+    def fetch(
+        self,
+        requests: Iterable[tuple[int, str]],
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """The value for each `(owner, name)`, in a list. It waits for those not yet published."""
+        from coterie._onesided import values
+
+        return values.fetch(self, requests, timeout, async_op)
+
+    def window(self, array: Any, *, queue_depth: int = 512, timeout: float | None = None) -> Window:
+        """Open each rank's `array` to the others' reads and writes. Every rank calls this.
+
+        The arrays have one dtype, and any lengths. At most `queue_depth` requests are under way
+        from one rank to another.
+        """
+        from coterie._onesided.window import Window
+
+        return Window(cast("Group", self), array, queue_depth, timeout)
+
+    @functools.cached_property
+    def _published(self) -> _Published:
+        return _Published()
+
+    @functools.cached_property
+    def _windows(self) -> set[onesided.Window]:
+        """A rank that only serves a window need not hold on to it."""
+        return set()
+
+    def _close(self, error: str, /) -> None:
+        try:
+            super()._close(error)
+        finally:
+            if self._is_closed():
+                vars(self).pop("_published", None)
+                vars(self).pop("_windows", None)
+
+
+class _Published:
+    """Holds on to the publications that may be live, and so to their arrays."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._by_name: dict[str, onesided.Publication] = {}
+        self._sweep_at = 1
+
+    def keep(self, name: str, publication: onesided.Publication) -> None:
+        with self._lock:
+            if len(self._by_name) >= self._sweep_at:
+                self._by_name = {key: each for key, each in self._by_name.items() if each.is_live()}
+                self._sweep_at = 2 * len(self._by_name)
+            if publication.is_live():
+                self._by_name[name] = publication
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            if name in self._by_name and not self._by_name[name].is_live():
+                del self._by_name[name]

@@ -1,0 +1,135 @@
+// The part of the origin that fetches values by name.
+#include "onesided/origin.hpp"
+
+namespace coterie::onesided {
+namespace {
+
+constexpr std::size_t kMostNamed = 4;
+
+std::vector<int> owners_of_missing(const Fetch& fetch) {
+  std::set<int> ranks;
+  for (const Fetch::Item& item : fetch.items) {
+    if (!item.whole) ranks.insert(item.rank);
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+// Names the values that the ranks to blame still owe.
+SharedFailure in_full(const Fetch& fetch, Failure failure) {
+  std::size_t count = 0;
+  for (const Fetch::Item& item : fetch.items) {
+    if (item.whole || !std::ranges::count(failure.blames, item.rank, &Blame::rank)) continue;
+    if (++count == 1) failure.during = "fetch of " + item.words;
+    if (count > 1 && count <= kMostNamed) failure.during += ", " + item.words;
+  }
+  if (count > kMostNamed) failure.during += " and " + std::to_string(count - kMostNamed) + " more";
+  return std::make_shared<Failure>(std::move(failure));
+}
+
+}  // namespace
+
+void Origin::submit(std::shared_ptr<Fetch> fetch) {
+  const Nanos now = os::now();
+  fetch->start_clock(now);
+  const auto lock = enter();
+  const SharedFailure ending = ending_of(*fetch->roster);
+  if (ending || fetch->items.empty()) return finish(*fetch, ending);
+  fetch->missing = fetch->items.size();
+  fetches_[fetch.get()] = fetch;
+  for (Fetch::Item& item : fetch->items) {
+    item.ticket = ++tickets_;
+    peers_[item.rank].items[item.ticket] = {fetch.get(), &item};
+    note(item.rank, {item.ticket, kAsk, fetch->roster->ledger->id}, item.name);
+  }
+  next_look_ = now;
+  idle_ = false;
+  wake_drivers();
+}
+
+void Origin::note(int rank, Header header, std::string name) {
+  if (rank == node_.rank()) return target_.hear_own(header, name);
+  header.size = name.size();
+  Peer& peer = peers_[rank];
+  if (!peer.ended) peer.notes.push_back({header, std::move(name)});
+}
+
+bool Origin::send_notes(Peer& peer) {
+  bool sent = false;
+  for (; !peer.notes.empty(); peer.notes.pop_front(), sent = true) {
+    if (!peer.line.send(peer.notes.front().header, peer.notes.front().name.data())) break;
+  }
+  return sent;
+}
+
+bool Origin::receive_value(Peer& peer, const Header& header) {
+  const auto found = peer.items.find(header.call);
+  if (found == peer.items.end()) return peer.line.payload() != nullptr;
+  const auto [fetch, item] = found->second;
+  if (header.form == kRetract) {
+    item->parts.clear(), item->left = 0;
+    return true;
+  }
+  if (item->left == 0) {
+    item->parts.push_back({os::allocate(header.total), header.total});
+    item->left = header.total;
+  }
+  if (header.size > item->left || item->whole) throw BadFrame();
+  const Bytes& part = item->parts.back();
+  std::byte* const into = part.data.get() + part.size - item->left;
+  if (header.size > 0) {
+    const std::byte* const data = peer.line.payload(into);
+    if (!data) return false;
+    if (data != into) copy_bytes(into, data, header.size);
+  }
+  item->whole = (item->left -= header.size) == 0 && header.signature == 0;
+  if (item->whole && --fetch->missing == 0) end(*fetch, nullptr);
+  return true;
+}
+
+bool Origin::collect_own() {
+  for (const auto& [ticket, entry] : peers_[node_.rank()].items) {
+    const auto [fetch, item] = entry;
+    if (item->whole || !(item->whole = target_.copy_own(ticket, item->parts))) continue;
+    if (--fetch->missing == 0) end(*fetch, nullptr);
+    return true;
+  }
+  return false;
+}
+
+// Owners get receipts only for a fetch that returns, so one that fails has used nothing up.
+void Origin::end(Fetch& fetch, SharedFailure failure) {
+  const auto held = fetches_.extract(&fetch);
+  const bool returns = !failure && !fetch.cancelled;
+  for (Fetch::Item& item : fetch.items) {
+    Peer& peer = peers_[item.rank];
+    peer.items.erase(item.ticket);
+    // An owner that doesn't read must not make the notes pile up.
+    const auto is_ask = [&](const Note& each) { return each.header.call == item.ticket; };
+    if (returns || std::erase_if(peer.notes, is_ask) == 0) {
+      note(item.rank, {item.ticket, returns ? kReceipt : kCancel});
+    }
+    if (!returns) item.parts.clear();
+  }
+  try {
+    for (const Fetch::Item& item : fetch.items) send_notes(peers_[item.rank]);
+  } catch (const std::exception&) {
+    // They stay, and the next round tries again.
+  }
+  finish(fetch, std::move(failure));
+}
+
+void Origin::supervise_fetch(Fetch& fetch, Nanos now) {
+  if (fetch.is_done()) return;
+  next_look_ = std::min(next_look_, fetch.deadline);
+  SharedFailure failure = verdict(fetch, owners_of_missing(fetch), now);
+  if (!failure) return;
+  if (failure->kind == Failure::Kind::kClosed) return end(fetch, failure);
+  if (failure->kind == Failure::Kind::kLost) {
+    for (const Blame& blame : failure->blames) drain(blame.rank);
+    if (fetch.is_done() || !(failure = verdict(fetch, owners_of_missing(fetch), now))) return;
+  }
+  record(fetch, *failure);
+  end(fetch, in_full(fetch, *failure));
+}
+
+}  // namespace coterie::onesided

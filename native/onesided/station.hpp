@@ -1,0 +1,109 @@
+// What the two ends of one-sided calls have in common.
+#pragma once
+
+#include <mutex>
+
+#include "engine/roster.hpp"
+#include "engine/task.hpp"
+
+namespace coterie::onesided {
+
+// Whoever made it keeps its arrays alive until it is done.
+struct Call : Task {
+  // `peer` is the member that it waits for, or -1.
+  Call(std::shared_ptr<Roster> group, std::string text, int peer) : roster(std::move(group)) {
+    about.action = Recipe::Action::kOneSided;
+    about.tally = Recipe::kTallies - 1;
+    about.text = std::move(text);
+    about.member = peer;
+    lead = &about;
+  }
+
+  virtual ~Call() = default;
+
+  SharedFailure failure_of(Failure::Kind kind, std::vector<Blame> blames) const {
+    return std::make_shared<Failure>(
+        Failure{kind, kNoCall, std::move(blames), about.text, timeout});
+  }
+
+  const std::shared_ptr<Roster> roster;
+  Recipe about;
+};
+
+// An origin's lock comes before a target's, and that before the node's.
+class Station : public Engine {
+ public:
+  Station(Node& node, std::uint32_t bit) : Engine(bit), node_(node) {}
+
+  // Ends a call, which is done when this returns. With no reason it is cancelled, if it can be.
+  virtual void abandon(Call& call, const std::string& why) = 0;
+
+ protected:
+  // A thread that polls takes the lock again at once, and could keep out one that holds the GIL.
+  std::unique_lock<std::mutex> enter() {
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) ++knocking_, lock.lock(), --knocking_;
+    return lock;
+  }
+  std::unique_lock<std::mutex> enter_last() {
+    if (knocking_ > 0) os::yield();
+    return std::unique_lock(mutex_);
+  }
+
+  void finish(Call& call, SharedFailure failure = nullptr) {
+    call.finish(std::move(failure));
+    Completions::add();
+    count_move();
+    wake_drivers();
+  }
+  void wake_drivers() {
+    if (drivers > 0 && node_.doorbell().has_sleeper(bell)) node_.doorbell().ring(bell);
+  }
+  SharedFailure given_up(const Call& call, const std::string& why) const {
+    return call.failure_of(Failure::Kind::kLost, {{node_.rank(), Cause::kGaveUp, why}});
+  }
+  SharedFailure ending_of(const Roster& roster) {
+    std::lock_guard lock(node_.mutex);
+    return roster.ledger->ending;
+  }
+
+  // Why a call that needs `ranks` can't go on, if so. A rank that left may have sent what is needed
+  // first, so whoever finds a loss must read that rank's line before believing it. Only a call
+  // that has to wait gives the time.
+  SharedFailure verdict(const Call& call, std::span<const int> ranks, std::optional<Nanos> now) {
+    std::lock_guard lock(node_.mutex);
+    Ledger& ledger = *call.roster->ledger;
+    if (ledger.ending) return ledger.ending;
+    std::vector<Blame> blames;
+    for (const int rank : ranks) {
+      if (const auto end = absence(node_, ledger, rank)) blames.push_back(*end);
+      // Once asked, a rank has a link on which it will say when it leaves.
+      if (!ledger.reports.contains(rank)) node_.ask(ledger, rank, os::now());
+    }
+    if (!blames.empty()) return call.failure_of(Failure::Kind::kLost, blames);
+    if (!now) return nullptr;
+    if (auto failure = summons(ledger, kNoCall, call.about.text)) {
+      return std::make_shared<Failure>(std::move(*failure));
+    }
+    if (*now < call.deadline) return nullptr;
+    for (const int rank : ranks) blames.push_back({rank, Cause::kSlow, ""});
+    return call.failure_of(Failure::Kind::kDeadline, blames);
+  }
+  // For `Group.lost`, once a loss has been believed.
+  void record(const Call& call, const Failure& failure) {
+    std::lock_guard lock(node_.mutex);
+    for (const Blame& blame : failure.blames) {
+      if (blame.cause == Cause::kLeft || blame.cause == Cause::kVanished) {
+        call.roster->ledger->missed.insert(blame.rank);
+      }
+    }
+  }
+
+  Node& node_;
+
+ private:
+  std::mutex mutex_;
+  std::atomic<int> knocking_ = 0;
+};
+
+}  // namespace coterie::onesided

@@ -1,0 +1,167 @@
+// The windows of coterie._native.onesided.
+#include <nanobind/stl/map.h>
+
+#include "python/onesided.hpp"
+
+namespace coterie::onesided {
+namespace {
+
+// A batch as Python builds it. Submissions share it until it is added to.
+struct Draft {
+  Batch& edit() {
+    if (batch.use_count() > 1) batch = std::make_shared<Batch>(*batch);
+    return *batch;
+  }
+  std::uint32_t add_array(nb::handle array, Verb verb) {
+    const bool written = verb == Verb::kRead || is_atomic(verb);
+    const std::span<std::byte> bytes = bytes_of(array, written);
+    auto& arrays = edit().arrays;
+    arrays.push_back({bytes, written});
+    kept.append(array);
+    return arrays.size() - 1;
+  }
+  void add(int verb, nb::handle array, std::int64_t offset, int op) {
+    const Verb what = static_cast<Verb>(verb);
+    const std::uint32_t index = add_array(array, what);
+    const std::int64_t length = is_atomic(what) ? 1 : PyArray_SIZE(as_array(array));
+    edit().descriptors.push_back({what, static_cast<Op>(op), false, index, 0, offset, length});
+  }
+  void add_blocks(int verb, nb::handle array, nb::handle local, nb::handle remote,
+                  nb::handle lengths) {
+    const auto numbers = [&](nb::handle column) {
+      const std::span<std::byte> bytes = bytes_of(column);
+      if (bytes.size() != bytes_of(local).size()) throw std::logic_error("the columns differ");
+      return std::span(reinterpret_cast<const std::int64_t*>(bytes.data()), bytes.size() / 8);
+    };
+    const auto here = numbers(local), there = numbers(remote), sizes = numbers(lengths);
+    const Verb what = static_cast<Verb>(verb);
+    const std::uint32_t index = add_array(array, what);
+    auto& descriptors = edit().descriptors;
+    if (descriptors.empty()) descriptors.reserve(here.size());
+    for (std::size_t i = 0; i < here.size(); ++i) {
+      descriptors.push_back({what, {}, false, index, here[i], there[i], sizes[i]});
+    }
+  }
+
+  std::shared_ptr<Batch> batch = std::make_shared<Batch>();
+  nb::list kept;
+};
+
+nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::string text,
+                  nb::handle timeout, bool async) {
+  Agency& agency = agency_of(group);
+  const Window& window = *self.thing;
+  const auto transfer = make_call<Transfer>(group, agency.origin, std::move(text), member, timeout);
+  const std::size_t size = draft.batch->validate(
+      window.memory, member, window.links.at(member)->length, member == window.roster->member);
+  transfer->batch = draft.batch;
+  transfer->parts[0].in_size = size;
+  HeldCall held(group, transfer, draft.kept);
+  {
+    Gil gil;
+    if (size >= kLargeCall) gil.drop();
+    agency.origin->submit(self.thing, member, transfer);
+  }
+  return conclude(std::move(held), group, async);
+}
+
+HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::optional<int> type,
+                       std::size_t depth) {
+  agency_of(group);
+  if (!PyArray_Check(array.ptr())) throw std::logic_error("not an array");
+  PyArrayObject* const view = as_array(array);
+  std::vector<Memory::Axis> axes;
+  for (int axis = 0; axis < PyArray_NDIM(view); ++axis) {
+    axes.push_back({static_cast<std::size_t>(PyArray_DIM(view, axis)), PyArray_STRIDE(view, axis)});
+  }
+  const Memory memory(static_cast<std::byte*>(PyArray_DATA(view)), PyArray_ITEMSIZE(view), axes,
+                      type ? std::optional(static_cast<Type>(*type)) : std::nullopt,
+                      PyArray_ISWRITEABLE(view));
+  return {group, std::make_shared<Window>(id, group.p->shared_roster(), memory, depth),
+          nb::borrow(array)};
+}
+
+using PythonKeys = std::map<std::string, nb::bytes>;
+
+std::vector<PythonKeys> open_window(HeldWindow& self, Self group) {
+  std::vector<PythonKeys> all;
+  for (const Agency::Keys& keys : agency_of(group).open(self.thing)) {
+    PythonKeys& own = all.emplace_back();
+    for (const auto& [name, key] : keys) own.emplace(name, nb::bytes(key.data(), key.size()));
+  }
+  return all;
+}
+
+std::vector<std::string> connect_window(HeldWindow& self, Self group,
+                                        std::vector<std::int64_t> lengths,
+                                        std::vector<PythonKeys> all) {
+  std::vector<Agency::Keys> keys;
+  for (const PythonKeys& each : all) {
+    Agency::Keys& own = keys.emplace_back();
+    for (const auto& [name, key] : each) own[name] = {key.c_str(), key.size()};
+  }
+  return agency_of(group).connect(*self.thing, lengths, keys);
+}
+
+void close_window(HeldWindow& self, bool patient) {
+  if (self.is_inherited()) return;
+  Agency& agency = self.world->agency();
+  Window& window = *self.thing;
+  {
+    Gil gil;
+    gil.drop();
+    self.world->linger(*agency.origin, patient ? kGrace : 0,
+                       [&] { return agency.origin->is_transferring(*window.roster, &window); });
+    agency.close(window);
+  }
+  self.kept = nb::none();
+}
+
+}  // namespace
+
+void bind_windows(nb::module_& module) {
+  nb::class_<Draft>(module, "Draft")
+      .def(nb::init<>())
+      .def("add", &Draft::add)
+      .def("add_blocks", &Draft::add_blocks)
+      .def("fence", [](Draft& self) { self.edit().descriptors.push_back({.is_fence = true}); })
+      .def("notify", [](Draft& self, std::int64_t tag) {
+        self.edit().descriptors.push_back({.verb = Verb::kNotify, .remote = tag});
+      });
+  module.def("make_window", make_window, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
+  nb::class_<HeldWindow>(module, "Window")
+      .def("open", open_window)
+      .def("connect", connect_window)
+      .def("close", close_window)
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg())
+      .def(
+          "wait_notify",
+          [](HeldWindow& self, Self group, int member, std::int64_t tag, std::string text,
+             nb::handle timeout, bool async) {
+            Agency& agency = agency_of(group);
+            const auto watch =
+                make_call<Watch>(group, agency.target, std::move(text), member, timeout);
+            watch->window = self.thing;
+            watch->rank = watch->roster->ranks.at(member), watch->tag = tag;
+            HeldCall held(group, watch, {});
+            agency.target->watch(watch);
+            return conclude(std::move(held), group, async);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("stats",
+           [](HeldWindow& self) {
+             std::unique_lock<std::mutex> lock;
+             if (!self.is_inherited()) lock = self.world->agency().origin->enter();
+             const Policy& policy = self.thing->policy;
+             return std::tuple(policy.posted, policy.signalled, policy.peak_outstanding);
+           })
+      .def("tune", [](HeldWindow& self, std::uint32_t largest, bool reckless) {
+        const auto lock = self.world->agency().origin->enter();
+        self.thing->policy.largest = std::max(largest, 1u);
+        self.thing->policy.reckless = reckless;
+      });
+}
+
+}  // namespace coterie::onesided

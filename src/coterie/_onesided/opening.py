@@ -1,0 +1,70 @@
+"""The collective that makes a window."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from coterie import _failures, _native
+from coterie._calls import checks, dtypes
+from coterie._calls.arrays import Input, Kind, NDArray, Output
+from coterie._calls.recipe import digest
+from coterie._native import onesided
+from coterie._onesided.elements import Elements
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+
+_DEEPEST = 1 << 20
+
+
+class Opened(NamedTuple):
+    native: onesided.Window
+    elements: Elements
+    view: NDArray
+    writable: tuple[bool, ...]
+    carriers: list[str]
+
+
+def open_window(group: Group, array: Any, queue_depth: object, timeout: float | None) -> Opened:
+    identity = digest(f"{group._identity}/{group._next_label('window')}")
+    try:
+        source, depth = _own_part(array), checks.integer(queue_depth, "queue_depth")
+        if not 1 <= depth <= _DEEPEST:
+            raise ValueError(f"queue_depth must be from 1 to {_DEEPEST}, not {depth}")
+        _native.check_timeout(0 if timeout is None else timeout)
+        elements, view = Elements(source.spec), source.view
+        native = onesided.make_window(group, identity, view, elements.native, depth)
+        keys = native.open(group)
+    except Exception as error:
+        group._refuse(f"window, refused with {type(error).__name__}: {error}"[:500])
+        raise
+    try:
+        own = elements.name, view.size, view.flags.writeable, keys
+        parts = group.all_gather_object(own, timeout=timeout)
+        names, lengths, writable, all_keys = zip(*parts, strict=True)
+        if len(set(names)) > 1:
+            calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
+            raise _failures.mismatch(f"a window of group {group._name!r}", calls)
+        carriers = native.connect(group, lengths, [each[group.rank] for each in all_keys])
+        group.barrier(timeout=timeout)
+    except BaseException:
+        native.close(False)
+        raise
+    group._windows.add(native)
+    return Opened(native, elements, view, writable, carriers)
+
+
+def _own_part(array: Any) -> Input:
+    if isinstance(array, np.generic | int | float | complex | list | tuple | range):
+        raise TypeError(f"a window needs an array to lie in, not {type(array).__name__}")
+    source = Input.of(array, "array")
+    view = source.view
+    if source.kind is Kind.SWAPPED or not view.flags.aligned:
+        raise ValueError("a window's array must be aligned, and in the machine's byte order")
+    if not view.itemsize or dtypes.has_gaps(view.dtype):
+        raise TypeError(f"a window can't hold {view.dtype}, which is empty or has gaps")
+    if view.flags.writeable:
+        Output(array, "array")  # Refuses views that can't be written element by element.
+    return source

@@ -1,0 +1,233 @@
+"""Window."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from coterie._calls import checks
+from coterie._calls.arrays import NDArray
+from coterie._native import onesided
+from coterie._onesided import elements, opening
+from coterie._onesided.batch import Batch
+from coterie._onesided.calls import outcome
+from coterie._onesided.elements import Verb
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+
+
+class Window:
+    """An array on each rank of a group, which the others use with no call from its owner.
+
+    It comes from `Group.window`. Offsets count elements of the target's flattened array. A call
+    returns when it has been applied at the target, or with `async_op=True` gives a Work for that.
+    """
+
+    __module__ = "coterie"
+
+    def __init__(self, group: Group, array: Any, depth: int, timeout: float | None) -> None:
+        self._group, self._rank, self._size = group, group.rank, group.size
+        opened = opening.open_window(group, array, depth, timeout)
+        self._native, self._elements, self._view, self._writable, self._carriers = opened
+
+    def put(
+        self,
+        x: Any,
+        rank: int,
+        offset: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Write the elements of `x` to the array of `rank`."""
+        draft = onesided.Draft()
+        draft.add(Verb.WRITE, self._source(x, rank), elements.offset(offset), 0)
+        return self._run("put", draft, rank, True, timeout, async_op)
+
+    def get(
+        self,
+        out: Any,
+        rank: int,
+        offset: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Fill `out` from the array of `rank`, and return it."""
+        draft = onesided.Draft()
+        array, finish = self._target(out, rank)
+        draft.add(Verb.READ, array, elements.offset(offset), 0)
+        return self._run("get", draft, rank, False, timeout, async_op, finish)
+
+    def accumulate(
+        self,
+        x: Any,
+        rank: int,
+        offset: int = 0,
+        op: str = "sum",
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine `x` into the array of `rank`. Each element is updated atomically."""
+        draft, code = onesided.Draft(), self._elements.op(op)
+        draft.add(Verb.ACCUMULATE, self._source(x, rank), elements.offset(offset), code)
+        return self._run("accumulate", draft, rank, True, timeout, async_op)
+
+    def fetch_add(
+        self,
+        value: Any,
+        rank: int,
+        offset: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Add to one element atomically, and return what it was."""
+        draft, cells = onesided.Draft(), self._elements.atomic(value=value)
+        draft.add(Verb.FETCH_ADD, cells, elements.offset(offset), self._elements.op("sum"))
+        finish = functools.partial(self._elements.old_value, cells, value)
+        return self._run("fetch_add", draft, rank, True, timeout, async_op, finish)
+
+    def compare_swap(
+        self,
+        expected: Any,
+        new: Any,
+        rank: int,
+        offset: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Replace one element atomically if it has the bits of `expected`. Returns what it was."""
+        draft, cells = onesided.Draft(), self._elements.atomic(new=new, expected=expected)
+        draft.add(Verb.COMPARE_SWAP, cells, elements.offset(offset), 0)
+        finish = functools.partial(self._elements.old_value, cells, new)
+        return self._run("compare_swap", draft, rank, True, timeout, async_op, finish)
+
+    def put_blocks(
+        self,
+        x: Any,
+        rank: int,
+        src_offsets: Any,
+        dst_offsets: Any,
+        lengths: Any,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Write `lengths[i]` elements from `src_offsets[i]` of `x` to `dst_offsets[i]`."""
+        batch = self.batch(rank)
+        batch.put_blocks(self._source(x, rank), src_offsets, dst_offsets, lengths)
+        return self._run("put_blocks", batch._draft, rank, True, timeout, async_op)
+
+    def get_blocks(
+        self,
+        out: Any,
+        rank: int,
+        src_offsets: Any,
+        dst_offsets: Any,
+        lengths: Any,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Read `lengths[i]` elements from `src_offsets[i]` to `dst_offsets[i]` of `out`."""
+        batch = self.batch(rank)
+        batch.get_blocks(out, src_offsets, dst_offsets, lengths)
+        return self._run("get_blocks", batch._draft, rank, False, timeout, async_op, lambda: out)
+
+    def batch(self, rank: int) -> Batch:
+        """An empty batch of transfers to `rank`."""
+        return Batch(self, checks.rank(rank, "rank", self._size))
+
+    def wait_notify(
+        self, src: int, tag: int = 0, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Take one notification from `src`. All that came before it is then done and visible."""
+        src, tag = checks.rank(src, "src", self._size), checks.tag(tag)
+        text, in_background = f"wait_notify({src=}, {tag=})", checks.flag(async_op, "async_op")
+        call = self._native.wait_notify(self._group, src, tag, text, timeout, in_background)
+        return outcome(self._group, call)
+
+    def stats(self) -> dict[str, int]:
+        """This rank's requests so far: `posted`, `signalled`, and `peak_outstanding` to a rank."""
+        names = ("posted", "signalled", "peak_outstanding")
+        return dict(zip(names, self._native.stats(), strict=True))
+
+    def close(self) -> None:
+        """Stop using the window, without waiting for the other ranks. No later write lands.
+
+        This rank's transfers may finish while they make headway, and then raise ClosedError.
+        """
+        self._close(patient=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._close(patient=error is None)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Window belongs to one process and can't be pickled or copied")
+
+    def _close(self, patient: bool) -> None:
+        self._native.close(patient)
+        self._group._windows.discard(self._native)
+        self._view = np.empty(0)
+
+    def _is_own(self, array: NDArray, rank: object) -> bool:
+        return rank == self._rank and np.may_share_memory(array, self._view)
+
+    def _source(self, x: Any, rank: object) -> NDArray:
+        array = self._elements.source(x)
+        return array.copy() if self._is_own(array, rank) else array
+
+    def _target(self, out: Any, rank: object) -> tuple[NDArray, Callable[[], Any]]:
+        """Where the core writes, and what makes the result of that."""
+        if self._elements.is_plain_target(out) and not self._is_own(out, rank):
+            return out, lambda: out
+        target = self._elements.target(out)
+        array = target.dense()
+        if self._is_own(array, rank):
+            array = np.empty_like(array)
+        return array, functools.partial(target.take, array)
+
+    def _run(
+        self,
+        call: str,
+        draft: onesided.Draft,
+        rank: Any,
+        writes: bool,
+        timeout: float | None,
+        async_op: object,
+        finish: Callable[[], Any] | None = None,
+    ) -> Any:
+        if type(rank) is not int or not 0 <= rank < self._size:
+            rank = checks.rank(rank, "rank", self._size)
+        if writes and not self._writable[rank]:
+            raise ValueError(f"the array of rank {rank} in this window is read-only")
+        in_background = async_op is not False and checks.flag(async_op, "async_op")
+        text = f"{call} on the window of rank {rank}"
+        running = self._native.submit(self._group, draft, rank, text, timeout, in_background)
+        return outcome(self._group, running, finish)
+
+    # For tests.
+
+    def _tune(self, *, largest: int = 2**32 - 1, reckless: bool = False) -> None:
+        """Cut transfers into smaller pieces, or break the rules of native/onesided/channel.hpp."""
+        self._native.tune(largest, reckless)
+
+    def _routes(self) -> list[str]:
+        """What carries reads and writes to each rank."""
+        return self._carriers
