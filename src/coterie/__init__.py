@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
+    from coterie._onesided.batch import Batch
+    from coterie._onesided.values import Publication
+    from coterie._onesided.window import Window
     from coterie._placement import place
     from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
@@ -35,15 +38,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AuthError",
+    "Batch",
     "ClosedError",
     "CoterieError",
     "DeadlineError",
     "Group",
     "MismatchError",
     "PeerLostError",
+    "Publication",
     "RankError",
     "ReduceOp",
     "SparseRows",
+    "Window",
     "Work",
     "init",
     "join_actors",
@@ -56,9 +62,12 @@ __all__ = [
 
 # Loaded on first use, so that a launcher needs no NumPy and a rank no launcher.
 _HOMES = {
+    "Batch": "_onesided.batch",
     "Group": "_group",
+    "Publication": "_onesided.values",
     "ReduceOp": "_calls.ops",
     "SparseRows": "_sparse.rows",
+    "Window": "_onesided.window",
     "Work": "_work",
     "init": "_world",
     "join_actors": "_launch.actors",
