@@ -11,21 +11,17 @@
 namespace coterie {
 namespace {
 
-// The loops keep this many running sums, which lets the compiler vectorise them without changing
-// the order of any addition.
-constexpr std::size_t kLanes = 16;
 constexpr std::size_t kBlock = 2048;  // 16-bit floats are widened this many at a time.
 constexpr npy_intp kLongestWithGil = 1 << 16;
 
-template <class T, class F>
-void in_lanes(T* x, std::size_t count, F visit) {
-  for (; count >= kLanes; count -= kLanes, x += kLanes) {
-    __builtin_prefetch(x + 32 * kLanes);
-#pragma GCC unroll 16
-    for (std::size_t lane = 0; lane < kLanes; ++lane) visit(x[lane], lane);
-  }
-  for (std::size_t lane = 0; lane < count; ++lane) visit(x[lane], lane);
-}
+// A compiler may not reorder a sum of floats, so the loops spell out their vectors: four to a cache
+// line, each with a running sum of its own. Every supported processor has them in this size.
+constexpr std::size_t kVectors = 4;
+template <class T>
+struct Line {
+  typedef T Vector __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
+  static constexpr std::size_t kLanes = 16 / sizeof(T), kLength = kVectors * kLanes;
+};
 
 struct Multiply {
   static constexpr bool kWrites = true;
@@ -34,13 +30,25 @@ struct Multiply {
 
   template <class T>
   void operator()(T* x, std::size_t count) {
+    using Vector = typename Line<T>::Vector;
     const T by = static_cast<T>(factor);
-    T zeros[kLanes] = {};  // Zero times an infinity is NaN, and a sum keeps a NaN.
-    in_lanes(x, count, [&](T& value, std::size_t lane) {
-      zeros[lane] += value * 0;
-      value *= by;
-    });
-    for (const T zero : zeros) finite &= zero == 0;
+    Vector zeros[kVectors] = {};  // Zero times an infinity is NaN, and a sum keeps a NaN.
+    for (; count >= Line<T>::kLength; count -= Line<T>::kLength, x += Line<T>::kLength) {
+      __builtin_prefetch(x + 32 * Line<T>::kLength);
+#pragma GCC unroll 4
+      for (std::size_t i = 0; i < kVectors; ++i) {
+        Vector& values = reinterpret_cast<Vector*>(x)[i];
+        zeros[i] += values * T{0};
+        values *= by;
+      }
+    }
+    T zero = 0;
+    for (std::size_t i = 0; i < Line<T>::kLength; ++i) zero += zeros[i % kVectors][i / kVectors];
+    for (std::size_t i = 0; i < count; ++i) {
+      zero += x[i] * 0;
+      x[i] *= by;
+    }
+    finite &= zero == 0;
   }
 };
 
@@ -50,9 +58,19 @@ struct SumSquares {
 
   template <class T>
   void operator()(const T* x, std::size_t count) {
-    double sums[kLanes] = {};
-    in_lanes(x, count, [&](double value, std::size_t lane) { sums[lane] += value * value; });
-    for (const double sum : sums) total += sum;
+    using Pair = Line<double>::Vector;
+    constexpr std::size_t kPairs = 2 * kVectors;
+    Pair sums[kPairs] = {};
+    for (; count >= 2 * kPairs; count -= 2 * kPairs, x += 2 * kPairs) {
+      __builtin_prefetch(x + 64 * kPairs);
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < kPairs; ++i) {
+        const Pair values = {x[2 * i], x[2 * i + 1]};
+        sums[i] += values * values;
+      }
+    }
+    for (std::size_t i = 0; i < kPairs; ++i) total += sums[i][0] + sums[i][1];
+    for (std::size_t i = 0; i < count; ++i) total += double{x[i]} * x[i];
   }
 };
 

@@ -49,6 +49,13 @@ def test_a_norm_that_is_not_finite_changes_nothing():
         assert x[0] == 3
 
 
+def test_a_generator_may_be_empty_but_not_used_up():
+    gradients = (x for x in [])
+    assert clip_by_global_norm(gradients, 1) == 0
+    with pytest.raises(ValueError, match="used up"):
+        clip_by_global_norm(gradients, 1)
+
+
 def test_bad_arguments_are_refused():
     def job(world):
         x, pair = np.ones(2), world.mesh(dp=2, tp=2)["tp"]

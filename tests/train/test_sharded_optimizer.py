@@ -144,6 +144,19 @@ def test_state_that_is_the_gradient_itself_is_kept():
     assert SHM.run(job, 1) == [[-1, -1]]
 
 
+def test_nothing_is_unscaled_twice():
+    def job(world):
+        x, scaler = np.zeros(2), LossScaler(world, 4)
+        first, second = (ShardedOptimizer(world, [x], descend, scaler=scaler) for _ in range(2))
+        for unscale in (scaler.unscale, first.step):
+            with pytest.raises(ValueError, match="last given to"):
+                unscale([np.ones(2)])
+        second.step([np.ones(2)])
+        return x.tolist()
+
+    assert SHM.run(job, 1) == [[-0.25, -0.25]]
+
+
 def test_misuse_is_refused():
     def job(world):
         x = np.ones(4)
@@ -152,6 +165,7 @@ def test_misuse_is_refused():
             ([np.broadcast_to(1.0, 1)], descend, ValueError, "read-only"),
             ([{"lr": 1}], descend, ValueError, "no entry 'params'"),
             ([x], dict, TypeError, "or a function"),
+            ([x], adam, TypeError, "missing .* 'lr'"),
         ]:
             with pytest.raises(error, match=words):
                 ShardedOptimizer(world, params, update)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -58,6 +59,8 @@ def listed(values: Any, name: str) -> list[tuple[str, Any]]:
         return [(name, values)]
     if not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a sequence or a dict, not {type(values).__name__}")
+    if inspect.isgenerator(values) and inspect.getgeneratorstate(values) == inspect.GEN_CLOSED:
+        raise ValueError(f"{name} is a generator that has been used up; keep its items in a list")
     pairs = values.items() if isinstance(values, Mapping) else enumerate(values)
     return [(f"{name}[{key!r}]", value) for key, value in pairs]
 

@@ -79,6 +79,8 @@ class ShardedOptimizer:
         self._steps, self._stage, self._compared = 0, _Stage.NEW, False
         self._earlier: Snapshot | None = None  # For regroup to fall back on.
         self._grad_norm: float | None = None
+        if scaler is not None:
+            scaler._serve(self)
 
     @property
     def steps(self) -> int:
@@ -105,6 +107,8 @@ class ShardedOptimizer:
         `sharded` lists parameters, and only for groups other than the optimizer's.
         """
         self._require_whole()
+        if self._scaler is not None:
+            self._scaler._require_user(self)
         shards, group = self._shards, self._shards.group
         given = self._parameters.gradients(gradients)
         limit = None if max_norm is None else _clipping.norm_limit(max_norm)
@@ -203,7 +207,7 @@ class ShardedOptimizer:
     def _new_rule(self, shards: Shards) -> FunctionRule | TorchRule:
         places = [self._places[held.span.param] for held in shards.held]
         if not _rules.is_torch_class(self._optimizer):
-            return FunctionRule(self._optimizer, shards.held, places)
+            return FunctionRule(self._optimizer, shards.held, places, self.param_groups)
         return TorchRule(self._optimizer, shards.held, places, self.param_groups, self._defaults)
 
     def _require_whole(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 import sys
 from collections.abc import Sequence
@@ -51,7 +52,11 @@ def options_of(group: Options) -> Options:
 class FunctionRule:
     """`update(param, grad, state, **options)`. `places` has each held span's parameter group."""
 
-    def __init__(self, update: Any, held: list[Held], places: list[int]) -> None:
+    def __init__(
+        self, update: Any, held: list[Held], places: list[int], param_groups: list[Options]
+    ) -> None:
+        for group in param_groups:
+            _require_callable_with(update, options_of(group))
         self._update, self._held, self._places = update, held, places
         self.states: list[dict[str, Any]] = [{} for _ in held]
 
@@ -115,6 +120,16 @@ def require_element_wise(name: object, entry: Any, length: int) -> None:
             f"the optimizer's state[{name!r}] {found}. Each entry must have a string as its key, "
             f"and be a number or have a value for each of the {length} elements."
         )
+
+
+def _require_callable_with(update: Any, options: Options) -> None:
+    try:
+        inspect.signature(update).bind("param", "grad", "state", **options)
+    except TypeError as error:
+        arguments = ", ".join(["param, grad, state", *(f"{name}=..." for name in options)])
+        raise TypeError(f"the optimizer can't be called with ({arguments}): {error}") from None
+    except ValueError:  # Some compiled functions have no signature to check.
+        pass
 
 
 def _overlaps(entry: Any, array: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ class LossScaler:
         patience: int = 1,
     ) -> None:
         self.groups = groups
+        self._optimizer: weakref.ref[Any] | None = None
         self._state = _State(_checks.real(init_scale, "init_scale"), 0, 0)
         self._growth = _checks.real(growth, "growth")
         self._backoff = _checks.real(backoff, "backoff")
@@ -84,6 +86,7 @@ class LossScaler:
         every rank calls it once a step, with all of its gradients or with none. A torch parameter
         stands for its `grad`.
         """
+        self._require_user(None)
         finite = self._unscale(collect(gradients).values())
         self._update(finite)
         return finite
@@ -98,6 +101,18 @@ class LossScaler:
 
     def __repr__(self) -> str:
         return f"<coterie.train.LossScaler: scale {self._state.scale:g}>"
+
+    def _serve(self, optimizer: object) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    def _require_user(self, optimizer: object) -> None:
+        """A second user would unscale twice, or by a scale that the first has changed."""
+        if self._optimizer is not None and self._optimizer() not in (None, optimizer):
+            raise ValueError(
+                "this LossScaler serves the ShardedOptimizer that it was last given to, whose step "
+                "unscales the gradients itself. Use parameter groups in one optimizer, or make "
+                "another scaler for another loss."
+            )
 
     def _unscale(self, gradients: Iterable[Gradient], *also: Group) -> bool:
         found = 0
