@@ -10,7 +10,8 @@ ROUTES = {"direct": (2**62, 2), "partitioned": (-1, 2), "dense": (-1, 0)}
 
 
 def take_route(name):
-    """Makes this rank's reductions go one way, whatever their rows. Not so for two ranks."""
+    """Makes this rank's reductions go one way, unless they are between two ranks over TCP."""
+    reducing.STRETCH = 70_000
     reducing.MOST_DIRECT, reducing.LEAST_DENSE = ROUTES[name]
 
 

@@ -43,13 +43,14 @@ nb::object numbers(const Grouping& self, void (Grouping::*write)(std::int64_t*) 
 }
 
 void write_sums(const Grouping& self, nb::tuple kernel, const std::vector<nb::object>& arrays,
-                const std::vector<std::uint64_t>& paths, nb::handle zero, nb::handle out) {
+                const std::vector<std::uint64_t>& paths, nb::handle zero, std::uint64_t first,
+                nb::handle out) {
   const Reduction reduction(static_cast<Type>(nb::cast<int>(kernel[0])),
                             static_cast<Op>(nb::cast<int>(kernel[1])), nb::cast<int>(kernel[2]));
   const std::span target = bytes_of(out);
-  if (self.groups() == 0 || target.empty()) return;
-  const std::size_t width = target.size() / self.groups();
-  require(PyArray_ISWRITEABLE(as_array(out)) && width * self.groups() == target.size());
+  if (target.empty()) return;
+  require(PyArray_ISWRITEABLE(as_array(out)) && PyArray_NDIM(as_array(out)) > 0);
+  const std::size_t width = target.size() / PyArray_DIM(as_array(out), 0);
   require(arrays.size() == self.lengths().size() && paths.size() == arrays.size());
   require(zero.is_none() || bytes_of(zero).size() == width);
   std::vector<Addend> addends;
@@ -60,7 +61,7 @@ void write_sums(const Grouping& self, nb::tuple kernel, const std::vector<nb::ob
   const std::byte* const nothing = zero.is_none() ? nullptr : bytes_of(zero).data();
   Gil gil;
   if (self.entries() >= kManyEntries || self.entries() * width >= kManyBytes) gil.drop();
-  self.write_sums(reduction, addends, width, nothing, target.data());
+  self.write_sums(reduction, addends, width, nothing, first, target);
 }
 
 const Submodule sparse("sparse", [](nb::module_& module) {
@@ -74,7 +75,8 @@ const Submodule sparse("sparse", [](nb::module_& module) {
            [](const Grouping& self) {
              return numbers(self, &Grouping::write_groups, self.entries());
            })
-      .def("write_sums", write_sums, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+      .def("write_sums", write_sums, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg());
 });
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <stdexcept>
 
 #include "os/os.hpp"
 
@@ -14,6 +15,12 @@ constexpr int kWidestDigit = 11;
 constexpr std::size_t kFewestForRadix = 128;
 // Values are read in the order of their rows, which the processor can't foresee.
 constexpr std::size_t kBytesAhead = 4096, kMostAhead = 32, kLine = 64;
+
+// Inlined by force: the compiler drops a call to a function that only prefetches.
+[[gnu::always_inline]] inline void prefetch(const std::byte* start, std::size_t size) {
+  for (std::size_t at = 0; at < size; at += kLine) __builtin_prefetch(start + at);
+  __builtin_prefetch(start + size - 1);
+}
 
 // Stable, and linear in the number of entries. Digits that are the same in all take no pass.
 template <class Entry>
@@ -142,8 +149,9 @@ void Grouping::write_groups(std::int64_t* out) const {
 }
 
 void Grouping::write_sums(const Reduction& reduction, std::span<const Addend> addends,
-                          std::size_t width, const std::byte* zero, std::byte* out) const {
-  if (width == 0) return;
+                          std::size_t width, const std::byte* zero, std::uint64_t first,
+                          std::span<std::byte> out) const {
+  if (out.empty()) return;
   const std::uint64_t index_mask = (std::uint64_t{1} << index_bits_) - 1;
   const std::size_t fetched = std::min(width, kBytesAhead / 4);
   const std::size_t ahead = std::min(kBytesAhead / fetched, kMostAhead);
@@ -153,21 +161,20 @@ void Grouping::write_sums(const Reduction& reduction, std::span<const Addend> ad
   };
   Adder adder(reduction, width, addends.size());
   with_entries([&](auto entries) {
+    const auto start = std::ranges::partition_point(entries, [&](auto e) { return e.row < first; });
     std::uint64_t last_path = 0;
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      if (i + ahead < entries.size()) {
-        const std::byte* const coming = value(entries[i + ahead].origin);
-        for (std::size_t at = 0; at < fetched; at += kLine) __builtin_prefetch(coming + at);
-        __builtin_prefetch(coming + fetched - 1);
-      }
+    for (std::size_t i = start - entries.begin(); i < entries.size() && !out.empty(); ++i) {
+      if (i + ahead < entries.size()) prefetch(value(entries[i + ahead].origin), fetched);
       const std::uint64_t path = addend(entries[i].origin).path;
       adder.push(value(entries[i].origin), std::bit_width(path ^ std::exchange(last_path, path)));
       if (i + 1 < entries.size() && entries[i + 1].row == entries[i].row) continue;
       if (zero && adder.is_lone()) adder.push(zero, 0);
-      adder.finish(out);
-      out += width;
+      if (ahead * width < out.size()) prefetch(&out[ahead * width], fetched);
+      adder.finish(out.data());
+      out = out.subspan(width);
     }
   });
+  if (!out.empty()) throw std::logic_error("there are fewer rows than sums were asked for");
 }
 
 }  // namespace coterie::sparse

@@ -33,10 +33,11 @@ class Grouping {
   void write_rows(std::int64_t* out) const;
   // Each entry's group.
   void write_groups(std::int64_t* out) const;
-  // Each group's sum, of `width` bytes. The entries of one list are added from the left, and lists
-  // as their tree says. If there is a `zero`, it is added to a lone entry.
+  // Fills `out` with the sums, of `width` bytes each, of the groups from row `first` on. The
+  // entries of one list are added from the left, and lists as their tree says. If there is a
+  // `zero`, it is added to a lone entry.
   void write_sums(const Reduction& reduction, std::span<const Addend> addends, std::size_t width,
-                  const std::byte* zero, std::byte* out) const;
+                  const std::byte* zero, std::uint64_t first, std::span<std::byte> out) const;
 
  private:
   // `origin` has the entry's list above its index there, which takes `index_bits_`.

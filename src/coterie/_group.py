@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
-from coterie import _native, _shared
+from coterie import _native, _shared, _sparse
 from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
 from coterie._calls.recipe import Request
 from coterie._calls.shortcuts import simplify
 from coterie._onesided.group import OneSided
-from coterie._rounds import Call
-from coterie._sparse import carrying, lookup, reducing
-from coterie._sparse.rows import SparseRows
+
+if TYPE_CHECKING:
+    from coterie._rounds import Call
 
 P = ParamSpec("P")
 
@@ -62,8 +62,8 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request | Call:
         """The reduction of all ranks' `x`, on every rank."""
-        if isinstance(x, SparseRows):
-            return reducing.all_reduce(self._planner, x, op, out)
+        if _sparse.is_sparse(x):
+            return _sparse.reducing.all_reduce(self._planner, x, op, out)
         return reductions.all_reduce(self._planner, x, op, out)
 
     @_collective
@@ -91,8 +91,8 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request | Call:
         """The reduction on `root`, and None elsewhere."""
-        if isinstance(x, SparseRows):
-            return reducing.reduce(self._planner, x, op, root, out)
+        if _sparse.is_sparse(x):
+            return _sparse.reducing.reduce(self._planner, x, op, root, out)
         return reductions.reduce(self._planner, x, op, root, out)
 
     @_reduction
@@ -111,8 +111,8 @@ class Group(OneSided):
 
         SparseRows keep their numbers, and with `layout="cyclic"` rank r gets rows r, r + size, ...
         """
-        if isinstance(x, SparseRows):
-            return reducing.reduce_scatter(self._planner, x, op, counts, layout, out)
+        if _sparse.is_sparse(x):
+            return _sparse.reducing.reduce_scatter(self._planner, x, op, counts, layout, out)
         if layout != "block":
             raise ValueError(f"an array is cut into blocks, and layout={layout!r} is not that")
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
@@ -150,8 +150,8 @@ class Group(OneSided):
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
         SparseRows give a list.
         """
-        if isinstance(x, SparseRows):
-            return carrying.all_gather(self._planner, x, axis, out, return_counts)
+        if _sparse.is_sparse(x):
+            return _sparse.carrying.all_gather(self._planner, x, axis, out, return_counts)
         return gathers.all_gather(self._planner, x, axis, out, return_counts)
 
     @_collective
@@ -167,8 +167,8 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request:
         """As all_gather on `root`. Elsewhere None, or (None, None) with `return_counts`."""
-        if isinstance(x, SparseRows):
-            return carrying.gather(self._planner, x, root, axis, out, return_counts)
+        if _sparse.is_sparse(x):
+            return _sparse.carrying.gather(self._planner, x, root, axis, out, return_counts)
         return gathers.gather(self._planner, x, root, axis, out, return_counts)
 
     @_collective
@@ -185,7 +185,7 @@ class Group(OneSided):
 
         Rank r has `np.array_split(table, size)[r]`, or `table[r::size]` with `layout="cyclic"`.
         """
-        return lookup.gather_rows(self._planner, shard, ids, layout)
+        return _sparse.lookup.gather_rows(self._planner, shard, ids, layout)
 
     @_collective
     def scatter(
@@ -212,8 +212,8 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request:
         """The root's `x`. Other ranks pass None, or an array of the same dtype and shape."""
-        if isinstance(x, SparseRows):
-            return carrying.broadcast(self._planner, x, root, out)
+        if _sparse.is_sparse(x):
+            return _sparse.carrying.broadcast(self._planner, x, root, out)
         return spreads.broadcast(self._planner, x, root, out)
 
     @_collective
@@ -324,8 +324,8 @@ class Group(OneSided):
 
         That is at once for up to 64 KiB while buffer credit lasts, and else when it is received.
         """
-        if isinstance(x, SparseRows):
-            return carrying.send(self._planner, x, dst, tag)
+        if _sparse.is_sparse(x):
+            return _sparse.carrying.send(self._planner, x, dst, tag)
         return messages.send(self._planner, x, dst, tag)
 
     @_message

@@ -48,10 +48,10 @@ class Call:
                 _stepper.add(call)
                 return Work(cast(_native.Pending, call))
             outcome = self._run(turn)
+            turn.end()
         except BaseException as error:
             turn.give_up(_reason(error))
             raise
-        turn.end()
         return _value(outcome)
 
     def _run(self, turn: Turn) -> Any:

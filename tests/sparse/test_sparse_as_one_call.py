@@ -17,7 +17,7 @@ from tables import check, sample
 
 import coterie
 from coterie import SparseRows
-from coterie._sparse import reducing
+from coterie._sparse import reducing, transfers
 
 
 def ones(height=9, width=2, dtype="float32"):
@@ -26,8 +26,8 @@ def ones(height=9, width=2, dtype="float32"):
 
 def between_rounds(action):
     """Has this rank do something in the middle of each reduction from now on."""
-    deal = reducing._deal
-    reducing._deal = lambda *arguments: (action(), deal(*arguments))[1]
+    swap = transfers.swap_rows
+    transfers.swap_rows = lambda *arguments: (action(), swap(*arguments))[1]
 
 
 def test_sparse_and_dense_calls_mix_and_are_waited_for_in_any_order(layout):
@@ -160,11 +160,12 @@ def test_one_deadline_covers_all_rounds(tmp_path, async_op):
         tables.take_route("partitioned")
         group, board = world.subgroup([2, 1, 0]), Board(tmp_path)
         world.barrier()
-        if world.rank == 0:  # Each of its delays is shorter than the timeout.
-            time.sleep(0.7)
-            between_rounds(lambda: time.sleep(0.7))
+        reducing.STRETCH = 1  # So that there are many rounds, none of which takes too long.
+        if world.rank == 0:
+            to_each = transfers.to_each
+            transfers.to_each = lambda *arguments: (time.sleep(0.2), to_each(*arguments))[1]
         with pytest.raises(coterie.DeadlineError, match=r"call 1 of .*SparseRows.* 1 s") as caught:
-            group.all_reduce(ones(), timeout=1, async_op=async_op).wait()
+            group.all_reduce(ones(), timeout=1 if world.rank else 30, async_op=async_op).wait()
         assert caught.value.ranks == [2]
         with pytest.raises(coterie.DeadlineError):
             group.barrier()

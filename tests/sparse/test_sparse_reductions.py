@@ -52,7 +52,7 @@ def test_every_route_gives_the_bits_of_the_dense_reduction(job):
             "merged already": [SparseRows([1, 4], oracle.sample("f4", 2, r), 5) for r in ranks],
             "several chunks": [sample(700, 900, "float16", (601,), r) for r in ranks],
         }
-        for route in tables.ROUTES if world.size > 2 else ["direct"]:
+        for route in tables.ROUTES:
             tables.take_route(route)
             for i, (name, xs) in enumerate(cases.items()):
                 op = "avg" if i % 2 and xs[0].values.dtype.kind not in "iu" else "sum"

@@ -22,10 +22,12 @@ class Grouping:
         values: Sequence[NDArray],
         paths: Sequence[int],
         zero: NDArray | None,
+        first: int,
         out: NDArray,
         /,
     ) -> None:
-        """A list's values are added from the left, and lists by a binary tree.
+        """Fill `out` with the sums of the groups from row `first` on.
 
-        The bits of a list's path lead to its leaf. `zero` is added to a value that is alone.
+        A list's values are added from the left, and lists by a binary tree, in which the bits of a
+        list's path lead to its leaf. `zero` is added to a value that is alone.
         """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,32 +28,50 @@ class Entries(NamedTuple):
     def part(self, start: int, stop: int) -> Entries:
         return Entries(self.rows[start:stop], self.values[start:stop])
 
-    def cut(self, firsts: NDArray) -> list[Entries]:
-        """Merged entries in parts, of which all but the first begin at one of these rows."""
-        bounds = [0, *np.searchsorted(self.rows, firsts).tolist(), len(self.rows)]
-        return list(map(self.part, bounds[:-1], bounds[1:]))
-
 
 def in_words(table: Spec) -> str:
     return f"SparseRows of {table}"
+
+
+def row_size(table: Spec) -> int:
+    return table.dtype.itemsize * math.prod(table.shape[1:])
 
 
 def empty_values(table: Spec, count: int) -> NDArray:
     return np.empty((count, *table.shape[1:]), table.dtype)
 
 
-def merge(table: Spec, entries: Entries) -> Entries:
-    """Sorted and distinct. Entries that are so already are not copied."""
-    grouping = Grouping([entries.rows])
-    if grouping.was_merged():
-        return entries
-    values = empty_values(table, len(grouping))
-    merge_into(table, grouping, entries, values)
-    return Entries(grouping.rows(), values)
+class Merger:
+    """Merges entries a stretch at a time. `rows` has all the distinct ones, in order."""
+
+    def __init__(self, table: Spec, given: Entries) -> None:
+        self._table, self._given, self._grouping = table, given, Grouping([given.rows])
+        self._sum = ops.reduction("sum", table.name, 1)
+        self.rows = given.rows if self._grouping.was_merged() else self._grouping.rows()
+
+    def part(self, start: int, stop: int) -> Entries:
+        """Entries that were merged already are not copied."""
+        if self._grouping.was_merged():
+            return self._given.part(start, stop)
+        values = empty_values(self._table, stop - start)
+        self.write(start, values)
+        return Entries(self.rows[start:stop], values)
+
+    def write(self, start: int, out: NDArray) -> None:
+        if out.size:
+            first = int(self.rows[start])
+            self._grouping.write_sums(self._sum, [self._given.values], [0], None, first, out)
+
+    def whole(self) -> Entries:
+        return self.part(0, len(self.rows))
+
+    def bounds(self, firsts: NDArray) -> list[int]:
+        """Those of stretches that each begin at one of these rows, and together reach the end."""
+        return [*np.searchsorted(self.rows, firsts).tolist(), len(self.rows)]
 
 
-def merge_into(table: Spec, grouping: Grouping, entries: Entries, out: NDArray) -> None:
-    grouping.write_sums(ops.reduction("sum", table.name, 1), [entries.values], [0], None, out)
+def merge(table: Spec, given: Entries) -> Entries:
+    return Merger(table, given).whole()
 
 
 def fold(
@@ -72,7 +91,7 @@ def fold(
     values = empty_values(table, len(grouping)) if out is None else out
     reduction = ops.reduction(op, table.name, len(parts))
     padding = zero(table) if len(parts) > 1 else None  # An addition makes all NaNs the same.
-    grouping.write_sums(reduction, [part.values for part in ordered], paths, padding, values)
+    grouping.write_sums(reduction, [part.values for part in ordered], paths, padding, 0, values)
     return Entries(grouping.rows(), values)
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from coterie._calls.arrays import Kind, NDArray, Spec
-from coterie._native.sparse import Grouping
-from coterie._sparse.entries import ROW, Entries, merge_into
+from coterie._sparse.entries import ROW, Entries, Merger, row_size
 from coterie._sparse.rows import SparseRows, assemble
 
 # Of the values and of the end, so that parcels can be used where they arrive, end to end.
@@ -16,14 +13,14 @@ _ALIGNMENT = 64
 
 
 def pack(table: Spec, given: Entries) -> NDArray:
-    grouping = Grouping([given.rows])
-    start, end = _extent(table, len(grouping))
+    merger = Merger(table, given)
+    start, end = _extent(table, len(merger.rows))
     parcel = np.empty(_aligned(end), np.uint8)
     parcel[start - _ALIGNMENT : start] = parcel[end:] = 0
-    parcel[: ROW.itemsize].view(ROW)[0] = len(grouping)
+    parcel[: ROW.itemsize].view(ROW)[0] = len(merger.rows)
     rows, values = _entries(table, parcel)
-    rows[:] = grouping.rows()
-    merge_into(table, grouping, given, values)
+    rows[:] = merger.rows
+    merger.write(0, values)
     return parcel
 
 
@@ -40,7 +37,7 @@ def _entries(table: Spec, parcel: NDArray) -> Entries:
 def _extent(table: Spec, count: int) -> tuple[int, int]:
     """Where the values start and end."""
     start = _aligned((count + 1) * ROW.itemsize)
-    return start, start + count * math.prod(table.shape[1:]) * table.dtype.itemsize
+    return start, start + count * row_size(table)
 
 
 def _aligned(size: int) -> int:

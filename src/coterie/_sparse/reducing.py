@@ -4,7 +4,7 @@ Every rank first merges its own entries. A reduction then takes one of three rou
 same bits:
 
 - Direct. Each rank sends all its entries to those who want the result, in one round. That moves
-  ranks x rows, so it is for two ranks, where nothing moves less, and for few entries.
+  ranks x rows, so it is for few entries, and for two ranks on a network, where nothing moves less.
 - Partitioned. The ranks work out the union of their rows, and cut it into equal parts. Each
   reduces one part and passes it on, so none sends or receives more than twice the union.
 - Dense. If most ranks have most of the union, they fill the gaps and reduce it as an array, which
@@ -24,7 +24,7 @@ from coterie._calls.recipe import Planner
 from coterie._native.sparse import Grouping
 from coterie._rounds import Call, Rounds
 from coterie._sparse import entries, transfers
-from coterie._sparse.entries import ROW, Entries
+from coterie._sparse.entries import ROW, Entries, Merger
 from coterie._sparse.layouts import Layout, layout_name
 from coterie._sparse.rows import SparseRows, assemble, take_apart
 
@@ -32,8 +32,9 @@ from coterie._sparse.rows import SparseRows, assemble, take_apart
 MOST_DIRECT = 256 * 1024
 # The share of the union that the ranks must have on average for it to be reduced as an array.
 LEAST_DENSE = 0.8
-
-_WITHHELD = np.array([-1], ROW)  # Sent instead of rows that are too many to go directly.
+# The bytes of a rank's part that one round reduces. What is merged and what arrives for it then
+# stays in the cache, in memory that the allocator reuses. Fresh pages cost more than the sums.
+STRETCH = 1024 * 1024
 
 
 def all_reduce(planner: Planner, x: SparseRows, op: object, out: object) -> Call:
@@ -81,58 +82,68 @@ class _Reduction:
         return Call(transfers.lead(self.planner, name, arguments), self.given.nbytes, rounds)
 
     def scatter(self, layout: Layout) -> Rounds[SparseRows]:
-        own = entries.merge(self.table, self.given._replace(rows=layout.places(self.given.rows)))
-        parts = yield from self._swap(own.cut(layout.starts[1:]))
+        own = Merger(self.table, self.given._replace(rows=layout.places(self.given.rows)))
+        bounds = itertools.pairwise(own.bounds(layout.starts))
+        parts = yield from self._swap([own.part(start, stop) for start, stop in bounds])
         places, values = self._fold(parts)
         rows = layout.rows(places, self.planner.rank)
         return assemble(self.table, self.kind, Entries(rows, values))
 
     def reduce(self, root: int | None) -> Rounds[SparseRows | None]:
-        own = entries.merge(self.table, self.given)
+        own = Merger(self.table, self.given)
         wanted = root in (None, self.planner.rank)
         parts = yield from self._directly(own, root)
         if parts is not None:
             return assemble(self.table, self.kind, self._fold(parts)) if wanted else None
         union, total = yield from self._union(own.rows)
         if total >= LEAST_DENSE * self.planner.size * len(union):
-            values = yield from self._densely(own, union, root)
+            values = yield from self._densely(own.whole(), union, root)
         else:
             values = yield from self._in_parts(own, union, root)
         return assemble(self.table, self.kind, Entries(union, values)) if wanted else None
 
-    def _directly(self, own: Entries, root: int | None) -> Rounds[list[Entries] | None]:
+    def _directly(self, own: Merger, root: int | None) -> Rounds[list[Entries] | None]:
         """All ranks' entries, on those that want them. None on all if some rank has too many."""
-        size = self.planner.size
-        fits = size <= 2 or own.nbytes * (size - 1) <= MOST_DIRECT
-        nothing = own.part(0, 0)
-        if fits:
-            sent = [own if root in (None, rank) else nothing for rank in range(size)]
+        size, nothing = self.planner.size, self.given.part(0, 0)
+        cost = len(own.rows) * (ROW.itemsize + entries.row_size(self.table)) * (size - 1)
+        if cost <= MOST_DIRECT or (size == 2 and not self.planner.topology.is_shared_memory):
+            whole = own.whole()
+            sent = [whole if root in (None, rank) else nothing for rank in range(size)]
         else:
-            sent = [nothing._replace(rows=_WITHHELD)] * size
+            sent = [nothing._replace(rows=transfers.WITHHELD)] * size
         parts = yield from self._swap(sent)
-        return None if any(len(rows) != len(values) for rows, values in parts) else parts
+        return None if any(transfers.are_withheld(part.rows) for part in parts) else parts
 
     def _union(self, rows: NDArray) -> Rounds[tuple[NDArray, int]]:
-        """All ranks' rows, and the sum of their numbers. Each rank rids a share of repeats."""
-        lists = yield from transfers.swap_rows(self.planner, _deal(rows, self.planner.size))
+        """All ranks' rows, and the sum of their numbers."""
+        size = self.planner.size
+        # Beside wide values, the row numbers of a few ranks weigh little.
+        if (size - 2) * ROW.itemsize <= entries.row_size(self.table) // 8:
+            lists = yield from transfers.swap_rows(self.planner, [rows] * size)
+            return Grouping(lists).rows(), sum(map(len, lists))
+        # Otherwise each rank first rids a share of them of repeats.
+        lists = yield from transfers.swap_rows(self.planner, _deal(rows, size))
         share = np.append(Grouping(lists).rows(), sum(map(len, lists)))
         arrived = yield [transfers.to_all(self.planner, share)], None
         shares = [data.view(ROW) for data in arrived]
         return Grouping([s[:-1] for s in shares]).rows(), sum(int(s[-1]) for s in shares)
 
-    def _in_parts(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
+    def _in_parts(self, own: Merger, union: NDArray, root: int | None) -> Rounds[NDArray]:
+        """A round takes a stretch of every part, so all ranks work wherever their rows lie."""
         rank, size = self.planner.rank, self.planner.size
-        bounds = [len(union) * i // size for i in range(size + 1)]
-        parts = yield from self._swap(own.cut(union[bounds[1:-1]]))
-        if root in (None, rank):
-            values = entries.empty_values(self.table, len(union))
-            out, share = values, values[bounds[rank] : bounds[rank + 1]]
-        else:
-            values = entries.empty_values(self.table, bounds[rank + 1] - bounds[rank])
-            out, share = None, values
-        self._fold(parts, share)
-        del parts
-        yield [transfers.to_all(self.planner, share, root, out)], None
+        rounds = len(union) * entries.row_size(self.table) // (size * STRETCH) + 1
+        bounds = [len(union) * i // (size * rounds) for i in range(size * rounds + 1)]
+        stretches = list(itertools.pairwise(own.bounds(union[bounds[:-1]])))
+        start, stop = bounds[rank * rounds], bounds[(rank + 1) * rounds]
+        wanted = root in (None, rank)
+        values = entries.empty_values(self.table, len(union) if wanted else stop - start)
+        part = values[start:stop] if wanted else values
+        for i in range(rounds):
+            sent = [own.part(*stretch) for stretch in stretches[i::rounds]]
+            at = rank * rounds + i
+            out = part[bounds[at] - start : bounds[at + 1] - start]
+            self._fold((yield from self._swap(sent)), out)
+        yield [transfers.to_all(self.planner, part, root, values if wanted else None)], None
         return values
 
     def _densely(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
@@ -145,7 +156,8 @@ class _Reduction:
             values[places], values[gaps] = own.values, entries.zero(self.table)
         spec = self.table.shaped(*values.shape)
         recipe = reductions.reduce_recipe(self.planner, spec, self.op, root)
-        in_place = values is not self.given.values and root in (None, self.planner.rank)
+        is_input = np.may_share_memory(values, self.given.values)
+        in_place = not is_input and root in (None, self.planner.rank)
         result: NDArray = yield [(recipe, values, values if in_place else None)], None
         return result
 

@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from coterie import _native
 from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Blocks, Draft, Part, Planner, cached
 from coterie._plans import cost, pairwise
 from coterie._rounds import Rounds
 from coterie._sparse.entries import ROW, Entries
+
+# Sent with no values, to say that a rank has too many entries for this round.
+WITHHELD = np.array([-1], ROW)
+
+
+def are_withheld(rows: NDArray) -> bool:
+    return len(rows) == 1 and bool(rows[0] < 0)
 
 
 def refuse_out(out: object) -> None:
@@ -64,8 +73,7 @@ def swap_entries(planner: Planner, table: Spec, parts: Sequence[Entries]) -> Rou
 
 
 def _as_entries(table: Spec, rows: NDArray, data: NDArray) -> Entries:
-    """Rows that are negative stand for no values."""
-    count = 0 if len(rows) and rows[0] < 0 else len(rows)
+    count = 0 if are_withheld(rows) else len(rows)
     return Entries(rows, data.view(table.dtype).reshape(count, *table.shape[1:]))
 
 
