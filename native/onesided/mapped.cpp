@@ -98,7 +98,8 @@ class MappedExposure final : public Exposure {
                   locate(latches_.gate),
                   latch_->closings,
                   latch_->retirements};
-    const auto offset = Arena::get().lease(memory.data(), memory.size(), latch_->retirements);
+    const auto offset =
+        Arena::get().lease(memory.data(), memory.size(), this, [this] { ++latch_->retirements; });
     if (!offset) return;
     key.data = *offset;
     key_.assign(reinterpret_cast<const char*>(&key), sizeof key);
@@ -115,7 +116,7 @@ class MappedExposure final : public Exposure {
     } catch (const std::exception&) {
       // With no memory for a copy there is no other way to keep that rank out.
     }
-    Arena::get().end_lease(latch_->retirements);
+    Arena::get().end_lease(this);
     if (vacant) latches_.give_back(latch_);
   }
 

@@ -61,9 +61,10 @@ void Arena::retire(const std::byte* data, std::size_t size) {
     const auto page = [](const std::byte* at) {
       return reinterpret_cast<std::uintptr_t>(at) / os::page_size();
     };
-    for (const auto& [retirements, range] : leases_) {
+    for (const auto& [holder, lease] : leases_) {
+      const auto& [range, cut_off] = lease;
       if (page(&range.front()) <= page(data + size - 1) && page(data) <= page(&range.back())) {
-        ++*retirements;
+        cut_off();
       }
     }
     block->mapping.make_private(data - block->mapping.data(), size);
@@ -71,17 +72,18 @@ void Arena::retire(const std::byte* data, std::size_t size) {
 }
 
 std::optional<std::uint64_t> Arena::lease(const std::byte* data, std::size_t size,
-                                          std::atomic<std::uint64_t>& retirements) {
+                                          const void* holder, std::function<void()> cut_off) {
   std::lock_guard lock(mutex_);
   const Block* block = find(data, size);
-  if (!block || block->retired || size == 0) return std::nullopt;
-  leases_[&retirements] = {data, size};
+  if (!block || size == 0) return std::nullopt;
+  leases_[holder] = {{data, size}, std::move(cut_off)};
+  if (block->retired) return std::nullopt;
   return block->offset + (data - block->mapping.data());
 }
 
-void Arena::end_lease(std::atomic<std::uint64_t>& retirements) {
+void Arena::end_lease(const void* holder) {
   std::lock_guard lock(mutex_);
-  leases_.erase(&retirements);
+  leases_.erase(holder);
 }
 
 Arena::Block* Arena::find(const std::byte* data, std::size_t size) {

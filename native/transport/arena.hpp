@@ -26,17 +26,22 @@ class Arena {
   // Cuts peers off from a range that they were allowed to write: a frozen one might wake and do so
   // at any time. The array keeps its contents and address, but is private from here on.
   void retire(const std::byte* data, std::size_t size);
-  // Like `locate`, for peers that keep the address: they learn from `retirements`, which is in
-  // the arena too, that they have been cut off. It is counted up until `end_lease`.
-  std::optional<std::uint64_t> lease(const std::byte* data, std::size_t size,
-                                     std::atomic<std::uint64_t>& retirements);
-  void end_lease(std::atomic<std::uint64_t>& retirements);
+  // Like `locate`, for those that go on using the pages. Until `end_lease`, `cut_off` runs, under
+  // the arena's lock, before any of them are swapped.
+  std::optional<std::uint64_t> lease(const std::byte* data, std::size_t size, const void* holder,
+                                     std::function<void()> cut_off);
+  void end_lease(const void* holder);
 
  private:
   struct Block {
     os::Mapping mapping;
     std::uint64_t offset;
     bool retired = false;
+  };
+
+  struct Lease {
+    std::span<const std::byte> range;
+    std::function<void()> cut_off;
   };
 
   Block* find(const std::byte* data, std::size_t size);
@@ -48,7 +53,7 @@ class Arena {
   std::mutex mutex_;
   std::map<const std::byte*, Block> blocks_;
   std::map<std::uint64_t, std::size_t> holes_;
-  std::map<std::atomic<std::uint64_t>*, std::span<const std::byte>> leases_;
+  std::map<const void*, Lease> leases_;
   std::uint64_t end_ = 0;
 };
 

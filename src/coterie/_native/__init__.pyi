@@ -69,7 +69,7 @@ def method(
 ) -> Any:
     """A Group method that runs the requests that `prepare` returns, and remembers plain ones.
 
-    `simplify(x, out)` is asked for plain stand-ins when `x` is not an array.
+    `simplify(x)` is asked for a plain stand-in when `x` is not an array and there is no `out`.
     """
 
 def array_at(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -41,13 +42,14 @@ def open_window(group: Group, array: Any, queue_depth: object, timeout: float | 
         group._refuse(f"window, refused with {type(error).__name__}: {error}"[:500])
         raise
     try:
-        own = elements.name, view.size, view.flags.writeable, keys
-        parts = group.all_gather_object(own, timeout=timeout)
-        names, lengths, writable, all_keys = zip(*parts, strict=True)
+        own = elements.name, view.size, view.flags.writeable
+        notes = [np.frombuffer(pickle.dumps((*own, each)), np.uint8) for each in keys]
+        parts = map(pickle.loads, group.all_to_all(notes, timeout=timeout))
+        names, lengths, writable, their_keys = zip(*parts, strict=True)
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
             raise _failures.mismatch(f"a window of group {group._name!r}", calls)
-        carriers = native.connect(group, lengths, [each[group.rank] for each in all_keys])
+        carriers = native.connect(group, lengths, their_keys)
         group.barrier(timeout=timeout)
     except BaseException:
         native.close(False)
