@@ -4,7 +4,18 @@ from collections.abc import Callable
 
 from driver.report import Result
 from driver.settings import Settings
-from suites import dense, iterators, memory, shaped, sparse, startup, tcp, torch_backend
+from suites import (
+    dense,
+    iterators,
+    memory,
+    shaped,
+    sparse,
+    startup,
+    tcp,
+    torch_backend,
+    training,
+    windows,
+)
 
 SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
@@ -17,4 +28,6 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "sparse": sparse.measure,
     "sparse_growth": sparse.measure_growth,
     **torch_backend.SUITES,
+    "windows": windows.measure,
+    "training": training.measure,
 }
