@@ -7,13 +7,13 @@ from tables import check, sample, traffic
 
 from coterie import SparseRows
 
-JOBS = {
-    "alone": (SHM, 1),
-    "shm-2": (SHM, 2),
-    "shm-7": (SHM, 7),
-    "tcp-3": (TCP, 3),
-    "mixed-6": (MIXED, 6),
-}
+JOBS = [
+    pytest.param(SHM, 1, id="alone"),
+    pytest.param(SHM, 2, id="shm-2"),
+    pytest.param(SHM, 7, id="shm-7", marks=pytest.mark.slow),
+    pytest.param(TCP, 3, id="tcp-3"),
+    pytest.param(MIXED, 6, id="mixed-6"),
+]
 
 
 def check_reductions(world, xs, op, hosts, note):
@@ -34,8 +34,8 @@ def check_reductions(world, xs, op, hosts, note):
     check(x, before, height, "the input changed")
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_every_route_gives_the_bits_of_the_dense_reduction(job):
+@pytest.mark.parametrize(("where", "size"), JOBS)
+def test_every_route_gives_the_bits_of_the_dense_reduction(where, size):
     def rank(world):
         hosts, ranks = oracle.hosts(world), range(world.size)
         cases = {
@@ -58,8 +58,7 @@ def test_every_route_gives_the_bits_of_the_dense_reduction(job):
                 op = "avg" if i % 2 and xs[0].values.dtype.kind not in "iu" else "sum"
                 check_reductions(world, xs, op, hosts, f"for {name}, {op}, {route}")
 
-    layout, size = JOBS[job]
-    layout.run(rank, size)
+    where.run(rank, size)
 
 
 def test_zeros_stay_in_the_union_and_odd_floats_do_not_depend_on_the_route():
@@ -75,12 +74,13 @@ def test_zeros_stay_in_the_union_and_odd_floats_do_not_depend_on_the_route():
     SHM.run(rank, 3)
 
 
-def test_ranks_with_few_rows_join_a_rank_with_many():
+@pytest.mark.parametrize(("where", "size"), [(SHM, 4), (TCP, 2)], ids=["shm-4", "tcp-2"])
+def test_ranks_with_few_rows_join_a_rank_with_many(where, size):
     def rank(world):
         xs = [sample(n, 10**6, "float32", (16,), n) for n in (3, 20_000, 0, 50)]
-        check_reductions(world, xs, "sum", None, "")
+        check_reductions(world, xs[: world.size], "sum", None, "")
 
-    SHM.run(rank, 4)
+    where.run(rank, size)
 
 
 PATTERNS = {
