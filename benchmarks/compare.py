@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from driver import machine, network, plot
-from driver.contenders import CONTENDERS
+from driver.contenders import CONTENDERS, MPIS
 from driver.install import ISOLATED, UnavailableError
 from driver.job import JobError
 from driver.report import Result, progress, table
@@ -91,7 +91,9 @@ def _set_up(options: argparse.Namespace) -> Settings:
     if ISOLATED not in os.environ:
         sweeps = [suite for suite in map(SUITES.get, options.suites) if isinstance(suite, Sweep)]
         problems: list[str] = []
-        settings.available(sorted({name for s in sweeps for name in s.contenders}), problems)
+        needed = {name for sweep in sweeps for name in sweep.contenders}
+        needed.update(MPIS if "windows" in options.suites else ())
+        settings.available(sorted(needed), problems)
         for problem in problems:
             progress(problem)
         try:
