@@ -244,13 +244,17 @@ def _uncaught_error() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def close_groups(error: BaseException | None) -> None:
+    for group in reversed(list(_open.values())):
+        group._close(_last_words(error))
+
+
 @atexit.register
 def _close_all() -> None:
     error = _uncaught_error()
     if error is not None and (link := tether.current()) is not None:
         link.report(error)
-    for group in reversed(list(_open.values())):
-        group._close(_last_words(error))
+    close_groups(error)
 
 
 os.register_at_fork(after_in_child=_open.clear)

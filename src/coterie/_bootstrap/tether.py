@@ -40,7 +40,12 @@ class Done(msgspec.Struct, tag=True):
 
 
 class Seated(msgspec.Struct, tag=True):
-    """From a rank: it is in the job's world, so only a newcomer can take its place."""
+    """From a rank: it is in the job's world, so only a newcomer can take its place.
+
+    A newcomer whose admission has fallen through takes that back.
+    """
+
+    is_seated: bool
 
 
 class LeftOut(msgspec.Struct, tag=True):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from coterie._launch.job import GRACE_SECONDS
+from coterie._launch.options import Allowance
 from coterie._launch.script import run_script
 
 
@@ -23,6 +24,12 @@ def run(
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds between asking ranks to stop and killing them.")
     ] = GRACE_SECONDS,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, help="Replace this many failed ranks, while the others go on.")
+    ] = 0,
+    min_ranks: Annotated[
+        int | None, typer.Option(min=1, help="Go on after failures while this many ranks are left.")
+    ] = None,
 ) -> None:
     """Run a script on several ranks. If one fails, say which and stop the rest."""
     if math.isnan(grace):
@@ -32,5 +39,8 @@ def run(
             f"there is no file {script!r}. Give a Python script, or -m and a module.",
             param_hint="script",
         )
+    if min_ranks is not None and min_ranks > ranks:
+        raise typer.BadParameter(f"it is more than the {ranks} ranks", param_hint="--min-ranks")
+    allowance = Allowance.of(ranks, max_restarts, min_ranks)
     arguments = ["-m" if module else "--", script, *(args or [])]
-    raise typer.Exit(run_script(arguments, ranks, bind=bind, grace=grace))
+    raise typer.Exit(run_script(arguments, ranks, bind=bind, grace=grace, allowance=allowance))

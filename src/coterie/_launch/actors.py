@@ -13,11 +13,13 @@ from typing import Any
 
 from coterie import _world
 from coterie._bootstrap import sockets
+from coterie._bootstrap.launchers.own import KeptSeat
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._launch.options import init_options
+from coterie._recovery.door import Doors
 
-_TICK = 0.25  # Ray looks for Ctrl-C only once a second.
+TICK = 0.25  # Ray looks for Ctrl-C only once a second.
 _LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.
 
 _reservation: socket.socket | None = None
@@ -59,22 +61,28 @@ def import_ray() -> ModuleType:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Invitation:
+class Invitation:
     size: int
     venue: Venue
     job: str
     token: str = dataclasses.field(repr=False)
+    min_size: int | None = None  # For a job that may outlast a failure.
+    doors: Sequence[TcpVenue] | None = None  # For its newcomers: where its rank 0 may listen.
 
 
-def seat_all(actors: Sequence[Any], timeout: float) -> None:
+def seat_all(actors: Sequence[Any], timeout: float, min_size: int | None = None) -> Invitation:
     """Prepare each actor for a bare `init`, which so waits for none that is busy or unplaced."""
     job = os.urandom(16).hex()
     venue: Venue = LocalVenue(job)
     if len(set(gather([actor.__ray_call__.remote(_node) for actor in actors], timeout))) > 1:
         venue = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout)[0]
-    invitation = _Invitation(len(actors), venue, job, os.urandom(32).hex())
-    calls = [each.__ray_call__.remote(_sit, rank, invitation) for rank, each in enumerate(actors)]
-    gather(calls, timeout)
+    invitation = Invitation(len(actors), venue, job, os.urandom(32).hex(), min_size)
+    gather([invite(actor, rank, invitation) for rank, actor in enumerate(actors)], timeout)
+    return invitation
+
+
+def invite(actor: Any, rank: int, invitation: Invitation) -> Any:
+    return actor.__ray_call__.remote(_sit, rank, invitation)
 
 
 def gather(calls: Sequence[Any], timeout: float) -> list[Any]:
@@ -106,7 +114,7 @@ def arrivals(calls: dict[int, Any], timeout: float) -> Iterator[int]:
     deadline = time.monotonic() + timeout
     while pending:
         left = deadline - time.monotonic()
-        ready, _ = ray.wait(list(pending), timeout=max(0, min(left, _TICK)))
+        ready, _ = ray.wait(list(pending), timeout=max(0, min(left, TICK)))
         if ready:
             yield pending.pop(ready[0])
         elif left <= 0:
@@ -138,8 +146,18 @@ def _reserve_port(_: object) -> TcpVenue:
     return TcpVenue(address, _reservation.getsockname()[1])
 
 
-def _sit(_: object, rank: int, to: _Invitation) -> None:
-    _world.assign(Seat(rank, to.size, to.venue, to.job, "ray"), to.token)
+def _sit(_: object, rank: int, to: Invitation) -> None:
+    if to.min_size is None:
+        return _world.assign(Seat(rank, to.size, to.venue, to.job, "ray"), to.token)
+    venue = to.venue
+    if isinstance(venue, TcpVenue):  # Any rank may come to be rank 0.
+        venue = Doors(_reserve_port(None), to.doors or [venue])
+    place = rank, to.size, venue, to.job, "ray"
+    _world.assign(KeptSeat(*place, newcomer=to.doors is not None, min_size=to.min_size), to.token)
+
+
+def own_door() -> TcpVenue | None:
+    return None if _reservation is None else _reserve_port(None)
 
 
 def _enter(_: object, options: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ def find_culprit(
     """
 
     def culprit() -> Rank:
-        return min(filter(failed, job.ranks.values()), key=_precedence)
+        return min(filter(failed, job.history), key=_precedence)
 
     def settled() -> bool:
         suspect = lost_by(job, culprit())
@@ -35,6 +35,18 @@ def find_culprit(
     return culprit()
 
 
+def since_recovery(job: Job, failed: Callable[[Rank], bool], fatal: Rank) -> Callable[[Rank], bool]:
+    """`failed`, less the failures that the job had got over when `fatal` ended it."""
+    # Ranks need not exit in the order in which they failed.
+    last = max([fatal, *filter(failed, job.ranks.values())], key=lambda r: _precedence(r)[-1])
+
+    def counts(rank: Rank) -> bool:
+        # One that failed before it was in the world, and has been replaced, has harmed nobody.
+        return not rank.left_out and (rank.is_seated or job.ranks[rank.number] is rank)
+
+    return lambda rank: rank is last or (failed(rank) and counts(rank))
+
+
 def lost_by(job: Job, rank: Rank) -> Rank | None:
     """The rank whose loss `rank` failed of, if any."""
     if rank.report is None or not rank.report.lost:
@@ -42,7 +54,7 @@ def lost_by(job: Job, rank: Rank) -> Rank | None:
     if rank.report.lost_pid is None:
         return job.ranks.get(rank.report.lost[0])
     # The error's rank numbers are those of its group, which may not be the world.
-    return next((peer for peer in job.ranks.values() if peer.pid == rank.report.lost_pid), None)
+    return next((peer for peer in job.history if peer.pid == rank.report.lost_pid), None)
 
 
 def _precedence(rank: Rank) -> tuple[bool, bool, float]:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+from coterie._bootstrap.launchers.own import MIN_RANKS, NEWCOMER
 from coterie._system import usable_cores
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
@@ -18,7 +19,7 @@ def python_command(*arguments: str) -> list[str]:
     return [sys.executable, *options, "-u", *arguments]
 
 
-def job_environment(size: int) -> dict[str, str]:
+def job_environment(size: int, min_ranks: int | None) -> dict[str, str]:
     """What all ranks of a new job have in common."""
     env = dict(os.environ)
     # Every library falls back on OMP_NUM_THREADS, so setting the others would overrule the user.
@@ -32,12 +33,13 @@ def job_environment(size: int) -> dict[str, str]:
         "MASTER_PORT": str(_free_port()),
         "COTERIE_TOKEN": os.urandom(32).hex(),
         "_COTERIE_JOB": os.urandom(16).hex(),
+        MIN_RANKS: str(min_ranks or ""),
         "PYTHONUNBUFFERED": "1",
     }
 
 
-def rank_environment(rank: int) -> dict[str, str]:
-    return {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+def rank_environment(rank: int, newcomer: bool) -> dict[str, str]:
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank), NEWCOMER: "1" * newcomer}
 
 
 def _free_port() -> int:

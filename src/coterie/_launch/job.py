@@ -33,11 +33,18 @@ class Rank:
 
     number: int
     pid: int
+    is_newcomer: bool = False  # It replaces a rank of a world that had started.
+    is_seated: bool = False
+    left_out: bool = False  # The others have agreed to go on without it.
     ready: bool = False
     done: bool = False
     report: tether.Report | None = None
     status: int | None = None  # The exit status, or minus the signal. None while it runs.
     exit_time: float = math.inf
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.is_newcomer and not self.is_seated
 
     @property
     def fate(self) -> str:
@@ -60,13 +67,18 @@ class Job:
     """Starts ranks and follows them. Closing it kills what is left, descendants included.
 
     `ranks` changes only inside `start` and the calls that wait. One thread uses a job at a time.
+    With `min_ranks` the job may outlast a failure, and it is for a `Keeper` to tell ranks of exits.
     """
 
-    def __init__(self, size: int, relay: Relay) -> None:
+    def __init__(self, size: int, relay: Relay, min_ranks: int | None = None) -> None:
         self.size = size
         self.ranks: dict[int, Rank] = {}
+        self.history: list[Rank] = []  # Those that have been replaced too.
+        self.has_started = False  # Its first world has, so any further rank is a newcomer.
+        self.wants_ranks = False  # Its group has said that it waits for newcomers.
+        self._is_kept = min_ranks is not None
         self._relay = relay
-        self._env = job_environment(size)
+        self._env = job_environment(size, min_ranks)
         self._links: dict[Rank, _Link] = {}
         self._selector = selectors.PollSelector()  # Unlike epoll, it shares nothing with forks.
         self._guardian = Guardian()
@@ -89,18 +101,20 @@ class Job:
         cpus: Iterable[int] = (),
     ) -> Rank:
         """Start a rank. It finds `fds` at `FIRST_EXTRA_FD` and up, and runs on `cpus` if given."""
+        is_newcomer = self.has_started
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_failure:
             ours, theirs = socket_pair()
             on_failure.enter_context(ours)
             cleanup.enter_context(theirs)
             if stdin is None:
                 stdin = cleanup.enter_context(open(os.devnull, "rb")).fileno()
-            env = self._env | rank_environment(number)
+            env = self._env | rank_environment(number, is_newcomer)
             env[tether.VARIABLE] = tether.describe(theirs, _TETHER_FD, self._guardian.pid)
             fds = [stdin, *self._relay.pipes(prefix, cleanup), theirs.fileno(), *fds]
             pid = self._guardian.start(argv, env, fds, cpus)
             on_failure.pop_all()
-        rank = self.ranks[number] = Rank(number, pid)
+        rank = self.ranks[number] = Rank(number, pid, is_newcomer)
+        self.history.append(rank)
         self._links[rank] = _Link(ours, FrameReader(ours))
         self.watch(ours.fileno(), functools.partial(self._exchange, rank))
         return rank
@@ -155,7 +169,8 @@ class Job:
             self._exchange(rank)  # What it said comes before its exit.
             self._hang_up(rank)
             rank.status, rank.exit_time = status, when
-            self.tell_all(tether.Departed(rank.number, rank.fate))
+            if not self._is_kept:
+                self.tell_all(tether.Departed(rank.number, rank.fate))
 
     def _exchange(self, rank: Rank) -> None:
         if (link := self._links.get(rank)) is None:
@@ -177,6 +192,13 @@ class Job:
                         rank.ready = True
                     case tether.Done():
                         rank.done = True
+                    case tether.Seated(is_seated):
+                        rank.is_seated, rank.left_out, self.has_started = is_seated, False, True
+                    case tether.LeftOut(pids):
+                        for each in self.history:
+                            each.left_out |= each.pid in pids and each.is_seated
+                    case tether.Wanted():
+                        self.wants_ranks = True
                     case tether.Report() if rank.report is None:
                         rank.report = message
         except EOFError:

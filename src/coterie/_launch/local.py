@@ -10,18 +10,21 @@ import contextlib
 import pickle
 import signal
 import sys
-from typing import Any
+from typing import IO, Any
 
 from coterie._bootstrap import tether
 from coterie._errors import DeadlineError, RankError, name_ranks
 from coterie._launch import outcome, worker
-from coterie._launch.blame import find_culprit
+from coterie._launch.blame import find_culprit, since_recovery
 from coterie._launch.environment import python_command
 from coterie._launch.job import FIRST_EXTRA_FD, GRACE_SECONDS, Job, Rank
+from coterie._launch.keeper import Keeper
 from coterie._launch.modules import module_files
+from coterie._launch.options import Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
+from coterie._log import logger
 from coterie._system import memory_file
 
 _START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
@@ -29,7 +32,7 @@ _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that 
 _EXIT_SECONDS = 30.0  # For ranks that have returned to join their threads and flush their files.
 
 
-def run(task: Task, size: int) -> list[Any]:
+def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
     """Run `task` on `size` new processes, and return their results."""
     if worker.loading:
         raise RuntimeError(
@@ -41,21 +44,33 @@ def run(task: Task, size: int) -> list[Any]:
         pickle.dump((sys.argv, module_files()), task_file)
         task.dump(task_file)
         task_file.flush()
-        results = [files.enter_context(memory_file()) for _ in range(size)]
+        results: dict[Rank, IO[bytes]] = {}
         path = [entry for entry in sys.path if isinstance(entry, str)]
         argv = python_command("-c", worker.BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
 
+        def start(number: int) -> None:
+            result = files.enter_context(memory_file())
+            results[job.start(number, argv, fds=[task_file.fileno(), result.fileno()])] = result
+
+        def restart(number: int) -> None:
+            start(number)
+            job.tell_all(tether.Go())
+
         relay = Relay(*stream_sinks())
-        patience = None
+        patience = keeper = None
         try:
-            with Job(size, relay) as job:
-                for rank, result in enumerate(results):
-                    job.start(rank, argv, fds=[task_file.fileno(), result.fileno()])
-                task_file.close()
-                culprit = _supervise(job, max(_START_SECONDS, task.options.get("timeout", 0)))
+            with Job(size, relay, allowance.min_ranks if allowance else None) as job:
+                for rank in range(size):
+                    start(rank)
+                if allowance is None:
+                    task_file.close()
+                else:
+                    keeper = Keeper(job, allowance, restart, lambda r: r.done, logger().warning)
+                start_seconds = max(_START_SECONDS, task.options.get("timeout", 0))
+                culprit = _supervise(job, keeper, start_seconds)
                 if culprit is not None:
                     error = _rank_error(task, culprit)
-                    if all(rank.ready for rank in job.ranks.values()):
+                    if all(rank.ready for rank in job.history[:size]):
                         job.stop(signal.SIGTERM, GRACE_SECONDS)
                     raise error
         except KeyboardInterrupt:
@@ -63,10 +78,11 @@ def run(task: Task, size: int) -> list[Any]:
             raise
         finally:
             relay.close(patience)
-        return [outcome.result(task, rank, file) for rank, file in enumerate(results)]
+        finished = (rank for rank in job.ranks.values() if rank.done)
+        return [outcome.result(task, rank.number, results[rank]) for rank in finished]
 
 
-def _supervise(job: Job, start_seconds: float) -> Rank | None:
+def _supervise(job: Job, keeper: Keeper | None, start_seconds: float) -> Rank | None:
     """Follow the job to its end, or to a failure: then return the rank at fault."""
     ranks = job.ranks.values()
     if not job.wait_until(
@@ -82,10 +98,13 @@ def _supervise(job: Job, start_seconds: float) -> Rank | None:
         return next(filter(_failed, ranks))
     job.tell_all(tether.Go())
     try:
-        job.wait_until(lambda: all(rank.done for rank in ranks) or any(map(_failed, ranks)))
-        if any(map(_failed, ranks)):
-            return find_culprit(job, _failed)
-        job.wait_until(lambda: not job.running(), _EXIT_SECONDS)
+        if keeper is None:
+            job.wait_until(lambda: all(rank.done for rank in ranks) or any(map(_failed, ranks)))
+            if any(map(_failed, ranks)):
+                return find_culprit(job, _failed)
+        elif fatal := keeper.follow(GRACE_SECONDS):
+            return find_culprit(job, since_recovery(job, _failed, fatal))
+        job.wait_until(lambda: not any(rank.done for rank in job.running()), _EXIT_SECONDS)
     except KeyboardInterrupt:
         job.stop(signal.SIGINT, _INTERRUPT_SECONDS)
         raise

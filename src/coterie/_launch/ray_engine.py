@@ -7,6 +7,7 @@ import io
 import math
 import numbers
 import os
+import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -14,16 +15,26 @@ from typing import Any
 
 from coterie import _world
 from coterie._bootstrap.tether import Report
+from coterie._bootstrap.venue import TcpVenue
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankError
 from coterie._launch import actors, blame, outcome
+from coterie._launch.job import GRACE_SECONDS
+from coterie._launch.keeper import Keeper
 from coterie._launch.modules import ParentsModules, module_files
+from coterie._launch.options import Allowance
+from coterie._launch.ray_job import ActorJob
 from coterie._launch.task import Call, Task, dump_error
+from coterie._log import logger
+from coterie._membership import close_groups
+from coterie._recovery import news
 
 _START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.
 
 
-def run(task: Task, size: int, resources: Mapping[str, float] | None) -> list[Any]:
+def run(
+    task: Task, size: int, resources: Mapping[str, float] | None, allowance: Allowance | None
+) -> list[Any]:
     """Run `task` on `size` new actors with `resources` each, and return their results."""
     bundle = _bundle(resources)
     ray = actors.import_ray()
@@ -41,11 +52,40 @@ def run(task: Task, size: int, resources: Mapping[str, float] | None) -> list[An
             for rank, report in enumerate(reports):
                 if report is not None:
                     raise outcome.raised(task, rank, f"rank {rank}", report, loaded=False)
-            actors.seat_all(ranks, patience)
+            invitation = actors.seat_all(
+                ranks, patience, allowance.min_ranks if allowance else None
+            )
+            if allowance is not None:
+                actors.gather([rank.enter.remote() for rank in ranks], patience)
         except PeerLostError as error:
             raise RankError(str(error), error.ranks[0]) from error.__cause__
-        results = _follow(ray, task, {n: rank.run.remote() for n, rank in enumerate(ranks)})
-    return [outcome.result(task, rank, io.BytesIO(results.pop(rank))) for rank in range(size)]
+
+        def replace(number: int) -> Any:
+            actor = _start_actor(ray, bundle, group, number)
+            actor.load.remote(*work)
+            return actor
+
+        if allowance is None:
+            endings = {n: rank.run.remote() for n, rank in enumerate(ranks)}
+        else:
+            endings = _keep(ActorJob(replace, invitation), ranks, allowance)
+        results = _follow(ray, task, endings)
+    return [outcome.result(task, rank, io.BytesIO(results.pop(rank))) for rank in sorted(results)]
+
+
+def _keep(job: ActorJob, founders: list[Any], allowance: Allowance) -> dict[int, Any]:
+    """The calls that have the job's results, or else those among which is the cause of its end."""
+    for number, actor in enumerate(founders):
+        job.adopt(number, actor)
+    keeper = Keeper(job, allowance, job.start, lambda rank: rank.done, logger().warning)
+    if (fatal := keeper.follow(GRACE_SECONDS)) is None:
+        return {rank.number: rank.ending for rank in job.ranks.values() if rank.done}
+    # The latest come first, since the job may have got over the others.
+    suspects = [r for r in reversed(job.history) if r is fatal or (r.is_seated and not r.left_out)]
+    endings: dict[int, Any] = {}
+    for rank in sorted(suspects, key=lambda rank: rank is not fatal):
+        endings.setdefault(rank.number, rank.ending)
+    return endings
 
 
 def _bundle(resources: object) -> dict[str, float]:
@@ -156,6 +196,7 @@ class Rank:
     """The actor. Ray shows this name before what it prints."""
 
     _call: Call
+    _failure: Report | None = None
 
     def load(self, pickled: bytes, files: dict[str, str]) -> Report | None:
         here = {name: file for name, file in files.items() if os.path.exists(file)}
@@ -163,19 +204,39 @@ class Rank:
         try:
             self._call = Call(pickled)
         except BaseException as error:
-            return Report.of(error, dump_error(error, None))
-        return None
+            self._failure = Report.of(error, dump_error(error, None))
+        return self._failure
+
+    def introduce(self) -> tuple[str, int, TcpVenue | None]:
+        return socket.gethostname(), os.getpid(), actors.own_door()
+
+    def enter(self) -> bool:
+        """Whether it is in the world. If not, `run` says why."""
+        try:
+            if self._failure is None:
+                _world.init(**self._call.options)
+        except Exception as error:
+            self._failure = Report.of(error, dump_error(error, self._call))
+        return self._failure is None
+
+    def roll(self) -> tuple[Report | None, dict[Any, Any]]:
+        return self._failure, news.roll
 
     def run(self) -> bytes | Report:
+        if self._failure is not None:
+            return self._failure
         call = self._call
         try:
-            with _world.init(**call.options) as world:
-                call.dump_result(call.fn(world, *call.args), result := io.BytesIO())
+            world = _world.init(**call.options)
+            call.dump_result(call.fn(world, *call.args), result := io.BytesIO())
+            close_groups(None)
             return result.getvalue()
         except BaseException as error:
+            close_groups(error)
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next  # The user's frames only.
-            return Report.of(error, dump_error(error, call))
+            self._failure = Report.of(error, dump_error(error, call))
+            return self._failure
         finally:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()

@@ -90,6 +90,12 @@ class Relay:
             self._epoll.register(ours, select.EPOLLIN)
         return ends[0], ends[-1]
 
+    def say(self, prefix: str, line: str) -> None:
+        """Put a line of the launcher's own on the error sink, without waiting for its reader."""
+        with contextlib.ExitStack() as cleanup:
+            data = f"{line}\n".encode(errors="backslashreplace")
+            os.write(self.pipes(prefix, cleanup)[1], data[: select.PIPE_BUF])
+
     def close(self, timeout: float | None = None, last_words: str = "") -> None:
         """Deliver what the pipes hold, then `last_words` to the error sink."""
         self._last_words = last_words.encode(errors="backslashreplace")

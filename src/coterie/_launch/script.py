@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from coterie._errors import CoterieError, name_ranks
 from coterie._launch import binding
-from coterie._launch.blame import find_culprit, lost_by
+from coterie._launch.blame import find_culprit, lost_by, since_recovery
 from coterie._launch.environment import python_command
 from coterie._launch.job import GRACE_SECONDS, Job, Rank, signal_name
+from coterie._launch.keeper import Keeper
+from coterie._launch.options import Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import descriptor_sinks
 
@@ -21,7 +24,12 @@ _READER_SECONDS = 2.0
 
 
 def run_script(
-    arguments: Sequence[str], size: int, *, bind: bool = False, grace: float = GRACE_SECONDS
+    arguments: Sequence[str],
+    size: int,
+    *,
+    bind: bool = False,
+    grace: float = GRACE_SECONDS,
+    allowance: Allowance | None = None,
 ) -> int:
     """Run `python *arguments` on `size` ranks, and return the launcher's exit status."""
     _fill_closed_descriptors()
@@ -30,12 +38,23 @@ def run_script(
     width = len(str(size - 1))
     relay = Relay(*descriptor_sinks())
     stops: list[int] = []
+
+    def start(rank: int) -> None:
+        stdin = 0 if rank == 0 else None
+        job.start(rank, argv, prefix=f"[{rank:>{width}}] ", stdin=stdin, cpus=cpus[rank])
+
     try:
-        with Job(size, relay) as job, _forwarding_signals(job, stops):
+        with (
+            Job(size, relay, allowance.min_ranks if allowance else None) as job,
+            _forwarding_signals(job, stops),
+        ):
             for rank in range(size):
-                stdin = 0 if rank == 0 else None
-                job.start(rank, argv, prefix=f"[{rank:>{width}}] ", stdin=stdin, cpus=cpus[rank])
-            status, lines = _supervise(job, stops, grace)
+                start(rank)
+            keeper = None
+            if allowance is not None:
+                say = functools.partial(relay.say, "coterie: ")
+                keeper = Keeper(job, allowance, start, lambda rank: rank.status == 0, say)
+            status, lines = _supervise(job, keeper, stops, grace)
     except (OSError, CoterieError) as error:
         status, lines = 1, [f"could not run {size} ranks: {error}"]
     # A reader that has stalled must not keep alive a launcher that was told to stop.
@@ -44,17 +63,24 @@ def run_script(
     return status
 
 
-def _supervise(job: Job, stops: list[int], grace: float) -> tuple[int, list[str]]:
+def _supervise(
+    job: Job, keeper: Keeper | None, stops: list[int], grace: float
+) -> tuple[int, list[str]]:
     """Wait for the job to end. Returns the exit status and what to tell the user."""
     ranks = job.ranks.values()
-    job.wait_until(lambda: stops or not job.running() or any(rank.status for rank in ranks))
+    failed: Callable[[Rank], bool] | None = None
+    if keeper is None:
+        job.wait_until(lambda: stops or not job.running() or any(rank.status for rank in ranks))
+        failed = _failed if any(rank.status for rank in ranks) else None
+    elif fatal := keeper.follow(grace, unless=lambda: stops):
+        failed = since_recovery(job, _failed, fatal)
     if stops:
         job.stop(stops[0], grace, unless=lambda: signal.SIGINT in stops[1:])
         if all(rank.status == 0 for rank in ranks):
             return 0, []
         status, lines = 128 + stops[0], [f"stopped by {signal_name(stops[0])}"]
-    elif any(rank.status for rank in ranks):
-        culprit = find_culprit(job, _failed, unless=lambda: stops)
+    elif failed is not None:
+        culprit = find_culprit(job, failed, unless=lambda: stops)
         status, lines = _exit_status(culprit), [_explain(job, culprit)]
         if rest := [rank.number for rank in job.running() if rank is not culprit]:
             lines.append(f"stopped {name_ranks(rest)}")

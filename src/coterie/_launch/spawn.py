@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from coterie._launch import local
-from coterie._launch.options import init_options
+from coterie._launch.options import Allowance, init_options
 from coterie._launch.task import Task
 
 _Result = TypeVar("_Result")
@@ -22,6 +22,8 @@ def spawn(
     transport: str | None = None,
     engine: str = "local",
     resources: Mapping[str, float] | None = None,
+    max_restarts: int = 0,
+    min_ranks: int | None = None,
 ) -> list[_Result]:
     """Call `fn(world, *args)` on `n` new processes, and return the results in rank order.
 
@@ -34,6 +36,10 @@ def spawn(
 
     If a rank raises, exits or is killed, the others are stopped and `RankError` names it.
     However this call ends, no process that it started is left.
+
+    A function that recovers, with `shrink` and `grow` or with `elastic`, can outlast failures. Up
+    to `max_restarts` failed ranks are replaced by newcomers, which call `fn` afresh, and the job
+    goes on while `min_ranks` are left, by default `n`. The results are of the ranks that returned.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of (world, *args), not {type(fn).__name__}")
@@ -49,10 +55,11 @@ def spawn(
     if engine not in ("local", "ray"):
         raise ValueError(f"engine must be 'local' or 'ray', not {engine!r}")
     task = Task(fn, tuple(args), init_options(timeout, transport))
+    allowance = Allowance.of(n, max_restarts, min_ranks)
     if engine == "ray":
         from coterie._launch import ray_engine
 
-        return ray_engine.run(task, operator.index(n), resources)
+        return ray_engine.run(task, operator.index(n), resources, allowance)
     if resources is not None:
         raise ValueError("resources is for engine='ray'; the local engine reserves nothing")
-    return local.run(task, operator.index(n))
+    return local.run(task, operator.index(n), allowance)

@@ -7,18 +7,21 @@ import enum
 import functools
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from coterie import _failures, _native
-from coterie._bootstrap import tether
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap import sockets
+from coterie._bootstrap.launchers.own import KeptSeat
+from coterie._bootstrap.venue import Seat, TcpVenue
 from coterie._calls import checks
 from coterie._errors import CoterieError, PeerLostError
 from coterie._log import logger
 from coterie._membership import Membership
 from coterie._native import council as native
+from coterie._recovery import news
 
 if TYPE_CHECKING:
+    from coterie._group import Group
     from coterie._recovery.agreement import Outcome
     from coterie._recovery.council import Council
 
@@ -41,6 +44,7 @@ class Lineage:
 
     generation: int = 0
     joined: bool = False
+    has_ghosts: bool = False  # Ranks of this world were left out that may still be alive.
     numbers: Sequence[int] | None = None  # In the first world, by rank in this one, if they differ.
     # The job's first meeting place and secret, at which it takes in newcomers. Subgroups have none.
     seat: Seat | None = None
@@ -99,20 +103,55 @@ class Recovery(Membership):
             )
         label = f"shrink#{self._council.number}"
         group = super()._child(members, label, self._next_name())
+        has_ghosts = self._lineage.has_ghosts or not absent <= self._council.exited
         group._lineage = dataclasses.replace(
-            self._lineage, generation=self.generation + 1, joined=False
+            self._lineage, generation=self.generation + 1, joined=False, has_ghosts=has_ghosts
         )
-        if self._lineage.seat is not None and absent and (link := tether.current()) is not None:
-            everyone = self._directory.members
-            link.send(tether.LeftOut([everyone[self._ranks[rank]].pid for rank in absent]))
         logger().info("%r goes on without ranks %s of %r", group, outcome.absent, self._name)
         return group
+
+    def grow(
+        self,
+        *,
+        min_size: int | None = None,
+        address: str | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        """A new group of these ranks and then the newcomers that wait; this one, if none do.
+
+        It waits until there would be `min_size` ranks: by default the launcher's minimum, or else
+        not at all. Rank 0 listens for newcomers where the job first met, or at `address`, a
+        "host:port". They have `joined` set, and need the job's state from the others.
+        """
+        from coterie._recovery import door, growth
+
+        least = self._least() if min_size is None else checks.integer(min_size, "min_size")
+        if least < 1:
+            raise ValueError(f"min_size must be at least 1, not {least}")
+        seat = self._lineage.seat
+        if address is not None:
+            venue = TcpVenue(*sockets.parse_address(address))
+            seat = dataclasses.replace(seat or Seat(0, self.size, venue, ""), venue=venue)
+        seconds = self._seconds(timeout)
+        if seat is None or not door.has_door(seat):
+            if least <= self.size:
+                return self
+            raise ValueError(
+                f"newcomers have no way to find group {self._name!r}, which is a subgroup or was "
+                'not started at an address. Pass address="host:port", for rank 0 to listen at.'
+            )
+        return cast(Self, growth.grow(cast("Group", self), seat, least, seconds))
+
+    def _least(self) -> int:
+        """The fewest ranks with which the launcher lets the job go on."""
+        seat = self._lineage.seat
+        return seat.min_size if isinstance(seat, KeptSeat) else 1
 
     def _found(self, seat: Seat | None, token: str | bytes | None) -> None:
         """Start-up calls this on a new world, before any rank can have finished `init`."""
         self._lineage = Lineage(seat=seat, token=token)
-        if seat is not None and seat.launcher == "coterie" and (link := tether.current()):
-            link.send(tether.Seated())
+        if isinstance(seat, KeptSeat):
+            news.seated(True)
 
     @functools.cached_property
     def _council(self) -> Council:
@@ -124,7 +163,11 @@ class Recovery(Membership):
         from coterie._recovery.council import Request
 
         request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
-        return self._council.decide(self, request)
+        before = self._council.absent
+        outcome = self._council.decide(self, request)
+        if isinstance(self._lineage.seat, KeptSeat) and len(outcome.absent) > len(before):
+            news.left_out(self, outcome.absent, self.generation)
+        return outcome
 
     def _seconds(self, timeout: float | None) -> float:
         if timeout is None:

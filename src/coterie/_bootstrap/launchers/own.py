@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
 from coterie._bootstrap.launchers import Launcher, number, setting
 from coterie._bootstrap.venue import LocalVenue, Seat
 
+MIN_RANKS = "_COTERIE_MIN_RANKS"  # Set only if the job may outlast a failure.
+NEWCOMER = "_COTERIE_NEWCOMER"
+
+
+@dataclass(frozen=True)
+class KeptSeat(Seat):
+    """In a job whose launcher replaces failed ranks, or lets it go on with `min_size` of them."""
+
+    min_size: int = 1
+
 
 def _seat() -> Seat:
     job = setting("_COTERIE_JOB")
-    return Seat(number("RANK"), number("WORLD_SIZE"), LocalVenue(job), job, "coterie")
+    place = number("RANK"), number("WORLD_SIZE"), LocalVenue(job), job, "coterie"
+    if not os.environ.get(MIN_RANKS):
+        return Seat(*place)
+    return KeptSeat(*place, newcomer=bool(os.environ.get(NEWCOMER)), min_size=number(MIN_RANKS))
 
 
 LAUNCHER = Launcher(

@@ -1,0 +1,109 @@
+"""Follows a job that may outlast its ranks: replaces those that fail, or lets it go on smaller."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from coterie._bootstrap import tether
+from coterie._launch.job import GRACE_SECONDS, Job, Rank
+from coterie._launch.options import Allowance
+
+if TYPE_CHECKING:
+    from coterie._launch.ray_job import ActorJob
+
+
+class Keeper:
+    """`start(number)` starts a rank again, and `say` tells the user.
+
+    `finished` says whether a rank has done its work. One that exits without that has failed.
+    """
+
+    def __init__(
+        self,
+        job: Job | ActorJob,
+        allowance: Allowance,
+        start: Callable[[int], object],
+        finished: Callable[[Rank], bool],
+        say: Callable[[str], object],
+    ) -> None:
+        self._job, self._allowance, self._start = job, allowance, start
+        self._finished, self._say = finished, say
+        self._exited: set[Rank] = set()
+
+    def follow(self, grace: float, unless: Callable[[], object] = bool) -> Rank | None:
+        """Return at the job's end, or when `unless` holds. A rank is one whose failure is fatal."""
+        job = self._job
+        while not unless():
+            if fatal := self._first_fatal():
+                return fatal
+            if job.wants_ranks:
+                job.wants_ranks = False
+                if self._allowance.restarts:
+                    job.signal(signal.SIGKILL, self._ghosts())
+            elif not self._at_work():
+                return self._end(grace)
+            else:
+                job.wait_until(
+                    lambda: unless() or self._exits() or job.wants_ranks or not self._at_work()
+                )
+        return None
+
+    def _first_fatal(self) -> Rank | None:
+        while exits := self._exits():
+            self._exited.add(exits[0])
+            if not self._outlasts(exits[0]):
+                return exits[0]
+        return None
+
+    def _exits(self) -> list[Rank]:
+        ranks = self._job.ranks.values()
+        return [rank for rank in ranks if rank.status is not None and rank not in self._exited]
+
+    def _at_work(self) -> list[Rank]:
+        running = self._job.running()
+        return [r for r in running if not (r.is_waiting or r.left_out or self._finished(r))]
+
+    def _ghosts(self) -> list[Rank]:
+        return [rank for rank in self._job.running() if rank.left_out]
+
+    def _outlasts(self, rank: Rank) -> bool:
+        job, allowance = self._job, self._allowance
+        news = f"rank {rank.number} (pid {rank.pid}) {rank.fate}"
+        if rank.report is not None:
+            news += f": {rank.report.summary}"
+        if not self._finished(rank) and allowance.restarts and self._can_be_replaced():
+            self._say(f"{news}. {allowance.restart()}")
+            self._start(rank.number)
+            return True
+        job.tell_all(tether.Departed(rank.number, rank.fate))
+        if self._finished(rank):
+            return True
+        left = sum(each.status is None or self._finished(each) for each in job.ranks.values())
+        # With a restart to spare, only the end of the job has kept this rank from being replaced.
+        if left < allowance.min_ranks:
+            return bool(allowance.restarts)
+        self._say(f"{news}. Going on with {left} ranks.")
+        return True
+
+    def _can_be_replaced(self) -> bool:
+        return not self._job.has_started or bool(self._at_work())
+
+    def _end(self, grace: float) -> Rank | None:
+        job = self._job
+        if self._ghosts():  # They get to learn that they were left out, or to say why they failed.
+            job.signal(signal.SIGCONT)
+            job.wait_until(lambda: not self._ghosts(), grace)
+            job.signal(signal.SIGKILL, self._ghosts())
+            job.wait_until(lambda: not self._ghosts(), GRACE_SECONDS)
+        if fatal := self._first_fatal():
+            return fatal
+        finished = sum(self._finished(rank) and not rank.left_out for rank in job.history)
+        failed = [r for r in job.history if r.status is not None and not self._finished(r)]
+        # The others may have knowingly done without a rank whose replacement came too late.
+        unnoticed = [rank for rank in failed if rank.is_seated and not rank.left_out]
+        if failed and (not finished or (unnoticed and finished < self._allowance.min_ranks)):
+            return (unnoticed or failed)[-1]
+        job.signal(signal.SIGKILL, [rank for rank in job.running() if rank.is_waiting])
+        return None

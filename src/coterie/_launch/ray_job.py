@@ -1,0 +1,113 @@
+"""Ray actors as a job that a `Keeper` can follow."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coterie._bootstrap.tether import Message, Report
+from coterie._bootstrap.venue import TcpVenue
+from coterie._launch import actors
+from coterie._launch.job import Rank
+
+
+@dataclasses.dataclass(eq=False)
+class ActorRank(Rank):
+    actor: Any = None
+    host: str = ""
+    door: TcpVenue | None = None
+    ending: Any = None  # The call that has its pickled result, or its failure.
+
+    @property
+    def fate(self) -> str:
+        return "died" if self.report is None else "failed"
+
+
+class ActorJob:
+    """`make(number)` returns a new actor, which is loading the task.
+
+    A running actor can't speak, so whom the job has left out shows only when one returns.
+    """
+
+    has_started = True
+    wants_ranks = False
+
+    def __init__(self, make: Callable[[int], Any], invitation: actors.Invitation) -> None:
+        self.ranks: dict[int, ActorRank] = {}
+        self.history: list[ActorRank] = []
+        self._ray = actors.import_ray()
+        self._make, self._invitation = make, invitation
+        self._listeners: dict[Any, tuple[ActorRank, Callable[[Any], object]]] = {}
+        self._roll: dict[tuple[str, int], tuple[int, bool]] = {}
+
+    def adopt(self, number: int, actor: Any, *, is_newcomer: bool = False) -> None:
+        """Have an actor that has its seat run the task."""
+        rank = ActorRank(number, 0, is_newcomer, not is_newcomer, actor=actor)
+        self.ranks[number] = rank
+        self.history.append(rank)
+        self._listen(rank, actor.introduce.remote(), self._introduced)
+        self._listen(rank, actor.enter.remote(), self._entered)
+        rank.ending = actor.run.remote()
+        self._listen(rank, actor.roll.remote(), self._ended)
+
+    def start(self, number: int) -> None:
+        self._ray.kill(self.ranks[number].actor)
+        actor = self._make(number)
+        doors = [rank.door for rank in self.running() if rank.door is not None]
+        actors.invite(actor, number, dataclasses.replace(self._invitation, doors=doors))
+        self.adopt(number, actor, is_newcomer=True)
+
+    def running(self) -> list[ActorRank]:
+        return [rank for rank in self.ranks.values() if rank.status is None]
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            calls = list(self._listeners)
+            self._ray.wait(calls, timeout=min(left, actors.TICK))
+            for call in self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
+                rank, listener = self._listeners.pop(call)
+                try:
+                    listener(self._ray.get(call))
+                except self._ray.exceptions.RayError:
+                    rank.status = rank.status if rank.status is not None else 1
+        return True
+
+    def tell_all(self, message: Message) -> None:
+        """Ranks that have a world see exits for themselves."""
+
+    def signal(self, number: int, only: Sequence[Any] | None = None) -> None:
+        if number == signal.SIGKILL:
+            for rank in self.running() if only is None else only:
+                self._ray.kill(rank.actor)
+
+    def _listen(self, rank: ActorRank, call: Any, hear: Callable[[ActorRank, Any], object]) -> None:
+        self._listeners[call] = rank, functools.partial(hear, rank)
+
+    def _introduced(self, rank: ActorRank, facts: tuple[str, int, TcpVenue | None]) -> None:
+        rank.host, rank.pid, rank.door = facts
+        self._apply_roll()
+
+    def _entered(self, rank: ActorRank, is_seated: bool) -> None:
+        rank.is_seated |= is_seated
+
+    def _ended(self, rank: ActorRank, facts: tuple[Report | None, dict[Any, Any]]) -> None:
+        rank.report, roll = facts
+        rank.done, rank.status = rank.report is None, int(rank.report is not None)
+        for who, entry in roll.items():
+            self._roll[who] = max(entry, self._roll.get(who, entry))
+        self._apply_roll()
+
+    def _apply_roll(self) -> None:
+        for rank in self.history:
+            with contextlib.suppress(KeyError):
+                rank.left_out = not self._roll[rank.host, rank.pid][1]
+                rank.is_seated = True

@@ -1,0 +1,163 @@
+"""`coterie.elastic`: a loop of steps that outlasts its ranks."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from coterie._calls import checks
+from coterie._errors import CoterieError, DeadlineError, PeerLostError
+from coterie._group import Group
+from coterie._log import logger
+from coterie._recovery.door import has_door
+from coterie._recovery.group import Flag
+from coterie._recovery.snapshot import Snapshot
+
+_State = TypeVar("_State", bound=dict[Any, Any])
+
+_MOST_VAIN_TRIES = 3
+# Between two looks for newcomers, each of which holds up all ranks for a tenth of a second.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+
+
+def elastic(
+    world: Group,
+    setup: Callable[[Group], object] | None,
+    step: Callable[[Group, _State], bool | None],
+    state: _State,
+    *,
+    size: int | None = None,
+) -> Group:
+    """Call `step(group, state)` until it returns True on some rank, and return the last group.
+
+    Each step is committed by all ranks or by none. If it fails for a lost rank, the group shrinks,
+    `state` is put back in place as it was before the step, and the step is run again. So `state` is
+    a dict of all that a step changes: arrays, tensors, objects with `state_dict`, and other values.
+
+    While the group has fewer than `size` ranks, by default as many as the job began with, it takes
+    in newcomers. Their `state` is overwritten by a survivor's. `setup(group)` runs at the start and
+    after each change of members, when `state` is in order, to build what depends on the group.
+    """
+    if not isinstance(world, Group):
+        raise TypeError(f"world must be a Group, not {type(world).__name__}")
+    if not callable(step) or not (setup is None or callable(setup)):
+        raise TypeError("elastic takes the functions setup(group), or None, and step(group, state)")
+    if not isinstance(state, dict):
+        raise TypeError(f"state must be a dict that steps change, not {type(state).__name__}")
+    if size is not None and checks.integer(size, "size") < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+    return _Loop(world, setup, step, state, size).run()
+
+
+class _Loop:
+    group: Group
+    is_set_up: bool
+    looks: bool  # Whether all ranks are to look for newcomers before the next step.
+    pause: float
+    next_look: float
+
+    def __init__(
+        self,
+        world: Group,
+        setup: Callable[[Group], object] | None,
+        step: Callable[[Group, Any], bool | None],
+        state: dict[Any, Any],
+        size: int | None,
+    ) -> None:
+        self.setup, self.step, self.state = setup, step, state
+        seat = world._lineage.seat
+        self.wanted = (size or seat.size) if seat and has_door(seat) else 0
+        self.committed = Snapshot(state)
+        self.has_state = not world.joined
+        self.vain_tries = 0
+        self._move_to(world)
+
+    def run(self) -> Group:
+        while True:
+            flags, error = self._attempt()
+            # A rank that has failed goes straight to shrink, which to the others is a no.
+            outcome = None if error else self.group._decide("elastic", flags, self.group._timeout)
+            if outcome is None or not outcome.flags & Flag.SUCCEEDED:
+                self._recover(error)
+                continue
+            self.committed = Snapshot(self.state)
+            if self.is_set_up:
+                self.vain_tries = 0
+            self.is_set_up = True
+            self.looks = not outcome.flags & Flag.KEEPS_SHUT
+            if outcome.absent:
+                self._move_to(self.group.shrink())
+            if not outcome.flags & Flag.GOES_ON:
+                return self.group
+
+    def _attempt(self) -> tuple[Flag, Exception | None]:
+        """Set up or take a step. Returns this rank's say in the commit, or the loss that it met."""
+        flags = Flag.SUCCEEDED | Flag.GOES_ON | Flag.KEEPS_SHUT
+        try:
+            if self.looks or self.group.size < self.group._least():
+                self._look_for_newcomers()
+            if not self.is_set_up:
+                self._set_up()
+            elif _is_last(self.step(self.group, self.state)):
+                flags &= ~Flag.GOES_ON
+        except Exception as error:
+            if not _is_a_loss(error):
+                raise
+            logger().info("%r recovers from: %s", self.group, error)
+            return flags, error
+        is_short = self.group.size < self.wanted
+        if is_short and self.group.rank == 0 and time.monotonic() >= self.next_look:
+            flags &= ~Flag.KEEPS_SHUT
+        return flags, None
+
+    def _set_up(self) -> None:
+        holders = self.group.all_gather(self.has_state).tolist()
+        if not any(holders):
+            raise CoterieError(
+                "all ranks that held the job's state are lost; only newcomers are left"
+            )
+        if not all(holders):
+            content = self.group.broadcast_object(self.committed.content, root=holders.index(True))
+            if not self.has_state:
+                self.committed.content, self.has_state = content, True
+                self.committed.restore()
+        if self.setup is not None:
+            self.setup(self.group)
+
+    def _recover(self, error: Exception | None) -> None:
+        before = self.group.size
+        self._move_to(self.group.shrink())
+        self.committed.restore()
+        self.vain_tries = self.vain_tries + 1 if self.group.size == before else 0
+        if self.vain_tries == _MOST_VAIN_TRIES:
+            error = error or CoterieError("the step keeps failing on another rank")
+            error.add_note(
+                f"elastic tried {self.vain_tries} times, and no rank was lost meanwhile."
+            )
+            raise error
+
+    def _look_for_newcomers(self) -> None:
+        if (grown := self.group.grow()) is not self.group:
+            return self._move_to(grown)
+        self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+        self.next_look = time.monotonic() + self.pause
+
+    def _move_to(self, group: Group) -> None:
+        self.group, self.is_set_up, self.looks = group, False, False
+        self.pause, self.next_look = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
+
+
+def _is_last(result: object) -> bool:
+    """Strict, since a step that returned its loss would otherwise end the work at once."""
+    return result is not None and checks.flag(result, "what step returns")
+
+
+def _is_a_loss(error: BaseException | None) -> bool:
+    """Whether other ranks are the cause. A library may have wrapped Coterie's error in its own."""
+    while error is not None and not isinstance(error, CoterieError):
+        error = error.__cause__
+    # A grow that too few newcomers came to blames no rank.
+    return isinstance(error, PeerLostError) or (
+        isinstance(error, DeadlineError) and bool(error.ranks)
+    )
