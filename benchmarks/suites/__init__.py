@@ -8,6 +8,7 @@ from suites import (
     dense,
     iterators,
     memory,
+    recovery,
     shaped,
     sparse,
     startup,
@@ -30,4 +31,5 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     **torch_backend.SUITES,
     "windows": windows.measure,
     "training": training.measure,
+    "recovery": recovery.measure,
 }

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from coterie._onesided.values import Publication
     from coterie._onesided.window import Window
     from coterie._placement import place
+    from coterie._recovery.elastic import elastic
+    from coterie._recovery.newcomer import join
     from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
     from coterie._world import init, world
@@ -51,7 +53,9 @@ __all__ = [
     "SparseRows",
     "Window",
     "Work",
+    "elastic",
     "init",
+    "join",
     "join_actors",
     "place",
     "shared_arrays",
@@ -69,7 +73,9 @@ _HOMES = {
     "SparseRows": "_sparse.rows",
     "Window": "_onesided.window",
     "Work": "_work",
+    "elastic": "_recovery.elastic",
     "init": "_world",
+    "join": "_recovery.newcomer",
     "join_actors": "_launch.actors",
     "place": "_placement",
     "shared_arrays": "_allocation",
