@@ -91,8 +91,9 @@ class Training:
 
     def torch_unscale(self, model: torch.nn.Module) -> Step:
         self._backward(model)
-        arguments = [p.grad for p in model.parameters()], torch.zeros(1), torch.tensor(1 / 1.01)
-        return lambda: torch._amp_foreach_non_finite_check_and_unscale_(*arguments)
+        scaler, optimizer = torch.amp.GradScaler("cpu", 1.01), torch.optim.SGD(model.parameters())
+        scaler.scale(torch.ones(()))  # Until then it has no scale.
+        return lambda: (scaler.unscale_(optimizer), scaler.update())
 
     def clip(self, model: torch.nn.Module, clip: Callable[..., object] | None = None) -> Step:
         """The limit falls, so that every call has to scale."""

@@ -19,7 +19,7 @@ ROWS = [
         "zero",
     ),
     ("the same with `replicas=2`", "replicated", "zero"),
-    ("`LossScaler.unscale`; the kernel of `GradScaler`", "unscale", "torch_unscale"),
+    ("`LossScaler.unscale`; `GradScaler.unscale_`", "unscale", "torch_unscale"),
     ("`clip_by_global_norm`; `clip_grad_norm_`", "clip", "torch_clip"),
 ]
 

@@ -130,6 +130,11 @@ def optimizers_match_the_serial_run(torch, world):
             for scheduler in schedulers:
                 scheduler.step()
             if step == 1:
+                loss_of(torch, net, 9, [world.rank]).backward()
+                sharded.step()  # This is undone.
+                sharded.zero_grad()
+                sharded.param_groups[0]["lr"] = 9
+                sharded.regroup(world.subgroup([world.rank]), steps=2)
                 sharded.regroup(world.subgroup(range(world.size)[::-1]))
         assert_close(torch, net, twin)
 
