@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(coterie LANGUAGES CXX)
 
 option(COTERIE_WERROR "Treat compiler warnings as errors" OFF)
+option(COTERIE_RDMA "Build the RDMA transport, if libibverbs' headers are there" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,9 +20,20 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${COTERIE_WE
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")
+# Only the headers are needed: the library is loaded at run time.
+find_path(VERBS_HEADERS infiniband/verbs.h)
+if(COTERIE_RDMA AND VERBS_HEADERS)
+  list(FILTER sources EXCLUDE REGEX "transport/verbs/absent.cpp$")
+else()
+  message(STATUS "Building without the RDMA transport")
+  list(FILTER sources EXCLUDE REGEX "transport/verbs/ibv/")
+endif()
 nanobind_add_module(_native NOMINSIZE NOSTRIP LTO NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native)
-target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
+if(VERBS_HEADERS)
+  target_include_directories(_native SYSTEM PRIVATE ${VERBS_HEADERS})
+endif()
+target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE ${warnings})
 
 # The reduce loops are compiled once for each instruction set, and one is chosen at run time.

@@ -30,6 +30,7 @@ Switchboard::Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& 
       next_tag_(kFirstTag + listeners_.size()) {
   for (std::size_t i = 0; i < peers_.size(); ++i) peers_[i].address = std::move(addresses[i]);
   listen(true);
+  if (fabric_.device) poller_.watch(fabric_.device->events(), os::Poller::kRead, kDeviceTag);
 }
 
 void Switchboard::listen(bool listening) {
@@ -70,8 +71,10 @@ void Switchboard::flush(int rank) {
 
 void Switchboard::on_ready(std::uint64_t tag) {
   if (tag - kFirstTag < listeners_.size()) return accept(listeners_[tag - kFirstTag]);
+  if (tag == kDeviceTag) return fabric_.device->read_events();
   const auto found = connections_.find(tag);
   if (found == connections_.end()) return;
+  if (found->second.upgrade) return upgrade(tag, found->second);
   found->second.handshake ? shake_hands(tag, found->second) : read_frames(tag, found->second);
 }
 
@@ -91,6 +94,8 @@ Nanos Switchboard::tend(Nanos now) {
       flush(peer);
     }
   }
+  for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
+  if (!probing_.empty()) return now + kMillisecond;
   if (congested_ || deaf_until_ || !dials_.empty()) return now + kRetryAfter;
   return strangers_.empty() ? kNever : now + kSecond;
 }
@@ -146,16 +151,39 @@ void Switchboard::shake_hands(std::uint64_t tag, Connection& connection) {
   connection.peer = connection.dial ? to : from;
   std::erase(strangers_, tag);
   if (lane != kControl) {
-    poller_.forget(connection.socket);
-    owner_.on_stream(connection.peer, lane,
-                     std::make_unique<SocketWire>(std::move(connection.socket)));
-    return drop(tag);
+    connection.lane = lane;
+    if (!fabric_.is_offered(connection.peer)) return hand_over(tag, connection);
+    connection.upgrade = std::make_unique<verbs::Upgrade>(fabric_, rank_, connection.peer);
+    return upgrade(tag, connection);
   }
   Peer& peer = peers_[connection.peer];
   if (!connection.dial) ++peer.links, os::keep_watch(connection.socket);
   ++peer.proven;
   if (!peer.writing) peer.writing = tag;
   flush(connection.peer);
+}
+
+void Switchboard::upgrade(std::uint64_t tag, Connection& connection) {
+  using State = verbs::Upgrade::State;
+  const State state = connection.upgrade->advance(connection.socket, os::now());
+  if (state == State::kHungUp) return drop(tag);  // the control link will learn why
+  if (state == State::kPending) {
+    if (connection.upgrade->is_probing()) probing_.insert(tag);
+  } else if (fabric_.required && !connection.upgrade->obstacle().empty()) {
+    report_trouble(connection.peer, "no RDMA connection: " + connection.upgrade->obstacle());
+    drop(tag);
+  } else {
+    hand_over(tag, connection);
+  }
+}
+
+void Switchboard::hand_over(std::uint64_t tag, Connection& connection) {
+  poller_.forget(connection.socket);
+  os::Fd socket = std::move(connection.socket);
+  owner_.on_stream(connection.peer, connection.lane,
+                   connection.upgrade ? connection.upgrade->finish(std::move(socket))
+                                      : std::make_unique<SocketWire>(std::move(socket)));
+  drop(tag);
 }
 
 void Switchboard::read_frames(std::uint64_t tag, Connection& connection) {
@@ -199,6 +227,7 @@ void Switchboard::drop(std::uint64_t tag) {
   // A child between vfork and exec may hold the socket too, and then closing doesn't end the watch.
   if (entry.mapped().socket) poller_.forget(entry.mapped().socket);
   std::erase(strangers_, tag);
+  probing_.erase(tag);
 }
 
 }  // namespace coterie

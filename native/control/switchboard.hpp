@@ -4,12 +4,12 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "control/frame.hpp"
 #include "control/handshake.hpp"
-#include "transport/verbs/fabric.hpp"
-#include "transport/wire.hpp"
+#include "transport/verbs/upgrade.hpp"
 
 namespace coterie {
 
@@ -53,12 +53,18 @@ class Switchboard {
   // Drops what waits for a peer that is gone.
   void give_up(int peer) { peers_[peer].unsent.clear(); }
 
+  // For a wire to the peer that has broken, though the control link may be well.
+  void report_trouble(int peer, std::string_view trouble) {
+    owner_.on_ending(peer, Ending::kUnreachable, std::string(trouble));
+  }
+
   void on_ready(std::uint64_t tag);
   // Dials, retries and drops strangers. Returns when it wants to be called again.
   Nanos tend(Nanos now);
 
  private:
   static constexpr std::uint64_t kControl = ~std::uint64_t{0};
+  static constexpr std::uint64_t kDeviceTag = ~std::uint64_t{0};
 
   struct Dial {
     int peer;
@@ -74,6 +80,8 @@ class Switchboard {
     int peer = -1;
     std::string input;
     std::deque<os::Fd> passed;
+    std::uint64_t lane = kControl;
+    std::unique_ptr<verbs::Upgrade> upgrade;
   };
   // Two ranks that dial each other at once get two links. Each writes to the first that it had.
   struct Peer {
@@ -89,6 +97,8 @@ class Switchboard {
   void start(Dial dial, Nanos now);
   void retry(Dial dial, int error, Nanos now);
   void shake_hands(std::uint64_t tag, Connection& connection);
+  void upgrade(std::uint64_t tag, Connection& connection);
+  void hand_over(std::uint64_t tag, Connection& connection);
   void read_frames(std::uint64_t tag, Connection& connection);
   void flush(int peer);
   void drop(std::uint64_t tag);
@@ -106,7 +116,8 @@ class Switchboard {
   std::uint64_t next_tag_;
   std::deque<std::uint64_t> strangers_;  // accepted and not yet proven, oldest first
   std::vector<Dial> dials_;
-  bool congested_ = false;  // some peer has frames that its socket didn't take
+  std::set<std::uint64_t> probing_;  // upgrades that wait for their device
+  bool congested_ = false;           // some peer has frames that its socket didn't take
   Nanos deaf_until_ = 0;
 };
 

@@ -55,6 +55,7 @@ void Lane::attach(int member) {
     route.inbox = shm::Inbox(route.mapping.data(), entry.mapped().reader);
   } else {
     route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().wire));
+    route.fragile = route.stream->wire().is_fragile();
   }
 }
 
@@ -67,7 +68,15 @@ auto Lane::with_stream(int member, Use use) {
   const auto result = use(stream);
   activity_ += stream.activity();
   backlog_ += stream.backlog();
+  if (routes_[member].fragile) report_trouble(routes_[member]);
   return result;
+}
+
+void Lane::report_trouble(Route& route) {
+  const std::string_view trouble = route.stream->wire().trouble();
+  if (trouble.empty() || std::exchange(route.reported, true)) return;
+  std::lock_guard lock(node_.mutex);
+  node_.switchboard().report_trouble(route.rank, trouble);
 }
 
 bool Lane::admit(int member, std::size_t size) {
@@ -115,6 +124,7 @@ void Lane::post(std::span<const int> to, Header header, const std::byte* payload
       post_local(member, local, in_ring ? sizeof(std::uint64_t) : size);
     } else {
       with_stream(member, [&](tcp::Stream& stream) { return stream.send(header, payload), 0; });
+      if (routes_[member].fragile) unsettled_ = routes_[member].in_flight = true;
     }
   }
   if (shared && in_ring) outbox_->commit(size);
@@ -126,7 +136,7 @@ void Lane::lend(std::span<const int> to, Header header, Offer where) {
   std::memcpy(trailer_, &where, sizeof where);
   for (const int member : to) {
     traffic_[member].sent += header.size;
-    has_loans_ = routes_[member].on_loan = true;
+    unsettled_ = routes_[member].on_loan = true;
     post_local(member, header, sizeof where);
   }
 }
@@ -188,12 +198,16 @@ bool Lane::slow_settled() {
       route.on_loan = !outbox_->all_released(route.reader);
       if (!route.on_loan || --polls <= 0) break;
     }
-    if (route.on_loan || (route.stream && route.stream->backlog())) {
+    if (route.in_flight && !route.stream->backlog()) {
+      route.in_flight =
+          !with_stream(member, [](tcp::Stream& stream) { return stream.wire().delivered(); });
+    }
+    if (route.on_loan || route.in_flight || (route.stream && route.stream->backlog())) {
       block(member, true);
       return false;
     }
   }
-  has_loans_ = false;
+  unsettled_ = false;
   return true;
 }
 
@@ -227,7 +241,9 @@ void Lane::arm(int sender, bool for_room) {
     // Data that this rank isn't ready to read would ring at once, and again after every arming.
     const bool reading = static_cast<int>(member) == sender;
     if (reading && !stream->read_ended()) interest |= os::Poller::kRead;
-    if (stream->backlog() && !stream->write_ended()) interest |= os::Poller::kWrite;
+    const bool settling =
+        for_room && routes_[member].in_flight && static_cast<int>(member) == awaited_;
+    if ((stream->backlog() || settling) && !stream->write_ended()) interest |= os::Poller::kWrite;
     if (interest) stream->wire().watch(node_.poller(), interest, Node::stream_tag(own_bell_));
   }
 }

@@ -118,11 +118,11 @@ class Lane {
     }
   }
 
-  // Pushes out what TCP has not taken yet.
+  // Pushes out what the wires have not taken yet.
   void flush();
   bool has_backlog() const { return backlog_ > 0; }
-  // Whether everything sent has left this process, and everything lent has come back.
-  bool settled() { return (!backlog_ && !has_loans_) || slow_settled(); }
+  // Whether everything sent would outlive this process, and everything lent has come back.
+  bool settled() { return (!backlog_ && !unsettled_) || slow_settled(); }
   // Whether the other hosts have it too, so that closing the sockets can't lose it.
   bool delivered();
   void revoke() { outbox_->revoke(); }
@@ -149,6 +149,9 @@ class Lane {
     bool local = false;
     bool on_loan = false;
     bool requested = false;
+    bool fragile = false;    // its wire is
+    bool in_flight = false;  // on a fragile wire, as far as is known
+    bool reported = false;
     int rank = 0;
     ArenaView* arena = nullptr;
     os::Mapping mapping;
@@ -164,6 +167,7 @@ class Lane {
   const std::byte* slow_payload(int member, std::byte* into);
   void release_stream(int member);
   bool slow_settled();
+  void report_trouble(Route& route);
   template <class Use>
   auto with_stream(int member, Use use);
 
@@ -182,7 +186,7 @@ class Lane {
   int awaited_ = 0;
   bool awaits_room_ = false;
   bool wants_room_ = false;
-  bool has_loans_ = false;
+  bool unsettled_ = false;  // some route may be on loan or in flight
   std::size_t backlog_ = 0;
   std::uint64_t activity_ = 0;
 };

@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
@@ -69,6 +70,12 @@ std::size_t memory_size() {
   return (info.totalram + info.totalswap) * info.mem_unit;
 }
 
+std::optional<std::size_t> locked_memory_limit() {
+  rlimit limit;
+  if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return {};
+  return limit.rlim_cur;
+}
+
 std::thread start_thread(const char* name, std::function<void()> body) {
   struct SignalsBlocked {
     sigset_t before;
@@ -108,6 +115,18 @@ Fd::~Fd() {
   std::lock_guard lock(descriptors().mutex);
   descriptors().open.erase(fd_);
   close(fd_);
+}
+
+BorrowedFd::~BorrowedFd() {
+  if (!fd_ || fd_.born_ != fork_count) return;
+  std::lock_guard lock(descriptors().mutex);
+  descriptors().open.erase(std::exchange(fd_.fd_, -1));
+}
+
+void make_nonblocking(const Fd& fd) {
+  if (fcntl(fd.get(), F_SETFL, fcntl(fd.get(), F_GETFL) | O_NONBLOCK) != 0) {
+    fail("making a descriptor non-blocking");
+  }
 }
 
 SharedFd make_segment(std::size_t size, bool reserved) {

@@ -10,6 +10,7 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <thread>
 #include <utility>
@@ -48,6 +49,8 @@ void yield();
 void random_bytes(std::span<std::byte> out);
 std::size_t page_size();
 std::size_t memory_size();
+// How many bytes this process may pin, if there is a limit.
+std::optional<std::size_t> locked_memory_limit();
 
 // Starts a thread that takes no signals, so that they reach the interpreter's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
@@ -71,10 +74,28 @@ class Fd {
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
+  friend class BorrowedFd;
+
   int fd_ = -1;
   unsigned born_ = 0;
 };
 using SharedFd = std::shared_ptr<const Fd>;
+
+// A library's descriptor. Forked children get it closed too, but here the library closes it, later.
+class BorrowedFd {
+ public:
+  BorrowedFd() = default;
+  explicit BorrowedFd(int fd) : fd_(Fd::adopt(fd)) {}
+  BorrowedFd& operator=(BorrowedFd&&) = default;
+  ~BorrowedFd();
+
+  const Fd& fd() const { return fd_; }
+
+ private:
+  Fd fd_;
+};
+
+void make_nonblocking(const Fd& fd);
 
 // Throws std::system_error for errno.
 [[noreturn]] void fail(const char* what);

@@ -1,13 +1,45 @@
 // coterie._native.verbs. Its stub says what each name is for.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
 #include "python/submodules.hpp"
-#include "transport/verbs/fabric.hpp"
+#include "transport/verbs/upgrade.hpp"
 
 namespace coterie::verbs {
 namespace {
 
 namespace nb = nanobind;
 
-void bind(nb::module_& module) { nb::class_<Fabric>(module, "Fabric").def(nb::init<>()); }
+Fabric open(const std::string& name, int port, int gid, std::size_t ring) {
+  if (!std::has_single_bit(ring) || ring < Pipe::kLeastRing || ring > Pipe::kMostRing) {
+    throw nb::value_error("not a size that a ring can have");
+  }
+  Fabric fabric{.device = open_device(name, port, gid), .ring = ring};
+  probe(*fabric.device, ring);
+  return fabric;
+}
+
+void bind(nb::module_& module) {
+  module.attr("BUILT") = is_built();
+  module.attr("LARGEST_RING") = Pipe::kMostRing;
+  nb::exception<Error>(module, "Error");
+  nb::class_<Reach>(module, "Reach").def("of", [](const Reach& self, int rank) {
+    const Reach::Peer peer = self.of(rank);
+    return nb::make_tuple(peer.offered, peer.proven, peer.obstacle);
+  });
+  nb::class_<Fabric>(module, "Fabric")
+      .def(nb::init<>())
+      .def("offer",
+           [](Fabric& self, const std::vector<bool>& ranks, bool required) {
+             self.required = required;
+             return self.reach = std::make_shared<Reach>(ranks);
+           })
+      .def("drop", [](Fabric& self) { self = {}; });
+  module.def("open", open, nb::call_guard<nb::gil_scoped_release>());
+}
 
 const Submodule submodule("verbs", bind);
 

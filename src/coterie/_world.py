@@ -13,7 +13,7 @@ from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
 from coterie._calls import checks
-from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
+from coterie._errors import ClosedError, DeadlineError, PeerLostError
 from coterie._group import Group
 from coterie._log import logger
 
@@ -44,8 +44,8 @@ def init(
     With them it makes a separate world, whose rank 0 listens at `address`, a "host:port".
 
     `timeout` is in seconds, for start-up and for each later call: by default COTERIE_TIMEOUT, or
-    600. `transport` is "auto", "shm" or "tcp": by default COTERIE_TRANSPORT, or "auto". `token` is
-    the job's secret: by default COTERIE_TOKEN, or the contents of ~/.coterie/token.
+    600. `transport` is "auto", "shm", "tcp" or "verbs": by default COTERIE_TRANSPORT, or "auto".
+    `token` is the job's secret: by default COTERIE_TOKEN, or the contents of ~/.coterie/token.
     """
     global _launchers_world
     logger()  # Checks COTERIE_LOG.
@@ -100,7 +100,9 @@ def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes 
         spawned = seat.launcher == "coterie" and link is not None and link.all_are_ready
         patience = max(timeout, SETTLING_TIME) if spawned else timeout
         try:
-            origin, directory = startup.start(seat, tokens.find(token), transport, patience)
+            origin, directory = startup.start(
+                seat, tokens.find(token), transport, seat.patience or patience
+            )
         except DeadlineError as error:
             if transport == "shm":
                 error.add_note("With transport='shm', all ranks must be on one host.")
@@ -165,8 +167,6 @@ def _transport(transport: str | None) -> str:
         transport = os.environ.get("COTERIE_TRANSPORT", "").strip().lower() or "auto"
     if transport not in TRANSPORTS:
         raise ValueError(f"{name} is {transport!r}; use one of {', '.join(TRANSPORTS)}")
-    if transport == "verbs":
-        raise CoterieError("this build of Coterie has no RDMA transport; use 'auto' or 'tcp'")
     return transport
 
 

@@ -35,7 +35,6 @@ BAD_ADDRESSES = [
         ({"timeout": math.nan}, ValueError, "timeout"),
         ({"timeout": "5"}, TypeError, "timeout"),
         ({"transport": "udp"}, ValueError, "use one of auto, shm, tcp"),
-        ({"transport": "verbs"}, coterie.CoterieError, "no RDMA transport"),
         ({"token": 1234}, TypeError, "token must be a string"),
         ({"token": 1234, "size": 1}, TypeError, "token must be a string"),
         ({"token": " \n"}, coterie.AuthError, "token is empty"),

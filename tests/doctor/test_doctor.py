@@ -11,6 +11,7 @@ from meetings import Meeting, values
 from typer.testing import CliRunner
 
 from coterie import _native, _system
+from coterie._bootstrap import rdma
 from coterie._cli import app
 from coterie._doctor import host, links
 
@@ -51,7 +52,7 @@ def test_it_reports_on_this_host(job, tmp_path):
     assert topic(output, "SIMD").split()[0] == _native.instruction_sets()[0]
     assert topic(output, "shared memory").startswith("works")
     assert "lo: 127.0.0.1" in topic(output, "interfaces")
-    assert "no RDMA transport" in topic(output, "RDMA")
+    assert re.search("works|not used|has no RDMA transport", topic(output, "RDMA"))
     assert re.match(r"open files: \d+", topic(output, "limits"))
     assert topic(output, "launcher").startswith("none")
     assert "COTERIE_TIMEOUT=7" in output and "COTERIE_TOKEN is set" in output
@@ -72,16 +73,16 @@ def test_what_would_stop_a_job_follows_the_report(job, env, named):
     assert all(topic(output, name) for name in TOPICS)
 
 
-def test_rdma_devices_are_read_from_sysfs(tmp_path):
-    assert host.rdma_devices(tmp_path / "absent").startswith("no devices")
+def test_rdma_devices_are_read_from_sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
     port = tmp_path / "mlx5_0" / "ports" / "1"
     port.mkdir(parents=True)
-    files = {"state": "4: ACTIVE", "rate": "100 Gb/sec (4X EDR)", "link_layer": "InfiniBand"}
+    files = {"state": "1: DOWN", "rate": "100 Gb/sec (4X EDR)", "link_layer": "InfiniBand"}
     for name, text in files.items():
         (port / name).write_text(f"{text}\n")
-    device, note = host.rdma_devices(tmp_path).splitlines()
-    assert device == "mlx5_0 port 1: InfiniBand, ACTIVE, 100 Gb/sec (4X EDR)"
-    assert "no RDMA transport" in note
+    device, verdict = host.examine()["RDMA"].splitlines()
+    assert device == "mlx5_0 port 1: InfiniBand, DOWN, 100 Gb/sec (4X EDR)"
+    assert ("no RDMA port is up" if _native.verbs.BUILT else "has no RDMA transport") in verdict
 
 
 def test_under_coterie_run():

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from coterie._native import verbs
 from coterie._plans.topology import Topology
+
+# The transports that are used even inside a host.
+NETWORKS = ("tcp", "verbs")
 
 
 class Member(msgspec.Struct):
@@ -28,20 +32,32 @@ class Directory:
     """`hosts` gives, for each rank, the lowest rank on its host.
 
     `endpoints` has the address and port of each rank's TCP listener, if the job needs any.
+    `reach` is there if this rank has RDMA.
     """
 
     rank: int
     members: Sequence[Member]
     hosts: Sequence[int]
     endpoints: Sequence[tuple[str, int]] = ()
+    reach: verbs.Reach | None = None
 
     @property
     def shared(self) -> bool:
         """Whether the ranks of a host talk through shared memory."""
-        return self.members[0].transport != "tcp"
+        return self.members[0].transport not in NETWORKS
+
+    def is_near(self, rank: int) -> bool:
+        """Whether this rank talks to that one through shared memory."""
+        return self.shared and self.hosts[rank] == self.hosts[self.rank]
 
     def transport_to(self, rank: int) -> str:
-        return "shm" if self.shared and self.hosts[rank] == self.hosts[self.rank] else "tcp"
+        """Each connection tries RDMA as it opens, so "verbs" can turn out to be too hopeful."""
+        if self.is_near(rank):
+            return "shm"
+        offered, proven, obstacle = self.reach.of(rank) if self.reach else (False, False, "")
+        if obstacle:
+            return "verbs+tcp" if proven else "tcp"
+        return "verbs" if offered else "tcp"
 
     def topology(self, ranks: Sequence[int]) -> Topology:
         hosts = [self.hosts[rank] for rank in ranks]

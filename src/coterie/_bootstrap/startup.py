@@ -11,18 +11,23 @@ import struct
 
 from coterie import _native, _system
 from coterie._bootstrap import sockets, token
-from coterie._bootstrap.directory import Directory, Member
+from coterie._bootstrap.directory import NETWORKS, Directory, Member
 from coterie._bootstrap.hosting import Host
 from coterie._bootstrap.joining import Joiner
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, MismatchError, name_ranks
+from coterie._log import logger
+from coterie._native import verbs
 
-_DESCRIPTORS_PER_RANK = 8
+_DESCRIPTORS_PER_RANK = 12
 
 
 def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
-    origin = _native.open_world(0, [0, 0], [("", 0)], [], False, _native.verbs.Fabric())
-    return origin, Directory(0, [_introduce("", transport)], [0])
+    directory = Directory(0, [_introduce("", transport)], [0])
+    if transport == "verbs":  # It has nothing to carry, but a job of one rank is often a trial.
+        fabric, obstacle = _open_fabric(directory, "")
+        _offer(fabric, directory, [obstacle])
+    return _native.open_world(0, [0, 0], [("", 0)], [], False, verbs.Fabric()), directory
 
 
 def start(
@@ -39,14 +44,22 @@ def start(
         members = meeting.swap(_introduce(name, transport), Member)
         directory = Directory(seat.rank, members, meeting.swap(_host(members, seat.rank), int))
         _check_transport(directory)
+        fabric = verbs.Fabric()
         if not directory.shared or any(directory.hosts):
             reached = meeting.swap(meeting.own_address(), str)
             listeners.append(stack.enter_context(_listen(_address(directory, reached, chosen))))
-            endpoints = meeting.swap(listeners[1].getsockname()[:2], tuple[str, int])
-            directory = dataclasses.replace(directory, endpoints=endpoints)
+            address, port = listeners[1].getsockname()[:2]
+            fabric, obstacle = _open_fabric(directory, address)
+            stack.callback(fabric.drop)
+            found = meeting.swap((address, port, obstacle), tuple[str, int, str])
+            directory = dataclasses.replace(
+                directory,
+                endpoints=[each[:2] for each in found],
+                reach=_offer(fabric, directory, [each[2] for each in found]),
+            )
             _check_endpoints(directory, reached)
         addresses = [
-            directory.endpoints[rank] if directory.transport_to(rank) == "tcp" else (each.socket, 0)
+            (each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]
             for rank, each in enumerate(members)
         ]
 
@@ -55,10 +68,43 @@ def start(
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
-    crowded = directory.hosts[seat.rank] in directory.crowded_hosts
-    words = struct.unpack_from("<2Q", key)
-    fabric = _native.verbs.Fabric()
-    return _native.open_world(seat.rank, words, addresses, descriptors, crowded, fabric), directory
+        crowded = directory.hosts[seat.rank] in directory.crowded_hosts
+        words = struct.unpack_from("<2Q", key)
+        origin = _native.open_world(seat.rank, words, addresses, descriptors, crowded, fabric)
+    return origin, directory
+
+
+def _open_fabric(directory: Directory, address: str) -> tuple[verbs.Fabric, str]:
+    """This rank's RDMA port, or why it has none."""
+    if directory.members[0].transport == "tcp":
+        return verbs.Fabric(), "it was not asked for"
+    from coterie._bootstrap import rdma
+
+    far = sum(not directory.is_near(rank) for rank in range(len(directory.members)))
+    try:
+        fabric, port = rdma.open_fabric(far, address)
+    except rdma.UnusableError as error:
+        logger().info("rank %d uses no RDMA: %s", directory.rank, error)
+        return verbs.Fabric(), str(error)
+    logger().info("rank %d has RDMA on %s", directory.rank, port)
+    return fabric, ""
+
+
+def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> verbs.Reach | None:
+    """Have the fabric tried with every far rank that has one too."""
+    required = directory.members[0].transport == "verbs"
+    if required and (lacking := [rank for rank, each in enumerate(obstacles) if each]):
+        first = lacking[0]
+        raise CoterieError(
+            f"transport='verbs' needs RDMA, which {name_ranks(lacking)} can't use. For rank "
+            f"{first} on {directory.members[first].host}, {obstacles[first]}. "
+            "With transport='auto', such ranks use TCP."
+        )
+    if obstacles[directory.rank]:
+        return None
+    ranks = [not each and not directory.is_near(rank) for rank, each in enumerate(obstacles)]
+    ranks[directory.rank] = False
+    return fabric.offer(ranks, required)
 
 
 def _introduce(name: str, transport: str) -> Member:
@@ -117,9 +163,8 @@ def _check_endpoints(directory: Directory, reached: list[str]) -> None:
 
 def _check_transport(directory: Directory) -> None:
     asked = [member.transport for member in directory.members]
-    if others := [
-        rank for rank, each in enumerate(asked) if (each == "tcp") != (asked[0] == "tcp")
-    ]:
+    kinds = [each if each in NETWORKS else "auto" for each in asked]
+    if others := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         calls = {rank: f"init(transport={asked[rank]!r})" for rank in (0, others[0])}
         lines = "".join(f"\n  rank {rank}: {call}" for rank, call in calls.items())
         raise MismatchError(f"the ranks ask for different transports{lines}", calls)

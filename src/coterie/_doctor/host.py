@@ -7,10 +7,9 @@ import os
 import platform
 import resource
 import socket
-from pathlib import Path
 
 from coterie import _native, _system
-from coterie._bootstrap import sockets
+from coterie._bootstrap import rdma, sockets
 
 _SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_INTERFACE", "COTERIE_LOG")
 
@@ -24,20 +23,21 @@ def examine() -> dict[str, str]:
         "SIMD": _simd(),
         "shared memory": _shared_memory(),
         "interfaces": _interfaces(),
-        "RDMA": rdma_devices(Path("/sys/class/infiniband")),
+        "RDMA": _rdma(),
         "limits": _limits(),
         "settings": _settings(),
     }
 
 
-def rdma_devices(folder: Path) -> str:
-    lines = [
-        f"{port.parents[1].name} port {port.name}: "
-        + ", ".join(filter(None, (_read(port / name) for name in ("link_layer", "state", "rate"))))
-        for port in sorted(folder.glob("*/ports/*"))
-    ]
-    note = "this build has no RDMA transport, and uses TCP between hosts"
-    return "\n".join([*lines, note]) if lines else f"no devices; {note}"
+def _rdma() -> str:
+    lines = [f"{port}: {port.link}, {port.state}, {port.rate}" for port in rdma.ports()]
+    if not _native.verbs.BUILT:
+        return "\n".join([*lines, rdma.NOT_BUILT])
+    try:
+        verdict = f"works: a write went through {rdma.open_fabric(1)[1]}"
+    except rdma.UnusableError as error:
+        verdict = f"not used, so hosts talk by TCP: {error}"
+    return "\n".join([*lines, verdict])
 
 
 def _cores() -> str:
@@ -85,10 +85,3 @@ def _settings() -> str:
     if os.environ.get("COTERIE_TOKEN"):
         lines.append("COTERIE_TOKEN is set")
     return "\n".join(lines) or "none is set"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip().rpartition(": ")[2]  # A state reads "4: ACTIVE".
-    except OSError:
-        return ""

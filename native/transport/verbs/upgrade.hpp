@@ -1,0 +1,52 @@
+// How two ranks turn a proven TCP connection into a pipe, if their devices reach each other.
+//
+// Each sends three notes, and waits for the other's before its next: its end of the pipe, that it
+// is connected, and that a write to the other was answered. Any note can give an obstacle instead.
+// All are sent even so, which leaves both ends with one verdict and the socket fit for TCP.
+#pragma once
+
+#include "transport/verbs/fabric.hpp"
+#include "transport/verbs/pipe.hpp"
+
+namespace coterie::verbs {
+
+class Upgrade {
+ public:
+  enum class State { kPending, kAgreed, kHungUp };
+
+  Upgrade(const Fabric& fabric, int rank, int peer) : fabric_(fabric), rank_(rank), peer_(peer) {}
+
+  // To be called at first, when the socket is readable, and every so often while `is_probing`.
+  State advance(const os::Fd& socket, Nanos now);
+  bool is_probing() const { return probe_deadline_ != 0; }
+
+  // Once agreed: why there is no pipe, if there is none, and what to use.
+  const std::string& obstacle() const { return obstacle_; }
+  std::unique_ptr<Wire> finish(os::Fd socket);
+
+ private:
+  enum Step { kEnd, kConnected, kAnswered, kSteps };
+  struct Note {
+    Pipe::End end;
+    std::uint64_t lasting;
+    char obstacle[256];
+  };
+
+  bool work(Nanos now);
+  void obstruct(std::string obstacle, bool lasting);
+
+  const Fabric& fabric_;
+  const int rank_, peer_;
+  std::unique_ptr<Pipe> pipe_;
+  int sent_ = 0;
+  std::array<Note, kSteps> theirs_{};
+  std::size_t received_ = 0;  // bytes
+  Nanos probe_deadline_ = 0;
+  std::string obstacle_;
+  bool lasting_ = false;
+};
+
+// Writes from a pipe to itself through the device. Throws Error.
+void probe(Device& device, std::size_t ring);
+
+}  // namespace coterie::verbs

@@ -1,0 +1,49 @@
+"""A pytest plug-in for the guest, which puts RDMA wherever the other tests would use TCP.
+
+The layout "verbs" takes the place of "tcp". In "mixed", the hosts find the device by themselves.
+"""
+
+import ctypes
+import multiprocessing
+import pathlib
+import resource
+import subprocess
+
+import harness
+import processes
+
+import coterie._bootstrap.rdma
+import coterie._world  # noqa: F401  For the ranks.
+
+harness.TCP = VERBS = harness.Layout("verbs")
+harness.LAYOUTS = {"verbs": VERBS, "mixed": harness.MIXED}
+# A fork server would take the guest 20 s to start. So pytest itself must not use RDMA.
+harness._context = processes._context = multiprocessing.get_context("fork")
+
+
+def transports(world):
+    return [peer["transport"] for peer in world.stats()["peers"].values()]
+
+
+def count(name):
+    """One of the device's own counters."""
+    return int(pathlib.Path(f"/sys/class/infiniband/rxe0/ports/1/hw_counters/{name}").read_text())
+
+
+def queue_pairs():
+    """How many all processes have."""
+    listing = subprocess.run(["rdma", "resource", "show", "qp"], capture_output=True, check=True)
+    return listing.stdout.count(b" type RC ")
+
+
+def pinned():
+    """This process's registered memory, in bytes."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(status.partition("VmPin:")[2].split()[0]) << 10
+
+
+def limit_locked_memory(size):
+    """Root is exempt, so this thread, and those that it starts, give up their capabilities."""
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, none) == 0

@@ -1,0 +1,91 @@
+"""What can be shown without a device. The rest is in guest/, for `make test-rdma`."""
+
+import ipaddress
+
+import pytest
+from harness import MIXED, Layout, reserved_port
+from meetings import Meeting
+
+import coterie
+from coterie._bootstrap import rdma
+
+no_device = pytest.mark.skipif(bool(rdma.ports()), reason="this machine has an RDMA device")
+
+
+def add_port(devices, name, link="Ethernet", state="4: ACTIVE", rate=100, gids=()):
+    """As the kernel shows it. `gids` has (address, type, interface), or None for an empty entry."""
+    files = {"link_layer": link, "state": state, "rate": f"{rate} Gb/sec (4X EDR)"}
+    for number, gid in enumerate([*gids, None]):
+        address, kind, interface = gid or ("::", None, None)
+        files[f"gids/{number}"] = ipaddress.IPv6Address(address).exploded
+        if interface:
+            files[f"gid_attrs/types/{number}"], files[f"gid_attrs/ndevs/{number}"] = kind, interface
+    for file, text in files.items():
+        path = devices / name / "ports/1" / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+
+def roce(interface, *addresses):
+    every = ["fe80::1", *(f"::ffff:{address}" for address in addresses)]
+    return [(address, kind, interface) for address in every for kind in ("IB/RoCE v1", "RoCE v2")]
+
+
+def best(devices, address="", interface=""):
+    port, gid = rdma.choices(rdma.ports(devices), address, interface)[0]
+    return str(port).split()[0], gid.number
+
+
+def test_the_named_interface_comes_first_then_the_rate_then_the_address(tmp_path):
+    add_port(tmp_path, "mlx5_0", gids=roce("eth0", "10.0.0.1"))
+    add_port(tmp_path, "mlx5_1", gids=roce("eth1", "10.0.1.1", "10.0.1.2"))
+    add_port(tmp_path, "mlx5_2", state="1: DOWN", rate=800, gids=roce("eth2", "10.0.2.1"))
+    assert best(tmp_path) == best(tmp_path, "10.0.2.1", "eth2") == ("mlx5_0", 3)
+    assert best(tmp_path, "10.0.1.2") == ("mlx5_1", 5)
+    for name, rate in {"mlx5_3": 400, "mlx5_4": 56}.items():
+        add_port(tmp_path, name, "InfiniBand", rate=rate, gids=[("fe80::7", None, None)])
+    (tmp_path / "mlx5_4/device/net/ib4").mkdir(parents=True)
+    assert best(tmp_path, "10.0.1.2") == ("mlx5_3", 0)
+    assert best(tmp_path, "10.0.1.1", "eth1") == ("mlx5_1", 3)
+    assert best(tmp_path, "10.0.4.1", "ib4") == ("mlx5_4", 0)
+
+
+def test_a_container_s_addresses_are_found_behind_empty_entries(tmp_path):
+    add_port(tmp_path, "mlx5_0")
+    with pytest.raises(rdma.UnusableError, match="mlx5_0 port 1 has no address"):
+        best(tmp_path)
+    add_port(tmp_path, "mlx5_0", gids=[None] * 40 + roce("net1", "10.0.0.1"))
+    assert best(tmp_path) == ("mlx5_0", 43)
+
+
+@no_device
+def test_without_a_device_verbs_says_so_on_every_rank():
+    with pytest.raises(coterie.CoterieError, match="there is no RDMA device"):
+        coterie.init(rank=0, size=1, transport="verbs")
+    for outcome in Layout("verbs").outcomes(lambda world: None, 2):
+        assert "ranks 0 and 1 can't use" in str(outcome.error)
+        assert "there is no RDMA device" in str(outcome.error)
+
+
+@no_device
+def test_without_a_device_auto_uses_tcp_and_loads_nothing():
+    def job(world):
+        with open("/proc/self/maps") as maps:
+            return world.stats()["peers"][1 - world.rank]["transport"], "libibverbs" in maps.read()
+
+    assert MIXED.run(job, 2) == [("tcp", False)] * 2
+
+
+@no_device
+def test_a_device_that_the_library_can_not_open_is_explained(tmp_path, monkeypatch):
+    add_port(tmp_path, "mlx5_0", gids=roce("eth0", "10.0.0.1"))
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
+    words = "on mlx5_0 port 1, (libibverbs|listing)" if rdma.verbs.BUILT else "no RDMA transport"
+    with pytest.raises(coterie.CoterieError, match=words):
+        coterie.init(rank=0, size=1, transport="verbs")
+
+
+def test_all_ranks_must_ask_for_verbs_if_one_does():
+    with reserved_port() as port, Meeting("127.0.0.1", port) as job:
+        for rank in [job.rank(0, 2), job.rank(1, 2, transport="verbs")]:
+            assert rank.error(coterie.MismatchError).calls[1] == "init(transport='verbs')"
