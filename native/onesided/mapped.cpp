@@ -1,7 +1,7 @@
 // Windows in shared arrays. A rank on the same host copies to and from them itself.
 #include <thread>
 
-#include "kernels/reduction.hpp"
+#include "onesided/copier.hpp"
 #include "onesided/memory.hpp"
 
 namespace coterie::onesided {
@@ -9,6 +9,8 @@ namespace {
 
 // A close waits this long for a peer to finish its copy, and then takes it to be frozen.
 constexpr Nanos kPatience = 100 * kMillisecond;
+// A chain that writes this much would only push this rank's own data out of its cache.
+constexpr std::size_t kLeastStreamed = 512 << 10;
 
 // Offsets in the owner's arena, and the latch's counts when the window was made.
 struct MappedKey {
@@ -46,10 +48,13 @@ class MappedQueue final : public Queue {
       throw QueueError(QueueError::Kind::kRevoked, "has closed the window");
     }
     check_shared();
-    std::size_t count = 0;
-    for (; count < chain.size() && perform(chain[count]); ++count) {
+    std::size_t count = 0, written = 0;
+    for (const Request& request : chain) written += request.verb == Verb::kWrite ? request.size : 0;
+    Copier copier(written >= kLeastStreamed);
+    for (; count < chain.size() && perform(chain[count], copier); ++count) {
       if (chain[count].signalled) done_ = chain[count].number;
     }
+    copier.finish();
     std::atomic_thread_fence(std::memory_order_seq_cst);
     check_shared();  // or else all that went to pages that the owner no longer sees
     return count;
@@ -63,13 +68,14 @@ class MappedQueue final : public Queue {
                      "that froze or died while it used the array");
   }
 
-  bool perform(const Request& request) {
+  bool perform(const Request& request, Copier& copier) {
     if (request.offset + request.size > key_.size) {
       throw QueueError(QueueError::Kind::kBroken, "a request lies outside the window");
     }
     std::byte* const remote = data_ + request.offset;
-    if (request.verb == Verb::kWrite) return copy_bytes(remote, request.local, request.size), true;
-    if (request.verb == Verb::kRead) return copy_bytes(request.local, remote, request.size), true;
+    if (request.verb == Verb::kWrite) return copier.add(remote, request.local, request.size), true;
+    if (request.verb == Verb::kRead) return copier.add(request.local, remote, request.size), true;
+    copier.finish();
     if (gate_.folding) return false;  // first, so that trying again doesn't slow the owner
     const Visit visit(gate_);
     if (gate_.folding) return false;

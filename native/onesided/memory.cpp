@@ -1,7 +1,5 @@
 #include "onesided/memory.hpp"
 
-#include "kernels/reduction.hpp"
-
 namespace coterie::onesided {
 namespace {
 
@@ -135,11 +133,12 @@ bool Memory::admits(Verb verb, Op op, std::uint64_t offset, std::size_t size) co
 }
 
 void Memory::perform(Verb verb, Op op, std::uint64_t offset, std::size_t size, const std::byte* in,
-                     std::byte* out) const {
+                     std::byte* out, Copier& copier) const {
+  if (verb != Verb::kWrite && verb != Verb::kRead) copier.finish();
   if (verb == Verb::kAccumulate) return accumulate(op, offset, size, in);
   for_each_run(offset, size, [&](std::byte* run, std::size_t done, std::size_t length) {
-    if (verb == Verb::kWrite) return copy_bytes(run, in + done, length);
-    if (verb == Verb::kRead) return copy_bytes(out + done, run, length);
+    if (verb == Verb::kWrite) return copier.add(run, in + done, length);
+    if (verb == Verb::kRead) return copier.add(out + done, run, length);
     std::lock_guard lock(latches_.updating);
     update(run, item_, *type_, verb, in, out);
   });

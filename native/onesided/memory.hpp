@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "onesided/copier.hpp"
 #include "onesided/queue.hpp"
 
 namespace coterie::onesided {
@@ -74,8 +75,9 @@ class Memory {
 
   bool admits(Verb verb, Op op, std::uint64_t offset, std::size_t size) const;
   // For what it admits. `in` has the data or the operands, and `out` gets what is read.
+  // A copy is complete when the copier has finished.
   void perform(Verb verb, Op op, std::uint64_t offset, std::size_t size, const std::byte* in,
-               std::byte* out) const;
+               std::byte* out, Copier& copier) const;
 
  private:
   template <class Visit>

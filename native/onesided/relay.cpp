@@ -1,5 +1,7 @@
 #include "onesided/relay.hpp"
 
+#include "onesided/copier.hpp"
+
 namespace coterie::onesided {
 namespace {
 
@@ -46,14 +48,16 @@ std::size_t Relay::send(std::span<const Request> chain) {
   std::byte* const start = line_.reserve(size);
   if (!start) return 0;
   std::byte* data = start + count * sizeof(Entry);
+  Copier copier;
   for (std::size_t i = 0; i < count; ++i) {
     const Request& request = chain[i];
     const Entry entry = entry_of(request);
     std::memcpy(start + i * sizeof entry, &entry, sizeof entry);
-    copy_bytes(data, request.local + entry.returned(), entry.sent());
+    copier.add(data, request.local + entry.returned(), entry.sent());
     data += entry.room();
     if (entry.returned()) reads_.push_back({request.number, {request.local, request.size}});
   }
+  copier.finish();
   line_.post({number, kChain | flag, window_, count, size}, start);
   return count;
 }
@@ -73,10 +77,11 @@ bool Relay::receive(const Header& header) {
   const std::byte* data = line_.payload(is_one_read ? reads_.front().into.data() : nullptr);
   if (!data) return false;
   const std::uint64_t number = done_ + (header.call - static_cast<std::uint32_t>(done_));
+  Copier copier;
   for (std::size_t left = header.size; !reads_.empty() && reads_.front().number <= number;) {
     const std::span<std::byte> into = reads_.front().into;
     if (into.size() > left) throw BadFrame();
-    if (data != into.data()) copy_bytes(into.data(), data, into.size());
+    if (data != into.data()) copier.add(into.data(), data, into.size());
     data += into.size(), left -= into.size();
     reads_.pop_front();
   }

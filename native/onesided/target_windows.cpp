@@ -27,6 +27,7 @@ std::vector<std::shared_ptr<Window>> Target::windows_of(const Roster& roster) {
 
 void Target::perform(Window& window, std::span<const Request> chain) {
   const auto lock = enter();
+  Copier copier;
   for (const auto& [verb, op, signalled, type, size, offset, local, pin, number] : chain) {
     if (!window.memory.admits(verb, op, offset, size)) {
       throw QueueError(QueueError::Kind::kBroken, "a request doesn't fit the window");
@@ -34,9 +35,11 @@ void Target::perform(Window& window, std::span<const Request> chain) {
     if (verb == Verb::kNotify) {
       ++window.notices[{node_.rank(), offset}], stirred_ = true;
     } else {
-      window.memory.perform(verb, op, offset, size, is_atomic(verb) ? local + size : local, local);
+      window.memory.perform(verb, op, offset, size, is_atomic(verb) ? local + size : local, local,
+                            copier);
     }
   }
+  copier.finish();
   settle_all();
 }
 
@@ -61,7 +64,10 @@ bool Target::store(int rank, const Header& header, Window& window) {
   const bool replies = header.form & kWantsReply;
   std::byte* const room = replies ? peer.line.reserve(0) : nullptr;
   if ((peer.blocked = replies && !room)) return false;
-  if (data != into) window.memory.perform(Verb::kWrite, {}, header.total, header.size, data, {});
+  if (data != into) {
+    Copier copier;
+    window.memory.perform(Verb::kWrite, {}, header.total, header.size, data, {}, copier);
+  }
   if (replies) peer.line.post({header.call, kDone, window.id}, room);
   return true;
 }
@@ -92,14 +98,16 @@ bool Target::run_chain(int rank, const Header& header, Window& window) {
   }
   const std::byte* in = payload + entries.size_bytes();
   std::byte* out = room;
+  Copier copier;
   for (const Entry& entry : entries) {
     if (entry.verb == Verb::kNotify) {
       ++window.notices[{rank, entry.offset}], stirred_ = true;
     } else {
-      memory.perform(entry.verb, entry.op, entry.offset, entry.size, in, out);
+      memory.perform(entry.verb, entry.op, entry.offset, entry.size, in, out, copier);
     }
     in += entry.room(), out += entry.returned();
   }
+  copier.finish();
   if (replies) peer.line.post(reply, room);
   return true;
 }
