@@ -107,6 +107,16 @@ nb::tuple collect(Owner owner) {
   return nb::make_tuple(news, heard, gone, broken);
 }
 
+void heed_ancestors(Owner owner, const std::string& during) {
+  Sitting sitting(owner);
+  const Ledger* const parent = sitting.ledger.council.parent.get();
+  std::optional<Failure> failure = parent ? summons(*parent, kNoCall, during) : std::nullopt;
+  sitting.lock.unlock();
+  Task outcome;
+  if (failure) outcome.failure = std::make_shared<Failure>(std::move(*failure));
+  owner.p->raise_for(owner.h, outcome);
+}
+
 void await_news(Owner owner, std::uint64_t seen, nb::handle timeout) {
   owner.p->check_open(owner.h);
   const std::shared_ptr<World> world = owner.p->world();
@@ -140,6 +150,7 @@ const Submodule council("council", [](nb::module_& module) {
   module.def("evict", evict);
   module.def("is_evicted", is_evicted);
   module.def("collect", collect);
+  module.def("heed_ancestors", heed_ancestors);
   module.def("await_news", await_news);
   module.def("sound_out", sound_out);
 });

@@ -114,7 +114,7 @@ def test_ranks_that_wait_elsewhere_are_fetched(layout, board):
         pair, trio = world.mesh(a=3, b=2)["b"], world.mesh(a=2, b=3)["b"]
         inner = trio.subgroup([0, 1]) if world.rank in (3, 4) else None
         part(world, board, {5})
-        waits = [world.barrier, pair.barrier, lambda: world.recv(1), lambda: trio.recv(1)]
+        waits = [world.barrier, pair.barrier, lambda: world.recv(1), lambda: trio.agree(True)]
         with pytest.raises(coterie.PeerLostError, match=r"rank (5|2) "):
             [*waits, lambda: inner.barrier()][world.rank]()
         group = world.shrink()
@@ -160,7 +160,7 @@ def test_a_frozen_rank_is_left_out_and_harms_nobody(layout, board, frozen):
             board.post("called")
             board.when("woken")
             eventually(lambda: council.native.is_evicted(world))
-            for attempt in (world.barrier, twin.barrier, world.shrink, lambda: world.recv(1)):
+            for attempt in (world.barrier, twin.barrier, world.shrink, twin.shrink, world.recv):
                 with pytest.raises(coterie.ClosedError, match="have gone on without rank"):
                     attempt()
             eventually(call.done)
@@ -233,10 +233,25 @@ def test_half_is_not_enough_and_a_second_call_takes_up_the_wait(board):
             with pytest.raises(coterie.DeadlineError, match="more than half") as caught:
                 world.shrink(timeout=0.1)
             assert caught.value.ranks == [2, 3]
+            with pytest.raises(coterie.CoterieError, match="Call shrink again"):
+                world.agree(True)
         board.meet("again", world.rank, range(4))
+        time.sleep(0.3 * (world.rank == 3))  # The timeout that has passed is not held against it.
         return census(world.shrink())
 
     assert SHM.run(work, 4) == [([0, 1, 2, 3], 1)] * 4
+
+
+def test_a_shrink_first_completes_an_agree_that_gave_up(board):
+    def work(world):
+        if world.rank == 0:
+            with pytest.raises(coterie.DeadlineError):
+                world.agree(True, timeout=0)
+        board.meet("again", world.rank, range(2))
+        assert world.rank == 0 or world.agree(True)
+        return census(world.shrink())
+
+    assert SHM.run(work, 2) == [([0, 1], 1)] * 2
 
 
 def test_min_size_replaces_the_majority(board):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from coterie._bootstrap import tether
+from coterie._launch.blame import SURVIVOR_SECONDS
 from coterie._launch.job import GRACE_SECONDS, Job, Rank
 from coterie._launch.options import Allowance
 
@@ -40,8 +41,7 @@ class Keeper:
                 return fatal
             if job.wants_ranks:
                 job.wants_ranks = False
-                if self._allowance.restarts:
-                    job.signal(signal.SIGKILL, self._ghosts())
+                self._lay_ghosts(SURVIVOR_SECONDS)
             elif not self._at_work():
                 return self._end(grace)
             else:
@@ -65,8 +65,13 @@ class Keeper:
         running = self._job.running()
         return [r for r in running if not (r.is_waiting or r.left_out or self._finished(r))]
 
-    def _ghosts(self) -> list[Rank]:
-        return [rank for rank in self._job.running() if rank.left_out]
+    def _lay_ghosts(self, grace: float) -> None:
+        """End the ranks that were left out. They first get to learn so, or to say what failed."""
+        job = self._job
+        ghosts = [rank for rank in job.running() if rank.left_out]
+        for number, seconds in [(signal.SIGCONT, grace), (signal.SIGKILL, GRACE_SECONDS)]:
+            job.signal(number, ghosts)
+            job.wait_until(lambda: all(rank.status is not None for rank in ghosts), seconds)
 
     def _outlasts(self, rank: Rank) -> bool:
         job, allowance = self._job, self._allowance
@@ -92,11 +97,7 @@ class Keeper:
 
     def _end(self, grace: float) -> Rank | None:
         job = self._job
-        if self._ghosts():  # They get to learn that they were left out, or to say why they failed.
-            job.signal(signal.SIGCONT)
-            job.wait_until(lambda: not self._ghosts(), grace)
-            job.signal(signal.SIGKILL, self._ghosts())
-            job.wait_until(lambda: not self._ghosts(), GRACE_SECONDS)
+        self._lay_ghosts(grace)
         if fatal := self._first_fatal():
             return fatal
         finished = sum(self._finished(rank) and not rank.left_out for rank in job.history)

@@ -28,6 +28,9 @@ def collect(
     It raises if the group has ended.
     """
 
+def heed_ancestors(group: Group, during: str, /) -> None:
+    """Raise if a group that this one comes from has summoned this rank."""
+
 def await_news(group: Group, seen: int, timeout: float, /) -> None:
     """Sleep while the count of news is `seen`, for a tick at most."""
 

@@ -74,16 +74,22 @@ class Council:
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def decide(self, group: Membership, request: Request) -> Outcome:
+        if group.rank in self.absent or native.is_evicted(group):
+            raise group._left_out_error()
         if not self.lock.acquire(blocking=False):
             raise group._busy_error()
         try:
-            if group.rank not in self.absent:
-                outcome = _Sitting(self, group, request).run()
+            outcome = _Sitting(self, group, request).run()
         finally:
             self.lock.release()
         if group.rank in self.absent:
             raise group._left_out_error()
         return outcome
+
+    def unfinished(self, rank: int) -> int:
+        """The flags with which a call that gave up has entered the present agreement."""
+        note = self.minutes[self.number].notes.get(rank)
+        return 0 if note is None else note.flags
 
 
 class _Sitting:
@@ -102,6 +108,7 @@ class _Sitting:
 
     def run(self) -> Outcome:
         native.enter(self.group, self.council.number)
+        self.minutes.overdue.discard(self.group.rank)
         clock, next_look = time.monotonic(), _FIRST_LOOK
         resend = self.group.rank in self.minutes.notes  # An interrupt may have cut that short.
         while True:
@@ -130,8 +137,7 @@ class _Sitting:
             if letter.number >= self.council.number:
                 minutes = self.council.minutes[letter.number]
                 minutes.notes[sender] = letter.note
-                if letter.overdue:
-                    minutes.overdue.add(sender)
+                (minutes.overdue.add if letter.overdue else minutes.overdue.discard)(sender)
                 self.changed = self.now
         if len(ends) > len(self.gone):
             self.gone = {blame.rank: blame for blame in self.group._blames(ends)}
@@ -174,7 +180,9 @@ class _Sitting:
         trusted = {rank for rank in range(self.group.size) if view.trusts(rank)}
         late = trusted - self.minutes.notes.keys()
         silences = {rank: self._silence(rank) for rank in late.union(view.awaited())}
-        self._summon(late)
+        if late:
+            native.heed_ancestors(self.group, self.request.call)
+            self._summon(late)
         overdue = self.now - self.request.timeout
         if overdue >= 0 and view.me not in self.minutes.overdue:
             self.minutes.overdue.add(view.me)
@@ -193,9 +201,9 @@ class _Sitting:
         elif not view.is_quorum(trusted):
             self.hopeless_since = min(self.hopeless_since, self.now)
             if self.now >= self.hopeless_since + _LAST_WORD:
-                raise self._no_quorum(view, trusted, set())
+                raise self._give_up(view, trusted, set())
         elif stuck or (lost and overdue >= _LAST_WORD):
-            raise self._no_quorum(view, trusted, lost)
+            raise self._give_up(view, trusted, lost)
         if self.now >= WARN_AFTER and self.request.timeout < math.inf and not self.warned:
             self.warned = True
             self.group._warn(self.request.call, self.now, self._hold_ups(late or view.awaited()))
@@ -223,8 +231,11 @@ class _Sitting:
 
         return [(self.group._ranks[rank], cause(rank), "") for rank in sorted(ranks)]
 
-    def _no_quorum(self, view: View, trusted: set[int], late: set[int]) -> CoterieError:
+    def _give_up(self, view: View, trusted: set[int], late: set[int]) -> CoterieError:
         request, group = self.request, self.group
+        # The others are not to leave anybody out for the sake of a call that is over.
+        self.minutes.overdue.discard(view.me)
+        self._post(view, self.minutes.notes[view.me])
         need = f"min_size is {request.min_size}"
         if request.min_size is None:
             need = f"it takes more than half of the {group.size - len(view.exited)} ranks "

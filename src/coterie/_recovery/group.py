@@ -91,7 +91,10 @@ class Recovery(Membership):
             raise ValueError(f"min_size is {least}, but must be from 1 to the group's {self.size}")
         deadline = time.monotonic() + (seconds := self._seconds(timeout))
         # To ranks that are in `agree` this is a no, and they will come to the next one.
-        while not (outcome := self._decide("shrink", Flag.SHRINKS, seconds, least)).flags:
+        while True:
+            outcome = self._decide("shrink", Flag.SHRINKS, seconds, least)
+            if outcome.flags & Flag.SHRINKS:
+                break
             seconds = max(deadline - time.monotonic(), min(seconds, 1.0))
         absent = set(outcome.absent)
         members = tuple(rank for rank in range(self.size) if rank not in absent)
@@ -162,6 +165,11 @@ class Recovery(Membership):
     def _decide(self, call: str, flags: int, timeout: float, least: int | None = None) -> Outcome:
         from coterie._recovery.council import Request
 
+        if self._council.unfinished(self.rank) & ~flags & Flag.SHRINKS:
+            raise CoterieError(
+                f"{call} can't follow a shrink of group {self._name!r} that has not returned: "
+                "the other ranks may yet complete it. Call shrink again."
+            )
         request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
         before = self._council.absent
         outcome = self._council.decide(self, request)

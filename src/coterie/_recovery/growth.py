@@ -101,7 +101,7 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
                 "Call shrink, and then grow again.",
                 outcome.absent,
             )
-        if grown is None or not outcome.flags:
+        if grown is None or not outcome.flags & Flag.HAS_GROWN:
             return None
         on_failure.pop_all()
     news.admitted(grown, grown.generation)
