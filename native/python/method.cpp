@@ -1,22 +1,17 @@
 // The public calls. Each is a native method around a Python function that prepares it, and that
 // runs only when the arguments are new or unusual.
-#include <Python.h>
+#include "python/method.hpp"
+
 #include <structmember.h>
 
 #include "python/group.hpp"
 #include "python/tensors.hpp"
 
 namespace coterie {
-namespace {
 
-struct Method {
-  PyObject ob_base;
-  vectorcallfunc call;
-  PyObject* dict;
-  PyObject* prepare;
-  PyObject* simplify;  // or null
-  bool collective;
-};
+PyTypeObject* method_type;
+
+namespace {
 
 PyTypeObject* group_type;
 PyObject *out_name, *timeout_name, *async_name;
@@ -30,11 +25,15 @@ bool is_named(PyObject* name, PyObject* interned) {
 std::size_t size_of(PyObject* names) { return names ? PyTuple_GET_SIZE(names) : 0; }
 
 struct Arguments {
-  Arguments(const Method& method, const Group& group) : timeout(group.timeout) { key.add(&method); }
+  Arguments(const Method& method, const Group& group)
+      : timeout(group.timeout), heeds_autograd(!method.ignores_autograd) {
+    key.add(&method);
+  }
 
   PyObject* in = nullptr;
   PyObject* out = nullptr;
   Nanos timeout;
+  const bool heeds_autograd;
   bool async = false;
   bool plain = true;
   Tensor in_tensor, out_tensor;
@@ -48,7 +47,7 @@ struct Arguments {
       if (i == 1 && PyArray_CheckExact(args[i])) {
         plain = key.add_array(as_array(in = args[i]), NPY_ARRAY_CARRAY_RO);
       } else if (i == 1 && is_tensor(args[i])) {
-        plain = in_tensor.read(in = args[i], key);
+        plain = in_tensor.read(in = args[i], heeds_autograd, key);
       } else {
         plain = plain && key.add_value(args[i]);
       }
@@ -66,7 +65,7 @@ struct Arguments {
         if ((out = value) == in) {
           out_tensor = in_tensor;
         } else {
-          plain = plain && out_tensor.read(value, key);
+          plain = plain && out_tensor.read(value, heeds_autograd, key);
         }
       } else if (is_named(name, timeout_name)) {
         if (value != Py_None) timeout = parse_timeout(value);
@@ -131,13 +130,14 @@ void remember(Group& group, const Arguments& arguments, const Request& request,
   request.gives_owner = entry.finish.ptr() == torch.owner;
   if (!request.gives_owner) request.finish = entry.finish;
   // Last, since torch may let another thread run, which may replace the entry.
-  if (arguments.out_tensor.is_read()) arguments.out_tensor.mark_written();
+  if (arguments.out_tensor.is_read() && arguments.heeds_autograd)
+    arguments.out_tensor.mark_written();
 }
 
 // Inlined, since this is the whole of a known call's way to its recipe.
 [[gnu::always_inline]] inline void prepare(Method& method, Group& group, const Arguments& arguments,
                                            PyObject* const* args, std::size_t count,
-                                           PyObject* names, Request& request) {
+                                           PyObject* names, Request& request, Untraced& untraced) {
   if (const auto* entry = arguments.plain ? group.cache.find(arguments.key) : nullptr) [[likely]] {
     request.first.recipe = entry->recipe;
     request.first.native = entry->native;
@@ -147,19 +147,21 @@ void remember(Group& group, const Arguments& arguments, const Request& request,
       stand_in(*entry, arguments, request);
     return;
   }
+  untraced.begin();
   request = Request::from_python(checked(PyObject_Vectorcall(method.prepare, args, count, names)));
   remember(group, arguments, request, {args, count + size_of(names)}, names);
 }
 
 // Prepares the call with a plain stand-in for `x`, if Python has one.
 bool prepare_simplified(Method& method, Group& group, PyObject* const* args, std::size_t count,
-                        PyObject* names, Request& request) {
+                        PyObject* names, Request& request, Untraced& untraced) {
   std::array<PyObject*, 12> values;
   if (count + size_of(names) > values.size()) return false;
   std::copy_n(args, count + size_of(names), values.begin());
   for (std::size_t i = 0; i < size_of(names); ++i) {
     if (is_named(PyTuple_GET_ITEM(names, i), out_name) && args[count + i] != Py_None) return false;
   }
+  untraced.begin();
   const nb::object simple = nb::handle(method.simplify)(nb::handle(values[1]));
   if (simple.is_none()) return false;
   const auto stand_ins = nb::cast<nb::tuple>(simple);
@@ -168,7 +170,7 @@ bool prepare_simplified(Method& method, Group& group, PyObject* const* args, std
   Arguments arguments(method, group);
   arguments.read(values.data(), count, names);
   if (!arguments.plain) return false;
-  prepare(method, group, arguments, values.data(), count, names, request);
+  prepare(method, group, arguments, values.data(), count, names, request, untraced);
   if (request.finish) return false;
   request.finish = stand_ins[1];
   return true;
@@ -199,13 +201,15 @@ nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyOb
   group.check_open(self);
 
   Arguments arguments(method, group);
+  Untraced untraced;
   Request request;
   try {
     arguments.read(args, count, names);
-    const bool simplified = !arguments.in && method.simplify && count > 1 &&
-                            prepare_simplified(method, group, args, count, names, request);
+    const bool simplified =
+        !arguments.in && method.simplify && count > 1 &&
+        prepare_simplified(method, group, args, count, names, request, untraced);
     if (!simplified) [[likely]]
-      prepare(method, group, arguments, args, count, names, request);
+      prepare(method, group, arguments, args, count, names, request, untraced);
   } catch (const std::exception& error) {
     if (method.collective) refuse(method, group, error);
     throw;
@@ -263,13 +267,12 @@ void bind_methods(nb::module_& module) {
   out_name = PyUnicode_InternFromString("out");
   timeout_name = PyUnicode_InternFromString("timeout");
   async_name = PyUnicode_InternFromString("async_op");
-  auto* const type =
-      reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
+  method_type = reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
 
   module.def(
       "method",
-      [type](nb::callable function, bool collective, nb::object simplify) {
-        nb::object object = checked(type->tp_alloc(type, 0));
+      [](nb::callable function, bool collective, nb::object simplify) {
+        nb::object object = checked(method_type->tp_alloc(method_type, 0));
         Method& method = *reinterpret_cast<Method*>(object.ptr());
         method.call = call;
         method.prepare = function.release().ptr();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/allocator.hpp"
+#include "python/tensors.hpp"
 
 namespace coterie {
 namespace {
@@ -85,6 +86,8 @@ nb::object Piece::result(Task& task, Part& part) {
   if (!part.own && !task.unfit && !native->always_settles) [[likely]] {
     return out ? out : nb::none();
   }
+  Untraced untraced;
+  untraced.begin();
   nb::object data = nb::none();
   if (part.own) {
     data = byte_array(part.own.release(), part.size, [](void* own) noexcept { os::Free()(own); });
@@ -134,6 +137,8 @@ nb::object Request::result(Task& task) {
   Task own;
   own.parts = std::exchange(task.parts, std::vector<Part>(1));
   own.member = task.member, own.tag = task.tag, own.unfit = task.unfit;
+  Untraced untraced;
+  untraced.begin();
   nb::list results;
   results.append(first.result(own, own.parts[0]));
   for (std::size_t i = 0; i < rest.size(); ++i)

@@ -1,6 +1,7 @@
 #include "python/tensors.hpp"
 
 #include "python/cache.hpp"
+#include "python/method.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
@@ -30,6 +31,7 @@ constexpr std::int32_t kCpu = 1;
 constexpr std::uint8_t kComplex = 5;
 
 PyObject *dtype_name, *requires_grad_name, *is_neg_name, *is_conj_name, *storage_offset_name;
+PyObject *compiler_name, *set_eval_frame;
 
 nb::object ask(PyObject* tensor, PyObject* method) {
   return checked(PyObject_CallMethodNoArgs(tensor, method));
@@ -37,14 +39,15 @@ nb::object ask(PyObject* tensor, PyObject* method) {
 
 bool is_true(const nb::object& answer) { return answer.ptr() != Py_False; }
 
-// What the description leaves out: lazy signs, a graph, and a storage that has been freed.
+bool is_in_graph(PyObject* tensor) {
+  return is_true(checked(PyObject_GetAttr(tensor, requires_grad_name))) &&
+         is_true(checked(PyObject_CallNoArgs(torch.is_grad_enabled)));
+}
+
+// What the description leaves out: lazy signs, and a storage that has been freed.
 bool means_its_memory(PyObject* tensor, const Description& description, std::size_t itemsize) {
   if (is_true(ask(tensor, is_neg_name))) return false;
   if (description.code == kComplex && is_true(ask(tensor, is_conj_name))) return false;
-  if (is_true(checked(PyObject_GetAttr(tensor, requires_grad_name))) &&
-      is_true(checked(PyObject_CallNoArgs(torch.is_grad_enabled)))) {
-    return false;
-  }
   const std::uintptr_t address =
       reinterpret_cast<std::uintptr_t>(description.data) + description.byte_offset;
   const auto offset = nb::cast<std::size_t>(ask(tensor, storage_offset_name));
@@ -57,6 +60,18 @@ void bind(nb::module_& module) {
   is_neg_name = PyUnicode_InternFromString("is_neg");
   is_conj_name = PyUnicode_InternFromString("is_conj");
   storage_offset_name = PyUnicode_InternFromString("storage_offset");
+  compiler_name = PyUnicode_InternFromString("torch._dynamo.eval_frame");
+
+  module.def("ignore_autograd", [](nb::object method) {
+    if (Py_TYPE(method.ptr()) != method_type) throw nb::type_error("not a native method");
+    reinterpret_cast<Method*>(method.ptr())->ignores_autograd = true;
+    return method;
+  });
+  // The type's slot stays as it is, and that is what the interpreter uses.
+  module.def("explain_binding", [](nb::callable function) {
+    nb::handle(method_type->tp_dict)["__get__"] = function;
+    PyType_Modified(method_type);
+  });
 
   module.def("introduce", [](nb::type_object tensor, nb::type_object parameter, nb::handle capsule,
                              nb::callable is_grad_enabled, nb::callable increment_version,
@@ -82,7 +97,24 @@ const Submodule submodule("tensors", bind);
 
 }  // namespace
 
-bool Tensor::read(PyObject* tensor, Fingerprint& key) {
+void Untraced::begin() {
+  if (callback_) return;
+  if (!set_eval_frame) {
+    PyObject* const compiler = PyDict_GetItem(PyImport_GetModuleDict(), compiler_name);
+    if (!compiler) return;
+    set_eval_frame = PyObject_GetAttrString(compiler, "set_eval_frame");
+    if (!set_eval_frame) return PyErr_Clear();  // it is still being imported
+  }
+  callback_ = checked(PyObject_CallOneArg(set_eval_frame, Py_None)).release().ptr();
+}
+
+void Untraced::end() {
+  const nb::error_scope keep;
+  Py_XDECREF(PyObject_CallOneArg(set_eval_frame, callback_));
+  Py_DECREF(callback_);
+}
+
+bool Tensor::read(PyObject* tensor, bool heeds_autograd, Fingerprint& key) {
   Description description;
   if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), false;
   const std::size_t itemsize = description.bits * description.lanes / 8;
@@ -96,6 +128,7 @@ bool Tensor::read(PyObject* tensor, Fingerprint& key) {
     count *= shape_[axis];
   }
   if (count == 0 || !means_its_memory(tensor, description, itemsize)) return false;
+  if (heeds_autograd && is_in_graph(tensor)) return false;
 
   // DLPack has one name for several of torch's dtypes, each of which is one object for ever.
   key.add_tensor(checked(PyObject_GetAttr(tensor, dtype_name)).ptr(), std::span(shape_, axes_));

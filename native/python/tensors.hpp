@@ -25,11 +25,28 @@ inline bool is_tensor(PyObject* object) {
   return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter;
 }
 
+// From `begin` to its end, torch.compile leaves this thread's Python code alone. It would otherwise
+// take the functions that prepare and finish a call for the user's, and rewrite their NumPy as
+// torch.
+class Untraced {
+ public:
+  void begin();
+  ~Untraced() {
+    if (callback_) [[unlikely]]
+      end();
+  }
+
+ private:
+  void end();
+
+  PyObject* callback_ = nullptr;
+};
+
 // A tensor argument.
 class Tensor {
  public:
   // Adds the dtype and shape to `key`. Returns false for a tensor that only Python can judge.
-  bool read(PyObject* tensor, Fingerprint& key);
+  bool read(PyObject* tensor, bool heeds_autograd, Fingerprint& key);
   bool is_read() const { return object_; }
 
   // The rest is for one that was read.

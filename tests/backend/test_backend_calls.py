@@ -2,7 +2,9 @@
 
 import datetime
 import functools
+import gc
 import itertools
+import logging.handlers
 import os
 import pathlib
 import re
@@ -343,6 +345,15 @@ def bad_arguments_leave_the_group_usable(world, folder):
 
 
 @scenario
+def an_error_that_nobody_asks_for_is_logged(world, folder):
+    handler = logging.handlers.BufferingHandler(10)
+    logging.getLogger("coterie").addHandler(handler)
+    dropped(dist.all_gather, [torch.ones(2)] * SIZE, torch.ones(1))
+    gc.collect()
+    assert ["rank 0 sent 1 elements" in each.getMessage() for each in handler.buffer] == [True]
+
+
+@scenario
 def callbacks_keep_one_order_with_later_calls(world, folder):
     """All calls look alike, so only their results can show that they were matched rightly."""
 
@@ -350,10 +361,12 @@ def callbacks_keep_one_order_with_later_calls(world, folder):
         return dist.all_reduce(torch.tensor([value]), async_op=True).get_future()
 
     def again(future):
-        return reduce(future.value()[0].item()).wait()
+        value = future.value()[0]
+        dist.all_gather(copies := [value.clone() for _ in range(SIZE)], value, async_op=True).wait()
+        return reduce(max(copies).item()).wait()
 
-    futures = [reduce(float(number)).then(again).then(again) for number in range(200)]
-    assert [each.wait()[0].item() for each in futures] == [n * SIZE**3 for n in range(200)]
+    futures = [reduce(float(number)).then(again).then(again) for number in range(100)]
+    assert [each.wait()[0].item() for each in futures] == [n * SIZE**3 for n in range(100)]
 
 
 def test_calls(tmp_path):

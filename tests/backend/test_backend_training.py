@@ -16,6 +16,7 @@ from torch import nn  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 import coterie  # noqa: E402
+from coterie import _native  # noqa: E402
 
 scenario = Scenarios(2)
 heavy = Scenarios(4)
@@ -61,6 +62,22 @@ def ddp_matches_one_process(world, folder):
         model = network()
         model[0].weight.data += world.rank  # Rank 0's are broadcast.
         close(train(ddp(model, **options), world.rank), expected)
+
+
+@scenario
+def only_buckets_move_to_shared_memory(world, folder):
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 300))
+
+    model, own = DistributedDataParallel(wide(), gradient_as_bucket_view=True), torch.ones(100_000)
+    view, address = own[:1], own.data_ptr()
+    model.module[0].bias.register_hook(
+        lambda _: dist.all_reduce(own, async_op=True).wait() and None
+    )
+    close(train(model, world.rank), train(wide(), 0, 1))
+    assert _native.is_shared(model.module[1].weight.grad.numpy())
+    assert (own.data_ptr(), view.item()) == (address, 2**STEPS)
 
 
 @scenario
@@ -212,7 +229,10 @@ def fsdp2(world, folder):
 
 @scenario
 def tensor_parallelism(world, folder):
-    close(train(split(network(), dist.init_device_mesh("cpu", (2,))), 0), train(network(), 0))
+    model = split(network(), dist.init_device_mesh("cpu", (2,)))
+    close(train(model, 0), train(network(), 0))
+    with pytest.raises(TypeError, match="DTensor has no memory"):
+        dist.all_reduce(model[0].weight)
 
 
 def functional(x, group):
@@ -354,6 +374,28 @@ def checkpoints_load_on_another_mesh(world, folder):
 def compiled_functional_collectives(world, folder):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.fspath(folder)
     check_functional(world, torch.compile(functional, fullgraph=True, backend="aot_eager"))
+
+
+@heavy
+def plain_calls_break_a_compiled_graph(world, folder):
+    graphs = []
+
+    def step(x):
+        y = world.all_reduce(x * 2) + 1
+        world.all_reduce(y, "max", out=y)
+        dist.all_reduce(y, async_op=True).wait()
+        return world.all_gather(y[:1], async_op=True).wait() + world.all_reduce(1.0)
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(step, backend=keep)
+    for _ in range(2):
+        assert compiled(torch.ones(2)).tolist() == [40] * 4
+    traces = "".join(str(node.stack_trace) for each in graphs for node in each.graph.nodes)
+    assert "in step" in traces
+    assert os.path.dirname(coterie.__file__) not in traces
 
 
 @pytest.mark.slow

@@ -39,7 +39,10 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     if not tensor.is_cpu:
         raise TypeError(f"{what} is on device {tensor.device}; move it to the CPU with .cpu()")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(f"{what} is a sparse, nested or quantized tensor; pass a dense one")
+        raise TypeError(
+            f"{what} is a sparse, nested or quantized tensor; pass a dense one, or for a sparse "
+            "one coterie.SparseRows.from_torch of it"
+        )
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{what} requires grad, and this call would cut its graph. Use the differentiable "
@@ -111,3 +114,11 @@ class Wrapper:
 
 
 wrapper = functools.cache(Wrapper)
+
+
+def _bind(method: Any, group: Any, owner: type | None = None) -> Any:
+    """torch.compile binds a method only if it can read in Python how that is done."""
+    return method if group is None else functools.partial(method, group)
+
+
+native.explain_binding(_bind)

@@ -14,3 +14,9 @@ def introduce(
     /,
 ) -> None:
     """From now on calls with these two types are remembered, if DLPack's table is one it knows."""
+
+def ignore_autograd(method: Any, /) -> Any:
+    """Have a native method repeat its calls whether or not tensors require grad, and unrecorded."""
+
+def explain_binding(function: Callable[..., Any], /) -> None:
+    """Show `function` as the native methods' `__get__`."""

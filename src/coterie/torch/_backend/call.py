@@ -74,8 +74,14 @@ def require_cpu(tensor: Tensor) -> None:
 
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory, unknown to autograd: torch's own backends write behind its back too."""
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()  # The result of a functional collective.
+    if type(tensor) is not torch.Tensor:
+        if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
+            return _alias(tensor.trigger_wait())
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"a {type(tensor).__name__} has no memory of its own; pass a plain tensor, such as "
+                "a DTensor's .to_local()"
+            )
     require_cpu(tensor)
     if tensor.layout is not torch.strided:
         raise TypeError(

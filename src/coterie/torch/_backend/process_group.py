@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,12 +16,14 @@ from torch._C import _distributed_c10d as c10d
 from coterie import _native
 from coterie._group import Group
 from coterie._torch_entry import NAME
-from coterie.torch._backend import moves, reductions
+from coterie.torch._backend import buckets, moves, reductions
 from coterie.torch._backend.call import Call, Tensor
+from coterie.torch._backend.reductions import all_reduce_at_once
 from coterie.torch._backend.sequencer import LINGER, Sequencer
-from coterie.torch._backend.work import FINISHED, Message, Work
+from coterie.torch._backend.work import FINISHED, Message, Work, hide_from_compiler
 
-_UNSET = c10d.AllreduceOptions().timeout
+_ALL_REDUCE = c10d.AllreduceOptions
+_UNSET = _ALL_REDUCE().timeout
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
@@ -38,7 +41,7 @@ def _collective(
 
     def method(self: ProcessGroup, *given: Any, **named: Any) -> Any:
         sequencer = self._sequencer
-        queues = sequencer.jobs and not sequencer.is_calling()
+        queues = sequencer.holds_up_caller()
         try:
             options: Any = named.get("opts") if len(given) <= count else given[count]
             if type(options) is not kind:
@@ -59,7 +62,10 @@ def _collective(
             call.run(timeout)
             return FINISHED
         work = Work(call, timeout, sequencer)
-        work.start_in_turn() if queues else work.start()
+        if queues:
+            work.start_in_turn()
+        else:
+            work.start()
         if call.endings:
             work.finish_unasked()
         return work
@@ -105,6 +111,7 @@ def a_collective(group: Group, error: BaseException) -> NoReturn:
 _refusal = _native.method(a_collective, True, None)
 
 
+@hide_from_compiler
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, group: Group, store: Any, timeout: float) -> None:
         super().__init__(group.rank, group.size)
@@ -114,7 +121,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._sequencer = Sequencer()
         self._name = self._description = ""
 
-    allreduce = _collective(reductions.all_reduce, c10d.AllreduceOptions, "t", "op")
+    def allreduce(self, tensors: Any, opts: Any = None, *others: Any, **named: Any) -> Any:
+        if type(opts) is _ALL_REDUCE and type(tensors) is list and len(tensors) == 1:
+            x = tensors[0]
+            if opts.asyncOp:
+                buckets.share(self.group, x, sys._getframe().f_back)
+            elif not self._sequencer.jobs and opts.timeout == _UNSET:
+                code = hash(opts.reduceOp)
+                if (
+                    all_reduce_at_once(self.group, x, code, out=x, timeout=self._timeout)
+                    is not None
+                ):
+                    return FINISHED
+        return self._allreduce(tensors, opts, *others, **named)
+
+    _allreduce = _collective(reductions.all_reduce, _ALL_REDUCE, "t", "op")
     allreduce_coalesced = _collective(
         reductions.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "l"
     )
@@ -194,7 +215,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             with contextlib.suppress(Exception):
                 _refusal(self.group, error)
 
-        if self._sequencer.jobs and not self._sequencer.is_calling():
+        if self._sequencer.holds_up_caller():
             self._sequencer.add(refuse)
         else:
             refuse()

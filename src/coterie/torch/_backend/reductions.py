@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
+from coterie import _native
+from coterie._calls import reductions
 from coterie._group import Group
+from coterie._native.tensors import ignore_autograd
 from coterie.torch._backend.call import Call, Tensor, require_cpu, source
 
 
@@ -33,6 +36,27 @@ def all_reduce(group: Group, options: Any, tensor: Tensor) -> Call:
         lambda limit, later: group.all_reduce(x, op, out=out, timeout=limit, async_op=later)
     )
     return call
+
+
+def _prepare_at_once(group: Group, x: Tensor, code: int, *, out: Tensor, timeout: float) -> Any:
+    if (
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and (x.is_cpu and x.layout is torch.strided and x.is_contiguous())
+        and code in _OPS
+        and code != _PREMUL_SUM
+        and (x.is_floating_point() or (code != _AVG and x.dtype is not torch.bool))
+    ):
+        flat = source(x)
+        return reductions.all_reduce(group._planner, flat, _OPS[code], flat)
+    return lambda *_: None
+
+
+_prepare_at_once.__name__ = "all_reduce"  # For the other ranks, should this one refuse the call.
+all_reduce_at_once = ignore_autograd(_native.method(_prepare_at_once, True, None))
+"""A blocking all_reduce of `x` into itself, which runs no Python code when it is repeated.
+
+It makes no call, and returns None, unless that is all that torch's op with this `code` takes.
+"""
 
 
 def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> Call:

@@ -54,6 +54,10 @@ class Sequencer:
         """Whether the caller is a job, or a callback that one has set off."""
         return threading.current_thread() is self._thread
 
+    def holds_up_caller(self) -> bool:
+        """Whether a call that this thread makes now has to queue."""
+        return bool(self.jobs) and not self.is_calling()
+
     def add(self, action: Callable[[], object]) -> Job:
         job = Job(action)
         with self._changed:

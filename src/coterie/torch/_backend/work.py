@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import datetime
+import inspect
 import math
 import threading
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 import coterie
+from coterie._work import _Failure
 from coterie.torch._backend.call import Call, Tensor
 from coterie.torch._backend.sequencer import Job, Sequencer
+
+T = TypeVar("T")
 
 _UNUSED = Sequencer()
 
 
+def hide_from_compiler(cls: type[T]) -> type[T]:
+    """Where torch.compile breaks its graph for a call, it would go on to compile these methods."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            frames.set_code_exec_strategy(method.__code__, skip)
+    return cls
+
+
+@hide_from_compiler
 class Work(dist.Work):  # type: ignore[misc]
     """`sequencer` starts it if it has to queue, and completes its future."""
 
@@ -30,7 +45,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._steps: list[coterie.Work] | None = None
         self._lock = threading.RLock()
         self._finished = False
-        self._error: Exception | None = None
+        self._failure: _Failure | None = None
         self._future: Any = None
 
     def start(self) -> None:
@@ -41,7 +56,7 @@ class Work(dist.Work):  # type: ignore[misc]
             try:
                 self.start()
             except Exception as error:
-                self._error, self._finished, self._steps = error, True, []
+                self._failure, self._finished, self._steps = _Failure(error), True, []
 
         self._job = self._sequencer.add(start)
 
@@ -53,16 +68,13 @@ class Work(dist.Work):  # type: ignore[misc]
         """No timeout, or one of zero, leaves only the call's own deadline."""
         seconds = timeout.total_seconds() if timeout else 0
         deadline = time.monotonic() + seconds if seconds > 0 else math.inf
-        if self._job is not None and not self._sequencer.wait_for(self._job, deadline):
+        if not (self._await_turn(deadline) and self._await_steps(deadline)):
             raise coterie.DeadlineError(
-                f"the call is still under way after a wait of {seconds:g} s"
+                f"the call is still under way after {seconds:g} s of waiting"
             )
-        if seconds > 0:
-            for step in self._steps or ():
-                coterie.wait_any([step], max(0, deadline - time.monotonic()))
         self._finish()
-        if self._error is not None:
-            raise self._error
+        if (error := self._error()) is not None:
+            raise error
         return True
 
     def get_future(self) -> Any:
@@ -75,12 +87,11 @@ class Work(dist.Work):  # type: ignore[misc]
 
         def resolve() -> None:
             self._finish()
-            trigger.set_result(self._call.outputs if self._error is None else self._error)
+            trigger.set_result(self._error() or self._call.outputs)
 
         if self._sequencer.is_calling():
             # The caller is a callback, and may go on to wait for it.
-            if self._job is not None:
-                self._sequencer.wait_for(self._job)
+            self._await_turn(math.inf)
             resolve()
         else:
             self._job = self._sequencer.add(resolve)
@@ -96,12 +107,30 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def exception(self) -> Exception | None:
-        return self._error if self.is_completed() else None
+    def exception(self) -> BaseException | None:
+        return self._error() if self.is_completed() else None
 
     def result(self) -> list[Tensor]:
         self.wait()
         return self._call.outputs
+
+    def _await_turn(self, deadline: float) -> bool:
+        if self._job is None:
+            return True
+        # A callback must not let later calls past, unless the one it needs is among them.
+        if self._steps is not None and self._sequencer.is_calling():
+            return True
+        return self._sequencer.wait_for(self._job, deadline)
+
+    def _await_steps(self, deadline: float) -> bool:
+        if deadline == math.inf:
+            return True  # Finishing waits for them, and more promptly.
+        try:
+            for step in self._steps or ():
+                coterie.wait_any([step], max(0, deadline - time.monotonic()))
+        except coterie.DeadlineError:
+            return False
+        return True
 
     def _finish(self) -> None:
         if self._finished:
@@ -123,7 +152,14 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._call.finish(results)
             except Exception as error:
                 failure = error
-            self._error, self._finished = failure, True
+            self._failure, self._finished = None if failure is None else _Failure(failure), True
+
+    def _error(self) -> BaseException | None:
+        """One that nobody asks for is logged."""
+        if self._failure is None:
+            return None
+        self._failure.raised = True
+        return self._failure.error
 
     def _check_after_backward(self) -> None:
         """DDP waits for its futures deaf to Ctrl-C, and loses their errors' types. Come first."""

@@ -1,0 +1,105 @@
+"""Whole programs: the entry point, the example and the manual's code."""
+
+import importlib.util
+import pathlib
+import re
+
+import netns
+import pytest
+from harness import reserved_port
+from jobs import TORCHRUN, Jobs
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as jobs:
+        jobs.env["COTERIE_INTERFACE"] = "lo"
+        yield jobs
+
+
+def torchrun(jobs, *arguments):
+    """What two ranks print."""
+    with reserved_port() as port:
+        place = ["--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2"]
+        jobs.run(*TORCHRUN, *place, *arguments)
+    return (jobs.folder / "output0").read_text()
+
+
+def test_importing_torch_registers_the_backend_and_changes_nothing_else(jobs):
+    source = """if True:
+        import sys, torch.distributed as dist
+        loaded = {name for name in sys.modules if name.startswith("coterie")}
+        assert loaded == {"coterie", "coterie._errors", "coterie._torch_entry"}, loaded
+        for asked, name in [("cpu:gloo", "gloo"), (None, "gloo"), ("coterie", "coterie")]:
+            dist.init_process_group(asked, store=dist.HashStore(), rank=0, world_size=1)
+            assert dist.group.WORLD.name() == name, asked
+            dist.barrier()
+            dist.destroy_process_group()
+
+        # A torch that refuses it is still imported.
+        from coterie._torch_entry import register
+        del dist.Backend.backend_list
+        register()
+    """
+    jobs.run(TORCHRUN[0], "-c", source)
+    assert "torch refused the backend" in (jobs.folder / "output0").read_text()
+
+
+@pytest.mark.parametrize("autoload", ["1", pytest.param("0", marks=pytest.mark.slow)])
+def test_importing_coterie_torch_first(jobs, autoload):
+    source = """
+        import coterie.torch, torch.distributed as dist
+        dist.init_process_group("coterie", store=dist.HashStore(), rank=0, world_size=1)
+        say(coterie.torch.group_of().size)
+    """
+    program = jobs.program(source)
+    jobs.run(*program.command, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload})
+    assert program.said() == [[1]]
+
+
+@pytest.mark.slow
+def test_two_hosts_of_which_the_first_calls_itself_localhost(jobs):
+    source = """
+        import torch, torch.distributed as dist, coterie.torch
+        dist.init_process_group("coterie")
+        dist.all_reduce(x := torch.ones(100_000), group=dist.new_group())
+        say(x.unique().tolist(), coterie.torch.group_of().local_size)
+    """
+    program = jobs.program(source)
+    del jobs.env["COTERIE_INTERFACE"]
+    with netns.Network(2) as network:
+        ranks = []
+        for rank, master in enumerate(["localhost", network.hosts[0].ipv4()]):
+            env = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": master, "MASTER_PORT": 29500}
+            ranks.append(jobs.start(*program.command, host=network.hosts[rank], env=env))
+        jobs.finish(*ranks)
+    assert program.said() == [[[2], 1]] * 2
+
+
+@pytest.mark.slow
+def test_the_example(jobs):
+    output = torchrun(jobs, ROOT / "examples/ddp.py")
+    assert float(re.search(r"2 ranks on coterie: (\S+)% right", output)[1]) > 98
+
+
+@pytest.mark.slow
+def test_the_manual_under_torchrun_with_a_restart_and_an_open_future_at_exit(jobs):
+    manual = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.S))
+    ending = """
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if world.rank == 1:
+        os._exit(1)
+    time.sleep(60)
+say(x.tolist(), names)
+if world.rank == 0:
+    dist.barrier(async_op=True).get_future().then(lambda _: None)
+else:
+    dist.irecv(x, 0).get_future()
+"""
+    program = jobs.program(manual + ending)
+    torchrun(jobs, "--max-restarts=1", program.path)
+    assert program.said() == [[[2, 2, 2, 2], ["rank 0", "rank 1"]]] * 2
