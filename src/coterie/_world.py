@@ -88,6 +88,10 @@ def assign(seat: Seat, token: str) -> None:
 
 
 def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
+    if seat is not None and seat.newcomer:
+        from coterie._recovery import newcomer
+
+        return newcomer.enter(seat, timeout, token)
     if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
         raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
     if seat is not None:
@@ -111,6 +115,7 @@ def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes 
     group = Group(origin, directory, ranks, _WORLD_IDENTITY, "world", timeout)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.
     try:
+        group._found(seat, token)
         group.barrier(timeout=max(timeout, SETTLING_TIME))
         group._start_counting()
     except BaseException as error:
