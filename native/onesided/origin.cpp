@@ -165,12 +165,8 @@ void Origin::break_link(int rank, const Use& use, const SharedFailure& failure) 
   const auto transfers = use.link->channel->shut();
   {
     std::lock_guard lock(node_.mutex);
-    const Blame& blame = failure->blames.front();
-    const bool timed_out = failure->kind == Failure::Kind::kDeadline;
-    node_.quit(rank, use.window->id, Cause::kGaveUp,
-               "its " + transfers.front()->about.text +
-                   (timed_out ? " timed out" : " failed: " + blame.text),
-               true);
+    const char* const fate = failure->kind == Failure::Kind::kDeadline ? " timed out" : " failed";
+    node_.quit(rank, use.window->id, Cause::kGaveUp, transfers.front()->about.text + fate, true);
   }
   for (const auto& transfer : transfers) finish(*transfer, failure);
 }

@@ -6,8 +6,10 @@ namespace coterie::onesided {
 namespace {
 
 constexpr std::size_t kMostEntries = 256;
-// A write this large is a message of its own, which a socket moves with no copy at either end.
+// A request this large is a message of its own, which a socket moves with no copy at either end.
 constexpr std::size_t kLeastAlone = 64 << 10;
+// With its entries this fills two of TCP's largest segments, and stays in the cache on its way.
+constexpr std::size_t kMostGathered = 124 << 10;
 
 Entry entry_of(const Request& request) {
   return {request.offset, request.size, request.verb, request.op};
@@ -29,10 +31,11 @@ std::size_t Relay::post(std::span<const Request> chain) {
 std::size_t Relay::send(std::span<const Request> chain) {
   std::size_t count = 0, room = 0, returned = 0;
   bool signalled = false;
+  const std::size_t most = std::min(line_.chunk(), kMostGathered);
   for (const Request& request : chain.first(std::min(chain.size(), kMostEntries))) {
     const Entry entry = entry_of(request);
     if (count > 0 && (request.size >= kLeastAlone || chain[0].size >= kLeastAlone ||
-                      std::max(room + entry.room(), returned + entry.returned()) > line_.chunk())) {
+                      std::max(room + entry.room(), returned + entry.returned()) > most)) {
       break;
     }
     ++count, room += entry.room(), returned += entry.returned();

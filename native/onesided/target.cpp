@@ -87,6 +87,7 @@ void Target::drain(int rank) {
   } catch (const std::exception&) {
   }
   busy_ = true;  // it may have asked for values
+  count_move();
 }
 
 void Target::arm() {

@@ -2,6 +2,12 @@
 #include "onesided/target.hpp"
 
 namespace coterie::onesided {
+namespace {
+
+// A message this large is likely one of many, whose pages would only crowd the cache.
+constexpr std::size_t kLeastStreamed = 96 << 10;
+
+}  // namespace
 
 void Target::open(std::shared_ptr<Window> window) {
   const auto lock = enter();
@@ -98,7 +104,7 @@ bool Target::run_chain(int rank, const Header& header, Window& window) {
   }
   const std::byte* in = payload + entries.size_bytes();
   std::byte* out = room;
-  Copier copier;
+  Copier copier(header.size >= kLeastStreamed && returned == 0);
   for (const Entry& entry : entries) {
     if (entry.verb == Verb::kNotify) {
       ++window.notices[{rank, entry.offset}], stirred_ = true;

@@ -64,8 +64,18 @@ def test_blocks_go_where_their_offsets_say(layout):
                 out = np.zeros(ends[-1] + 5)
                 assert win.get_blocks(out, ahead, there, there + 5, lengths) is out
                 assert_array_equal(out[5:], expected)
-                pairs = win.get_blocks(np.zeros(4), ahead, [9, 700], [2, 0], 2)
-                assert_array_equal(pairs, expected[[700, 701, 9, 10]])
+                strided = win.get_blocks(np.full(10, 7.0)[::2], ahead, [9, 700], [2, 0], 2)
+                assert_array_equal(strided, [*expected[[700, 701, 9, 10]], 7])
+                world.barrier()
+                pages = np.arange(600)[::-1] * 301 + 3  # Enough to be written past the cache.
+                win.put_blocks(x, ahead, np.arange(600), pages, 299)
+                world.barrier()
+                assert_array_equal(
+                    array[pages[:, None] + np.arange(299)],
+                    x[np.arange(600)[:, None] + np.arange(299)],
+                )
+                assert_array_equal(array[pages - 1], expected[pages - 1])
+                assert_array_equal(array[pages + 299], expected[pages + 299])
                 world.barrier()
 
     layout.run(job, 2)
@@ -222,6 +232,8 @@ def test_tensors_make_windows_and_travel_by_name():
                 with pytest.raises(TypeError, match="uint16, but the window holds bfloat16"):
                     win.put(np.ones(1, np.uint16), other)
                 out = win.get(torch.empty(6, dtype=torch.bfloat16), other)
+                win.put_blocks(out[:1], other, [0], [0], [1])
+                assert win.get_blocks(out.clone(), other, [2], [0], [1])[0] == 9
                 world.barrier()
             assert out.tolist() == tensor.tolist() == [0, 3, 9, 3, 4.5, 5.5]
         handle = world.publish("x", tensor)

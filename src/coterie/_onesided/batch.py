@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from coterie._calls import checks
+from coterie._calls.arrays import NDArray
 from coterie._native import onesided
 from coterie._onesided import elements
 from coterie._onesided.elements import Verb
@@ -40,19 +41,12 @@ class Batch:
         self._draft.add(Verb.READ, target.view, elements.offset(offset), 0)
 
     def put_blocks(self, x: Any, src_offsets: Any, dst_offsets: Any, lengths: Any) -> None:
-        here, there, sizes = elements.columns(
-            src_offsets=src_offsets, dst_offsets=dst_offsets, lengths=lengths
-        )
         source = self._elements.source(x, in_place=True)
-        self._draft.add_blocks(Verb.WRITE, source, here, there, sizes)
-        self._writes = True
+        self._write_blocks(source, src_offsets, dst_offsets, lengths)
 
     def get_blocks(self, out: Any, src_offsets: Any, dst_offsets: Any, lengths: Any) -> None:
-        there, here, sizes = elements.columns(
-            src_offsets=src_offsets, dst_offsets=dst_offsets, lengths=lengths
-        )
         target = self._elements.target(out, in_place=True)
-        self._draft.add_blocks(Verb.READ, target.view, here, there, sizes)
+        self._read_blocks(target.view, src_offsets, dst_offsets, lengths)
 
     def fence(self) -> None:
         """Nothing after this starts until all before it is done."""
@@ -70,3 +64,12 @@ class Batch:
     def _write(self, verb: Verb, x: Any, offset: object, op: int) -> None:
         self._draft.add(verb, self._elements.source(x, in_place=True), elements.offset(offset), op)
         self._writes = True
+
+    def _write_blocks(self, array: NDArray, src: Any, dst: Any, lengths: Any) -> None:
+        here, there, sizes = elements.columns(src_offsets=src, dst_offsets=dst, lengths=lengths)
+        self._draft.add_blocks(Verb.WRITE, array, here, there, sizes)
+        self._writes = True
+
+    def _read_blocks(self, array: NDArray, src: Any, dst: Any, lengths: Any) -> None:
+        there, here, sizes = elements.columns(src_offsets=src, dst_offsets=dst, lengths=lengths)
+        self._draft.add_blocks(Verb.READ, array, here, there, sizes)

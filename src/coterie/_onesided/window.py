@@ -123,7 +123,7 @@ class Window:
     ) -> Any:
         """Write `lengths[i]` elements from `src_offsets[i]` of `x` to `dst_offsets[i]`."""
         batch = self.batch(rank)
-        batch.put_blocks(self._source(x, rank), src_offsets, dst_offsets, lengths)
+        batch._write_blocks(self._source(x, rank), src_offsets, dst_offsets, lengths)
         return self._run("put_blocks", batch._draft, rank, True, timeout, async_op)
 
     def get_blocks(
@@ -139,8 +139,9 @@ class Window:
     ) -> Any:
         """Read `lengths[i]` elements from `src_offsets[i]` to `dst_offsets[i]` of `out`."""
         batch = self.batch(rank)
-        batch.get_blocks(out, src_offsets, dst_offsets, lengths)
-        return self._run("get_blocks", batch._draft, rank, False, timeout, async_op, lambda: out)
+        array, finish = self._target(out, rank, in_part=True)
+        batch._read_blocks(array, src_offsets, dst_offsets, lengths)
+        return self._run("get_blocks", batch._draft, rank, False, timeout, async_op, finish)
 
     def batch(self, rank: int) -> Batch:
         """An empty batch of transfers to `rank`."""
@@ -193,7 +194,9 @@ class Window:
         array = self._elements.source(x)
         return array.copy() if self._is_own(array, rank) else array
 
-    def _target(self, out: Any, rank: object) -> tuple[NDArray, Callable[[], Any]]:
+    def _target(
+        self, out: Any, rank: object, in_part: bool = False
+    ) -> tuple[NDArray, Callable[[], Any]]:
         """Where the core writes, and what makes the result of that."""
         if self._elements.is_plain_target(out) and not self._is_own(out, rank):
             return out, lambda: out
@@ -201,6 +204,8 @@ class Window:
         array = target.dense()
         if self._is_own(array, rank):
             array = np.empty_like(array)
+        if in_part and array is not target.view:
+            array[...] = target.view
         return array, functools.partial(target.take, array)
 
     def _run(
