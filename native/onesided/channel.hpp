@@ -41,6 +41,7 @@ class Channel {
   const std::deque<std::shared_ptr<Transfer>>& transfers() const { return transfers_; }
   Queue& served() { return *served_.queue; }
   void arm(std::uint32_t bell) { current_->queue->arm(bell); }
+  bool is_direct() const { return current_ == &direct_; }
   // Whether it must try again with no ring to say when.
   bool must_poll() const { return current_ == &direct_ && !chain_.empty(); }
 

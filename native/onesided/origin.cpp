@@ -206,7 +206,11 @@ void Origin::supervise_links(int rank, Nanos now) {
     const Transfer& urgent =
         **std::ranges::min_element(use.link->channel->transfers(), {}, &Transfer::deadline);
     next_look_ = std::min(next_look_, urgent.deadline);
-    return verdict(urgent, {&rank, 1}, now);
+    // A lane brings a refusal, but an adapter whose window has closed just falls silent.
+    const auto closed =
+        use.link->channel->is_direct() ? target_.closing_of(*use.window, rank) : std::nullopt;
+    return closed ? urgent.failure_of(Failure::Kind::kLost, {*closed})
+                  : verdict(urgent, {&rank, 1}, now);
   };
   for (const Use& use : std::vector(peer.uses)) {
     const auto& transfers = use.link->channel->transfers();

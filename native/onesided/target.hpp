@@ -49,6 +49,8 @@ class Target final : public Station {
 
   void open(std::shared_ptr<Window> window);
   void close(Window& window, const SharedFailure& ending);
+  // What a rank has said, if that was that it has closed the window.
+  std::optional<Blame> closing_of(const Window& window, int rank);
   std::vector<std::shared_ptr<Window>> windows_of(const Roster& roster);
   // This rank's requests to itself.
   void perform(Window& window, std::span<const Request> chain);

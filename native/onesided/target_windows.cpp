@@ -59,6 +59,13 @@ bool Target::receive_requests(int rank, const Header& header) {
                                                 : run_chain(rank, header, window);
 }
 
+std::optional<Blame> Target::closing_of(const Window& window, int rank) {
+  const auto lock = enter();
+  const auto quit = window.quits.find(rank);
+  if (quit == window.quits.end() || quit->second.cause != Cause::kRevoked) return {};
+  return quit->second;
+}
+
 bool Target::store(int rank, const Header& header, Window& window) {
   if (!window.memory.admits(Verb::kWrite, {}, header.total, header.size)) {
     return refuse_range(rank, header, window);
