@@ -1,6 +1,7 @@
 """torch.distributed with the backend "coterie", and a DDP step with any backend."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import time
@@ -10,6 +11,15 @@ import torch.distributed as dist
 from torch import nn
 
 from ranks.with_gloo import Gloo
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise chance decides whether each step's gradients get fresh pages, at 15 ms a step."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def _start(backend: str) -> tuple[int, int]:
@@ -33,6 +43,7 @@ class Trainer:
     """8 layers of Linear(1024, 1024) and ReLU, with batches of 32."""
 
     def __init__(self, backend: str, bucket_view: str) -> None:
+        _keep_freed_memory()
         rank, _ = _start(backend)
         self.models = {sync: self._model(bucket_view == "True") for sync in (True, False)}
         torch.manual_seed(rank)
