@@ -6,10 +6,8 @@ Each rank keeps two shards of the optimizer's state, its own and a neighbour's. 
 end are compared with those of a serial run, which one lost or repeated step would change.
 """
 
-import os
 import random
 import signal
-import threading
 
 import numpy as np
 
@@ -51,9 +49,7 @@ def step(group, state):
         kill = KILLS_AT.index(state["step"])
         # By generation, since after the death this step may be run again.
         if group.generation == 2 * kill and group.rank == int(state["victims"][kill] * group.size):
-            threading.Timer(
-                random.uniform(0, 0.005), os.kill, [os.getpid(), signal.SIGKILL]
-            ).start()
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 0.002))  # It kills outright.
     optimizer.step([gradient(weights, state["step"], group.rank, group.size)])
     state["step"] += 1
     return state["step"] == STEPS

@@ -194,6 +194,9 @@ class Job:
                         rank.done = True
                     case tether.Seated(is_seated):
                         rank.is_seated, rank.left_out, self.has_started = is_seated, False, True
+                        # A group that takes in a newcomer has got over all failures so far.
+                        for each in self.history if rank.is_newcomer else ():
+                            each.left_out |= each.status is not None
                     case tether.LeftOut(pids):
                         for each in self.history:
                             each.left_out |= each.pid in pids and each.is_seated

@@ -259,7 +259,7 @@ def _has_exited(group: Membership, end: _failures.Blame) -> bool:
     directory, rank = group._directory, group._ranks[end.rank]
     if end.cause == Cause.UNREACHABLE:
         return False
-    if end.cause == Cause.LEFT or directory.transport_to(rank) == "shm":
+    if end.cause == Cause.LEFT or directory.is_near(rank):
         return True
     # A link is also reset by a living rank that gave it up during a partition.
     try:

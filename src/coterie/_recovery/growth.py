@@ -51,6 +51,7 @@ class _Word(enum.Enum):
 def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
     """`seat` has the door."""
     deadline = time.monotonic() + timeout
+    patience = min(timeout, group._timeout) + _ROUND_TIME
     if group.size < least:
         news.wanted()
     while True:
@@ -58,7 +59,7 @@ def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
             word: Ticket | _Word = _Word.WAIT
             while word is _Word.WAIT:
                 plan = usher.plan() if group.rank == 0 else None
-                word = group.broadcast_object(plan, timeout=timeout + _ROUND_TIME)
+                word = group.broadcast_object(plan, timeout=patience)
             if word is _Word.OVERDUE:
                 raise DeadlineError(
                     f"grow in group {group._name!r} timed out after {timeout:g} s: it has "
