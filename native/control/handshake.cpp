@@ -66,6 +66,10 @@ Handshake::State Handshake::advance(const os::Fd& socket) {
     awaiting_ = Awaiting::kConfirmation;
     return write(socket, bytes(kFrom, kWords)) ? State::kPending : State::kFailed;
   }
+  if (awaiting_ == Awaiting::kClaim && words_[kLane] == kInquiry) {
+    if (!inquiry_key_) return State::kFailed;
+    key_ = *inquiry_key_, rank_ = words_[kTo];
+  }
   const Key expected = tag(awaiting_);
   if ((words_[kTag] ^ expected[0]) | (words_[kTag + 1] ^ expected[1])) return State::kFailed;
   if (awaiting_ == Awaiting::kConfirmation) return State::kProven;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 
 #include "os/net.hpp"
@@ -27,8 +28,13 @@ class Handshake {
     std::uint64_t from, to, lane;
   };
 
+  // The lane of one who is no member and only asks the desk, with a key that is for nothing else.
+  static constexpr std::uint64_t kInquiry = -16;
+
   static Handshake as_dialer(const Key& key, Purpose purpose);
   static Handshake as_acceptor(const Key& key, int rank, const os::Fd& socket);
+
+  void admit_inquiries(const Key& key) { inquiry_key_ = key; }
 
   // Reads what has arrived, never past the handshake's end, and answers it.
   State advance(const os::Fd& socket);
@@ -47,6 +53,7 @@ class Handshake {
   bool write(const os::Fd& socket, os::Bytes message);
 
   Key key_;
+  std::optional<Key> inquiry_key_;
   Awaiting awaiting_;
   std::array<std::uint64_t, kWords> words_{};
   std::size_t received_ = 0;

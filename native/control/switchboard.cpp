@@ -75,6 +75,10 @@ void Switchboard::on_ready(std::uint64_t tag) {
   const auto found = connections_.find(tag);
   if (found == connections_.end()) return;
   if (found->second.upgrade) return upgrade(tag, found->second);
+  if (found->second.answer) {
+    if (found->second.answer->send(found->second.socket)) drop(tag);
+    return;
+  }
   found->second.handshake ? shake_hands(tag, found->second) : read_frames(tag, found->second);
 }
 
@@ -109,7 +113,8 @@ void Switchboard::accept(const os::Fd& listener) {
   }
   if (!os::may_be_same_user(socket)) return;
   if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
-  const Handshake handshake = Handshake::as_acceptor(key_, rank_, socket);
+  Handshake handshake = Handshake::as_acceptor(key_, rank_, socket);
+  if (desk) handshake.admit_inquiries(desk->key_for(socket));
   strangers_.push_back(add({std::move(socket), handshake, std::nullopt, os::now()}));
 }
 
@@ -146,6 +151,10 @@ void Switchboard::shake_hands(std::uint64_t tag, Connection& connection) {
   if (state == Handshake::State::kFailed || from >= peers_.size()) {
     if (connection.dial) retry(*connection.dial, connection.handshake->error(), os::now());
     return drop(tag);
+  }
+  if (lane == Handshake::kInquiry) {
+    connection.answer.emplace(*desk, connection.socket);
+    return poller_.watch(connection.socket, os::Poller::kWrite, tag);
   }
   connection.handshake.reset();
   connection.peer = connection.dial ? to : from;

@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "control/desk.hpp"
 #include "control/frame.hpp"
 #include "control/handshake.hpp"
 #include "transport/verbs/upgrade.hpp"
@@ -62,6 +63,8 @@ class Switchboard {
   // Dials, retries and drops strangers. Returns when it wants to be called again.
   Nanos tend(Nanos now);
 
+  std::optional<Desk> desk;
+
  private:
   static constexpr std::uint64_t kControl = ~std::uint64_t{0};
   static constexpr std::uint64_t kDeviceTag = ~std::uint64_t{0};
@@ -78,6 +81,7 @@ class Switchboard {
     std::optional<Dial> dial;  // if this end dialed
     Nanos accepted = 0;
     int peer = -1;
+    std::optional<Answer> answer;  // to an inquirer, who stays a stranger
     std::string input;
     std::deque<os::Fd> passed;
     std::uint64_t lane = kControl;

@@ -4,7 +4,8 @@
 #include <unordered_map>
 
 #include "engine/lane.hpp"
-#include "engine/plan.hpp"
+#include "engine/task.hpp"
+#include "journal/journal.hpp"
 
 namespace coterie {
 
@@ -24,11 +25,17 @@ struct Roster {
     member = member_of.at(own_rank);
   }
   int size() const { return ranks.size(); }
+  // Enters a call in the journal. Needs the GIL.
+  void record(Task& task, bool blocks) const {
+    using enum journal::Mode;
+    journal::calls.open(task.mark, heading, task.recipe(), task.call, blocks ? kBlocking : kAsync);
+  }
 
   const std::shared_ptr<Ledger> ledger;
   const std::vector<int> ranks;  // each member's number in the world
   std::unordered_map<int, int> member_of;
   int member;  // this rank
+  journal::Heading heading;
 
   std::vector<PeerTraffic> collectives, messages;
   std::vector<std::atomic<Nanos>> waited;

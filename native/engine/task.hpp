@@ -6,6 +6,7 @@
 
 #include "control/ledger.hpp"
 #include "engine/plan.hpp"
+#include "journal/entry.hpp"
 
 namespace coterie {
 
@@ -37,6 +38,7 @@ struct Task {
   Nanos timeout = kNever;
   Nanos deadline = 0;  // set when the call first has to wait
   mutable Nanos noticed_late = 0;
+  journal::Mark mark;
 
   // The outcome, published by `done`.
   std::atomic<bool> done = false;
@@ -48,12 +50,14 @@ struct Task {
 
   const Recipe& recipe() const { return *lead; }
   void finish(SharedFailure why = nullptr) {
+    using enum journal::State;
+    mark.close(why ? kFailed : cancelled ? kCancelled : kDone, member);
     failure = std::move(why);
     done.store(true, std::memory_order_release);
   }
   bool is_done() const { return done.load(std::memory_order_acquire); }
   void start_clock(Nanos now) {
-    if (!deadline) deadline = std::min(now + timeout, kNever);
+    if (!deadline) deadline = std::min(now + timeout, kNever), mark.waits_since(now);
   }
 };
 

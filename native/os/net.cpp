@@ -71,13 +71,17 @@ Fd accept(const Fd& listener) {
   return fd;
 }
 
-bool may_be_same_user(const Fd& socket) {
+bool is_unix(const Fd& socket) {
   int family = 0;
   socklen_t length = sizeof family;
   getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
-  if (family != AF_UNIX) return true;
+  return family == AF_UNIX;
+}
+
+bool may_be_same_user(const Fd& socket) {
+  if (!is_unix(socket)) return true;
   ucred peer;
-  length = sizeof peer;
+  socklen_t length = sizeof peer;
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
          peer.uid == geteuid();
 }

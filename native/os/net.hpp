@@ -22,6 +22,7 @@ Fd dial(const Address& address);
 // The next waiting connection. The result is empty, with errno set, if there is none.
 Fd accept(const Fd& listener);
 
+bool is_unix(const Fd& socket);
 // False for a Unix socket whose other end belongs to another user.
 bool may_be_same_user(const Fd& socket);
 // Has the kernel probe an idle TCP connection, and end it once the other host has been silent for

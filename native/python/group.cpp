@@ -195,12 +195,14 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
       direct_.done.store(false, std::memory_order_relaxed);
       direct_.deadline = direct_.noticed_late = 0;
       bind(request, direct_, limit);
+      roster_->record(direct_, true);
       run_direct(self);
       return request.result(direct_);
     }
   }
   const auto task = std::make_shared<Task>();
   bind(request, *task, limit);
+  roster_->record(*task, !async);
   if (async) {
     const nb::object pending = nb::cast(Pending{nb::borrow(self), std::move(request), task});
     submit(task);
@@ -292,6 +294,7 @@ bool Group::await(nb::handle self, Task& task, Nanos patience) {
                                   : world->mailbox();
     Accounted<Engine> driver{engine, *roster_, collective ? collectives_.get() : nullptr,
                              task.recipe().member};
+    const journal::Wait blocked(task.mark, roster_->heading, task.recipe(), task.call);
     Waiter waiter(*this, self, task, patience);
     {
       struct Driving {

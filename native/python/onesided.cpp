@@ -60,7 +60,7 @@ HeldCall fetch(Self group, std::vector<std::tuple<int, std::string, std::string>
                std::string text, nb::handle timeout, bool async) {
   Agency& agency = agency_of(group);
   const int first = wanted.empty() ? -1 : std::get<0>(wanted[0]);
-  const auto call = make_call<Fetch>(group, agency.origin, std::move(text), first, timeout);
+  const auto call = make_call<Fetch>(group, agency.origin, std::move(text), first, timeout, async);
   for (auto& [member, name, words] : wanted) {
     call->items.push_back({call->roster->ranks.at(member), std::move(name), std::move(words)});
   }

@@ -67,10 +67,11 @@ using HeldPublication = Held<Publication>;
 
 template <class Kind>
 std::shared_ptr<Kind> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
-                                int member, nb::handle timeout) {
+                                int member, nb::handle timeout, bool async = false) {
   auto call = std::make_shared<Kind>(group.p->shared_roster(), std::move(text), member);
   call->timeout = timeout.is_none() ? group.p->timeout : parse_timeout(timeout.ptr());
   call->engine = std::move(engine);
+  call->roster->record(*call, !async);
   return call;
 }
 

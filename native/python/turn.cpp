@@ -25,6 +25,7 @@ class Turn {
     }
     call_.call = group_.collectives_->issue();
     call_.timeout = timeout;
+    group_.roster().record(call_, blocks);
     call_.start_clock(os::now());
     group_.collectives_->hold(call_.call);
     if (blocks) group_.blocked_ = true;
@@ -42,6 +43,7 @@ class Turn {
     request.bind(*task);
     task->lead = call_.lead;
     task->call = call_.call;
+    task->mark.blocks = blocks_;
     task->timeout = call_.timeout;
     task->deadline = call_.deadline;
     group_.check_open(owner_);
@@ -65,6 +67,7 @@ class Turn {
 
   void let_go(bool completed) {
     if (std::exchange(over_, true)) return;
+    call_.mark.close(completed ? journal::State::kDone : journal::State::kFailed);
     if (blocks_) group_.blocked_ = false;
     if (is_usable()) {
       group_.collectives_->let_go(call_.call, completed);

@@ -51,7 +51,8 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
                   nb::handle timeout, bool async) {
   Agency& agency = agency_of(group);
   const Window& window = *self.thing;
-  const auto transfer = make_call<Transfer>(group, agency.origin, std::move(text), member, timeout);
+  const auto transfer =
+      make_call<Transfer>(group, agency.origin, std::move(text), member, timeout, async);
   const std::size_t size = draft.batch->validate(
       window.memory, member, window.links.at(member)->length, member == window.roster->member);
   transfer->batch = draft.batch;

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from coterie import _failures, _native
+from coterie import _failures, _journal, _native
 from coterie._bootstrap import tether
 from coterie._bootstrap.directory import Directory
 from coterie._calls import checks
@@ -47,6 +47,7 @@ class Membership(_native.Group):
         self._planner = Planner.of(directory.topology(ranks), self._ranks.index(directory.rank))
         self._children: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
         super().__init__(origin, identity, self._ranks, *self._planner.capacity[:2], timeout)
+        _journal.enrol(self, directory, self._ranks, identity, name)
         _open[next(_serials)] = self
 
     @property

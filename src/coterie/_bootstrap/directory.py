@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -40,6 +40,7 @@ class Directory:
     hosts: Sequence[int]
     endpoints: Sequence[tuple[str, int]] = ()
     reach: verbs.Reach | None = None
+    inquiry_key: bytes = field(default=b"", repr=False)
 
     @property
     def shared(self) -> bool:

@@ -128,7 +128,7 @@ def listen_tcp(address: str | None, port: int) -> socket.socket:
 
 def listen_unix(name: str | None = None) -> tuple[socket.socket, str]:
     """A listener on an abstract socket, which leaves no file behind, and its name."""
-    name = name or f"coterie-{os.geteuid()}-{secrets.token_hex(16)}"
+    name = name or f"coterie-{os.geteuid()}-rank-{secrets.token_hex(16)}"
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
 
 

@@ -43,6 +43,7 @@ def start(
 
         members = meeting.swap(_introduce(name, transport), Member)
         directory = Directory(seat.rank, members, meeting.swap(_host(members, seat.rank), int))
+        directory = dataclasses.replace(directory, inquiry_key=token.inquiry_key(secret))
         _check_transport(directory)
         fabric = verbs.Fabric()
         if not directory.shared or any(directory.hosts):

@@ -37,6 +37,11 @@ def derive(token: bytes, *context: bytes) -> bytes:
     return hmac.digest(token, b"".join(len(part).to_bytes(4) + part for part in context), "sha256")
 
 
+def inquiry_key(token: bytes) -> bytes:
+    """What a rank wants to see proved before it tells another host which call it is in."""
+    return derive(token, b"inquiries")
+
+
 def _tidy(token: bytes) -> bytes:
     """Without what pasting adds, or an editor: a byte order mark, line endings, blanks, UTF-16."""
     if token.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,0 +1,118 @@
+// coterie._native.journal. Its stub says what each name is for.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "journal/journal.hpp"
+#include "python/group.hpp"
+#include "python/submodules.hpp"
+
+namespace coterie::journal {
+namespace {
+
+// This process's groups, of all its worlds. Its lock comes after a node's.
+struct Register {
+  struct Line {
+    std::weak_ptr<Roster> roster;
+    std::string description;
+  };
+
+  std::mutex mutex;
+  std::vector<Line> lines;
+};
+// Never freed, since a service thread may answer while the process exits.
+Register* groups = new Register;
+
+void enrol(Group& group, std::uint64_t key, std::uint64_t uncounted, const nb::bytes& description) {
+  group.roster().heading = {key, uncounted};
+  Register::Line line{group.shared_roster(), {description.c_str(), description.size()}};
+  calls.describe(line.description);
+  std::lock_guard lock(groups->mutex);
+  if (groups->lines.size() == groups->lines.capacity()) {
+    std::erase_if(groups->lines, [](const Register::Line& each) { return each.roster.expired(); });
+  }
+  groups->lines.push_back(std::move(line));
+}
+
+void write_ends(Frame& frame, Node& node) {
+  std::vector<Blame> ends;
+  for (int rank = 0; rank < node.size(); ++rank) {
+    if (const auto& end = node.peer(rank).end) ends.push_back(*end);
+  }
+  frame.number(ends.size());
+  for (const Blame& end : ends) {
+    frame.number(end.rank).number(static_cast<std::uint64_t>(end.cause)).text(end.text);
+  }
+}
+
+void write_groups(Frame& frame) {
+  std::lock_guard lock(groups->mutex);
+  for (const Register::Line& line : groups->lines) {
+    if (const auto roster = line.roster.lock()) {
+      frame.text(line.description).number(roster->ledger->issued);
+    }
+  }
+}
+
+// coterie/_status/inquiry.py reads the answer.
+void open_desk(Group& group, const Key& key, std::uint64_t version, const nb::bytes& world) {
+  Node& node = group.world()->node();
+  const auto answer = [&node, key, version,
+                       about = std::string(world.c_str(), world.size())](bool own_user) {
+    Frame frame(Topic::kReport);
+    frame.number(version).number(node.rank()).text(about);
+    for (const std::uint64_t word : key) frame.number(own_user ? word : 0);
+    frame.text(calls.read()).number(os::now()).number(calls.missed());
+    write_ends(frame, node);
+    write_groups(frame);  // after the entries, so that their counts include those calls
+    return frame;
+  };
+  std::lock_guard lock(node.mutex);
+  node.switchboard().desk = Desk{key, answer};
+}
+
+// A call that waits in Python, and so has no task.
+struct Span {
+  Span(Group& group, std::string text) {
+    Recipe about{.action = Recipe::Action::kOneSided, .tally = Recipe::kTallies - 1};
+    about.text = std::move(text);
+    calls.open(mark, group.roster().heading, about, 0, Mode::kBlocking);
+    mark.waits_since(os::now());
+  }
+
+  Mark mark;
+};
+
+struct Inquirer {
+  explicit Inquirer(const Key& key)
+      : handshake(Handshake::as_dialer(key, {0, 0, Handshake::kInquiry})) {}
+
+  std::optional<bool> advance(int socket) {
+    const Handshake::State state = handshake.advance(os::Fd::adopt(socket));
+    if (state == Handshake::State::kPending) return {};
+    return state == Handshake::State::kProven;
+  }
+
+  Handshake handshake;
+};
+
+const Submodule submodule("journal", [](nb::module_& module) {
+  module.def("enrol", enrol);
+  module.def("open_desk", open_desk);
+  module.def("trace_into", [](int segment) { calls.trace_into(os::Fd::adopt(segment)); });
+  module.def("start_afresh", [] {
+    calls.start_afresh();
+    groups = new Register;  // a thread that the fork left behind may hold the old one's lock
+  });
+  nb::class_<Span>(module, "Span")
+      .def(nb::init<Group&, std::string>())
+      .def("close", [](Span& self, bool failed) {
+        self.mark.close(failed ? State::kFailed : State::kDone);
+      });
+  nb::class_<Inquirer>(module, "Inquirer")
+      .def(nb::init<const Key&>())
+      .def("advance", &Inquirer::advance);
+});
+
+}  // namespace
+}  // namespace coterie::journal

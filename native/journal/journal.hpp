@@ -1,0 +1,119 @@
+// This process's recent calls. `coterie status` reads them, and a trace is the same journal made
+// large, timed, and kept in memory that the launcher holds on to.
+#pragma once
+
+#include <string>
+
+#include "engine/plan.hpp"
+#include "journal/entry.hpp"
+
+namespace coterie::journal {
+
+// The start of a trace's memory. The blocking calls' ring follows, and then the others'.
+struct alignas(64) Preface {
+  struct Total {
+    std::uint64_t calls;
+    Nanos time;
+  };
+
+  std::uint64_t capacity;  // of each ring
+  std::uint64_t groups_size;
+  Total totals[Recipe::kTallies];
+  char groups[(1 << 20) - 16 - sizeof totals];  // their descriptions, end to end
+};
+static_assert(sizeof(Preface) == 1 << 20);
+
+// Only `read` may be called without the GIL.
+class Journal {
+ public:
+  static constexpr std::size_t kBlocking = 64, kAsync = 256;
+
+  constexpr explicit Journal(Entry* memory)
+      : rings_{{memory, kBlocking - 1}, {memory + kBlocking, kAsync - 1}} {}
+
+  void open(Mark& mark, const Heading& group, const Recipe& recipe, std::uint64_t call, Mode mode) {
+    mark.blocks = mode != Mode::kAsync;
+    Entry* const entry = take(mode);
+    if (!entry) [[unlikely]]
+      return;
+    std::atomic_ref(entry->serial).store(0, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_release);
+    entry->group = group.key;
+    entry->number = call + 1 - group.uncounted;
+    entry->signature = recipe.signature;
+    entry->tag = recipe.tag;
+    entry->began = 0;
+    entry->member = recipe.member;
+    entry->mode = mode;
+    entry->state = State::kOpen;
+    entry->action = static_cast<std::uint8_t>(recipe.action);
+    entry->any_tag = recipe.any_tag;
+    entry->length = recipe.text.copy(entry->text, sizeof entry->text);
+    if (trace_) [[unlikely]] {
+      open_traced(mark, *entry, recipe);
+    } else {
+      mark.entry_ = entry;
+    }
+    std::atomic_ref(entry->serial).store(++serial_, std::memory_order_release);
+  }
+
+  // The entries that are open, and the latest others.
+  std::string read() const;
+  // How many calls have found no free entry.
+  std::uint64_t missed() const { return missed_.load(std::memory_order_relaxed); }
+
+  // Both only while this process has no group. The second is for a forked child.
+  void trace_into(const os::Fd& segment);
+  void start_afresh();
+  // Adds a group's description to the trace, if there is one and it has room.
+  void describe(std::string_view group);
+
+ private:
+  friend class Mark;
+
+  struct Ring {
+    Entry* entries;
+    std::uint64_t mask;
+    std::atomic<std::uint64_t> next = 0;
+  };
+
+  // An open entry is passed over, so a call stays in sight however many others follow it. With
+  // thousands under way the search must be short, and these can't crowd out the blocking ones.
+  Entry* take(Mode mode) {
+    Ring& ring = rings_[mode == Mode::kAsync];
+    for (std::size_t tries = mode == Mode::kAsync ? 8 : kBlocking; tries > 0; --tries) {
+      const std::uint64_t next = ring.next.load(std::memory_order_relaxed);
+      ring.next.store(next + 1, std::memory_order_relaxed);
+      Entry& entry = ring.entries[next & ring.mask];
+      if (std::atomic_ref(entry.state).load(std::memory_order_acquire) != State::kOpen) [[likely]]
+        return &entry;
+    }
+    missed_.store(missed() + 1, std::memory_order_relaxed);
+    return nullptr;
+  }
+  void open_traced(Mark& mark, Entry& entry, const Recipe& recipe);
+
+  Ring rings_[2];
+  std::uint64_t serial_ = 0;
+  Preface* trace_ = nullptr;
+  unsigned traced_in_ = 0;  // a count of forks
+  std::atomic<std::uint64_t> missed_ = 0;
+};
+
+extern Journal calls;
+
+// Shows a thread as blocked on a call for as long as it lasts, unless the call's own entry does.
+class Wait {
+ public:
+  Wait(const Mark& awaited, const Heading& group, const Recipe& recipe, std::uint64_t call) {
+    if (awaited.blocks) return;
+    calls.open(mark_, group, recipe, call, Mode::kWaiting);
+    mark_.waits_since(os::now());
+  }
+  ~Wait() { mark_.close(State::kDone); }
+
+ private:
+  Mark mark_;
+};
+
+}  // namespace coterie::journal

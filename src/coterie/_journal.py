@@ -1,0 +1,154 @@
+"""Each process keeps a ring of its recent calls: what it is told about groups, and how it reads.
+
+native/journal/ writes it. `coterie status` and `coterie run --trace` read it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from coterie import _native
+from coterie._bootstrap import tether
+from coterie._bootstrap.directory import Directory
+from coterie._calls.recipe import digest
+from coterie._native import journal as native
+from coterie._wire import frame
+
+VERSION = 1
+"""Of the answer to an inquiry, and all that is in it."""
+
+TRACE_FD = 4
+TRACE_NAME = "coterie-trace"
+
+_WORLD_IDENTITY = 1
+_LONGEST_COMMAND = 200
+
+ENTRY = np.dtype(
+    [
+        *[(name, "<u8") for name in ("serial", "group", "number", "signature")],
+        *[(name, "<i8") for name in ("tag", "began", "ended")],
+        *[("thread", "<u4"), ("member", "<i4")],
+        *[(name, "u1") for name in ("mode", "state", "action", "tally", "any_tag", "length")],
+        ("text", "S122"),
+    ]
+)
+"""As in native/journal/entry.hpp, and so are the next two."""
+
+Entries = np.ndarray[Any, np.dtype[np.void]]
+
+
+class Mode(IntEnum):
+    BLOCKING = 0
+    ASYNC = 1
+    WAITING = 2
+
+
+class State(IntEnum):
+    DONE = 0
+    FAILED = 1
+    CANCELLED = 2
+    OPEN = 3
+
+
+class GroupInfo(msgspec.Struct, array_like=True):
+    """A group, as one member describes it."""
+
+    key: int
+    name: str
+    world: int
+    ranks: Sequence[int]  # The members, as their world numbers them.
+    member: int
+    uncounted: int  # Collectives that are part of start-up.
+
+
+class Process(msgspec.Struct, array_like=True):
+    host: str
+    pid: int
+    socket: str
+    endpoint: tuple[str, int] | None
+
+
+class WorldInfo(msgspec.Struct, array_like=True):
+    key: int
+    command: str
+    processes: list[Process]
+
+
+def enrol(
+    group: _native.Group, directory: Directory, ranks: Sequence[int], identity: int, name: str
+) -> None:
+    """Make a new group known to the journal. A world's first also opens it to inquiries."""
+    _take_up_trace()
+    # Only a world of one has no socket, and so no name that is its own.
+    world = digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
+    first = identity == _WORLD_IDENTITY
+    key = digest(f"{world}/{identity}")
+    info = GroupInfo(key, _valid(name), world, ranks, ranks.index(directory.rank), int(first))
+    native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))
+    if first and directory.inquiry_key:
+        about = msgspec.msgpack.encode(_describe(directory, world))
+        native.open_desk(group, struct.unpack_from("<2Q", directory.inquiry_key), VERSION, about)
+
+
+@contextlib.contextmanager
+def calling(group: _native.Group, text: str) -> Iterator[None]:
+    """Enter in the journal a call that waits in Python."""
+    span, failed = native.Span(group, text), True
+    try:
+        yield
+        failed = False
+    finally:
+        span.close(failed)
+
+
+def read_groups(frames: bytes) -> Iterator[GroupInfo]:
+    """The descriptions that `enrol` made, from end to end."""
+    start = 0
+    while start < len(frames):
+        end = start + 8 + int.from_bytes(frames[start : start + 8], "little")
+        yield msgspec.msgpack.decode(frames[start + 8 : end], type=GroupInfo)
+        start = end
+
+
+def words(text: bytes, length: int) -> str:
+    """An entry's call, such as "all_reduce(float32[4], op=sum)"."""
+    cut = length == ENTRY["text"].itemsize
+    return text[:length].decode(errors="ignore") + ("..." if cut else "")
+
+
+def _describe(directory: Directory, world: int) -> WorldInfo:
+    endpoints = dict(enumerate(directory.endpoints))
+    processes = [
+        Process(member.host, member.pid, member.socket, endpoints.get(rank))
+        for rank, member in enumerate(directory.members)
+    ]
+    command = shlex.join(map(str, getattr(sys, "argv", [])))
+    return WorldInfo(world, _valid(command[:_LONGEST_COMMAND]), processes)
+
+
+@functools.cache
+def _take_up_trace() -> None:
+    """`coterie run --trace` leaves each rank the memory for it."""
+    if tether.current() is None:
+        return
+    with contextlib.suppress(FileNotFoundError):
+        if os.readlink(f"/proc/self/fd/{TRACE_FD}").startswith(f"/memfd:{TRACE_NAME}"):
+            native.trace_into(TRACE_FD)
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+os.register_at_fork(after_in_child=native.start_afresh)

@@ -1,0 +1,30 @@
+"""This process's ring of recent calls, and how others get to read it."""
+
+from collections.abc import Sequence
+
+from coterie import _native
+
+def enrol(group: _native.Group, key: int, uncounted: int, description: bytes, /) -> None:
+    """Name a new group in entries, answers and the trace."""
+
+def open_desk(group: _native.Group, key: Sequence[int], version: int, world: bytes, /) -> None:
+    """Have the service thread of a new group's world answer inquiries."""
+
+def trace_into(segment: int, /) -> None:
+    """Keep the journal in a file from now on, with times. Closes the descriptor."""
+
+def start_afresh() -> None:
+    """For a forked child."""
+
+class Span:
+    """An entry for a blocking call that has no task."""
+
+    def __init__(self, group: _native.Group, text: str, /) -> None: ...
+    def close(self, failed: bool, /) -> None: ...
+
+class Inquirer:
+    """The dialer's end of the handshake with a desk."""
+
+    def __init__(self, key: Sequence[int], /) -> None: ...
+    def advance(self, socket: int, /) -> bool | None:
+        """Whether both ends hold the key, or None until that is known. Closes the descriptor."""
