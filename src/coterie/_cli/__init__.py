@@ -7,6 +7,7 @@ import typer
 from coterie._cli.bench import bench
 from coterie._cli.doctor import doctor
 from coterie._cli.run import run
+from coterie._cli.status import status
 
 app = typer.Typer(
     add_completion=False,
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 # Options end at the script's name: whatever follows is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(status)
 app.command()(bench)
 app.command()(doctor)
 

@@ -2,13 +2,16 @@
 
 import math
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from coterie._launch.job import GRACE_SECONDS
 from coterie._launch.options import Allowance
 from coterie._launch.script import run_script
+
+if TYPE_CHECKING:
+    from coterie._trace.tracer import Tracer
 
 
 def run(
@@ -30,6 +33,9 @@ def run(
     min_ranks: Annotated[
         int | None, typer.Option(min=1, help="Go on after failures while this many ranks are left.")
     ] = None,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a timeline of all ranks' calls.")
+    ] = None,
 ) -> None:
     """Run a script on several ranks. If one fails, say which and stop the rest."""
     if math.isnan(grace):
@@ -43,4 +49,18 @@ def run(
         raise typer.BadParameter(f"it is more than the {ranks} ranks", param_hint="--min-ranks")
     allowance = Allowance.of(ranks, max_restarts, min_ranks)
     arguments = ["-m" if module else "--", script, *(args or [])]
-    raise typer.Exit(run_script(arguments, ranks, bind=bind, grace=grace, allowance=allowance))
+    tracer = None if trace is None else _tracer(trace)
+    raise typer.Exit(
+        run_script(arguments, ranks, bind=bind, grace=grace, allowance=allowance, tracer=tracer)
+    )
+
+
+def _tracer(path: str) -> "Tracer":
+    from coterie._trace.tracer import Tracer
+
+    if path.endswith(".py"):
+        raise typer.BadParameter(f"it would overwrite {path!r}", param_hint="--trace")
+    try:
+        return Tracer(path)
+    except OSError as error:
+        raise typer.BadParameter(f"can't write it: {error}", param_hint="--trace") from None

@@ -7,6 +7,7 @@ import functools
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from coterie._errors import CoterieError, name_ranks
 from coterie._launch import binding
@@ -17,6 +18,9 @@ from coterie._launch.keeper import Keeper
 from coterie._launch.options import Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import descriptor_sinks
+
+if TYPE_CHECKING:
+    from coterie._trace.tracer import Tracer
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
@@ -30,6 +34,7 @@ def run_script(
     bind: bool = False,
     grace: float = GRACE_SECONDS,
     allowance: Allowance | None = None,
+    tracer: Tracer | None = None,
 ) -> int:
     """Run `python *arguments` on `size` ranks, and return the launcher's exit status."""
     _fill_closed_descriptors()
@@ -41,7 +46,13 @@ def run_script(
 
     def start(rank: int) -> None:
         stdin = 0 if rank == 0 else None
-        job.start(rank, argv, prefix=f"[{rank:>{width}}] ", stdin=stdin, cpus=cpus[rank])
+        launch = functools.partial(
+            job.start, rank, argv, prefix=f"[{rank:>{width}}] ", stdin=stdin, cpus=cpus[rank]
+        )
+        if tracer is None:
+            launch()
+        else:
+            tracer.start(launch)
 
     try:
         with (
@@ -57,6 +68,9 @@ def run_script(
             status, lines = _supervise(job, keeper, stops, grace)
     except (OSError, CoterieError) as error:
         status, lines = 1, [f"could not run {size} ranks: {error}"]
+    if tracer is not None:
+        written, summary = tracer.finish()
+        status, lines = status or int(not written), summary + lines
     # A reader that has stalled must not keep alive a launcher that was told to stop.
     patience = _READER_SECONDS if stops else None
     relay.close(patience, "".join(f"coterie: {line}\n" for line in lines))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, cast
 
-from coterie import _failures, _native
+from coterie import _failures, _journal, _native
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers.own import KeptSeat
 from coterie._bootstrap.venue import Seat, TcpVenue
@@ -172,7 +172,8 @@ class Recovery(Membership):
             )
         request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
         before = self._council.absent
-        outcome = self._council.decide(self, request)
+        with _journal.calling(self, f"{call}()"):
+            outcome = self._council.decide(self, request)
         if isinstance(self._lineage.seat, KeptSeat) and len(outcome.absent) > len(before):
             news.left_out(self, outcome.absent, self.generation)
         return outcome

@@ -1,0 +1,138 @@
+"""Asks ranks where they stand. Their service threads answer: see native/journal/bindings.cpp."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from coterie import _journal
+from coterie._bootstrap import sockets
+from coterie._errors import AuthError, CoterieError
+from coterie._native import journal as native
+
+Address = str | tuple[str, int]
+"""The name of an abstract Unix socket, or an IP address and a port."""
+
+_MOST_AT_ONCE = 256
+_LONGEST_ANSWER = 1 << 28
+_NO_KEY = (0, 0)
+
+K = TypeVar("K")
+
+
+@dataclass
+class Answer:
+    rank: int
+    about: bytes  # Its world, which is the same on every rank, and long in a large one.
+    key: Sequence[int]  # For asking the ranks on other hosts. Only the job's own user gets it.
+    entries: _journal.Entries  # Oldest first.
+    now: int
+    missed: int
+    ends: dict[int, tuple[int, str]]  # The ranks that it knows to be gone: a Cause and a text.
+    groups: dict[int, _journal.GroupInfo]
+    entered: dict[int, int]  # The number of each group's latest collective.
+
+    @property
+    def world(self) -> _journal.WorldInfo:
+        return msgspec.msgpack.decode(self.about, type=_journal.WorldInfo)
+
+
+Reply = Answer | OSError | CoterieError
+
+
+def ask_all(addresses: Mapping[K, Address], key: Sequence[int], timeout: float) -> dict[K, Reply]:
+    def reply(address: Address) -> Reply:
+        try:
+            return ask(address, key, timeout)
+        except (OSError, CoterieError) as error:
+            return error
+
+    with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+        return dict(zip(addresses, pool.map(reply, addresses.values()), strict=True))
+
+
+def ask(address: Address, key: Sequence[int], timeout: float) -> Answer:
+    """Raises OSError if there is no answer in time, and AuthError if the rank refuses one."""
+    deadline = time.monotonic() + timeout
+    local = isinstance(address, str)
+    with socket.socket(socket.AF_UNIX if local else sockets.family_of(address[0])) as sock:
+
+        def receive(most: int, flags: int = 0) -> bytes:
+            sock.settimeout(max(deadline - time.monotonic(), 1e-9))
+            if not (data := sock.recv(most, flags)):
+                raise ConnectionResetError("it hung up")
+            if time.monotonic() > deadline + timeout:
+                raise TimeoutError
+            return data
+
+        sock.settimeout(timeout)
+        sock.connect(f"\0{address}" if local else address)
+        if not sockets.is_same_user(sock):
+            raise AuthError("its socket belongs to another user")
+        inquirer = native.Inquirer(_NO_KEY if local else key)
+        proven = None
+        try:
+            while proven is None:
+                receive(1, socket.MSG_PEEK)
+                proven = inquirer.advance(os.dup(sock.fileno()))
+        except ConnectionError:
+            if local:
+                raise
+        if not proven:
+            raise AuthError("it refused the token, or is not a rank")
+        length = int.from_bytes(_exactly(4, receive), "little")
+        if length > _LONGEST_ANSWER:
+            raise CoterieError("its answer is too long")
+        return _parse(_exactly(length, receive))
+
+
+def _exactly(size: int, receive: Callable[[int], bytes]) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        data += receive(size - len(data))
+    return bytes(data)
+
+
+class _Fields:
+    """As in native/control/frame.hpp."""
+
+    def __init__(self, data: bytes) -> None:
+        self.rest = memoryview(data)
+
+    def number(self) -> int:
+        return int.from_bytes(self._take(8), "little")
+
+    def text(self) -> bytes:
+        return self._take(self.number())
+
+    def _take(self, size: int) -> bytes:
+        if size > len(self.rest):
+            raise CoterieError("its answer is cut short")
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return bytes(taken)
+
+
+def _parse(data: bytes) -> Answer:
+    fields = _Fields(data)
+    fields.number()  # The topic.
+    if fields.number() != _journal.VERSION:
+        raise CoterieError("it runs another version of Coterie; use that one's `coterie status`")
+    rank, about, key = fields.number(), fields.text(), (fields.number(), fields.number())
+    entries = np.sort(np.frombuffer(fields.text(), _journal.ENTRY), order="serial")
+    answer = Answer(rank, about, key, entries, fields.number(), fields.number(), {}, {}, {})
+    for _ in range(fields.number()):
+        gone, cause = fields.number(), fields.number()
+        answer.ends[gone] = cause, fields.text().decode(errors="replace")
+    while fields.rest:
+        (group,) = _journal.read_groups(fields.text())
+        answer.groups[group.key] = group
+        answer.entered[group.key] = fields.number() - group.uncounted
+    return answer
