@@ -127,6 +127,11 @@ def words(text: bytes, length: int) -> str:
     return text[:length].decode(errors="ignore") + ("..." if cut else "")
 
 
+def name_of(call: str) -> str:
+    """The first word of a call, such as "all_reduce"."""
+    return call.partition("(")[0].partition(" ")[0]
+
+
 def _describe(directory: Directory, world: int) -> WorldInfo:
     endpoints = dict(enumerate(directory.endpoints))
     processes = [

@@ -65,7 +65,7 @@ with scene("unmade") as (a, b):
         await_file("unmade")
         pair.abort()
 with scene("fetch") as (a, b):
-    a.fetch(1, "never") if rank == 0 else None
+    a.fetch([(1, "never")]) if rank == 0 else None
 with scene("agree") as (a, b):
     a.agree(True) if rank == 0 else None
 

@@ -36,7 +36,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return self.text.partition("(")[0]
+        return _journal.name_of(self.text)
 
     @property
     def blocks(self) -> bool:

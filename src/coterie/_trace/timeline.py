@@ -65,7 +65,7 @@ class Timeline:
     def _call(self, recording: Recording, tracks: dict[int, Event], row: Any) -> Iterator[Event]:
         serial, key, number, began, ended, thread, mode, state, action, length, text = row
         words = _journal.words(text, length)
-        name = words.partition("(")[0]
+        name = _journal.name_of(words)
         group = recording.groups.get(key)
         args = {"call": words, "group": group.name if group else f"{key:x}"}
         if action == Action.COLLECTIVE:
