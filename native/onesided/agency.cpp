@@ -41,9 +41,10 @@ std::vector<std::string> Agency::connect(Window& window, const std::vector<std::
   return routes;
 }
 
-void Agency::close(Window& window, SharedFailure ending) {
+void Agency::close(Window& window) {
   std::lock_guard lock(window.changing);
   if (window.ending) return;
+  SharedFailure ending = origin->ending_of(*window.roster);
   if (!ending) {
     const Blame blame{node_.rank(), Cause::kRevoked, "has closed the window"};
     ending = std::make_shared<Failure>(
@@ -54,10 +55,8 @@ void Agency::close(Window& window, SharedFailure ending) {
 }
 
 void Agency::forget(const Roster& roster) {
-  std::unique_lock lock(node_.mutex);
-  const SharedFailure ending = roster.ledger->ending;
-  lock.unlock();
-  for (const auto& window : target->windows_of(roster)) close(*window, ending);
+  for (const auto& window : target->windows_of(roster)) close(*window);
+  const SharedFailure ending = origin->ending_of(roster);
   origin->forget(roster, ending);
   target->forget(roster, ending);
 }

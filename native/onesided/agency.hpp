@@ -22,7 +22,7 @@ class Agency {
   std::vector<std::string> connect(Window& window, const std::vector<std::int64_t>& lengths,
                                    const std::vector<Keys>& keys);
   // No write lands in its array once this has returned.
-  void close(Window& window, SharedFailure ending = nullptr);
+  void close(Window& window);
 
   // Ends all that belongs to a group that was closed or aborted.
   void forget(const Roster& roster);

@@ -37,6 +37,11 @@ class Station : public Engine {
 
   // Ends a call, which is done when this returns. With no reason it is cancelled, if it can be.
   virtual void abandon(Call& call, const std::string& why) = 0;
+  // Why a group is over, if it is.
+  SharedFailure ending_of(const Roster& roster) {
+    std::lock_guard lock(node_.mutex);
+    return roster.ledger->ending;
+  }
 
  protected:
   // A thread that polls takes the lock again at once, and could keep out one that holds the GIL.
@@ -61,10 +66,6 @@ class Station : public Engine {
   }
   SharedFailure given_up(const Call& call, const std::string& why) const {
     return call.failure_of(Failure::Kind::kLost, {{node_.rank(), Cause::kGaveUp, why}});
-  }
-  SharedFailure ending_of(const Roster& roster) {
-    std::lock_guard lock(node_.mutex);
-    return roster.ledger->ending;
   }
 
   // Why a call that needs `ranks` can't go on, if so. A rank that left may have sent what is needed

@@ -15,6 +15,8 @@ def test_deadlines_name_the_rank_and_the_value_and_lose_nothing(layout):
     def job(world):
         if world.rank == 0:
             handle = world.publish("early", np.arange(100_000))
+        world.barrier()
+        if world.rank == 0:
             world.recv(1)
             with pytest.raises(
                 coterie.DeadlineError, match=r"readers of 'early'.*rank 2"

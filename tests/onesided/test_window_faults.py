@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from faulting import die, eventually, later, stop, twin
+from faulting import die, eventually, later, state_of, stop, twin
 from harness import SHM
 
 import coterie
@@ -100,7 +100,9 @@ def test_a_target_that_wakes_drops_what_its_origin_has_given_up(layout):
         win = world.window(array)
         if world.rank == 0:
             win.accumulate(1, 1, 0)
-            time.sleep(0.2)  # Until its service thread sleeps.
+            time.sleep(0.1)
+            threads = os.listdir(f"/proc/{pid}/task")
+            eventually(lambda: all(state_of(pid, thread) == "S" for thread in threads))
             stop(pid)
             with pytest.raises(coterie.DeadlineError):
                 win.accumulate(1, 1, 1, timeout=0.1)
@@ -139,6 +141,31 @@ def test_no_write_lands_after_a_close(layout, shared, freezes):
         return None
 
     layout.run(job, 2)
+
+
+@both_arrays
+def test_no_write_lands_after_an_abort_by_another_rank(layout, shared):
+    def job(world):
+        pid, group = int(world.all_gather(os.getpid())[0]), twin(world)
+        array = zeros(world, shared, 100_000)
+        win = group.window(array)
+        if world.rank == 0:
+            with pytest.raises(coterie.ClosedError):
+                endless(win, 2, np.ones(100_000)).submit().wait()
+        elif world.rank == 1:
+            group.abort(world.recv_object(2))
+        else:
+            eventually(array.any)
+            stop(pid)
+            world.send_object("enough", 1)
+            with pytest.raises(coterie.ClosedError, match="enough"):
+                win.wait_notify(0)
+            array[:] = 0
+            os.kill(pid, signal.SIGCONT)
+        world.barrier()
+        assert not array.any()
+
+    layout.run(job, 3)
 
 
 def test_an_array_stays_shared_unless_a_rank_froze_in_it_and_then_its_other_windows_know():
