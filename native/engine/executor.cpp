@@ -26,7 +26,7 @@ Executor::Executor(Lane& lane, int member, int size)
 void Executor::start(Task& task) {
   task_ = &task;
   part_ = task.parts.data();
-  header_ = {.call = static_cast<std::uint32_t>(task.call),
+  header_ = {.call = static_cast<std::uint32_t>(task.call + kFirstCount),
              .form = task.recipe().form,
              .signature = task.recipe().signature};
   start_part();

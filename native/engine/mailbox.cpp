@@ -171,7 +171,7 @@ bool Mailbox::send_next(Peer& peer) {
   if (!room.data) return false;
   const std::byte* data = part.in + entry.moved;
   if (room.needed) peer.lane.fill(room, std::exchange(data, room.data), size);
-  peer.lane.post(kPeer, {.call = entry.transfer, .form = kData, .size = size}, data);
+  peer.lane.post(kPeer, {.form = kData, .signature = entry.transfer, .size = size}, data);
   if ((entry.moved += size) == part.in_size) finish(peer.sending, peer.sending.begin());
   return true;
 }
@@ -187,19 +187,20 @@ bool Mailbox::send_label(Peer& peer) {
     }
   }
   const bool whole = part.in_size <= kLargestWhole && peer.spent + price <= credit_;
-  const std::uint32_t size = sizeof(Label) + form.size() + (whole ? part.in_size : 0);
+  entry.transfer = ++peer.transfers;
+  const os::Bytes rest =
+      whole ? os::Bytes(part.in, part.in_size) : std::as_bytes(std::span(&entry.transfer, 1));
+  const std::uint32_t size = sizeof(Label) + form.size() + rest.size();
   const Lane::Room room = peer.lane.reserve(kPeer, size);
   if (!room.data) return false;
 
   const Label label{part.recipe->tag, form.size()};
   std::memcpy(room.data, &label, sizeof label);
   std::memcpy(room.data + sizeof label, form.data(), form.size());
-  if (whole) copy_bytes(room.data + sizeof label + form.size(), part.in, part.in_size);
-  entry.transfer = ++peer.transfers;
-  peer.lane.post(
-      kPeer,
-      {entry.transfer, whole ? kWhole : kEnvelope, entry.roster->ledger->id, part.in_size, size},
-      room.data);
+  copy_bytes(room.data + sizeof label + form.size(), rest.data(), rest.size());
+  peer.lane.post(kPeer,
+                 {0, whole ? kWhole : kEnvelope, entry.roster->ledger->id, part.in_size, size},
+                 room.data);
   if (whole) {
     peer.spent += price;
     finish(peer.unsent, peer.unsent.begin());
@@ -215,7 +216,7 @@ bool Mailbox::receive_one(int rank) {
   if (!next) return false;
   const Header header = *next;
   const auto find = [&](Entries& list) {
-    return std::ranges::find(list, header.call, &Entry::transfer);
+    return std::ranges::find(list, header.signature, &Entry::transfer);
   };
 
   // Data that is for neither a receive nor a letter, as after a close, is read and dropped.
@@ -231,7 +232,7 @@ bool Mailbox::receive_one(int rank) {
     aim(part.own ? part.own.get() : part.out, part.size, target->moved);
   } else if (header.form == kData && peer.filling) {
     const auto letter = std::ranges::find_if(letters_, [&](const Letter& each) {
-      return each.from == rank && each.transfer == header.call && each.data;
+      return each.from == rank && each.transfer == header.signature && each.data;
     });
     if (letter != letters_.end()) aim(letter->data.get(), letter->size, letter->moved);
   }
@@ -252,7 +253,7 @@ bool Mailbox::receive_one(int rank) {
       peer.sending.splice(peer.sending.end(), peer.unaccepted, entry);
     }
   } else if (header.form == kRetract) {
-    on_retract(rank, header.call);
+    on_retract(rank, header.signature);
   } else if (header.form == kCredit) {
     peer.spent -= header.total;
   }
@@ -264,7 +265,7 @@ void Mailbox::read_label(int rank, const Header& header, const std::byte* payloa
   Label label;
   if (header.size < sizeof label) throw BadFrame();
   std::memcpy(&label, payload, sizeof label);
-  const std::size_t carried = header.form == kWhole ? header.total : 0;
+  const std::size_t carried = header.form == kWhole ? header.total : sizeof(std::uint64_t);
   if (label.form_size > kLongestForm || carried > kLargestWhole ||
       header.size != sizeof label + label.form_size + carried) {
     throw BadFrame();
@@ -272,12 +273,13 @@ void Mailbox::read_label(int rank, const Header& header, const std::byte* payloa
   const std::byte* const form = payload + sizeof label;
   Letter letter{header.signature, rank, label.tag,
                 std::string(reinterpret_cast<const char*>(form), label.form_size), header.total};
-  if (header.form == kEnvelope) letter.transfer = header.call;
-  arrive(std::move(letter), form + label.form_size);
+  const std::byte* const rest = form + label.form_size;
+  if (header.form == kEnvelope) std::memcpy(&letter.transfer.emplace(), rest, carried);
+  arrive(std::move(letter), rest);
 }
 
 // The send timed out or was interrupted, so a receive that had matched it listens again.
-void Mailbox::on_retract(int rank, std::uint32_t transfer) {
+void Mailbox::on_retract(int rank, std::uint64_t transfer) {
   std::erase_if(letters_,
                 [&](auto& each) { return each.from == rank && each.transfer == transfer; });
   Entries& receiving = peers_[rank].receiving;
@@ -314,7 +316,7 @@ void Mailbox::arrive(Letter letter, const std::byte* data) {
     // It was the oldest with its sender and tag, and only another like it can be older.
     place = std::ranges::find_if(letters_, [&](const Letter& each) {
       return each.from == letter.from && each.group == letter.group && each.tag == letter.tag &&
-             !(each.transfer && static_cast<std::int32_t>(*each.transfer - *letter.transfer) < 0);
+             !(each.transfer && *each.transfer < *letter.transfer);
     });
   }
   letters_.insert(place, std::move(letter));
@@ -351,7 +353,7 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
     peer.receiving.splice(peer.receiving.end(), listening_, entry);
     entry->moved = letter.moved;
     if (!accepted) {
-      peer.notes.push_back({.call = *letter.transfer, .form = kAccept});
+      peer.notes.push_back({.form = kAccept, .signature = *letter.transfer});
     } else if (into != data) {
       copy_bytes(into, data, std::min(letter.moved + chunk_, letter.size));  // as in salvage
     }

@@ -42,10 +42,11 @@ class Mailbox final : public Engine {
  private:
   static constexpr std::size_t kDepth = 256;
 
-  // Header::form says which of these a message is, `call` is the transfer's number, `signature` the
-  // group and `total` the length of the data, or the credit.
+  // Header::form says which of these a message is. `signature` is the group in the first two, and
+  // else the transfer's number. `total` is the length of the data, or the credit.
   enum Kind : std::uint32_t { kWhole, kEnvelope, kAccept, kData, kRetract, kCredit };
-  // The payload of a whole message or an envelope: this, the form, and in the first case the data.
+  // The payload of a whole message or an envelope: this, the form, and then the data or the
+  // transfer's number. That has 64 bits, since a send may wait while any number of others pass it.
   struct Label {
     std::int64_t tag;
     std::uint64_t form_size;
@@ -57,7 +58,7 @@ class Mailbox final : public Engine {
     std::int64_t tag;
     std::string form;
     std::size_t size;
-    std::optional<std::uint32_t> transfer;  // if it came as an envelope
+    std::optional<std::uint64_t> transfer;  // if it came as an envelope
     // An envelope has data only if a receive matched it and then gave up. It goes on filling.
     os::Memory data;
     std::size_t moved = 0;
@@ -69,7 +70,7 @@ class Mailbox final : public Engine {
     std::shared_ptr<Task> task;
     int peer;  // -1 for anyone
     Nanos since;
-    std::uint32_t transfer = 0;
+    std::uint64_t transfer = 0;
     std::size_t moved = 0;
   };
   // An entry is in one list at a time, and is spliced from one to the next.
@@ -85,7 +86,7 @@ class Mailbox final : public Engine {
     std::deque<Header> notes;
     std::size_t spent = 0;  // credit in use at the peer
     std::size_t owed = 0;   // credit to give back to it
-    std::uint32_t transfers = 0;
+    std::uint64_t transfers = 0;
     std::size_t listeners = 0;  // unmatched receives that name it
     bool draining = false;
     bool filling = false;  // some letter from it may be
@@ -103,7 +104,7 @@ class Mailbox final : public Engine {
   bool send_label(Peer& peer);
   bool receive_one(int rank);
   void read_label(int rank, const Header& header, const std::byte* payload);
-  void on_retract(int rank, std::uint32_t transfer);
+  void on_retract(int rank, std::uint64_t transfer);
   void arrive(Letter letter, const std::byte* data);
   void search(Entries::iterator entry);
   static bool wants(const Entry& entry, const Letter& letter);

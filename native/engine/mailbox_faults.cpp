@@ -32,7 +32,7 @@ void Mailbox::drop(Entries& list, Entries::iterator entry, SharedFailure failure
   if (entry->peer >= 0) {
     Peer& peer = peers_[entry->peer];
     if (&list == &peer.unaccepted || &list == &peer.sending) {
-      peer.notes.push_back({.call = entry->transfer, .form = kRetract});
+      peer.notes.push_back({.form = kRetract, .signature = entry->transfer});
     }
     const bool gives_up = failure->kind == Failure::Kind::kDeadline ||
                           failure->blames.front().cause == Cause::kGaveUp;

@@ -7,6 +7,7 @@
 #include "control/ledger.hpp"
 #include "engine/plan.hpp"
 #include "journal/entry.hpp"
+#include "transport/message.hpp"
 
 namespace coterie {
 
@@ -108,7 +109,7 @@ class Completions {
   }
 
  private:
-  static inline std::atomic<std::uint32_t> count_ = 0;
+  static inline std::atomic<std::uint32_t> count_ = kFirstCount;
   static inline std::atomic<int> sleepers_ = 0;
 };
 

@@ -89,7 +89,7 @@ class Origin final : public Station {
   Target& target_;
   std::deque<Peer> peers_;
   std::map<Fetch*, std::shared_ptr<Fetch>> fetches_;
-  std::uint32_t tickets_ = 0;
+  std::uint32_t tickets_ = kFirstCount;
   std::atomic<bool> idle_ = true;
   Nanos next_look_ = kNever;
   std::uint64_t news_ = 0;

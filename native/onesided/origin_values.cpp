@@ -37,8 +37,9 @@ void Origin::submit(std::shared_ptr<Fetch> fetch) {
   fetch->missing = fetch->items.size();
   fetches_[fetch.get()] = fetch;
   for (Fetch::Item& item : fetch->items) {
-    item.ticket = ++tickets_;
-    peers_[item.rank].items[item.ticket] = {fetch.get(), &item};
+    // A fetch may wait for so long that its ticket comes round again.
+    do item.ticket = ++tickets_;
+    while (!peers_[item.rank].items.try_emplace(item.ticket, fetch.get(), &item).second);
     note(item.rank, {item.ticket, kAsk, fetch->roster->ledger->id}, item.name);
   }
   next_look_ = now;

@@ -41,7 +41,7 @@ std::size_t Relay::send(std::span<const Request> chain) {
     ++count, room += entry.room(), returned += entry.returned();
     signalled |= request.signalled;
   }
-  const std::uint32_t number = chain[count - 1].number;
+  const std::uint32_t number = chain[count - 1].number + kFirstCount;
   const std::uint32_t flag = signalled || returned ? std::uint32_t{kWantsReply} : 0;
   if (const Request& only = chain[0]; count == 1 && only.verb == Verb::kWrite) {
     return line_.send({number, kStore | flag, window_, only.offset, only.size}, only.local);
@@ -79,7 +79,8 @@ bool Relay::receive(const Header& header) {
   const bool is_one_read = !reads_.empty() && reads_.front().into.size() == header.size;
   const std::byte* data = line_.payload(is_one_read ? reads_.front().into.data() : nullptr);
   if (!data) return false;
-  const std::uint64_t number = done_ + (header.call - static_cast<std::uint32_t>(done_));
+  const std::uint64_t number =
+      done_ + (header.call - static_cast<std::uint32_t>(done_ + kFirstCount));
   Copier copier;
   for (std::size_t left = header.size; !reads_.empty() && reads_.front().number <= number;) {
     const std::span<std::byte> into = reads_.front().into;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "os/os.hpp"
+#include "transport/message.hpp"
 
 namespace coterie {
 
@@ -18,7 +19,9 @@ class Doorbell {
   static constexpr std::uint32_t kOrigin = 2, kTarget = 4;
   static std::uint32_t bit_of(std::uint64_t lane) { return lane ? 8u << lane % 29 : 1u; }
 
-  Doorbell() : Doorbell(os::make_segment(sizeof(Page)), os::make_event()) {}
+  Doorbell() : Doorbell(os::make_segment(sizeof(Page)), os::make_event()) {
+    page().rings = kFirstCount;
+  }
   Doorbell(os::SharedFd segment, os::SharedFd event)
       : mapping_(*segment, 0, sizeof(Page)), segment_(segment), event_(event) {}
 

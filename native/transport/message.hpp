@@ -9,6 +9,9 @@ namespace coterie {
 // Ranks with different versions refuse each other when they meet.
 constexpr std::uint32_t kProtocolVersion = 1;
 
+// Counts of 32 bits start just short of where they wrap, so that every run shows that they can.
+constexpr std::uint32_t kFirstCount = -256u;
+
 // Where a message's payload is.
 enum class Carriage : std::uint32_t {
   kInline,  // right behind the header
@@ -18,7 +21,7 @@ enum class Carriage : std::uint32_t {
 };
 
 struct Header {
-  std::uint32_t call;       // the low bits of the collective's sequence number
+  std::uint32_t call;       // the collective's sequence number, from kFirstCount
   std::uint32_t form;       // a hash of what only some ranks may know about the call, or 0
   std::uint64_t signature;  // a hash of what all ranks must agree on
   std::uint64_t total;      // the length of the block that this is a chunk of

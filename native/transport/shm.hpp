@@ -32,9 +32,6 @@ struct alignas(kApart) Receipt {
   std::atomic<std::uint32_t> released;
 };
 
-// The counts start just short of where they wrap, so that every run shows that they can.
-constexpr std::uint32_t kFirstCount = -256u;
-
 struct Layout {
   Layout() = default;
   explicit Layout(std::byte* segment);
