@@ -69,6 +69,9 @@ class Host:
         """Lose its packets at the switch. The host's own interface stays up, and sees no error."""
         _shell(self.switch, f"ip link set port{self.number}x{interface} nomaster")
 
+    def mend(self, interface=0):
+        _shell(self.switch, f"ip link set port{self.number}x{interface} master bridge{interface}")
+
     def bytes_sent(self, interface=0):
         table = pathlib.Path(f"/proc/{self.holder}/net/dev").read_text()
         return int(table.partition(f"eth{interface}:")[2].split()[8])

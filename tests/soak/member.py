@@ -1,0 +1,144 @@
+"""A process of the soak: it calls, recovers, and joins again if it was left out.
+
+It tells the supervisor what happens as tuples, and rests between rounds until it gets a Round.
+"""
+
+import collections
+import dataclasses
+import gc
+import os
+import pathlib
+import threading
+
+from sockets_of import descriptors
+
+import coterie
+from coterie._recovery import growth
+from soak import calls
+
+CALM = "calm"  # From the supervisor: the fault is over, and was too short to break anything.
+_CALLS_IN_A_BATCH = 4
+_LOSSES = (coterie.PeerLostError, coterie.DeadlineError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """A `timeout` is short only if nothing else would end the calls: it would hide a hang."""
+
+    seed: str
+    timeout: float | None = None
+
+
+class Leak(AssertionError):
+    pass
+
+
+class Member:
+    """`options` are those of `init`, and `doors` the addresses for `join`."""
+
+    def __init__(self, pipe, options, doors, round):
+        self.pipe, self.options, self.doors, self.round = pipe, options, doors, round
+        self.group, self.lent = None, []
+
+    def live(self, rank):
+        """Without a `rank` it is a newcomer."""
+        with coterie.init(rank=0, size=1) as alone:  # What this sets up stays, for all worlds.
+            alone.window(alone.zeros(1)).close()
+        at_first = _holdings()
+        while True:
+            if rank is None:
+                limits = {name: self.options[name] for name in ("timeout", "token")}
+                self.group = coterie.join(self.doors, **limits)
+            else:
+                self.group, rank = coterie.init(rank=rank, **self.options), None
+            is_over = self._take_part()
+            self.group.close()
+            self.group = None
+            calls.check_lent(self.lent)
+            while growth._sentries:
+                growth._sentries.pop().close()
+            if leaked := _holdings() - at_first:
+                raise Leak(f"leak, with all groups closed: {dict(leaked)}")
+            if is_over:
+                return self._tell("done")
+
+    def _take_part(self):
+        """Returns whether the job is over, or else goes on without this process."""
+        is_calm = True
+        while True:
+            try:
+                self._work(is_calm)
+                calls.check_lent(self.lent)
+                self._tell("rests", self.group.generation, _pids(self.group))
+                while (order := self.pipe.recv()) == CALM:
+                    pass
+                if order is None:
+                    return True
+                self.round, is_calm = order, False
+                self._tell("began")
+            except (*_LOSSES, coterie.ClosedError) as error:
+                self._tell("failed", type(error).__name__, str(error))
+                if not self._shrink():
+                    return False
+                # On a busy machine a short timeout can pass before the fault.
+                is_calm |= self.group.size < self.options["size"]
+
+    def _work(self, is_calm):
+        """After a fault, one batch at each size. Before it, as many as there is time for."""
+        if self.group.size < self.options["size"]:
+            self._batch("short", None)
+            self._move_to(self.group.grow(min_size=self.options["size"]))
+        timeout = None if is_calm else self.round.timeout
+        for number in range(10**9):
+            self._batch(f"{is_calm}{number}", timeout)
+            # A rank that is late for this is left out, so it must outlast a call's timeout.
+            verdict = self.group.agree(is_calm or self.pipe.poll(), timeout=timeout and timeout + 4)
+            key = self.round.seed, self.group.generation, is_calm, number
+            self._tell("agreed", key, verdict, _CALLS_IN_A_BATCH)
+            if verdict:
+                return
+
+    def _batch(self, name, timeout):
+        seed = f"{self.round.seed}/{self.group.generation}/{name}"
+        calls.Caller(self.group, seed, timeout, self.lent).run(_CALLS_IN_A_BATCH)
+
+    def _shrink(self):
+        try:
+            self._move_to(self.group.shrink())
+        except (coterie.ClosedError, coterie.PeerLostError) as error:
+            self._tell("left out", type(error).__name__, str(error))
+            return False
+        return True
+
+    def _move_to(self, group):
+        self.group.close()
+        self.group = group
+        self._tell("moved", group.generation, _pids(group))
+
+    def _tell(self, *event):
+        self.pipe.send(event)
+
+
+def _pids(group):
+    return tuple(group._directory.members[rank].pid for rank in group._ranks)
+
+
+def _holdings():
+    gc.collect()
+    helpers = {each.name for each in threading.enumerate()} & {
+        "coterie-rounds",
+        "coterie-callbacks",
+    }
+    held = collections.Counter(f"descriptor {each.partition(':[')[0]}" for each in descriptors())
+    held["shared mapping"] = pathlib.Path("/proc/self/maps").read_text().count(" rw-s ")
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            stat = pathlib.Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(")")[2]
+            children = pathlib.Path(f"/proc/self/task/{thread}/children").read_text().split()
+        except OSError:
+            continue
+        # A thread that has been joined is listed for a moment longer, with PF_EXITING.
+        held["thread"] += not int(stat.split()[6]) & 4
+        held["child process"] += len(children)
+    # There is at most one of each, and it ends by itself when it has been idle for a while.
+    return held - collections.Counter(thread=len(helpers))
