@@ -11,7 +11,7 @@ TURNS = 300
 
 
 def collectives(world):
-    """Calls' numbers, and the stamps and receipts of shared memory, with calls queued throughout."""
+    """Calls' numbers, and the stamps and receipts of shared memory, with many calls queued."""
     for length in 1, 2000:
         group = world.subgroup([0, 1])
         works = [group.all_reduce(np.full(length, turn), async_op=True) for turn in range(TURNS)]

@@ -34,7 +34,8 @@ class Caller:
             self.starts = [self.draw.randrange(1 << 19) for _ in range(self.size)]
             self.text = f"{kind.__name__} of {self.dtype}[{self.length}] in {self.group!r}"
             kind(self)
-        for work, expected, self.text in self.pending:
+        for work, expected, text in self.pending:
+            self.text = text
             self.check(work.wait(), expected)
 
     def input(self, rank, length=None):

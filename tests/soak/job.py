@@ -22,7 +22,6 @@ import traceback
 import netns
 import pytest
 from harness import reserved_port
-
 from soak.member import CALM, Member, Round
 
 # The transport, and the host of each place.

@@ -10,11 +10,11 @@ import os
 import pathlib
 import threading
 
+from soak import calls
 from sockets_of import descriptors
 
 import coterie
 from coterie._recovery import growth
-from soak import calls
 
 CALM = "calm"  # From the supervisor: the fault is over, and was too short to break anything.
 _CALLS_IN_A_BATCH = 4
