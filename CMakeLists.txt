@@ -21,6 +21,7 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${COTERIE_WE
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")
 # Only the headers are needed: the library is loaded at run time.
+unset(VERBS_HEADERS CACHE)
 find_path(VERBS_HEADERS infiniband/verbs.h)
 if(COTERIE_RDMA AND VERBS_HEADERS)
   list(FILTER sources EXCLUDE REGEX "transport/verbs/absent.cpp$")

@@ -8,12 +8,17 @@ SOURCES := pyproject.toml CMakeLists.txt \
 MPIEXECS := build/launchers/openmpi/ready build/launchers/mpich/ready
 # Hundreds of ranks start, so their bytecode must be cached. Many tests mostly wait, so three run at once.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3
+GUEST_PYTEST := env -u PYTHONDONTWRITEBYTECODE PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/rdma $(BIN)/python -m pytest \
+	-p on_verbs -p pytest_timeout -p no:cacheprovider $(or $(TESTS),@tests/rdma/suite.txt)
+# Its name changes when libibverbs' headers come or go, which rebuilds Coterie.
+VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,absent)
 
 # Prints a list from pyproject.toml, one requirement to a line.
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow check-agreement lint bench clean
+.PHONY: demo test test-slow test-rdma check-agreement lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
@@ -22,6 +27,11 @@ demo: $(VENV)/installed
 
 test test-slow: $(VENV)/installed $(VENV)/test.txt $(MPIEXECS)
 	$(PYTEST) $(if $(findstring slow,$@),-m slow,-m "not slow" --dist loadfile) $(TESTS)
+
+# The guest can't write bytecode, so the tests are first collected here.
+test-rdma: $(VENV)/installed $(VENV)/test.txt
+	$(GUEST_PYTEST) --collect-only -qq
+	$(BIN)/python tests/rdma/machine.py $(GUEST_PYTEST)
 
 check-agreement: $(VENV)/installed
 	$(BIN)/python tests/recovery/interleavings.py 3 4
@@ -51,7 +61,11 @@ $(VENV)/test.txt $(VENV)/lint.txt: $(VENV)/%.txt: pyproject.toml | $(BIN)/python
 	$(call requirements,['project']['optional-dependencies']['$*']) > $@
 	$(PIP) --no-compile -r $@
 
-$(VENV)/installed: $(SOURCES) $(VENV)/build.txt
+$(VERBS): | $(BIN)/python
+	rm -f $(VENV)/verbs-*
+	touch $@
+
+$(VENV)/installed: $(SOURCES) $(VENV)/build.txt $(VERBS)
 	@echo "Building Coterie. The first time takes a minute or two."
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=build/native .
 	touch $@

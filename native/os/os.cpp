@@ -129,6 +129,8 @@ void make_nonblocking(const Fd& fd) {
   }
 }
 
+void silence(const Fd& fd) { dup3(make_event()->get(), fd.get(), O_CLOEXEC); }
+
 SharedFd make_segment(std::size_t size, bool reserved) {
   auto segment = std::make_shared<Fd>(
       must_open("creating shared memory", [] { return memfd_create("coterie", MFD_CLOEXEC); }));

@@ -96,6 +96,8 @@ class BorrowedFd {
 };
 
 void make_nonblocking(const Fd& fd);
+// Closes what a descriptor refers to, and keeps its number for something that is never ready.
+void silence(const Fd& fd);
 
 // Throws std::system_error for errno.
 [[noreturn]] void fail(const char* what);

@@ -17,8 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-CACHE = HERE.parents[1] / "build" / "rdma"
+CACHE = Path(__file__).resolve().parents[2] / "build" / "rdma"
 # On Debian 12's own 6.1, a missing fence and a full send queue never show.
 KERNEL = "linux-image-6.12-amd64"
 MODULES = ["virtio_pci", "9pnet_virtio", "9p", "dummy", "crc32_generic", "ib_uverbs", "rdma_rxe"]
@@ -42,7 +41,6 @@ echo $? > /host/dev/ttyS1
 /busybox reboot -f
 """
 SCRIPT = """export PATH={path} HOME=/dev/shm TMPDIR=/dev/shm LANG=C.UTF-8 _COTERIE_GUEST=1
-export PYTHONPATH={here}:{here}/..
 ln -s /proc/self/fd /dev/fd
 ip link set lo up
 ip link add d0 up mtu 4200 type dummy
@@ -61,7 +59,12 @@ def run(*command, **options):
 
 def fetch_kernel(into):
     """Leaves `vmlinuz`, and `modules/` with names that sort in the order in which they load."""
-    package = re.search(r"Depends: (linux-image-\S+)", run("apt-cache", "depends", KERNEL))[1]
+    found = re.search(
+        r"Depends: (linux-image-\S+)", run("apt-cache", "depends", KERNEL, check=False)
+    )
+    if not found:
+        sys.exit(f"apt doesn't know {KERNEL}: run apt-get update, on Debian 12")
+    package = found[1]
     version = package.removeprefix("linux-image-")
     with tempfile.TemporaryDirectory(dir=into.parent) as name:
         work = Path(name)
@@ -88,7 +91,6 @@ def pack_initramfs(work, kernel, command):
     (root / "host").mkdir()
     script = SCRIPT.format(
         path=shlex.quote(PATH),
-        here=shlex.quote(str(HERE)),
         directory=shlex.quote(os.getcwd()),
         command=shlex.join(command),
     )

@@ -10,15 +10,34 @@ import resource
 import subprocess
 
 import harness
+import numpy.random  # noqa: F401
 import processes
 
+# Imported once, for all ranks.
 import coterie._bootstrap.rdma
-import coterie._world  # noqa: F401  For the ranks.
+import coterie._onesided.window
+import coterie._world  # noqa: F401
 
 harness.TCP = VERBS = harness.Layout("verbs")
 harness.LAYOUTS = {"verbs": VERBS, "mixed": harness.MIXED}
+# The slowest, for which "mixed" would add little.
+_ONE_LAYOUT = ("test_batches.py", "test_window_faults.py")
 # A fork server would take the guest 20 s to start. So pytest itself must not use RDMA.
 harness._context = processes._context = multiprocessing.get_context("fork")
+
+
+def pytest_collection_modifyitems(items):
+    """Of the other folders' tests, keeps those that use RDMA."""
+
+    def is_wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "guest":
+            return True
+        if item.path.name in _ONE_LAYOUT:
+            return parameters.get("layout") == "verbs"
+        return "layout" in parameters or parameters.get("run") in ("tcp-3", "mixed-6")
+
+    items[:] = filter(is_wanted, items)
 
 
 def transports(world):
@@ -43,7 +62,10 @@ def pinned():
 
 
 def limit_locked_memory(size):
-    """Root is exempt, so this thread, and those that it starts, give up their capabilities."""
+    """Root is exempt, so this thread, and those that it starts, give up their capabilities.
+
+    It must come before the device is opened, which the kernel ties to them.
+    """
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
     header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(header, none) == 0

@@ -1,10 +1,12 @@
 """What can be shown without a device. The rest is in guest/, for `make test-rdma`."""
 
 import ipaddress
+import re
 
 import pytest
 from harness import MIXED, Layout, reserved_port
 from meetings import Meeting
+from test_examples import ROOT
 
 import coterie
 from coterie._bootstrap import rdma
@@ -89,3 +91,13 @@ def test_all_ranks_must_ask_for_verbs_if_one_does():
     with reserved_port() as port, Meeting("127.0.0.1", port) as job:
         for rank in [job.rank(0, 2), job.rank(1, 2, transport="verbs")]:
             assert rank.error(coterie.MismatchError).calls[1] == "init(transport='verbs')"
+
+
+def test_the_code_in_the_manual_runs():
+    def job(world, code):
+        printed, coterie.init = [], lambda: world
+        exec(code, {"print": printed.append})
+        return printed
+
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/rdma.md").read_text(), re.S)[1]
+    assert MIXED.run(job, 3, code)[0] in [[{1: far, 2: "shm"}] for far in ("tcp", "verbs")]

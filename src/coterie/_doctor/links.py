@@ -29,6 +29,7 @@ class Half(NamedTuple):
     latency: float  # Half a round trip, in seconds.
     bandwidth: float  # Away from this end, in bytes per second.
     wrong: int  # Words that reached this end changed.
+    obstacle: str  # Why it has no RDMA, though both ends do.
 
 
 class Link(NamedTuple):
@@ -39,6 +40,7 @@ class Link(NamedTuple):
     up: float  # From `low` to `high`.
     down: float
     wrong: int
+    obstacle: str
 
 
 def schedule(size: int) -> list[list[tuple[int, int]]]:
@@ -54,12 +56,12 @@ def schedule(size: int) -> list[list[tuple[int, int]]]:
 
 def measure(world: Group) -> list[Link]:
     """Every link on rank 0, and none elsewhere."""
-    halves, peers = {}, world.stats()["peers"]
+    halves = {}
     for pairs in schedule(world.size):
         world.barrier()
         for peer in (sum(pair) - world.rank for pair in pairs if world.rank in pair):
             try:
-                halves[peer] = _test(world, peer, peers[peer]["transport"])
+                halves[peer] = _test(world, peer)
             except CoterieError as error:
                 error.add_note(f"Rank {world.rank} was testing its link to rank {peer}.")
                 raise
@@ -69,7 +71,9 @@ def measure(world: Group) -> list[Link]:
     for low, high in itertools.combinations(range(world.size), 2):
         near, far = found[low][high], found[high][low]
         figures = min(near.latency, far.latency), near.bandwidth, far.bandwidth
-        links.append(Link(low, high, near.transport, *figures, near.wrong + far.wrong))
+        links.append(
+            Link(low, high, near.transport, *figures, near.wrong + far.wrong, near.obstacle)
+        )
     return links
 
 
@@ -86,6 +90,10 @@ def table(links: Sequence[Link]) -> str:
             some = [(k.latency, k.up, k.down) for k in links if k.transport == transport]
             medians: Iterable[float] = map(statistics.median, zip(*some, strict=True))
             lines.append(f"{'median':<13}{_figures(transport, *medians)}")
+    if hindered := [link for link in links if link.obstacle]:
+        first, count = hindered[0], len(hindered)
+        where = f"{first.low} - {first.high}" + (f" and {count - 1} more" if count > 1 else "")
+        lines.append(f"RDMA failed for {where}: {first.obstacle}")
     bad = sum(link.wrong > 0 for link in links)
     verdict = f"{bad} delivered WRONG data" if bad else "all data arrived intact"
     return "\n".join([*lines, f"{len(links)} link{'s' * (len(links) > 1)} tested: {verdict}"])
@@ -95,11 +103,14 @@ def _figures(transport: str, latency: float, up: float, down: float) -> str:
     return f"{transport:<9}{latency * 1e6:14.1f}{up / 1e9:12.3f}{down / 1e9:11.3f}"
 
 
-def _test(world: Group, peer: int, transport: str) -> Half:
+def _test(world: Group, peer: int) -> Half:
     wrong = _follow(world, peer) if peer < world.rank else 0
     latency, bandwidth, wrong_echoes = _lead(world, peer)
     wrong += _follow(world, peer) if peer > world.rank else 0
-    return Half(transport, latency, bandwidth, wrong + wrong_echoes)
+    # Only now, since a connection finds out whether it gets RDMA as it opens.
+    directory = world._directory
+    obstacle = directory.reach.of(peer)[2] if directory.reach else ""
+    return Half(directory.transport_to(peer), latency, bandwidth, wrong + wrong_echoes, obstacle)
 
 
 def _lead(world: Group, peer: int) -> tuple[float, float, int]:

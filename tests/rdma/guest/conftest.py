@@ -2,13 +2,14 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 from faulting import Board
 from harness import reserved_port
 from meetings import Meeting
 
-collect_ignore_glob = [] if os.environ.get("_COTERIE_GUEST") else ["test_*"]
+collect_ignore_glob = [] if "on_verbs" in sys.modules else ["test_*"]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from meetings import checked_init, values
 from on_verbs import count, limit_locked_memory, transports
 
 import coterie
-from coterie._doctor import host
+from coterie._doctor import host, links
 
 
 def summed(world):
@@ -94,12 +94,16 @@ def test_when_locked_memory_runs_out_later(job):
 def test_with_devices_that_work_but_do_not_reach_each_other(job, change):
     def later_groups_do_not_try_again(world):
         before = count("sent_pkts")
-        return summed(world.subgroup([0, 1])), count("sent_pkts") - before
+        links._WORDS, links._ROUND_TRIPS = 1024, 2
+        table = links.table(links.measure(world))
+        return summed(world.subgroup([0, 1])), count("sent_pkts") - before, table
 
     change("ip link add d1 up type dummy", "ip link delete d1")
     change("ip address add 10.89.0.1/24 dev d1", "true")
     change("rdma link add rxe1 type rxe netdev d1", "rdma link delete rxe1")
     ranks = on_two_hosts(job, later_groups_do_not_try_again, interfaces=["d0", "d1"])
-    assert values(ranks) == [(["tcp"], 0)] * 2
+    (*first, report), (*second, _) = values(ranks)
+    assert first == second == [["tcp"], 0]
+    assert "RDMA failed for 0 - 1: on rank" in report
     for rank in on_two_hosts(job, transport="verbs", interfaces=["d0", "d1"]):
         assert "no RDMA connection" in str(rank.error(coterie.PeerLostError))

@@ -82,6 +82,10 @@ void Port::read_events() {
     }
     ibv().ack_async_event(&event);
   }
+  if (errno == EAGAIN || errno == EINTR) return;
+  // The device has been removed, and its descriptor would be readable for ever.
+  alarm_.raise(IBV_EVENT_DEVICE_FATAL);
+  os::silence(events_.fd());
 }
 
 }  // namespace coterie::verbs

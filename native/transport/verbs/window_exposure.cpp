@@ -1,0 +1,113 @@
+// A window's array, registered for other ranks' adapters until the window closes.
+//
+// Two ranks have a queue pair for each direction, so that one may end its requests at any time and
+// go on serving the other's. Whatever can't be set up here is left to the lanes.
+#include <cstring>
+#include <map>
+
+#include "transport/verbs/window_queue.hpp"
+
+namespace coterie::verbs {
+namespace {
+
+struct Key {
+  Address asking, serving;
+  WindowQueue::Target target;
+  std::uint32_t registered;
+};
+
+class WindowExposure final : public onesided::Exposure {
+ public:
+  WindowExposure(Node& node, Fabric fabric, std::span<std::byte> memory, std::size_t depth)
+      : node_(node), fabric_(std::move(fabric)), depth_(depth), own_{memory} {
+    if (memory.empty()) return;
+    const bool shared =
+        Arena::get().lease(memory.data(), memory.size(), this, [this] { revoke(); }).has_value();
+    if (!shared && !fabric_.device->survives_fork()) return;
+    std::lock_guard lock(mutex_);
+    try {
+      if (!revoked_) region_ = fabric_.device->enroll(memory, Access::kRemote);
+    } catch (const std::exception&) {
+      // Over the limit on locked memory, or in a file that can't be pinned.
+    }
+    if (region_) own_.local_key = region_->local_key, own_.registered = true;
+  }
+
+  ~WindowExposure() override {
+    Arena::get().end_lease(this);
+    revoke();
+  }
+
+  std::string key_for(int rank) override {
+    if (!fabric_.is_offered(rank) || fabric_.reach->of(rank).barred) return {};
+    std::lock_guard lock(mutex_);
+    Key key{};
+    try {
+      key.asking = (asking_[rank] = fabric_.device->make_queue_pair(depth_, 0))->address();
+      if (region_) {
+        key.serving = (serving_[rank] = fabric_.device->make_queue_pair(0, 0))->address();
+        key.target = {reinterpret_cast<std::uintptr_t>(own_.memory.data()), region_->remote_key};
+        key.registered = true;
+      }
+    } catch (const Error&) {
+      asking_.erase(rank);
+      return {};
+    }
+    return {reinterpret_cast<const char*>(&key), sizeof key};
+  }
+
+  std::unique_ptr<onesided::Queue> connect(int rank, const std::string& text) override {
+    std::lock_guard lock(mutex_);
+    auto asking = asking_.extract(rank);
+    Key key;
+    if (!asking || text.size() != sizeof key) return nullptr;
+    std::memcpy(&key, text.data(), sizeof key);
+    // The keys came by a lane, whose connection has shown whether the devices reach each other.
+    const Reach::Peer known = fabric_.reach->of(rank);
+    if (known.barred || !known.proven) return nullptr;
+    try {
+      if (serving_.contains(rank)) serving_[rank]->connect(key.asking);
+      if (!key.registered) return nullptr;
+      asking.mapped()->connect(key.serving);
+    } catch (const Error&) {
+      return nullptr;  // the route has gone since, which the lanes will report
+    }
+    return std::make_unique<WindowQueue>(node_.poller(), fabric_, std::move(asking.mapped()), own_,
+                                         key.target);
+  }
+
+ private:
+  // Also before the array's pages are swapped for others. The queue pairs end too, since the
+  // adapter may give the key to the next registration.
+  void revoke() {
+    std::lock_guard lock(mutex_);
+    revoked_ = true;
+    own_.registered = false;
+    serving_.clear();
+    region_.reset();
+  }
+
+  Node& node_;
+  const Fabric fabric_;
+  const std::size_t depth_;
+  Pane own_;
+
+  std::mutex mutex_;
+  bool revoked_ = false;
+  std::unique_ptr<Region> region_;
+  std::map<int, std::unique_ptr<QueuePair>> asking_, serving_;
+};
+
+std::unique_ptr<onesided::Exposure> expose(Node& node, std::span<std::byte> memory,
+                                           std::size_t depth) {
+  std::unique_lock lock(node.mutex);
+  Fabric fabric = node.switchboard().fabric();
+  lock.unlock();
+  if (!fabric.device) return nullptr;
+  return std::make_unique<WindowExposure>(node, std::move(fabric), memory, depth);
+}
+
+const onesided::Carrier carrier{"verbs", expose};
+
+}  // namespace
+}  // namespace coterie::verbs
