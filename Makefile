@@ -18,7 +18,7 @@ VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow test-rdma check-agreement lint bench clean
+.PHONY: demo test test-slow test-rdma check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
@@ -35,6 +35,18 @@ test-rdma: $(VENV)/installed $(VENV)/test.txt
 
 check-agreement: $(VENV)/installed
 	$(BIN)/python tests/recovery/interleavings.py 3 4
+
+soak: $(VENV)/installed $(VENV)/test.txt
+	$(BIN)/python tools/soak
+
+# These need clang and its sanitizers' runtime.
+asan tsan: $(VENV)/installed $(VENV)/test.txt
+	$(BIN)/python tools/sanitize $(if $(findstring asan,$@),address,thread) $(TESTS)
+
+fuzz: $(VENV)/installed $(VENV)/test.txt
+	$(PIP) atheris
+	$(BIN)/python tools/sanitize fuzzer
+	$(BIN)/python tools/fuzz $(FUZZ)
 
 lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
