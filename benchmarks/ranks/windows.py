@@ -24,7 +24,9 @@ class Pages:
 
     def __init__(self) -> None:
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[self.rank % len(cores)]])
+        # A send is received by the main thread and a put by the service thread, so both are bound.
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), [cores[self.rank % len(cores)]])
         gc.disable()
         rng = np.random.default_rng(0)
         self.source = rng.integers(1, 256, (2 * PAGES, PAGE), np.uint8)
