@@ -6,7 +6,6 @@ native/journal/ writes it. `coterie status` and `coterie run --trace` read it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shlex
 import struct
@@ -28,9 +27,9 @@ from coterie._wire import frame
 VERSION = 1
 """Of the answer to an inquiry, and all that is in it."""
 
-TRACE_FD = 4
 TRACE_NAME = "coterie-trace"
 
+_TRACE_FD = 4  # The first that a launcher passes on, after the standard ones and the tether.
 _WORLD_IDENTITY = 1
 _LONGEST_COMMAND = 200
 
@@ -89,7 +88,6 @@ def enrol(
     group: _native.Group, directory: Directory, ranks: Sequence[int], identity: int, name: str
 ) -> None:
     """Make a new group known to the journal. A world's first also opens it to inquiries."""
-    _take_up_trace()
     # Only a world of one has no socket, and so no name that is its own.
     world = digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
     first = identity == _WORLD_IDENTITY
@@ -142,18 +140,18 @@ def _describe(directory: Directory, world: int) -> WorldInfo:
     return WorldInfo(world, _valid(command[:_LONGEST_COMMAND]), processes)
 
 
-@functools.cache
 def _take_up_trace() -> None:
     """`coterie run --trace` leaves each rank the memory for it."""
     if tether.current() is None:
         return
-    with contextlib.suppress(FileNotFoundError):
-        if os.readlink(f"/proc/self/fd/{TRACE_FD}").startswith(f"/memfd:{TRACE_NAME}"):
-            native.trace_into(TRACE_FD)
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if os.readlink(f"/proc/self/fd/{_TRACE_FD}").startswith(f"/memfd:{TRACE_NAME}"):
+            native.trace_into(_TRACE_FD)
 
 
 def _valid(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+_take_up_trace()
 os.register_at_fork(after_in_child=native.start_afresh)

@@ -38,9 +38,11 @@ def scene(name):
 
 with scene("healthy") as (a, b):
     standing = a.recv(async_op=True)
+    wordy = world.mesh(**{"x" * 1_000_000: -1})  # So that no socket takes an answer at once.
     for _ in range(300):
         b.all_reduce(np.ones(2), async_op=True).wait()
         b.barrier()
+del wordy
 with scene("cycle") as (a, b):
     (a if rank else b).barrier()
 with scene("crossed") as (a, b):

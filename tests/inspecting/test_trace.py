@@ -3,10 +3,12 @@
 import collections
 import json
 import re
+import signal
 import subprocess
 
 import pytest
 from jobs import COTERIE_RUN
+from polling import until
 
 from coterie._trace.recording import CAPACITY
 
@@ -34,9 +36,9 @@ def tracks(jobs):
             assert not stack or start + length <= stack[-1], "a thread's slices must nest"
             stack.append(start + length)
         elif event["ph"] == "b":
-            assert begun.setdefault((event["pid"], event["id2"]["local"]), event) is event
+            assert begun.setdefault(event["id"], event) is event
         elif event["ph"] == "e":
-            first = begun.pop((event["pid"], event["id2"]["local"]))
+            first = begun.pop(event["id"])
             assert (first["name"], first["cat"]) == (event["name"], event["cat"])
             assert first["ts"] <= event["ts"]
         if event["ph"] in "Xbi":
@@ -127,6 +129,29 @@ def test_ranks_that_are_killed_and_restarted(jobs):
     assert story["rank 0"][1:3] == [("barrier", "failed"), ("shrink", None)]
     assert story["rank 1 (restart 1)"][-2:] == [("scan", None), killed]
     assert "the others waited most for rank 1: " in done.stderr
+
+
+def test_calls_in_rounds_and_one_sided_ones_in_an_interrupted_job(jobs):
+    program = jobs.program("""
+        import numpy as np
+        world = coterie.init(transport="tcp")
+        world.gather_rows(np.ones((2, 3)), [0, 3])
+        world.publish("name", np.ones(2))
+        world.fetch([(1 - world.rank, "name")], async_op=True).wait()
+        world.barrier()
+        work = world.scan(1, async_op=True) if world.rank else None
+        say(world.rank)
+        time.sleep(600)
+    """)
+    launcher = jobs.start(*COTERIE_RUN, 2, "--trace", "trace.json", program.path)
+    until(program.said, [[0], [1]])
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(60) == 128 + signal.SIGTERM
+    calls = [(e["name"], e["ph"]) for e in tracks(jobs)["rank 1"] if e["name"] != "wait for fetch"]
+    assert calls == [
+        *[("init", "X"), ("gather_rows", "X"), ("fetch", "b"), ("barrier", "X"), ("scan", "b")],
+        ("was killed by SIGTERM", "i"),
+    ]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import time
@@ -31,7 +32,7 @@ K = TypeVar("K")
 @dataclass
 class Answer:
     rank: int
-    about: bytes  # Its world, which is the same on every rank, and long in a large one.
+    world: _journal.WorldInfo
     key: Sequence[int]  # For asking the ranks on other hosts. Only the job's own user gets it.
     entries: _journal.Entries  # Oldest first.
     now: int
@@ -39,10 +40,6 @@ class Answer:
     ends: dict[int, tuple[int, str]]  # The ranks that it knows to be gone: a Cause and a text.
     groups: dict[int, _journal.GroupInfo]
     entered: dict[int, int]  # The number of each group's latest collective.
-
-    @property
-    def world(self) -> _journal.WorldInfo:
-        return msgspec.msgpack.decode(self.about, type=_journal.WorldInfo)
 
 
 Reply = Answer | OSError | CoterieError
@@ -91,7 +88,10 @@ def ask(address: Address, key: Sequence[int], timeout: float) -> Answer:
         length = int.from_bytes(_exactly(4, receive), "little")
         if length > _LONGEST_ANSWER:
             raise CoterieError("its answer is too long")
-        return _parse(_exactly(length, receive))
+        try:
+            return _parse(_exactly(length, receive))
+        except ValueError as error:
+            raise CoterieError(f"its answer can't be read: {error}") from None
 
 
 def _exactly(size: int, receive: Callable[[int], bytes]) -> bytes:
@@ -120,6 +120,12 @@ class _Fields:
         return bytes(taken)
 
 
+@functools.lru_cache(maxsize=8)
+def _world(about: bytes) -> _journal.WorldInfo:
+    """It is long in a large job, whose ranks mostly send the same."""
+    return msgspec.msgpack.decode(about, type=_journal.WorldInfo)
+
+
 def _parse(data: bytes) -> Answer:
     fields = _Fields(data)
     fields.number()  # The topic.
@@ -127,7 +133,7 @@ def _parse(data: bytes) -> Answer:
         raise CoterieError("it runs another version of Coterie; use that one's `coterie status`")
     rank, about, key = fields.number(), fields.text(), (fields.number(), fields.number())
     entries = np.sort(np.frombuffer(fields.text(), _journal.ENTRY), order="serial")
-    answer = Answer(rank, about, key, entries, fields.number(), fields.number(), {}, {}, {})
+    answer = Answer(rank, _world(about), key, entries, fields.number(), fields.number(), {}, {}, {})
     for _ in range(fields.number()):
         gone, cause = fields.number(), fields.number()
         answer.ends[gone] = cause, fields.text().decode(errors="replace")

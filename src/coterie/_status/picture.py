@@ -85,7 +85,7 @@ def develop(job: Job, replies: Mapping[int, Reply]) -> list[Rank]:
     answers = {
         rank: reply
         for rank, reply in replies.items()
-        if isinstance(reply, Answer) and reply.rank == rank and _is_in(job, reply)
+        if isinstance(reply, Answer) and reply.rank == rank and reply.world.key == job.world.key
     }
     ends = dict(job.ends)
     for answer in answers.values():
@@ -113,10 +113,6 @@ def silence(reply: Reply | None, pid: int | None) -> tuple[str, str]:
     if discovery.is_stopped(pid):
         return "frozen", "is frozen: a signal or a debugger has stopped it"
     return "frozen", "does not answer: it is frozen, or still in init"
-
-
-def _is_in(job: Job, answer: Answer) -> bool:
-    return any(group.world == job.world.key for group in answer.groups.values())
 
 
 def _says_more(end: tuple[int, str], known: tuple[int, str] | None) -> bool:

@@ -83,7 +83,7 @@ class Timeline:
             yield event | {"ph": "X", "dur": (ended - began) / 1000, "args": args}
             return
         # A thread's slices must nest, and these overlap freely.
-        event["id2"] = {"local": hex(serial)}
+        event["id"] = hex(event["pid"] << 48 | serial)
         yield event | {"ph": "b", "args": args}
         yield event | {"ph": "e", "ts": (ended - self._origin) / 1000}
 
