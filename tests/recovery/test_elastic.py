@@ -147,6 +147,7 @@ def test_a_snapshot_restores_in_place_and_untangles_aliases():
     assert {key: x.tolist() for key, x in blank.items()} == {"a": [3, 3], "b": [4, 4]}
 
 
+@pytest.mark.slow
 def test_a_snapshot_restores_torch_modules_and_optimizers():
     torch = pytest.importorskip("torch")
     model, extra = torch.nn.Linear(2, 1), torch.nn.Parameter(torch.ones(1))

@@ -1,6 +1,7 @@
 """grow, with newcomers that are started by hand."""
 
 import os
+import signal
 import time
 
 import netns
@@ -8,9 +9,11 @@ import pytest
 from faulting import die
 from harness import reserved_port
 from meetings import Meeting, values
+from processes import wait_until
 
 import coterie
-from coterie._recovery import door, growth
+from coterie._failures import Blame, Cause
+from coterie._recovery import council, door, growth
 
 
 @pytest.fixture
@@ -170,6 +173,35 @@ def test_a_member_dies_during_a_grow(job, victim, fault):
     assert rest == [first] * 3 and first[:2] == [rank.pid for rank in ranks[:2]]
     assert sorted(first) == sorted(rank.pid for rank in ranks)
     assert time.monotonic() - began < door.MEETING_TIME  # No rank has sat out a deadline.
+
+
+def test_a_rank_that_was_left_out_learns_so_after_the_others_have_grown(job):
+    """Over TCP, ranks that it has no link to would otherwise seem to have exited."""
+
+    def work(world):
+        council.SILENCE = 1.0
+        yield
+        if world.rank == 2:
+            wait_until(lambda: council.native.is_evicted(world))
+            yield [
+                council._has_exited(world, Blame(rank, Cause.DIED, "", "", 0)) for rank in (0, 1)
+            ]
+            world.shrink(min_size=1)
+        with world, world.shrink() as shrunk:
+            group = shrunk.grow(min_size=3)
+        yield standing(group)
+
+    ranks = job.ranks(3, work, transport="tcp")
+    values(ranks)
+    ranks[2].freeze()
+    for rank in ranks:
+        rank.resume()
+    newcomer = job.start(come, job.address, job.token)
+    assert values([*ranks[:2], newcomer]) == [([0, 1, 3], 2, joined) for joined in (0, 0, 1)]
+    ranks[2].signal(signal.SIGCONT)
+    assert ranks[2].value() == [False, False]
+    ranks[2].resume()
+    assert ranks[2].error(coterie.ClosedError).reason == "left out"
 
 
 def test_a_newcomer_finds_rank_0_on_another_host():

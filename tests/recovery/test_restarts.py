@@ -53,6 +53,7 @@ say(group.ranks)
 """
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_with_min_ranks_and_no_fewer(run):
     status, said, lines, log = run(FAIL_IN_TURN, 3, "--min-ranks", 1)
     assert (status, said) == (0, [[[2]]]), log
@@ -61,6 +62,20 @@ def test_the_job_goes_on_with_min_ranks_and_no_fewer(run):
     status, _, lines, log = run(FAIL_IN_TURN + "time.sleep(60)", 3, "--min-ranks", 2)
     assert status == 1, log
     assert ": KeyError: 1\ncoterie: stopped rank" in lines
+
+
+@pytest.mark.slow
+def test_a_replacement_may_take_longer_to_start_than_a_call_may(run):
+    source = """
+        time.sleep(7 * bool(os.environ["_COTERIE_NEWCOMER"]))
+        group = coterie.init(timeout=5)
+        if not group.joined:
+            if group.agree(True) and group.rank == 0:
+                os._exit(1)
+            group = group.shrink().grow()
+        say(group.ranks)
+        """
+    assert run(source, 2, "--max-restarts", 1)[:2] == (0, [[[1, 0]]] * 2)
 
 
 def test_a_job_that_ends_dismisses_those_who_wait(run):
@@ -131,3 +146,4 @@ def test_spawn_outlasts_failures():
 @pytest.mark.slow
 def test_spawn_outlasts_failures_on_ray(ray):  # noqa: F811
     spawn_with_failures(engine="ray", resources={"CPU": 4})  # They take both nodes.
+    spawn_with_failures(engine="ray", resources={"first": 1})

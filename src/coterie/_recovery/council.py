@@ -59,6 +59,7 @@ class _Minutes:
 
     notes: dict[int, Note] = dataclasses.field(default_factory=dict)
     overdue: set[int] = dataclasses.field(default_factory=set)  # Ranks whose timeout has passed.
+    insisted: bool = False  # This rank came with a request that insists.
 
 
 @dataclasses.dataclass
@@ -86,11 +87,6 @@ class Council:
             raise group._left_out_error()
         return outcome
 
-    def unfinished(self, rank: int) -> int:
-        """The flags with which a call that gave up has entered the present agreement."""
-        note = self.minutes[self.number].notes.get(rank)
-        return 0 if note is None else note.flags
-
 
 class _Sitting:
     """One call's part in an agreement. Its times are seconds for which it has been awake."""
@@ -108,6 +104,13 @@ class _Sitting:
 
     def run(self) -> Outcome:
         native.enter(self.group, self.council.number)
+        self._collect()
+        if self.minutes.insisted and not self.request.insists:
+            raise CoterieError(
+                f"{self.request.call} can't follow a shrink of group {self.group._name!r} that has "
+                "not returned: the other ranks may yet complete it. Call shrink again."
+            )
+        self.minutes.insisted = self.request.insists
         self.minutes.overdue.discard(self.group.rank)
         clock, next_look = time.monotonic(), _FIRST_LOOK
         resend = self.group.rank in self.minutes.notes  # An interrupt may have cut that short.

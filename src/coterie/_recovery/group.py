@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from coterie._recovery.agreement import Outcome
     from coterie._recovery.council import Council
 
+_START_SECONDS = 600.0  # For a launcher's replacement, however short the timeout for calls is.
+
 
 class Flag(enum.IntFlag):
     """What ranks bring to an agreement. Each call sets its own, so calls that differ fail safe."""
@@ -136,6 +138,8 @@ class Recovery(Membership):
             venue = TcpVenue(*sockets.parse_address(address))
             seat = dataclasses.replace(seat or Seat(0, self.size, venue, ""), venue=venue)
         seconds = self._seconds(timeout)
+        if timeout is None and isinstance(seat, KeptSeat):
+            seconds = max(seconds, _START_SECONDS)
         if seat is None or not door.has_door(seat):
             if least <= self.size:
                 return self
@@ -165,11 +169,6 @@ class Recovery(Membership):
     def _decide(self, call: str, flags: int, timeout: float, least: int | None = None) -> Outcome:
         from coterie._recovery.council import Request
 
-        if self._council.unfinished(self.rank) & ~flags & Flag.SHRINKS:
-            raise CoterieError(
-                f"{call} can't follow a shrink of group {self._name!r} that has not returned: "
-                "the other ranks may yet complete it. Call shrink again."
-            )
         request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
         before = self._council.absent
         with _journal.calling(self, f"{call}()"):
