@@ -24,7 +24,7 @@ class Caller:
     def __init__(self, group, seed, timeout, lent):
         self.group, self.rank, self.size = group, group.rank, group.size
         self.draw, self.limit, self.lent = random.Random(seed), {"timeout": timeout}, lent
-        self.pending = []
+        self.pending, self.text = [], ""
 
     def run(self, count, kinds=None):
         for _ in range(count):

@@ -82,7 +82,7 @@ class Job(contextlib.ExitStack):
         self.places = self.draw.choice(choices)
         self.counts, self.log = collections.Counter(), collections.deque(maxlen=120)
         self.living, self.verdicts, self.groups = {}, {}, {}
-        self.round, self.generation = Round(str(seed)), 0
+        self.round = Round(str(seed))
         # In this round: who may be left out, and which errors calls may raise.
         self.harmed, self.errors = set(), set()
 
@@ -153,8 +153,9 @@ class Job(contextlib.ExitStack):
         self.round, self.errors = round, errors
         self._order(round, self.living.values())
         self._until("the start of a round", lambda: all(p.state for p in self.living.values()))
-        enough = len(self.verdicts) + self.draw.randrange(4)
-        self._until("the calls before a fault", lambda: len(self.verdicts) >= enough)
+        # On a busy machine, calls with a short timeout may only fail and shrink.
+        enough = len(self.verdicts) + len(self.groups) + self.draw.randrange(3)
+        self._until("the first calls", lambda: len(self.verdicts) + len(self.groups) >= enough)
         self._listen(self.draw.uniform(0, 0.02))
 
     def _await_exclusion(self, pids):
@@ -240,7 +241,7 @@ class Job(contextlib.ExitStack):
                     if set(state[2]) == set(self.living) and len(resting) == len(self.living):
                         return True
                     if not set(state[2]) <= set(self.living):
-                        self._order(Round(f"{self.round.seed}+"), resting)
+                        self._order(Round(self.round.seed), resting)
             return False
 
         self._until("the recovery", is_settled)

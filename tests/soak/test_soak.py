@@ -1,0 +1,48 @@
+"""A short soak, and the proof that each of its checks can fail."""
+
+import pytest
+from processes import Processes
+from soak import job, sabotage
+
+SHM, TCP, MIXED = 3, 1, 2  # Seeds of small jobs with these layouts.
+
+
+def outcome(*args, **options):
+    """Jobs mostly wait, so they run side by side, each from a process of its own."""
+    try:
+        return dict(job.run(*args, **options))
+    except job.Failure as failure:
+        return str(failure)
+
+
+def test_each_layout_survives_each_fault():
+    faults = ["kill", "pause", "freeze", "blip", "partition", "kill"]
+    with Processes() as processes:
+        jobs = [processes.start(outcome, seed, faults) for seed in (SHM, TCP, MIXED)]
+        for each in jobs:
+            counts = each.value(patience=110)
+            assert isinstance(counts, dict), counts
+            assert counts["kill"] == 2 and counts["freeze"] == 1 and counts["checked results"] > 50
+
+
+@pytest.mark.slow
+def test_each_check_can_fail():
+    complaints = {
+        sabotage.wrong_element: "wrong answer from all_reduce",
+        sabotage.late_write: "a late write reached",
+        sabotage.needless_error: "an error that the fault doesn't explain",
+        sabotage.own_verdict: "two verdicts",
+        sabotage.two_groups: "two groups",
+        sabotage.leaked_descriptor: "leak, with all groups closed: {'descriptor socket'",
+        sabotage.leaked_thread: "leak, with all groups closed: {'thread'",
+        sabotage.leaked_mapping: "leak, with all groups closed: {'shared mapping'",
+        sabotage.leaked_process: "leak, with all groups closed: {'child process'",
+    }
+    with Processes() as processes:
+        hung = processes.start(outcome, SHM, ["kill"], sabotage.hang, patience=15)
+        for harm, complaint in complaints.items():
+            first_line = f"seed {SHM} (shm, hosts "
+            found = processes.start(outcome, SHM, ["kill"] * 2, harm).value(patience=60)
+            assert isinstance(found, str) and found.startswith(first_line), (harm, found)
+            assert complaint in found.partition("What led up to it")[0], found
+        assert "hang in the recovery" in hung.value(patience=60)
