@@ -163,6 +163,8 @@ class Host(Rendezvous):
             if (join.rank, join.where) not in self._told:
                 self._tell(guest, join, self._failure)
             return self._drop(guest)
+        if not 0 < join.rank < join.size:  # No `init` sends this.
+            return self._drop(guest)
         if error := self._objection(join):
             self._tell(guest, join, protocol.Failed.of(error))
             raise error

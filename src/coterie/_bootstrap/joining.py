@@ -60,7 +60,8 @@ class Joiner(Rendezvous):
             raise DeadlineError(f"{what}, and may be frozen", [0])
         if isinstance(message, protocol.Failed):
             raise message.exception()
-        assert isinstance(message, protocol.Share)
+        if not isinstance(message, protocol.Share):
+            raise self._garbled(f"a {type(message).__name__} came out of turn")
         return message.value
 
     def _awaited(self) -> str:

@@ -30,6 +30,7 @@ NONCE = 32
 LONGEST_UNPROVEN = 128
 LONGEST_FRAME = 64 << 20
 SEND_TIMEOUT = 10.0
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class Join(msgspec.Struct, tag=True):
@@ -60,9 +61,8 @@ class Failed(msgspec.Struct, tag=True):
         return cls(type(error).__name__, str(error), vars(error))
 
     def exception(self) -> _errors.CoterieError:
-        error: _errors.CoterieError = getattr(_errors, self.error, _errors.CoterieError)(
-            self.message
-        )
+        kinds = {kind.__name__: kind for kind in _errors.CoterieError.__subclasses__()}
+        error = kinds.get(self.error, _errors.CoterieError)(self.message)
         vars(error).update(self.details)
         return error
 
@@ -133,5 +133,5 @@ class Channel:
         payload = self.reader.poll()
         try:
             return None if payload is None else _decoder.decode(payload)
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             raise ConnectionError(f"it sent a message that can't be read: {error}") from None

@@ -15,7 +15,7 @@ import msgspec
 from coterie import _native
 from coterie._bootstrap import protocol, tether
 from coterie._bootstrap.venue import Seat
-from coterie._errors import PeerLostError, name_ranks
+from coterie._errors import CoterieError, PeerLostError, name_ranks
 from coterie._log import logger
 
 T = TypeVar("T")
@@ -48,7 +48,19 @@ class Rendezvous(abc.ABC):
         values = self._swap(msgspec.Raw(msgspec.msgpack.encode(value)))
         self.met = True
         self.deadline = max(self.deadline, time.monotonic() + SETTLING_TIME)
-        return msgspec.msgpack.decode(values, type=list[kind])  # type: ignore[valid-type]
+        try:
+            found = msgspec.msgpack.decode(values, type=list[kind])  # type: ignore[valid-type]
+        except protocol.UNREADABLE as error:
+            raise self._garbled(str(error)) from None
+        if len(found) != self.seat.size:
+            raise self._garbled(f"{len(found)} values came for {self.seat.size} ranks")
+        return found
+
+    def _garbled(self, how: str) -> CoterieError:
+        return CoterieError(
+            f"the ranks at {self.seat.venue} don't understand each other: {how}. "
+            "Install the same version of Coterie everywhere."
+        )
 
     @abc.abstractmethod
     def _swap(self, value: msgspec.Raw) -> msgspec.Raw: ...

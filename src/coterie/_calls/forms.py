@@ -41,6 +41,8 @@ def decode(form: bytes, kind: Kind | None = None) -> tuple[Spec, Kind]:
     if kind is Kind.TORCH and not tensors.has_dtype(name):
         kind = Kind.NUMPY
     dtype = dtypes.stand_in(name, itemsize) if kind is Kind.TORCH else dtypes.named(name)
+    if dtype.hasobject or min(shape, default=0) < 0:  # NumPy would lay either over any bytes.
+        raise ValueError(f"what arrived claims to be {in_words(form)}, which no rank sends")
     return Spec(name, dtype, shape), kind
 
 

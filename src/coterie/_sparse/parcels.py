@@ -29,7 +29,7 @@ def unpack(table: Spec, kind: Kind, parcel: NDArray) -> SparseRows:
 
 
 def _entries(table: Spec, parcel: NDArray) -> Entries:
-    count = int(parcel[: ROW.itemsize].view(ROW)[0])
+    count = int(parcel[: ROW.itemsize].view(np.uint64)[0])
     values = np.ndarray((count, *table.shape[1:]), table.dtype, parcel, _extent(table, count)[0])
     return Entries(np.ndarray(count, ROW, parcel, ROW.itemsize), values)
 

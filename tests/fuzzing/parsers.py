@@ -1,0 +1,138 @@
+"""The parsers that are written in Python, each as a function of bytes, and the stored inputs.
+
+A target returns if the parser gave a sound result or a proper error, and raises otherwise.
+"""
+
+import contextlib
+import io
+import pathlib
+import secrets
+import selectors
+import socket
+
+import msgspec
+import numpy as np
+
+from coterie import CoterieError, SparseRows, _errors
+from coterie._bootstrap import protocol
+from coterie._bootstrap.hosting import Host
+from coterie._bootstrap.joining import Joiner
+from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._calls import forms
+from coterie._calls.arrays import Kind
+from coterie._wire import frame
+
+CORPUS = pathlib.Path(__file__).parent / "corpus"
+_SECRET = b"secret"
+_WORDS = ["", "x", "ranks", "__class__", *dir(_errors)]
+_DTYPES = ["float32", "int8", "U2", "object", "datetime64[s]", "[('a', '<i4')]", "[('a', 'O')]"]
+
+
+def stored(target):
+    """Inputs lie one to a line, in hexadecimal. A remark may follow."""
+    lines = (CORPUS / f"{target}.txt").read_text().splitlines()
+    return [bytes.fromhex(line.partition("#")[0]) for line in lines]
+
+
+class _Input(io.BytesIO):
+    def byte(self):
+        return int.from_bytes(self.read(1))
+
+    def pick(self, choices):
+        return choices[self.byte() % len(choices)]
+
+    def number(self):
+        return self.pick([0, 1, 2, 3, 7, -1, -2, 1 << 31, 1 << 62, (1 << 63) - 1])
+
+    def some(self):
+        return self.read(self.byte())
+
+    def message(self):
+        """Mostly a well-formed one, with any values and a byte changed now and then."""
+        number, word = self.number, lambda: self.pick(_WORDS)
+        make = self.pick(
+            [
+                lambda: protocol.Join(number(), number(), number(), word(), number()),
+                protocol.Welcome,
+                lambda: protocol.Failed(word(), word(), {word(): number()}),
+                lambda: protocol.Share(msgspec.Raw(msgspec.msgpack.encode([1] * (number() % 4)))),
+                lambda: protocol.Share(msgspec.Raw(self.some() or b"\xc0")),
+                lambda: protocol.Impatient(number()),
+            ]
+        )
+        payload, harm = bytearray(msgspec.msgpack.encode(make())), self.byte()
+        if harm > 240:
+            return self.some()
+        if harm > 200:
+            payload[self.byte() % len(payload)] = self.byte()
+        return frame(bytes(payload))
+
+
+class _HastyHost(Host):
+    def pause(self, most=0):
+        if not (ready := [key for key, _ in self.selector.select(0)]):
+            self.deadline = 0
+        return ready
+
+    def _call_off(self, error):
+        protocol.Failed.of(error)  # The real one lingers for a second.
+
+
+def rank_0(data):
+    """What a stranger, or a process that has the token, says to rank 0."""
+    given, venue = _Input(data), LocalVenue(secrets.token_hex())
+    host = _HastyHost(Seat(0, 2, venue, "job"), _SECRET, 60)
+    with contextlib.closing(host), venue.connect(5) as sock:
+        channel, has_token = protocol.Channel(sock), given.byte() > 0
+        host._serve(0)
+        if has_token:
+            nonce = bytes(protocol.NONCE)
+            channel.write(nonce + protocol.proof(_SECRET, b"join", channel.reader.poll(), nonce))
+            sock.sendall(b"".join(given.message() for _ in range(4)))
+        else:
+            sock.sendall(frame(given.some()) * (given.byte() % 2) + given.read())
+        try:
+            assert len(host.swap(1, int)) == 2 and has_token
+        except CoterieError as error:
+            assert has_token or (type(error), error.ranks) == (_errors.DeadlineError, [1])
+
+
+def joiner(data):
+    """What rank 0 says to a rank that it has let in."""
+    given, (near, far) = _Input(data), socket.socketpair()
+    rank = Joiner(Seat(1, 2, LocalVenue("job"), "job"), _SECRET, 60)
+    with contextlib.closing(rank), far:
+        rank._channel = protocol.Channel(near)
+        rank._channel.trust()
+        rank.selector.register(rank._channel, selectors.EVENT_READ)
+        far.sendall(given.message())
+        far.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(CoterieError):
+            assert len(rank.swap(1, int)) == 2
+
+
+def form(data):
+    """The description of an array or of SparseRows, and the bytes that come with it."""
+    given = _Input(data)
+    shape = ",".join(str(given.number()) for _ in range(given.byte() % 4))
+    name = given.pick(_DTYPES) if given.byte() < 128 else given.some().decode("latin1")
+    kind = given.pick([kind for kind in Kind if kind not in (Kind.TORCH, Kind.JAX)])
+    mark = given.pick([forms.ANY_ARRAY, forms.SPARSE])
+    text = bytes([kind]) + mark + f"4;{shape};{name};".encode()
+    if given.byte() > 240:
+        text = text[:1] + given.some()
+    counts = np.array([given.number() for _ in range(4)]).tobytes()
+    payload = np.frombuffer((counts + given.read()).ljust(256, b"\0"), np.uint8)
+    try:
+        value = forms.unpack(text, payload)
+    except (ValueError, TypeError, IndexError, SyntaxError, OverflowError, SystemError):
+        return
+    if isinstance(value, SparseRows):
+        assert len(value.rows) == len(value.values) and not value.values.dtype.hasobject
+        with contextlib.suppress(ValueError, TypeError):
+            value.merged()  # The core reads it here.
+    elif isinstance(value, np.ndarray):
+        assert not value.dtype.hasobject and value.nbytes <= payload.nbytes
+
+
+TARGETS = {target.__name__: target for target in (rank_0, joiner, form)}
