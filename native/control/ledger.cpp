@@ -18,6 +18,7 @@ Failure Failure::read(Fields& fields, int world_size) {
     failure.blames.push_back({static_cast<int>(fields.number_below(world_size)),
                               fields.choice(Cause::kClosed), fields.text()});
   }
+  if (failure.blames.empty()) throw BadFrame();
   return failure;
 }
 

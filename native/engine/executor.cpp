@@ -14,6 +14,8 @@ constexpr std::size_t kSlice = 1 << 20;
 // A block this long would only push itself out of the cache, so it is written past it.
 constexpr std::size_t kLargerThanCache = 8 << 20;
 
+constexpr std::size_t kLargestSum = std::size_t{1} << 62;
+
 bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::size_t b_size) {
   return a && b && a < b + b_size && b < a + a_size;
 }
@@ -332,8 +334,12 @@ bool Executor::learn(const Step& step) {
     return true;
   }
   const Header* header = next_header(source.member);
-  if (header) table[step.block.index].size = header->total;
-  return header;
+  if (!header) return false;
+  // No rank sends more, and so the sum of all blocks can't overflow.
+  const std::size_t most = step.block.buffer == kOut ? kLargestSum / table.size() : kLargestPayload;
+  if (header->total > most) return confuse();
+  table[step.block.index].size = header->total;
+  return true;
 }
 
 void Executor::place(Buffer buffer) {

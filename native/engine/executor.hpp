@@ -40,7 +40,9 @@ class Executor {
   bool confuse() { return confused_ = true, false; }
   Header header_for(std::size_t size, std::size_t total) const;
   std::byte* address(Block block, std::size_t offset) const {
-    return bases_[block.buffer] + tables_[block.buffer][block.index].offset + offset;
+    // Scattered blocks have a null base, to which only zero may be added as a pointer.
+    const auto base = reinterpret_cast<std::uintptr_t>(bases_[block.buffer]);
+    return reinterpret_cast<std::byte*>(base + tables_[block.buffer][block.index].offset + offset);
   }
 
   Lane& lane_;

@@ -27,7 +27,8 @@ std::vector<std::string> Agency::connect(Window& window, const std::vector<std::
   std::vector<std::string> routes(roster.size(), "served");
   std::vector<std::unique_ptr<Window::Link>> links;
   for (int member = 0; member < roster.size(); ++member) {
-    Window::Link& link = *links.emplace_back(std::make_unique<Window::Link>(lengths.at(member)));
+    Window::Link& link = *links.emplace_back(std::make_unique<Window::Link>());
+    link.length = lengths.at(member);
     for (const auto& [name, exposure] : window.exposures) {
       if (member == roster.member) break;
       const auto key = keys.at(member).find(name);

@@ -1,0 +1,173 @@
+// Targets for what the engines make of messages. The input takes turns as the peer and the user.
+#include "engine/collectives.hpp"
+#include "engine/mailbox.hpp"
+#include "fuzz.hpp"
+
+namespace coterie::testing {
+namespace {
+
+// The user's arrays, each on the heap by itself, so that the sanitizer sees a step past its end.
+class Arrays {
+ public:
+  std::span<std::byte> make(std::size_t size) {
+    return {arrays_.emplace_back(std::make_unique<std::byte[]>(size)).get(), size};
+  }
+
+ private:
+  std::vector<std::unique_ptr<std::byte[]>> arrays_;
+};
+
+// A message with any header. Its payload is numbers and then filling.
+std::string some_message(Input& input) {
+  std::string payload;
+  for (int count = input.ConsumeIntegralInRange(0, 7); count > 0; --count) {
+    std::uint64_t word = number(input);
+    if (input.ConsumeBool()) word |= number(input) << 32 | number(input) << 40;
+    append(payload, word);
+  }
+  payload.append(number(input) % 10'000, 'x');
+  Header header{static_cast<std::uint32_t>(number(input)), 0, number(input), number(input)};
+  header.form = number(input) | (input.ConsumeBool() ? std::uint32_t{onesided::kWantsReply} : 0);
+  header.size = payload.size();
+  std::string bytes;
+  append(bytes, header);
+  return bytes + payload;
+}
+
+// `act(what)` is the user's turn. Messages may arrive in pieces, with such turns in between.
+void play(Input& input, Script& script, Engine& engine, auto act) {
+  std::string held;
+  for (int turn = 0; turn < 40 && input.remaining_bytes() > 0; ++turn) {
+    const int what = input.ConsumeIntegralInRange(0, 7);
+    if (what < 3) {
+      if (what < 2) held += some_message(input);
+      const std::size_t size = what ? std::min<std::size_t>(number(input), held.size()) : -1;
+      script.arrived += held.substr(0, size);
+      held.erase(0, size);
+    } else {
+      act(what - 3);
+    }
+    for (int most = 8; most > 0 && engine.advance() == Progress::kMoved;) --most;
+    engine.supervise(os::now());
+  }
+}
+
+template <class Call>
+Call* any_of(Input& input, const std::vector<std::shared_ptr<Call>>& calls) {
+  return calls.empty() ? nullptr : calls[number(input) % calls.size()].get();
+}
+
+std::shared_ptr<onesided::Window> some_window(Input& input, Subject& subject, Arrays& arrays) {
+  const Type type = input.PickValueInArray({Type::kInt32, Type::kFloat32});
+  const std::ptrdiff_t stride = input.ConsumeBool() ? 8 : 4;
+  const onesided::Memory memory(arrays.make(15 * stride + 4).data(), 4, {{16, stride}}, type, true);
+  return std::make_shared<onesided::Window>(kWindow, subject.roster, memory, 4);
+}
+
+}  // namespace
+
+// A gather of blocks and forms whose lengths the headers give.
+void fuzz_collectives(Input& input) {
+  Subject subject;
+  Arrays arrays;
+  Collectives engine(subject.node, subject.roster, {8, 4096});
+  std::vector<Step> steps;
+  for (const auto& [in, out] : {std::pair(kFormIn, kFormOut), std::pair(kIn, kOut)}) {
+    const Source own{-1, {in, 0}}, peer{1};
+    steps.push_back({Step::Verb::kLearn, 0, {out, 0}, false, false, {peer}});
+    steps.push_back({Step::Verb::kLearn, 0, {out, 1}, false, false, {own}});
+    steps.push_back({Step::Verb::kPlace, 0, {out, 0}});
+    steps.push_back({Step::Verb::kCopy, 0, {out, 1}, true, false, {own}});
+    steps.push_back({Step::Verb::kCopy, 0, {out, 0}, true, false, {peer}});
+  }
+  Recipe recipe = collective(steps, 8);
+  recipe.learns = true, recipe.forms = "form", recipe.spacing = 16;
+  recipe.blocks[kFormIn] = {{0, 4}};
+  recipe.blocks[kOut] = recipe.blocks[kFormOut] = {{}, {}};
+  play(input, subject.wire(kGroup), engine, [&](int what) {
+    const auto job = std::make_shared<Job>(recipe, arrays.make(8), arrays.make(8 * what));
+    job->call = engine.issue();
+    engine.submit(job);
+  });
+}
+
+void fuzz_mailbox(Input& input) {
+  Subject subject;
+  Arrays arrays;
+  Mailbox mailbox(subject.node);
+  std::vector<std::shared_ptr<Job>> jobs;
+  play(input, subject.wire(kMailLane), mailbox, [&](int what) {
+    using Action = Recipe::Action;
+    if (what > 2) {
+      if (Job* job = any_of(input, jobs)) {
+        what == 3 ? mailbox.abandon(*job, "interrupted") : void(mailbox.cancel(*job));
+      }
+      return;
+    }
+    const Action action = std::array{Action::kSend, Action::kReceive, Action::kProbe}[what];
+    const int peer = action != Action::kSend && input.ConsumeBool() ? -1 : 1;
+    const auto array = arrays.make(input.ConsumeBool() ? 70'000 : number(input) % 300);
+    jobs.push_back(std::make_shared<Job>(message(action, peer, number(input)), array, array));
+    mailbox.submit(subject.roster, jobs.back());
+  });
+}
+
+// To a rank that serves a window and publishes values.
+void fuzz_requests(Input& input) {
+  Subject subject;
+  Arrays arrays;
+  onesided::Target target(subject.node);
+  const auto window = some_window(input, subject, arrays);
+  target.open(window);
+  std::vector<std::shared_ptr<onesided::Publication>> publications;
+  play(input, subject.wire(kDownwardLane), target, [&](int what) {
+    if (what == 0) {
+      target.close(*window, nullptr);
+    } else if (what == 1) {
+      if (auto* publication = any_of(input, publications)) target.withdraw(*publication);
+    } else {
+      const auto& publication =
+          publications.emplace_back(std::make_shared<onesided::Publication>());
+      publication->roster = subject.roster;
+      publication->name.assign(number(input) % 3, 'x');
+      publication->parts = {arrays.make(4), arrays.make(what == 2 ? 300'000 : 0)};
+      if (!(publication->for_anyone = input.ConsumeBool())) publication->missing = {1};
+      target.publish(publication);
+    }
+  });
+}
+
+// To a rank that reads, writes and fetches.
+void fuzz_replies(Input& input) {
+  using onesided::Verb;
+  Subject subject;
+  Arrays arrays;
+  onesided::Agency agency(subject.node);
+  const auto window = some_window(input, subject, arrays);
+  agency.connect(*window, {16, 16, 16}, {});
+  std::vector<std::shared_ptr<onesided::Call>> calls;
+  play(input, subject.wire(kUpwardLane), *agency.origin, [&](int what) {
+    if (what == 0) {
+      if (auto* call = any_of(input, calls)) agency.origin->abandon(*call, "interrupted");
+    } else if (what == 1) {
+      const auto fetch = std::make_shared<onesided::Fetch>(subject.roster, "a fetch", -1);
+      for (int count = 1 + input.ConsumeBool(); count > 0; --count) {
+        fetch->items.push_back({1, "x"});
+      }
+      if (input.ConsumeBool()) agency.origin->tickets_ = kFirstCount;  // as after 2^32 others
+      calls.push_back(fetch);
+      const auto& waiting = agency.origin->peers_[1].items;
+      const std::size_t before = waiting.size();
+      agency.origin->submit(fetch);
+      CHECK(waiting.size() == before + fetch->items.size());
+    } else {
+      const auto call = transfer(subject.roster, 1, what == 2 ? Verb::kWrite : Verb::kRead,
+                                 arrays.make(4 + 4 * (number(input) % 16)), 0);
+      calls.push_back(call);
+      agency.origin->submit(window, 1, call);
+    }
+  });
+  agency.close(*window);
+}
+
+}  // namespace coterie::testing
