@@ -147,4 +147,6 @@ def mismatch(where: str, calls: dict[int, str]) -> MismatchError:
     advice = "Every rank must make the same collective calls in the same order."
     if all(text.startswith("exchange(to=") for text in callers):
         advice = "A rank's sources must be exactly the ranks that send to it."
+    if len({text.endswith("on a GPU)") for text in callers}) > 1:
+        advice += " If one rank's array is on a GPU, each needs one there, as x or out."
     return MismatchError("\n".join([f"{where} differs between ranks", *lines, advice]), calls)

@@ -6,19 +6,19 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
-from coterie import _native, _shared, _sparse
+from coterie import _cuda, _native, _shared, _sparse
 from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
 from coterie._calls.recipe import Request
 from coterie._calls.shortcuts import simplify
-from coterie._onesided.group import OneSided
+from coterie._cuda.group import OnGpus
 
 if TYPE_CHECKING:
-    from coterie._rounds import Call
+    from coterie._rounds import Start
 
 P = ParamSpec("P")
 
 
-def _collective(prepare: Callable[P, Request | Call]) -> Callable[P, Any]:
+def _collective(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
     """The native method that makes a call, given the function that prepares it.
 
     It handles `timeout` and `async_op` itself, and skips `prepare` for arguments that it knows.
@@ -26,12 +26,12 @@ def _collective(prepare: Callable[P, Request | Call]) -> Callable[P, Any]:
     return _named_after(prepare, _native.method(prepare, True, None))
 
 
-def _reduction(prepare: Callable[P, Request | Call]) -> Callable[P, Any]:
+def _reduction(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
     """The same, with a shortcut for numbers."""
     return _named_after(prepare, _native.method(prepare, True, simplify))
 
 
-def _message(prepare: Callable[P, Request]) -> Callable[P, Any]:
+def _message(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
     """The same for a call that has no place in the order of the collectives."""
     return _named_after(prepare, _native.method(prepare, False, None))
 
@@ -40,7 +40,7 @@ def _named_after(prepare: Callable[P, object], method: Any) -> Callable[P, Any]:
     return cast(Callable[P, Any], functools.update_wrapper(method, prepare))
 
 
-class Group(OneSided):
+class Group(OnGpus):
     """Processes that make calls together. It comes from `coterie.init` or from another group.
 
     A call returns its result, of the same kind as its input, and leaves the input alone unless
@@ -60,10 +60,12 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Call:
+    ) -> Request | Start:
         """The reduction of all ranks' `x`, on every rank."""
         if _sparse.is_sparse(x):
             return _sparse.reducing.all_reduce(self._planner, x, op, out)
+        if _cuda.involves(x, out):
+            return _cuda.reductions.all_reduce(self, x, op, out)
         return reductions.all_reduce(self._planner, x, op, out)
 
     @_collective
@@ -75,8 +77,10 @@ class Group(OneSided):
         out: Sequence[Any] | None = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """A list with the all_reduce of each array. Dtypes and shapes may be mixed."""
+        if _cuda.among(xs, out):
+            return _cuda.reductions.all_reduce_many(self, xs, op, out)
         return reductions.all_reduce_many(self._planner, xs, op, out)
 
     @_reduction
@@ -89,10 +93,12 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Call:
+    ) -> Request | Start:
         """The reduction on `root`, and None elsewhere."""
         if _sparse.is_sparse(x):
             return _sparse.reducing.reduce(self._planner, x, op, root, out)
+        if _cuda.involves(x, out):
+            return _cuda.reductions.reduce(self, x, op, root, out)
         return reductions.reduce(self._planner, x, op, root, out)
 
     @_reduction
@@ -106,7 +112,7 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Call:
+    ) -> Request | Start:
         """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split.
 
         SparseRows keep their numbers, and with `layout="cyclic"` rank r gets rows r, r + size, ...
@@ -115,6 +121,8 @@ class Group(OneSided):
             return _sparse.reducing.reduce_scatter(self._planner, x, op, counts, layout, out)
         if layout != "block":
             raise ValueError(f"an array is cut into blocks, and layout={layout!r} is not that")
+        if _cuda.involves(x, out):
+            return _cuda.reductions.reduce_scatter(self, x, op, counts, out)
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
 
     @_reduction
@@ -127,11 +135,13 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """The reduction over ranks up to this one, folded from the left.
 
         If `exclusive`, this rank's `x` is left out, and rank 0 gets None.
         """
+        if _cuda.involves(x, out):
+            return _cuda.reductions.scan(self, x, op, exclusive, out)
         return reductions.scan(self._planner, x, op, exclusive, out)
 
     @_collective
@@ -144,7 +154,7 @@ class Group(OneSided):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """All ranks' `x` joined along `axis`, where lengths may differ. Scalars give a vector.
 
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
@@ -152,6 +162,8 @@ class Group(OneSided):
         """
         if _sparse.is_sparse(x):
             return _sparse.carrying.all_gather(self._planner, x, axis, out, return_counts)
+        if _cuda.involves(x, out):
+            return _cuda.moves.all_gather(self, x, axis, out, return_counts)
         return gathers.all_gather(self._planner, x, axis, out, return_counts)
 
     @_collective
@@ -165,10 +177,12 @@ class Group(OneSided):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """As all_gather on `root`. Elsewhere None, or (None, None) with `return_counts`."""
         if _sparse.is_sparse(x):
             return _sparse.carrying.gather(self._planner, x, root, axis, out, return_counts)
+        if _cuda.involves(x, out):
+            return _cuda.moves.gather(self, x, root, axis, out, return_counts)
         return gathers.gather(self._planner, x, root, axis, out, return_counts)
 
     @_collective
@@ -180,7 +194,7 @@ class Group(OneSided):
         layout: str = "block",
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Call:
+    ) -> Start:
         """`table[ids]`, for a table of which each rank has a `shard`. Each passes its own `ids`.
 
         Rank r has `np.array_split(table, size)[r]`, or `table[r::size]` with `layout="cyclic"`.
@@ -197,8 +211,10 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """This rank's block of the root's `x`, cut as in reduce_scatter. Others may pass None."""
+        if _cuda.involves(x, out):
+            return _cuda.moves.scatter(self, x, root, counts, out)
         return spreads.scatter(self._planner, x, root, counts, out)
 
     @_collective
@@ -210,10 +226,12 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """The root's `x`. Other ranks pass None, or an array of the same dtype and shape."""
         if _sparse.is_sparse(x):
             return _sparse.carrying.broadcast(self._planner, x, root, out)
+        if _cuda.involves(x, out):
+            return _cuda.moves.broadcast(self, x, root, out)
         return spreads.broadcast(self._planner, x, root, out)
 
     @_collective
@@ -228,11 +246,15 @@ class Group(OneSided):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """Send block i of `x` to rank i, and join the blocks that arrive, whatever their lengths.
 
         A list with an array for each rank gives a list. `return_counts` is as in all_gather.
         """
+        if _cuda.among(x, out):
+            return _cuda.moves.all_to_all(
+                self, x, counts, split_axis, concat_axis, out, return_counts
+            )
         return exchanges.all_to_all(
             self._planner, x, counts, split_axis, concat_axis, out, return_counts
         )
@@ -247,8 +269,10 @@ class Group(OneSided):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """The `x` of rank `rank - by`, whatever its shape, or None if there is no such rank."""
+        if _cuda.involves(x, out):
+            return _cuda.moves.shift(self, x, by, periodic, out)
         return spreads.shift(self._planner, x, by, periodic, out)
 
     @_collective
@@ -260,11 +284,13 @@ class Group(OneSided):
         out: Mapping[int, Any] | None = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """Send `xs[dst]` to each `dst`, and return {src: array} for each of `sources`.
 
         Every rank calls it, and `sources` must be exactly the ranks that send to this one.
         """
+        if _cuda.among(xs, out):
+            return _cuda.moves.exchange(self, xs, sources, out)
         return exchanges.exchange(self._planner, xs, sources, out)
 
     @_collective
@@ -319,13 +345,15 @@ class Group(OneSided):
         tag: int = 0,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """Send `x`, and return when it may be changed again.
 
         That is at once for up to 64 KiB while buffer credit lasts, and else when it is received.
         """
         if _sparse.is_sparse(x):
             return _sparse.carrying.send(self._planner, x, dst, tag)
+        if _cuda.is_device(x):
+            return _cuda.messages.send(self, x, dst, tag)
         return messages.send(self._planner, x, dst, tag)
 
     @_message
@@ -338,12 +366,14 @@ class Group(OneSided):
         return_source: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Request | Start:
         """The next array from `src`, or from anyone, with this tag; or (array, its sender).
 
         A message that doesn't fit `out` raises ValueError and stays to be received.
         """
-        return messages.recv(self._planner, "recv", src, tag, out, return_source)
+        if _cuda.is_device(out):
+            return _cuda.messages.recv(self, src, tag, out, return_source)
+        return messages.recv(self, "recv", src, tag, out, return_source)
 
     @_message
     def probe(
@@ -381,7 +411,7 @@ class Group(OneSided):
         async_op: bool = False,
     ) -> Request:
         """As recv, for a value from send_object."""
-        return messages.recv(self._planner, "recv_object", src, tag, None, return_source)
+        return messages.recv(self, "recv_object", src, tag, None, return_source)
 
     @_collective
     def split(

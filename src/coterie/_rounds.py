@@ -4,17 +4,20 @@ Such a call is a generator that yields the request for a round, and is sent its 
 ranks it is one call: it has one number, signature and deadline, and later collectives wait for its
 end. If the generator raises, the call fails on all ranks. An error that leaves no rank waiting is
 returned instead, and the group stays usable.
+
+It may also yield a `Pause`, and END_OF_TURN, after which it only pauses and later calls go ahead.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
 import time
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, Final, TypeVar, cast
 
 from coterie import _native
 from coterie._calls.recipe import Request
@@ -23,10 +26,46 @@ from coterie._native.rounds import Turn
 from coterie._work import Work
 
 T = TypeVar("T")
-Rounds = Generator[Request, Any, T]
+END_OF_TURN: Final = None
 
 _TICK = 0.05  # How long a signal may wait.
 _IDLE = 1.0
+_LONGEST_NAP = 0.002
+
+
+@dataclass(slots=True)
+class Pause:
+    """A wait for something outside the core. `is_over` keeps the deadline, by raising.
+
+    Unless it `polls`, it ends with the completion of some call in the background.
+    """
+
+    is_over: Callable[[], bool]
+    polls: bool = True
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def nap(self) -> float:
+        """How long to sleep before the next look: a small part of the wait so far."""
+        return min((time.monotonic() - self.since) / 8, _LONGEST_NAP) if self.polls else _TICK
+
+    def sit_out(self) -> None:
+        while True:
+            seen = _native.completions()
+            if self.is_over():
+                return
+            _native.await_completion(seen, self.nap)
+
+
+Rounds = Generator[Request | Pause | None, Any, T]
+
+Start = Callable[[Any, int, bool], Any]
+"""Makes a call, given its group, its timeout in nanoseconds and `async_op`."""
+
+
+def run_alone(rounds: Rounds[T]) -> T:
+    """Run a generator that only pauses."""
+    return cast(T, _run(_NO_TURN, rounds))
 
 
 @dataclass(slots=True)
@@ -34,38 +73,70 @@ class Call:
     """What a native method's function may return instead of a request.
 
     `lead` is a recipe with the call's words and no plan, and `size` is its input's, in bytes.
+    A call with no `lead` only pauses, and has no place in the order. `cancel` may withdraw it.
     """
 
-    lead: _native.Recipe
+    lead: _native.Recipe | None
     size: int
     rounds: Rounds[Any]
+    cancel: Callable[[], bool] = lambda: False
 
     def __call__(self, group: Membership, nanos: int, in_background: bool) -> Any:
-        turn = Turn(group, self.lead, self.size, nanos, not in_background)
+        turn = _NO_TURN
+        if self.lead is not None:
+            turn = Turn(group, self.lead, self.size, nanos, not in_background)
         try:
             if in_background:
-                call = _Background(group, turn, self.rounds)
+                call = _Background(group, turn, self.rounds, self.cancel)
                 _stepper.add(call)
                 return Work(cast(_native.Pending, call))
-            outcome = self._run(turn)
+            outcome = _run(turn, self.rounds)
             turn.end()
         except BaseException as error:
             turn.give_up(_reason(error))
             raise
-        return _value(outcome)
+        return value(outcome)
 
-    def _run(self, turn: Turn) -> Any:
-        result = None
-        try:
-            while True:
-                pending = turn.submit(self.rounds.send(result))
+
+class _NoTurn:
+    def end(self) -> None:
+        pass
+
+    def give_up(self, why: str) -> None:
+        pass
+
+
+_NO_TURN = cast(Turn, _NoTurn())
+
+
+def _run(turn: Turn, rounds: Rounds[Any]) -> Any:
+    result = None
+    try:
+        while True:
+            step, result = rounds.send(result), None
+            if step is END_OF_TURN:
+                turn.end()
+            elif isinstance(step, Pause):
+                step.sit_out()
+            else:
+                pending = turn.submit(step)
                 pending.wait(math.inf)
                 result = pending.result()
-        except StopIteration as stop:
-            return stop.value
+    except StopIteration as stop:
+        return stop.value
+    except BaseException as error:
+        _break_off(turn, rounds, error)
+        raise
 
 
-def _value(outcome: Any) -> Any:
+def _break_off(turn: Turn, rounds: Rounds[Any], error: BaseException) -> None:
+    """The other ranks are told before the generator cleans up."""
+    turn.give_up(_reason(error))
+    with contextlib.suppress(Exception, type(error)):
+        rounds.throw(error)
+
+
+def value(outcome: Any) -> Any:
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
@@ -81,7 +152,11 @@ class _Background:
     Only the stepper runs its generator, so an interrupted wait leaves it unharmed.
     """
 
-    def __init__(self, group: Membership, turn: Turn, rounds: Rounds[Any]) -> None:
+    def __init__(
+        self, group: Membership, turn: Turn, rounds: Rounds[Any], cancel: Callable[[], bool]
+    ) -> None:
+        self._cancel, self._cancelled = cancel, False
+        self.pause: Pause | None = None
         self._group = group
         self._turn = turn
         self._rounds = rounds
@@ -93,15 +168,24 @@ class _Background:
         """Go as far as is possible without waiting."""
         try:
             while self._round is None or self._round.done():
+                if self.pause is not None and not self.pause.is_over():
+                    break
                 result = None if self._round is None else self._round.result()
-                self._round = self._turn.submit(self._rounds.send(result))
-                _native.add_completion()  # A thread that waits can now move this round along.
+                self._round = self.pause = None
+                step = self._rounds.send(result)
+                if step is END_OF_TURN:
+                    self._turn.end()
+                elif isinstance(step, Pause):
+                    self.pause = step
+                else:
+                    self._round = self._turn.submit(step)
+                    _native.add_completion()  # A thread that waits can now move this round along.
             return
         except StopIteration as stop:
             self._outcome, self._done = stop.value, True  # First, so that calls finish in order.
             self._turn.end()
         except BaseException as error:
-            self._turn.give_up(_reason(error))
+            _break_off(self._turn, self._rounds, error)
             self._outcome, self._done = error, True
         self._rounds.close()
         _native.add_completion()
@@ -126,12 +210,18 @@ class _Background:
 
     def result(self) -> Any:
         outcome, self._outcome = self._outcome, None
-        return _value(outcome)
+        return value(outcome)
 
     def cancel(self) -> bool:
-        return False
+        self._cancelled = self._cancelled or self._cancel()
+        _native.add_completion()
+        return self._cancelled
 
-    cancelled = finishes = cancel
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def finishes(self) -> bool:
+        return False
 
 
 class _Stepper:
@@ -170,8 +260,10 @@ class _Stepper:
                     return
             seen = _native.completions()
             self._step_all()
-            if self._calls:
-                _native.await_completion(seen, _TICK)
+            if calls := list(self._calls):
+                _native.await_completion(
+                    seen, min(c.pause.nap if c.pause else _TICK for c in calls)
+                )
 
     def _step_all(self) -> None:
         for call in list(self._calls):

@@ -14,7 +14,7 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available() and NAME not in dist.Backend.backend_list:
-            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
             dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     except Exception as error:  # It would make `import torch` fail.
         import logging

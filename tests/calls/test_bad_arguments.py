@@ -13,7 +13,7 @@ ROOTED += ["broadcast_object", "gather_object", "scatter_object"]
 
 class OnGpu:
     def __dlpack_device__(self):
-        return 2, 0
+        return 10, 0  # ROCm
 
 
 def bad_calls(rank):

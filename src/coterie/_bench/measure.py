@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import statistics
 import sys
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coterie._bench.cases import Case
 from coterie._bench.request import Request, format_size
@@ -32,8 +33,27 @@ class Row:
     """Wrong elements over all ranks, in the worst round."""
 
 
+@dataclass(frozen=True)
+class DeviceRow(Row):
+    route: str | None
+    nccl_us: float | None
+    """The time with torch's backend, if that can make the call and gets it right."""
+    gloo_us: float | None
+
+
 def measure(world: Group, request: Request) -> list[Row]:
     """Return the same rows on every rank. Rank 0 reports progress."""
+    if request.device == "cpu":
+        return _measure(world, request, Case, None)
+    from coterie._bench import device
+
+    with device.peers(world, request) as peers:
+        return _measure(world, request, device.DeviceCase, peers)
+
+
+def _measure(
+    world: Group, request: Request, case: type[Case], peers: dict[str, Any] | None
+) -> list[Row]:
     collective = request.collective
     op = request.op if collective.reduces else "sum"
     values = Values(find_dtype(request.dtype), op, world.size)
@@ -43,11 +63,38 @@ def measure(world: Group, request: Request) -> list[Row]:
         size = count * collective.blocks(world.size) * values.dtype.itemsize
         if world.rank == 0:
             print(f"{number}/{len(counts)} {collective} {format_size(size)}", file=sys.stderr)
-        seconds, wrong = _time(world, Case(world, request, values, count), request.seconds)
+        before = _calls_by_route(world)
+        seconds, wrong = _time(world, case(world, request, values, count), request.seconds)
         algbw = size / seconds / 1e9
         busbw = algbw * collective.bus_factor(world.size)
         rows.append(Row(size, count, seconds * 1e6, algbw, busbw, wrong))
+        if peers is not None:
+            route = "+".join(sorted(_calls_by_route(world) - before)) or None
+            times = (
+                _time_peer(world, request, values, count, peers.get(n)) for n in ("nccl", "gloo")
+            )
+            rows[-1] = DeviceRow(
+                **vars(rows[-1]), route=route, nccl_us=next(times), gloo_us=next(times)
+            )
     return rows
+
+
+def _calls_by_route(world: Group) -> collections.Counter[str]:
+    return collections.Counter(world.stats().get("gpu", {}).get("calls"))
+
+
+def _time_peer(
+    world: Group, request: Request, values: Values, count: int, peer: Any
+) -> float | None:
+    from coterie._bench.device import PeerCase
+
+    if peer is None:
+        return None
+    case = PeerCase(world, request, values, count, peer)
+    if not world.all_reduce(case.works(), "all"):
+        return None
+    seconds, wrong = _time(world, case, request.seconds)
+    return None if wrong else seconds * 1e6
 
 
 def _time(world: Group, case: Case, seconds: float) -> tuple[float, int]:

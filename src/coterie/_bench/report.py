@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from coterie._bench.measure import Row
+from coterie._bench.measure import DeviceRow, Row
 from coterie._bench.request import Collective, Request
 
 _LINE = "{:>13} {:>12} {:>10} {:>5} {:>11} {:>8} {:>8} {:>7}"
+_DEVICE_LINE = " {:>7} {:>11} {:>11}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Report:
     def title(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
         arrays = ", shared arrays" * self.request.shared
+        arrays += f", on {self.request.device}" * (self.request.device != "cpu")
         return f"{self.request.collective} on {ranks}, transport {self.transport}{arrays}"
 
     def table(self) -> str:
@@ -42,11 +44,18 @@ class Report:
             ("(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", ""),
         ]
         lines = [f"# {self.title}", "#"]
-        lines += ["#" + _LINE.format(*heading).rstrip() for heading in headings]
+        lines += ["#" + _LINE.format(*heading) for heading in headings]
+        if self.request.device != "cpu":
+            lines[-2] += _DEVICE_LINE.format("route", "torch NCCL", "torch Gloo")
+            lines[-1] += _DEVICE_LINE.format("", "(us)", "(us)")
+        lines[-1] = lines[-1].rstrip()
         for row in self.rows:
             figures = (f"{x:.2f}" for x in (row.time_us, row.algbw_gb_s, row.busbw_gb_s))
             cells = row.size, row.count, self.dtype or "none", self.op or "none"
             lines.append(" " + _LINE.format(*cells, *figures, row.wrong))
+            if isinstance(row, DeviceRow):
+                times = ("-" if t is None else f"{t:.2f}" for t in (row.nccl_us, row.gloo_us))
+                lines[-1] += _DEVICE_LINE.format(row.route or "-", *times)
         average = sum(row.busbw_gb_s for row in self.rows) / len(self.rows)
         lines.append(f"# Wrong values      : {self.wrong} {'FAILED' if self.wrong else 'OK'}")
         lines.append(f"# Avg bus bandwidth : {average:.2f}")

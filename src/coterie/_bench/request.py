@@ -50,6 +50,8 @@ class Request:
     shared: bool = False
     seconds: float = 0.1
     """How long to time each size."""
+    device: str = "cpu"
+    """Any other is a device of torch's."""
 
     def counts(self, ranks: int, itemsize: int) -> list[int]:
         """Return the elements in a block at each size: rounded down, but never to none."""

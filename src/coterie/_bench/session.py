@@ -81,6 +81,10 @@ def _problem(
 ) -> str | None:
     if world.size > 1 and ranks not in (None, world.size):
         return f"-n is {ranks}, but the launcher started {world.size} ranks. Leave -n out."
+    if request.device == "cuda" and (
+        lacks := set(world.all_gather_object(_lack_of_cuda())) - {None}
+    ):
+        return f"--device cuda can't work: {min(lacks)}"
     try:
         sample = np.zeros(1, find_dtype(request.dtype))
         if request.collective.reduces:
@@ -88,5 +92,19 @@ def _problem(
     except (TypeError, ValueError) as error:
         return str(error)
     # Only rank 0 writes, and other hosts may lack its folders and packages.
-    problem: str | None = world.broadcast_object(outputs.problem() if world.rank == 0 else None)
-    return problem
+    found: str | None = world.broadcast_object(outputs.problem() if world.rank == 0 else None)
+    return found
+
+
+def _lack_of_cuda() -> str | None:
+    from coterie._cuda import devices
+    from coterie._cuda.interface import UnavailableError
+
+    try:
+        devices.driver()
+        import torch
+    except UnavailableError as error:
+        return str(error)
+    except ImportError:
+        return "it needs torch, built for CUDA: pip install torch"
+    return None if torch.cuda.is_available() else "torch finds no GPU; install its build for CUDA"

@@ -181,7 +181,7 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"{what} can't be read through DLPack: {error}") from error
     if hasattr(value, "__cuda_array_interface__"):
-        raise TypeError(f"{what} is in GPU memory; copy it to the host first")
+        raise TypeError(f"{what} is in GPU memory; {tensors.ELSEWHERE}")
     try:
         buffer = memoryview(value)
     except TypeError:
@@ -217,7 +217,7 @@ def _require_host(value: Any, what: str) -> None:
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{what} is not in one piece of host memory: {error}") from error
     if device not in _DLPACK_HOST_DEVICES:
-        raise TypeError(f"{what} is not in host memory; copy it to the host first")
+        raise TypeError(f"{what} is not in host memory; {tensors.ELSEWHERE}")
 
 
 def _is_native(dtype: dtypes.DType) -> bool:

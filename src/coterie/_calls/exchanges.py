@@ -30,21 +30,39 @@ def all_to_all(
 ) -> Request:
     counted = checks.flag(return_counts, "return_counts")
     if isinstance(x, list | tuple) and any(_is_array(each) for each in x):
-        if counts is not None or split_axis != 0 or concat_axis != 0:
-            raise ValueError("a list of arrays is cut already, and takes no counts or axes")
+        check_list(planner, x, counts, split_axis, concat_axis, out)
         return _of_list(planner, x, out, counted)
     source = Input.of(x)
-    if not source.spec.shape:
-        raise ValueError("all_to_all cuts an axis, and a scalar has none")
-    split = checks.axis(split_axis, "split_axis", len(source.spec.shape))
-    concat = checks.axis(concat_axis, "concat_axis", len(source.spec.shape))
+    split, concat = axes(source.spec, split_axis, concat_axis)
     if split == concat:
         return gathers.all_to_all(planner, source, counts, split, out, counted)
     return _transposing(planner, source, counts, split, concat, out, counted)
 
 
-def exchange(planner: Planner, xs: object, sources: object, out: object) -> Request:
-    """A checksum of the edges goes first. It is zero only if both ends of each have listed it."""
+def axes(spec: Spec, split_axis: object, concat_axis: object) -> tuple[int, int]:
+    if not spec.shape:
+        raise ValueError("all_to_all cuts an axis, and a scalar has none")
+    split = checks.axis(split_axis, "split_axis", len(spec.shape))
+    return split, checks.axis(concat_axis, "concat_axis", len(spec.shape))
+
+
+def check_list(
+    planner: Planner, xs: Any, counts: object, split_axis: object, concat_axis: object, out: object
+) -> None:
+    if counts is not None or split_axis != 0 or concat_axis != 0:
+        raise ValueError("a list of arrays is cut already, and takes no counts or axes")
+    if len(xs) != planner.size:
+        raise ValueError(f"x has {len(xs)} arrays, but the group has {planner.size} ranks")
+    if out is not None and not isinstance(out, list | tuple):
+        raise TypeError(f"x is a list of arrays, so out must be too, not {type(out).__name__}")
+    if out is not None and len(out) != planner.size:
+        raise ValueError(f"out has {len(out)} arrays, but the group has {planner.size} ranks")
+
+
+def edges(
+    planner: Planner, xs: object, sources: object, out: object
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The destinations and the sources of an exchange."""
     if not isinstance(xs, Mapping):
         raise TypeError(f"the first argument must map ranks to arrays, not {type(xs).__name__}")
     targets = checks.ranks(xs, "the destinations", planner.size)
@@ -53,16 +71,20 @@ def exchange(planner: Planner, xs: object, sources: object, out: object) -> Requ
         raise ValueError(
             f"rank {planner.rank} must list itself as both a destination and a source, or neither"
         )
-    blocks = [Input.of(x, f"the array for rank {rank}") for rank, x in xs.items()]
-    outputs = None
     if out is not None:
         if not isinstance(out, Mapping):
             raise TypeError(f"out must map ranks to arrays, not {type(out).__name__}")
         if set(out) != set(origins):
             raise ValueError(f"out has arrays for {list(out)}, but sources is {list(origins)}")
-        outputs = [Output(out[rank], f"out[{rank}]") for rank in origins]
+    return targets, origins
 
-    check, checksum = _edge_check(planner, targets, origins)
+
+def exchange(planner: Planner, xs: Any, sources: object, out: Any) -> Request:
+    """A checksum of the edges goes first. It is zero only if both ends of each have listed it."""
+    targets, origins = edges(planner, xs, sources, out)
+    blocks = [Input.of(x, f"the array for rank {rank}") for rank, x in xs.items()]
+    outputs = None if out is None else [Output(out[rank], f"out[{rank}]") for rank in origins]
+    check, checksum = edge_check(planner, targets, origins)
     recipe = _exchange(planner, targets, origins, _forms(blocks))
     deliver = forms.deliverer(outputs, blocks[0].kind if blocks else None)
 
@@ -84,17 +106,9 @@ def _part(recipe: _native.Recipe, blocks: list[Input]) -> Part:
     return recipe, [block.dense() for block in blocks], None
 
 
-def _of_list(planner: Planner, xs: Any, out: object, counted: bool) -> Request:
-    if len(xs) != planner.size:
-        raise ValueError(f"x has {len(xs)} arrays, but the group has {planner.size} ranks")
+def _of_list(planner: Planner, xs: Any, out: Any, counted: bool) -> Request:
     blocks = [Input.of(x, f"x[{i}]") for i, x in enumerate(xs)]
-    outputs = None
-    if out is not None:
-        if not isinstance(out, list | tuple):
-            raise TypeError(f"x is a list of arrays, so out must be too, not {type(out).__name__}")
-        if len(out) != planner.size:
-            raise ValueError(f"out has {len(out)} arrays, but the group has {planner.size} ranks")
-        outputs = [Output(each, f"out[{i}]") for i, each in enumerate(out)]
+    outputs = None if out is None else [Output(each, f"out[{i}]") for i, each in enumerate(out)]
     deliver = forms.deliverer(outputs, blocks[planner.rank].kind)
 
     def finish(arrived: list[forms.Arrival]) -> Any:
@@ -161,7 +175,7 @@ def _exchange(
 
 
 @cached
-def _edge_check(
+def edge_check(
     planner: Planner, targets: tuple[int, ...], sources: tuple[int, ...]
 ) -> tuple[_native.Recipe, NDArray]:
     arguments = f"to={sorted(targets)}, sources={sorted(sources)}"

@@ -2,7 +2,7 @@
 
 A form is one byte for the sender's kind of array, "A", and `itemsize;shape;dtype;` as text.
 That of SparseRows has "AS", and describes the dense table.
-A pickled object's is a zero byte and "O".
+A pickled object's is a zero byte and "O". For an array on a GPU, the first byte has ON_GPU set.
 """
 
 from __future__ import annotations
@@ -14,18 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coterie import _cuda
 from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wrap
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft
 
 ANY_ARRAY = b"A"
 SPARSE = b"AS"
 OBJECT = b"\0O"
+ON_GPU = 0x80
+OFFER = 0x40  # The array is still on its GPU, and the data says how to get it.
+LIBRARY = 0x3F
 
 _LIBRARIES = {Kind.TORCH: "torch", Kind.JAX: "jax"}
 
 
-def encode(spec: Spec, kind: Kind = Kind.NUMPY, mark: bytes = ANY_ARRAY) -> bytes:
+def encode(spec: Spec, kind: int = Kind.NUMPY, mark: bytes = ANY_ARRAY) -> bytes:
     shape = ",".join(map(str, spec.shape))
     return bytes([kind]) + mark + f"{spec.dtype.itemsize};{shape};{spec.name};".encode()
 
@@ -44,6 +48,22 @@ def decode(form: bytes, kind: Kind | None = None) -> tuple[Spec, Kind]:
     if dtype.hasobject or min(shape, default=0) < 0:  # NumPy would lay either over any bytes.
         raise ValueError(f"what arrived claims to be {in_words(form)}, which no rank sends")
     return Spec(name, dtype, shape), kind
+
+
+def spec_of(form: bytes) -> Spec:
+    """For elements that are only moved, and so need no dtype of NumPy's."""
+    itemsize, shape, name = _parse(form)
+    return Spec(name, dtypes.stand_in(name, itemsize), shape)
+
+
+def is_offer(form: bytes) -> bool:
+    return bool(form[0] & OFFER)
+
+
+def for_host(form: bytes) -> bytes:
+    """The form of an array on a GPU, as a rank with none takes it."""
+    library = form[0] & LIBRARY
+    return bytes([library if library in _LIBRARIES else Kind.NUMPY]) + form[1:]
 
 
 def shape_of(form: bytes) -> Shape:
@@ -65,12 +85,18 @@ def _parse(form: bytes) -> tuple[int, Shape, str]:
 
 def unpack(form: bytes, data: NDArray, offset: int = 0, kind: Kind | None = None) -> Any:
     """The array that `form` describes, as a view of `data` where its kind allows."""
-    spec, kind = decode(form, kind)
+    place: Any = kind
+    if form[0] & ON_GPU and kind is None:
+        place, form = _cuda.places.Place.like_senders(form), for_host(form)
+    if place is None or isinstance(place, Kind):
+        spec, kind = decode(form, kind)
+    else:
+        spec, kind = spec_of(form), place
     if form.startswith(SPARSE, 1):
         from coterie._sparse import parcels  # It builds on this module.
 
         return parcels.unpack(spec, kind, data[offset:])
-    return wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
+    return _cuda.wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
 
 
 class Expectation(NamedTuple):

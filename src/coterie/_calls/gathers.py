@@ -51,6 +51,15 @@ class Joining(NamedTuple):
             raise self.misfit(len(out), counts)
         return (rows, counts) if self.with_counts else rows
 
+    def check_output(self, out: Spec) -> None:
+        """All but its length along the axis must be right."""
+        wanted = f"but the result is {self.in_words('*')}"
+        if out.name != self.spec.name:
+            raise TypeError(f"out has dtype {out.name}, {wanted}")
+        others = out.shape[: self.axis] + out.shape[self.axis + 1 :]
+        if len(out.shape) != len(self.spec.shape) or others != self.spec.shape[1:]:
+            raise ValueError(f"out is {out}, {wanted}")
+
     def misfit(self, length: int, counts: Sequence[int]) -> ValueError:
         advice = "; with return_counts=True it may be larger" if length > sum(counts) else ""
         result = self.in_words(sum(counts))
@@ -82,17 +91,10 @@ def all_to_all(
 
 
 def checked_output(out: object, joining: Joining) -> Output | None:
-    """`out`, if all but its length along the axis is right."""
     if out is None:
         return None
     target = Output(out)
-    shape = target.spec.shape
-    wanted = f"but the result is {joining.in_words('*')}"
-    if target.spec.name != joining.spec.name:
-        raise TypeError(f"out has dtype {target.spec.name}, {wanted}")
-    others = shape[: joining.axis] + shape[joining.axis + 1 :]
-    if len(shape) != len(joining.spec.shape) or others != joining.spec.shape[1:]:
-        raise ValueError(f"out is {target.spec}, {wanted}")
+    joining.check_output(target.spec)
     return target
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from coterie import _native
+from coterie import _cuda, _native
 from coterie._calls import checks, forms, pickles
 from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
 from coterie._calls.recipe import Action, Blocks, Draft, Planner, Request, cached
@@ -17,6 +18,7 @@ class Receipt(NamedTuple):
     call: str
     spec: Spec | None
     with_source: bool
+    group: weakref.ref[Any] | None  # It takes what is offered from a GPU. None leaves that raw.
 
     @property
     def expected_form(self) -> bytes:
@@ -40,8 +42,12 @@ class Receipt(NamedTuple):
                 f"{self.call} expects {wants}, but the next message from rank {source} with tag "
                 f"{tag} is {forms.in_words(form)}. It is still there to be received."
             )
+        if self.group is None:
+            return form, data, source
         if data is None:
             value = out
+        elif forms.is_offer(form):
+            value = _cuda.messages.take_offer(self.group(), form, data, source, out)
         else:
             value = pickles.unpack(data) if form == forms.OBJECT else forms.unpack(form, data)
         return (value, source) if self.with_source else value
@@ -50,23 +56,21 @@ class Receipt(NamedTuple):
 def send(planner: Planner, x: object, dst: object, tag: object) -> Request:
     source = Input.of(x)
     peer = checks.rank(dst, "dst", planner.size)
-    recipe = _send(planner, source.spec, source.kind, peer, checks.tag(tag))
+    recipe = send_recipe(planner, source.spec, source.kind, peer, checks.tag(tag))
     return [(recipe, source.dense(), None)], None
 
 
 def send_object(planner: Planner, obj: object, dst: object, tag: object) -> Request:
-    recipe = _send(
+    recipe = send_recipe(
         planner, None, Kind.NUMPY, checks.rank(dst, "dst", planner.size), checks.tag(tag)
     )
     return [(recipe, pickles.pack(obj), None)], None
 
 
-def recv(
-    planner: Planner, call: str, src: object, tag: object, out: object, sourced: object
-) -> Request:
-    target = None if out is None else Output(out)
+def recv(group: Any, call: str, src: object, tag: object, out: object, sourced: object) -> Request:
+    planner, target = group._planner, None if out is None else Output(out)
     spec = None if target is None else target.spec
-    receipt = Receipt(call, spec, checks.flag(sourced, "return_source"))
+    receipt = Receipt(call, spec, checks.flag(sourced, "return_source"), weakref.ref(group))
     recipe = _recv(planner, receipt, _sender(planner, src), checks.tag(tag))
     if target is None:
         return [(recipe, None, None)], None
@@ -74,6 +78,14 @@ def recv(
     if finish is not None and receipt.with_source:
         finish = lambda pair: (target.take(pair[0]), pair[1])  # noqa: E731
     return [(recipe, None, target.dense())], finish
+
+
+def recv_raw(planner: Planner, src: object, tag: object, spec: Spec) -> Request:
+    """The result is the form, the bytes and the sender of an array like `spec`."""
+    recipe = _recv(
+        planner, Receipt("recv", spec, True, None), _sender(planner, src), checks.tag(tag)
+    )
+    return [(recipe, None, None)], None
 
 
 def probe(planner: Planner, src: object, tag: object) -> Request:
@@ -86,7 +98,9 @@ def _sender(planner: Planner, src: object) -> int | None:
 
 
 @cached
-def _send(planner: Planner, spec: Spec | None, kind: Kind, dst: int, tag: int) -> _native.Recipe:
+def send_recipe(
+    planner: Planner, spec: Spec | None, kind: int, dst: int, tag: int
+) -> _native.Recipe:
     call, words = ("send_object", "") if spec is None else ("send", f"{spec}, ")
     draft = Draft(planner, call, f"{words}{dst=}, {tag=}", action=Action.SEND, peer=dst, tag=tag)
     draft.sent_forms = [forms.OBJECT if spec is None else forms.encode(spec, kind)]

@@ -37,7 +37,7 @@ def reduce(planner: Planner, x: object, op: object, root: object, out: object) -
 
 def scan(planner: Planner, x: object, op: object, exclusive: object, out: object) -> Request:
     source, excludes = Input.of(x), checks.flag(exclusive, "exclusive")
-    recipe = _scan(planner, source.spec, ops.op_name(op), excludes)
+    recipe = scan_recipe(planner, source.spec, ops.op_name(op), excludes)
     return with_result(recipe, source, out, source.spec, gets_it=planner.rank > 0 or not excludes)
 
 
@@ -46,7 +46,7 @@ def reduce_scatter(planner: Planner, x: object, op: object, counts: object, out:
     if not source.spec.shape:
         raise ValueError("reduce_scatter cuts axis 0, and a scalar has none")
     rows = checks.counts(counts, planner.size, source.spec.shape[0])
-    recipe = _reduce_scatter(planner, source.spec, ops.op_name(op), rows)
+    recipe = reduce_scatter_recipe(planner, source.spec, ops.op_name(op), rows)
     result = source.spec.shaped(rows[planner.rank], *source.spec.shape[1:])
     return with_result(recipe, source, out, result)
 
@@ -110,13 +110,17 @@ def all_reduce_many(planner: Planner, xs: object, op: object, out: object) -> Re
     return _untangled(parts), finish
 
 
-def _many_outputs(out: object, sources: list[Input]) -> list[Output] | None:
+def check_many_outputs(out: object, count: int) -> None:
+    if out is not None and not isinstance(out, list | tuple):
+        raise TypeError(f"out must be a list of arrays, not {type(out).__name__}")
+    if out is not None and len(out) != count:
+        raise ValueError(f"out has {len(out)} arrays, but xs has {count}")
+
+
+def _many_outputs(out: Any, sources: list[Input]) -> list[Output] | None:
+    check_many_outputs(out, len(sources))
     if out is None:
         return None
-    if not isinstance(out, list | tuple):
-        raise TypeError(f"out must be a list of arrays, not {type(out).__name__}")
-    if len(out) != len(sources):
-        raise ValueError(f"out has {len(out)} arrays, but xs has {len(sources)}")
     return [Output(out[i], f"out[{i}]").expect(source.spec) for i, source in enumerate(sources)]
 
 
@@ -176,7 +180,7 @@ def _reduce(planner: Planner, spec: Spec, op: str, root: int) -> _native.Recipe:
 
 
 @cached
-def _scan(planner: Planner, spec: Spec, op: str, exclusive: bool) -> _native.Recipe:
+def scan_recipe(planner: Planner, spec: Spec, op: str, exclusive: bool) -> _native.Recipe:
     draft = _draft(planner, spec, op, "scan", f"{spec}, op={op}, exclusive={exclusive}")
     draft.plan = planner.plan(scan_plans.chain, exclusive)
     if exclusive and planner.rank == 0:
@@ -185,7 +189,9 @@ def _scan(planner: Planner, spec: Spec, op: str, exclusive: bool) -> _native.Rec
 
 
 @cached
-def _reduce_scatter(planner: Planner, spec: Spec, op: str, rows: tuple[int, ...]) -> _native.Recipe:
+def reduce_scatter_recipe(
+    planner: Planner, spec: Spec, op: str, rows: tuple[int, ...]
+) -> _native.Recipe:
     draft = _draft(planner, spec, op, "reduce_scatter", f"{spec}, op={op}, counts={list(rows)}")
     draft.plan = planner.plan(reduce_scatter_plans.direct)
     draft.aliasing = Aliasing.NEEDS_COPY

@@ -13,6 +13,11 @@ from coterie import _native
 from coterie._calls import dtypes
 from coterie._native import tensors as native
 
+ELSEWHERE = (
+    "copy it to host memory first. A Group's calls also take arrays on NVIDIA GPUs, but on no "
+    "other device, after pip install 'coterie[cuda]'"
+)
+
 
 def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
@@ -37,7 +42,18 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     torch = sys.modules["torch"]
     _introduce(torch)
     if not tensor.is_cpu:
-        raise TypeError(f"{what} is on device {tensor.device}; move it to the CPU with .cpu()")
+        raise TypeError(f"{what} is on device {tensor.device}; {ELSEWHERE}")
+    tensor = plain(tensor, what, writing)
+    name, dtype = describe_dtype(tensor.dtype)
+    if tensor.numel() == 0:
+        return np.empty(tuple(tensor.shape), dtype), name
+    # Tensor.numpy() would forbid resizing the tensor's storage for ever.
+    return _native.array_at(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride()), name
+
+
+def plain(tensor: Any, what: str, writing: bool) -> Any:
+    """A tensor whose elements are just what its memory holds."""
+    torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(
             f"{what} is a sparse, nested or quantized tensor; pass a dense one, or for a sparse "
@@ -52,9 +68,8 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
         if writing:
             raise ValueError(f"{what} is a conjugated or negated view, which can't be written")
         tensor = tensor.resolve_conj().resolve_neg()
-    name, dtype = describe_dtype(tensor.dtype)
     if tensor.numel() == 0:
-        return np.empty(tuple(tensor.shape), dtype), name
+        return tensor
     if not _has_memory(torch, tensor):
         raise TypeError(
             f"{what} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor"
@@ -62,8 +77,7 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     if writing:
         # Autograd then refuses a backward pass that needs the old values, as after `copy_`.
         torch.autograd.graph.increment_version(tensor)
-    # Tensor.numpy() would forbid resizing the tensor's storage for ever.
-    return _native.array_at(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride()), name
+    return tensor
 
 
 @functools.cache

@@ -16,6 +16,11 @@ class Transport(StrEnum):
     tcp = "tcp"
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 def bench(
     collective: Annotated[
         Collective, typer.Argument(metavar="COLLECTIVE", help="The call to time.")
@@ -38,6 +43,9 @@ def bench(
     dtype: Annotated[str, typer.Option("--dtype", "-d", help="The elements' type.")] = "float32",
     op: Annotated[str, typer.Option("--op", "-o", help="For collectives that reduce.")] = "sum",
     shared: Annotated[bool, typer.Option("--shared", help="Use Group.empty arrays.")] = False,
+    device: Annotated[
+        Device, typer.Option(help="With cuda, torch's NCCL and Gloo are timed too.")
+    ] = Device.cpu,
     transport: Annotated[
         Transport | None, typer.Option(help="As in coterie.init.", show_default=False)
     ] = None,
@@ -62,7 +70,9 @@ def bench(
         sizes = size_range(parse_size(min_size), parse_size(max_size), factor)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    request = Request(collective, sizes, dtype, op, shared, seconds)
+    if shared and device is Device.cuda:
+        raise typer.BadParameter("shared arrays are in host memory", param_hint="--device")
+    request = Request(collective, sizes, dtype, op, shared, seconds, device.value)
     outputs = session.Outputs(json, output, plot)
     try:
         wrong = session.run(request, ranks, transport.value if transport else None, outputs)

@@ -10,6 +10,7 @@ import socket
 
 from coterie import _native, _system
 from coterie._bootstrap import rdma, sockets
+from coterie._cuda import findings as gpus
 
 _SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_INTERFACE", "COTERIE_LOG")
 
@@ -24,6 +25,7 @@ def examine() -> dict[str, str]:
         "shared memory": _shared_memory(),
         "interfaces": _interfaces(),
         "RDMA": _rdma(),
+        "GPUs": gpus.on_this_host(),
         "limits": _limits(),
         "settings": _settings(),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import coterie
 from coterie._bootstrap import environment, sockets
 from coterie._bootstrap.venue import Seat
+from coterie._cuda import findings as gpus
 from coterie._doctor import host, links
 from coterie._errors import name_ranks
 
@@ -27,8 +28,11 @@ def run() -> bool:
         if world.size == 1:
             return True
         _show_others(world, findings)
-        found = links.measure(world)
+        route, found = gpus.route(world), links.measure(world)
         if world.rank == 0:
+            if route is not None:
+                print(flush=True)
+                _show({"GPU route": route})
             print(f"\n{links.table(found)}", flush=True)
         # A launcher stops every rank once one has failed, so none may leave before the report.
         world.barrier()

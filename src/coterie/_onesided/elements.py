@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coterie import _cuda
 from coterie._calls import checks, dtypes, ops, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
+
+if TYPE_CHECKING:
+    from coterie._cuda.windows import Mirror
 
 
 class Verb(IntEnum):
@@ -50,7 +55,7 @@ class Elements:
             flags = x.flags
             if flags.c_contiguous and flags.aligned:
                 return x
-        source = Input.of(x, what)
+        source = _cuda.on_host(x, what)
         if source.kind is Kind.PYTHON_SCALAR or isinstance(x, list | tuple | range):
             return self._convert(source.view, what)
         self._check(source.spec, what)
@@ -68,6 +73,27 @@ class Elements:
         if in_place and not target.is_dense:
             raise ValueError(_needs_plain("out"))
         return target
+
+    def mirror(self, value: Any, what: str, writing: bool, in_place: bool) -> Mirror:
+        """For an array on a GPU."""
+        from coterie._cuda.windows import Mirror
+
+        mirror = Mirror(value, what, writing, in_place)
+        self._check(mirror.spec, what)
+        return mirror
+
+    def gpu_target(self, out: Any) -> tuple[NDArray, Callable[[], Any]]:
+        """Where the core writes for an `out` on a GPU, and what then fills that."""
+        place = _cuda.places.Place.of(out, "out")
+        target = place.read(out, "out", writing=True)
+        self._check(target.spec, "out")
+        array = np.empty(target.spec.shape, target.spec.dtype)
+
+        def finish() -> Any:
+            _cuda.mirrors.fill(place, target, array)
+            return out
+
+        return array, finish
 
     def atomic(self, **operands: Any) -> NDArray:
         """Room for an atomic's result, followed by its operands."""
@@ -91,11 +117,12 @@ class Elements:
         """An atomic's result, of the kind of its operand."""
         if type(like) is int and not self._stands_in:
             return cells.item(0)
-        source = Input.of(like)
+        source = _cuda.on_host(like, "value")
         if source.kind is Kind.PYTHON_SCALAR:
             return (tensors.wrap(cells, self.name) if self._stands_in else cells)[0].item()
-        dtype = cells.dtype if source.kind is Kind.TORCH else dtypes.named(self.name)
-        return wrap(cells[:1].view(dtype).reshape(source.spec.shape), self.name, source.kind)
+        return _cuda.wrap(
+            cells[:1].view(source.spec.dtype).reshape(source.spec.shape), self.name, source.kind
+        )
 
     def _check(self, spec: Spec, what: str) -> None:
         if spec.name != self.name:
@@ -128,7 +155,7 @@ def columns(**named: Any) -> list[NDArray]:
     """Arrays of int64 of one length. A single number stands for a whole column of it."""
     views = {}
     for what, value in named.items():
-        source = Input.of(value, what)
+        source = _cuda.on_host(value, what)
         if source.view.size and not source.spec.name.startswith(("int", "uint")):
             raise TypeError(f"{what} must be integers, not {source.spec.name}")
         if source.view.ndim > 1:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from coterie import _failures, _native
+from coterie import _cuda, _failures, _native
 from coterie._calls import checks, dtypes
 from coterie._calls.arrays import Input, Kind, NDArray, Output
 from coterie._calls.recipe import digest
@@ -61,6 +61,11 @@ def open_window(group: Group, array: Any, queue_depth: object, timeout: float | 
 def _own_part(array: Any) -> Input:
     if isinstance(array, np.generic | int | float | complex | list | tuple | range):
         raise TypeError(f"a window needs an array to lie in, not {type(array).__name__}")
+    if _cuda.is_device(array):
+        raise TypeError(
+            "a window lies in host memory, and this array is on a GPU. Open the window over a host "
+            "array; its put and get take arrays on a GPU"
+        )
     source = Input.of(array, "array")
     view = source.view
     if source.kind is Kind.SWAPPED or not view.flags.aligned:

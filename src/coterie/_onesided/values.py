@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coterie import _cuda
 from coterie._calls import checks, forms
-from coterie._calls.arrays import Input, NDArray
+from coterie._calls.arrays import NDArray
 from coterie._errors import name_ranks
 from coterie._native import onesided
 from coterie._onesided.calls import outcome
@@ -123,7 +124,7 @@ def _pack(value: object) -> list[NDArray]:
         pickled = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         parts: list[Any] = [forms.OBJECT, pickled, *(buffer.raw() for buffer in buffers)]
         return [np.frombuffer(part, np.uint8) for part in parts]
-    source = Input.of(value, "value")
+    source = _cuda.on_host(value, "value")
     return [np.frombuffer(forms.encode(source.spec, source.kind), np.uint8), source.dense()]
 
 

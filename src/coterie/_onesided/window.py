@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from coterie import _cuda
 from coterie._calls import checks
 from coterie._calls.arrays import NDArray
 from coterie._native import onesided
@@ -123,8 +124,13 @@ class Window:
     ) -> Any:
         """Write `lengths[i]` elements from `src_offsets[i]` of `x` to `dst_offsets[i]`."""
         batch = self.batch(rank)
-        batch._write_blocks(self._source(x, rank), src_offsets, dst_offsets, lengths)
-        return self._run("put_blocks", batch._draft, rank, True, timeout, async_op)
+        source = (
+            self._elements.mirror(x, "x", writing=False, in_place=False)
+            if _cuda.is_device(x)
+            else self._source(x, rank)
+        )
+        batch._write_blocks(source, src_offsets, dst_offsets, lengths)
+        return batch._run("put_blocks", timeout, async_op)
 
     def get_blocks(
         self,
@@ -139,6 +145,9 @@ class Window:
     ) -> Any:
         """Read `lengths[i]` elements from `src_offsets[i]` to `dst_offsets[i]` of `out`."""
         batch = self.batch(rank)
+        if _cuda.is_device(out):
+            batch.get_blocks(out, src_offsets, dst_offsets, lengths)
+            return batch._run("get_blocks", timeout, async_op, lambda: out)
         array, finish = self._target(out, rank, in_part=True)
         batch._read_blocks(array, src_offsets, dst_offsets, lengths)
         return self._run("get_blocks", batch._draft, rank, False, timeout, async_op, finish)
@@ -200,6 +209,8 @@ class Window:
         """Where the core writes, and what makes the result of that."""
         if self._elements.is_plain_target(out) and not self._is_own(out, rank):
             return out, lambda: out
+        if _cuda.is_device(out):
+            return self._elements.gpu_target(out)
         target = self._elements.target(out)
         array = target.dense()
         if self._is_own(array, rank):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from coterie import _native
 from coterie._calls import checks, forms
-from coterie._calls.arrays import Kind, NDArray, Spec
+from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.forms import Expectation
 from coterie._calls.recipe import Action, Aliasing, Draft, Planner, Request, cached
 from coterie._plans import broadcast as broadcast_plans
@@ -42,7 +42,9 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Req
 
 def send(planner: Planner, x: SparseRows, dst: object, tag: object) -> Request:
     table, kind, given = take_apart(x)
-    recipe = _send(planner, table, kind, checks.rank(dst, "dst", planner.size), checks.tag(tag))
+    recipe = _send(
+        planner, table, int(kind), checks.rank(dst, "dst", planner.size), checks.tag(tag)
+    )
     return [(recipe, parcels.pack(table, given), None)], None
 
 
@@ -64,7 +66,7 @@ def _gather(
 
 
 @cached
-def _send(planner: Planner, table: Spec, kind: Kind, dst: int, tag: int) -> _native.Recipe:
+def _send(planner: Planner, table: Spec, kind: int, dst: int, tag: int) -> _native.Recipe:
     arguments = f"{in_words(table)}, {dst=}, {tag=}"
     draft = Draft(planner, "send", arguments, action=Action.SEND, peer=dst, tag=tag)
     draft.sent_forms = [forms.encode(table, kind, forms.SPARSE)]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls.arrays import Input, NDArray, wrap
+from coterie import _cuda
+from coterie._calls.arrays import Input, NDArray, Spec
 from coterie._calls.recipe import Planner
 from coterie._native.sparse import Grouping
 from coterie._rounds import Call, Rounds
@@ -16,8 +19,23 @@ from coterie._sparse.layouts import Layout, layout_name
 from coterie._sparse.rows import check_range, row_numbers
 
 
+class _Shard(NamedTuple):
+    spec: Spec
+    kind: Any
+    take: Callable[[NDArray, NDArray], None]  # Copies some rows to an array.
+
+    @classmethod
+    def of(cls, shard: object) -> _Shard:
+        if not _cuda.is_device(shard):
+            view, spec, kind = Input.of(shard, "shard")
+            return cls(spec, kind, functools.partial(_take, view))
+        place = _cuda.places.Place.of(shard, "shard")
+        array = place.read(shard, "shard")
+        return cls(array.spec, place, functools.partial(_cuda.mirrors.take, place, array))
+
+
 def gather_rows(planner: Planner, shard: object, ids: object, layout: object) -> Call:
-    source, wanted, name = Input.of(shard, "shard"), row_numbers(ids, "ids"), layout_name(layout)
+    source, wanted, name = _Shard.of(shard), row_numbers(ids, "ids"), layout_name(layout)
     if not source.spec.shape:
         raise ValueError("shard needs a dimension for its rows, and a scalar has none")
     shape = ", ".join(["*", *map(str, source.spec.shape[1:])])
@@ -25,8 +43,8 @@ def gather_rows(planner: Planner, shard: object, ids: object, layout: object) ->
     return Call(lead, wanted.nbytes, _look_up(planner, source, wanted, name == "cyclic"))
 
 
-def _look_up(planner: Planner, shard: Input, ids: NDArray, cyclic: bool) -> Rounds[Any]:
-    arrived = yield [transfers.to_all(planner, np.array([len(shard.view)], ROW))], None
+def _look_up(planner: Planner, shard: _Shard, ids: NDArray, cyclic: bool) -> Rounds[Any]:
+    arrived = yield [transfers.to_all(planner, np.array(shard.spec.shape[:1], ROW))], None
     lengths = tuple(np.concatenate(arrived).view(ROW).tolist())
     layout = Layout(cyclic, sum(lengths), planner.size)
     if lengths != layout.lengths:
@@ -49,7 +67,7 @@ def _look_up(planner: Planner, shard: Input, ids: NDArray, cyclic: bool) -> Roun
     answers = [empty_values(shard.spec, len(rows)) for rows in asked]
     answers[planner.rank] = np.split(distinct, bounds)[planner.rank]
     for rows, answer in zip(asked, answers, strict=True):
-        _take(shard.view, rows - starts[planner.rank], answer)
+        shard.take(rows - starts[planner.rank], answer)
     yield [transfers.to_each(planner, answers, distinct)], None
 
     if refusal is not None:
@@ -57,7 +75,7 @@ def _look_up(planner: Planner, shard: Input, ids: NDArray, cyclic: bool) -> Roun
     if not grouping.was_merged():
         distinct = distinct.take(grouping.groups(), 0)
     result = distinct.reshape(ids.shape + shard.spec.shape[1:])
-    return wrap(result, shard.spec.name, shard.kind)
+    return _cuda.wrap(result, shard.spec.name, shard.kind)
 
 
 def _take(table: NDArray, rows: NDArray, out: NDArray) -> None:

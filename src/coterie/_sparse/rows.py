@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from coterie import _cuda
 from coterie._calls import checks, dtypes, forms, ops, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
 from coterie._sparse.entries import ROW, Entries, in_words, merge
 
 
@@ -27,25 +28,31 @@ class SparseRows:
         self._height = checks.integer(height, "height")
         if not 0 <= self._height < 2**63:
             raise ValueError(f"height must be from 0 to 2**63 - 1, not {height}")
-        indices, source = row_numbers(rows, "rows"), Input.of(values, "values")
+        indices = row_numbers(rows, "rows")
+        if _cuda.is_device(values):
+            spec = _cuda.places.Place.of(values, "values").read(values, "values").spec
+        else:
+            view, spec, kind = Input.of(values, "values")
+            values = view if kind is Kind.NUMPY else values
         if indices.ndim != 1:
             raise ValueError(f"rows must have one dimension, but has shape {indices.shape}")
-        if source.spec.shape[:1] != indices.shape:
-            raise ValueError(f"there are {len(indices)} rows, but values is {source.spec}")
-        if source.spec.name not in ops.DTYPES[1:]:
+        if spec.shape[:1] != indices.shape:
+            raise ValueError(f"there are {len(indices)} rows, but values is {spec}")
+        if spec.name not in ops.DTYPES[1:]:
             raise TypeError(
-                f"values has dtype {source.spec.name}, in which repeated rows can't be added; "
+                f"values has dtype {spec.name}, in which repeated rows can't be added; "
                 f"use one of {', '.join(ops.DTYPES[1:])}"
             )
         check_range(indices, self._height, "rows")
         self._rows = np.require(indices, ROW, ["C", "A"])
-        self._values: Any = source.view if source.kind is Kind.NUMPY else values
+        self._values: Any = values
 
     @property
     def rows(self) -> Any:
         """The row of each entry, as int64."""
         if tensors.is_tensor(self._values):
-            return tensors.wrap(np.require(self._rows, requirements="W"), "int64")
+            rows = tensors.wrap(np.require(self._rows, requirements="W"), "int64")
+            return rows if self._values.is_cpu else rows.to(self._values.device)
         return self._rows
 
     @property
@@ -70,19 +77,25 @@ class SparseRows:
         rows, values = merge(table, entries)
         dense = np.zeros(table.shape, table.dtype)
         dense[rows] = values
-        return wrap(dense, table.name, kind)
+        return _cuda.wrap(dense, table.name, kind)
 
     def add_to(self, table: Any, scale: complex = 1) -> Any:
         """Add `scale` times the merged rows to `table`, in place, and return that."""
         own, _, entries = take_apart(self)
-        target = Output(table, "table")
+        place = _cuda.places.Place.of(table, "table") if _cuda.is_device(table) else None
+        target = place.read(table, "table", writing=True) if place else Output(table, "table")
         if target.spec.shape != own.shape:
             raise ValueError(f"table is {target.spec}, but this is {in_words(own)}")
         if target.spec.name != own.name:
             raise TypeError(f"table has dtype {target.spec.name}, but this is {in_words(own)}")
         factor = _factor(scale, own)
         rows, values = merge(own, entries)
-        if tensors.is_tensor(table):
+        if not isinstance(target, Output):
+            assert place is not None
+            index = _cuda.mirrors.indices(place, rows, own.shape[0])
+            change = _cuda.mirrors.upload(place, values, own.name)
+            table[index] += change if factor == 1 else change * factor
+        elif tensors.is_tensor(table):
             change = tensors.wrap(np.require(values, requirements="W"), own.name)
             index = tensors.wrap(np.require(rows, requirements="W"), "int64")
             table.index_add_(0, index, change if factor == 1 else change * factor)
@@ -94,13 +107,14 @@ class SparseRows:
     @classmethod
     def from_dense(cls, table: Any) -> SparseRows:
         """The rows of `table` that have an element other than zero."""
-        source = Input.of(table, "table")
+        source = _cuda.on_host(table, "table")
         if not source.spec.shape:
             raise ValueError("a table needs a dimension for its rows, and a scalar has none")
-        filled = Input.of(table != 0).view if source.kind is Kind.TORCH else source.view != 0
+        stands_in = dtypes.name_of(source.spec.dtype) != source.spec.name
+        filled = _cuda.on_host(table != 0, "table").view if stands_in else source.view != 0
         rows = np.flatnonzero(filled.any(tuple(range(1, filled.ndim))))
         values = np.asarray(source.view[rows], source.spec.dtype)
-        return cls(rows, wrap(values, source.spec.name, source.kind), len(filled))
+        return cls(rows, _cuda.wrap(values, source.spec.name, source.kind), len(filled))
 
     @classmethod
     def from_torch(cls, tensor: Any) -> SparseRows:
@@ -124,13 +138,17 @@ class SparseRows:
         """A coalesced sparse COO tensor with one sparse dimension."""
         table, _, entries = take_apart(self)
         rows, values = (np.require(each, requirements="W") for each in merge(table, entries))
-        return importlib.import_module("torch").sparse_coo_tensor(
-            tensors.wrap(rows[None], "int64"),
-            tensors.wrap(values, table.name),
-            table.shape,
-            is_coalesced=True,
-            check_invariants=False,
-            device="cpu",
+        return (
+            importlib.import_module("torch")
+            .sparse_coo_tensor(
+                tensors.wrap(rows[None], "int64"),
+                tensors.wrap(values, table.name),
+                table.shape,
+                is_coalesced=True,
+                check_invariants=False,
+                device="cpu",
+            )
+            .to(self._values.device if tensors.is_tensor(self._values) else "cpu")
         )
 
     @classmethod
@@ -162,20 +180,20 @@ class SparseRows:
     def __reduce__(self) -> tuple[Any, ...]:
         # As bytes, since pickle keeps neither tensors nor NumPy's foreign dtypes out of band.
         values = self._values.detach() if tensors.is_tensor(self._values) else self._values
-        source = Input.of(values, "values")
+        source = _cuda.on_host(values, "values")
         data = source.dense().reshape(-1).view(np.uint8)
         return _unpickle, (self._rows, forms.encode(source.spec, source.kind), data, self._height)
 
 
 def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
-    if form[0] == Kind.TORCH:
+    if form[0] & forms.LIBRARY == Kind.TORCH:
         data = np.require(data, requirements="W")  # Tensors can't be read-only.
     return SparseRows(rows, forms.unpack(form, data), height)
 
 
 def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
     """The dense table's type, the kind of `x`, and its entries."""
-    source = Input.of(x._values, "values")
+    source = _cuda.on_host(x._values, "values")
     # The arrays are the user's, and may have changed since.
     check_range(x._rows, x._height, "rows")
     if source.spec.shape[:1] != x._rows.shape:
@@ -187,7 +205,7 @@ def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
 def assemble(table: Spec, kind: Kind, entries: Entries) -> SparseRows:
     x = SparseRows.__new__(SparseRows)
     x._rows, x._height = entries.rows, table.shape[0]
-    x._values = wrap(entries.values, table.name, kind)
+    x._values = _cuda.wrap(entries.values, table.name, kind)
     return x
 
 
@@ -197,7 +215,7 @@ def row_numbers(value: Any, what: str) -> NDArray:
         for number in value:
             if type(number) is int and not -(2**63) <= number < 2**63:
                 raise ValueError(f"{what} has {number}, which is out of range for any table")
-    source = Input.of(value, what)
+    source = _cuda.on_host(value, what)
     if source.view.size == 0:
         return np.empty(source.view.shape, ROW)  # An empty list is float64 to NumPy.
     if not source.spec.name.startswith(("int", "uint")):

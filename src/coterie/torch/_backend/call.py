@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 Tensor = Any
 Step = Callable[[float, bool], Any]
 """Makes a call of a Group, given its `timeout` and `async_op`."""
+
+_NO_STREAM = nullcontext()
 
 
 class Call:
@@ -46,6 +49,17 @@ class Call:
                 ending(results)
 
 
+def stream_of(call: Call) -> Any:
+    """The calling thread's CUDA stream, if there is any, for what other threads do for `call`."""
+    if not torch.cuda.is_initialized():
+        return None
+    return torch.cuda.current_stream(next((t.device for t in call.outputs if t.is_cuda), None))
+
+
+def on(stream: Any) -> AbstractContextManager[object]:
+    return _NO_STREAM if stream is None else torch.cuda.stream(stream)
+
+
 def source(tensor: Tensor) -> Tensor:
     """The elements, flat and contiguous."""
     data = _alias(tensor)
@@ -64,11 +78,11 @@ def fill(tensors: Sequence[Tensor], pieces: Sequence[Tensor]) -> None:
         _alias(tensor).copy_(piece.view(tensor.shape))
 
 
-def require_cpu(tensor: Tensor) -> None:
-    if not tensor.is_cpu:
+def require_device(tensor: Tensor) -> None:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(
-            f'the backend "coterie" takes CPU tensors, and this one is on {tensor.device}. Move it '
-            'with .cpu(), or use a group made with new_group(backend="nccl")'
+            f'the backend "coterie" takes CPU tensors and CUDA ones, and this one is on '
+            f"{tensor.device}. Move it with .cpu()"
         )
 
 
@@ -82,7 +96,7 @@ def _alias(tensor: Tensor) -> Tensor:
                 f"a {type(tensor).__name__} has no memory of its own; pass a plain tensor, such as "
                 "a DTensor's .to_local()"
             )
-    require_cpu(tensor)
+    require_device(tensor)
     if tensor.layout is not torch.strided:
         raise TypeError(
             f"this call takes dense tensors, not {tensor.layout}; all_reduce takes sparse COO ones"

@@ -10,7 +10,7 @@ import torch
 
 from coterie._calls import checks
 from coterie._group import Group
-from coterie.torch._backend.call import Call, Tensor, fill, require_cpu, source
+from coterie.torch._backend.call import Call, Tensor, fill, require_device, source
 
 
 def barrier(group: Group, options: Any) -> Call:
@@ -167,7 +167,7 @@ def _deal_out(call: Call, group: Group, outputs: Sequence[Tensor]) -> None:
 def _require_outputs(group: Group, outputs: Sequence[Tensor]) -> None:
     _require_one_each(group, outputs, "the list of outputs")
     for each in outputs:
-        require_cpu(each)
+        require_device(each)
 
 
 def _require_one_each(group: Group, tensors: Sequence[Tensor], what: str) -> None:

@@ -189,7 +189,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[Any]:
-        return [torch.device("cpu")]
+        return [torch.device("cpu")] + [torch.device("cuda")] * torch.cuda.is_available()
 
     # torch's C++ asks a backend for these, and this group has none under it.
 

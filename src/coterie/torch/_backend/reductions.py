@@ -13,7 +13,7 @@ from coterie import _native
 from coterie._calls import reductions
 from coterie._group import Group
 from coterie._native.tensors import ignore_autograd
-from coterie.torch._backend.call import Call, Tensor, require_cpu, source
+from coterie.torch._backend.call import Call, Tensor, require_device, source
 
 
 def _code(name: str) -> int:
@@ -128,20 +128,21 @@ def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> Call:
     """The sparse dimensions count as one, whose entries are the rows."""
     from coterie._sparse.rows import SparseRows
 
-    require_cpu(tensor)
+    require_device(tensor)
     call, data = Call([tensor]), tensor.detach()
     values, op = _operands(call, group, kind, data._values(), None)
     if op not in ("sum", "avg") or (op == "sum" and hash(kind) == _AVG):
         raise ValueError(f"a sparse tensor of {data.dtype} can't be reduced with {kind.op}")
     lengths = data.shape[: data.sparse_dim()]
-    strides = torch.tensor([math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]).long()
+    steps = [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
+    strides, bounds = (torch.tensor(each, device=data.device).long() for each in (steps, lengths))
     x = SparseRows((data._indices() * strides[:, None]).sum(0), values, math.prod(lengths))
     call.steps.append(lambda limit, later: group.all_reduce(x, op, timeout=limit, async_op=later))
 
     def deliver(total: Any) -> None:
         # The tensor takes over new memory, which must be of its own mode.
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            indices = total.rows // strides[:, None] % torch.tensor(lengths).long()[:, None]
+            indices = total.rows // strides[:, None] % bounds[:, None]
             tensor.copy_(
                 torch.sparse_coo_tensor(
                     indices, total.values, tensor.shape, is_coalesced=True, check_invariants=False

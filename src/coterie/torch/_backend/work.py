@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import coterie
 from coterie._work import _Failure
-from coterie.torch._backend.call import Call, Tensor
+from coterie.torch._backend.call import Call, Tensor, on, stream_of
 from coterie.torch._backend.sequencer import Job, Sequencer
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(self, call: Call, timeout: float, sequencer: Sequencer) -> None:
         super().__init__()
         self._call = call
+        self._stream = stream_of(call)
         self._timeout = timeout
         self._sequencer = sequencer
         self._job: Job | None = None  # The last that the sequencer has for it.
@@ -54,7 +55,8 @@ class Work(dist.Work):  # type: ignore[misc]
     def start_in_turn(self) -> None:
         def start() -> None:
             try:
-                self.start()
+                with on(self._stream):
+                    self.start()
             except Exception as error:
                 self._failure, self._finished, self._steps = _Failure(error), True, []
 
@@ -87,7 +89,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
         def resolve() -> None:
             self._finish()
-            trigger.set_result(self._error() or self._call.outputs)
+            with on(self._stream):  # The future's callbacks run now.
+                trigger.set_result(self._error() or self._call.outputs)
 
         if self._sequencer.is_calling():
             # The caller is a callback, and may go on to wait for it.
@@ -149,7 +152,10 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
             try:
                 if failure is None and self._call.endings:
-                    self._call.finish(results)
+                    with on(self._stream):
+                        self._call.finish(results)
+                    if self._stream is not None and any(t.is_cuda for t in self._call.outputs):
+                        self._stream.synchronize()  # Whoever waits may go on in another stream.
             except Exception as error:
                 failure = error
             self._failure, self._finished = None if failure is None else _Failure(failure), True

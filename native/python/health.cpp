@@ -1,0 +1,71 @@
+// coterie._native.health: failures of a collective whose work goes on outside the core, on a GPU.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/group.hpp"
+#include "python/submodules.hpp"
+
+namespace coterie {
+namespace {
+
+// Raises the group's failure if it has one, or else the one that `find` makes for it.
+template <class Find>
+void judge(nb::handle self, bool collective, Find find) {
+  Group& group = nb::cast<Group&>(self);
+  group.check_open(self);
+  Node& node = group.world()->node();
+  Ledger& ledger = *group.roster().ledger;
+  Task outcome;
+  {
+    std::lock_guard lock(node.mutex);
+    if (!ledger.failure && !ledger.ending) {
+      if (std::optional<Failure> found = find(node, ledger)) node.fail(ledger, std::move(*found));
+    }
+    outcome.failure = ledger.ending || !collective ? ledger.ending : ledger.failure;
+  }
+  group.raise_for(self, outcome);
+}
+
+void check_open(nb::handle self) {
+  judge(self, false, [](Node&, Ledger&) { return std::optional<Failure>(); });
+}
+
+void check(nb::handle self, std::uint64_t call, const std::string& during) {
+  judge(self, true, [&](Node& node, Ledger& ledger) -> std::optional<Failure> {
+    std::vector<Blame> dead;
+    for (const int rank : ledger.members) {
+      if (const auto end = absence(node, ledger, rank); end && is_death(*end)) dead.push_back(*end);
+    }
+    if (dead.empty()) return {};
+    return Failure{Failure::Kind::kLost, call, std::move(dead), during};
+  });
+}
+
+void time_out(nb::handle self, std::uint64_t call, const std::string& during,
+              const std::vector<std::size_t>& members, Nanos timeout) {
+  judge(self, true, [&](Node&, Ledger& ledger) -> std::optional<Failure> {
+    std::vector<Blame> slow;
+    for (const std::size_t member : members) {
+      slow.push_back({ledger.members.at(member), Cause::kSlow, ""});
+    }
+    return Failure{Failure::Kind::kDeadline, call, std::move(slow), during, timeout};
+  });
+}
+
+void give_up(nb::handle self, std::uint64_t call, const std::string& during,
+             const std::string& why) {
+  judge(self, true, [&](Node& node, Ledger&) -> std::optional<Failure> {
+    return Failure{Failure::Kind::kLost, call, {{node.rank(), Cause::kGaveUp, why}}, during};
+  });
+}
+
+const Submodule submodule("health", [](nb::module_& module) {
+  module.def("next_call", [](Group& group) { return group.roster().ledger->issued.load(); });
+  module.def("check_open", check_open);
+  module.def("check", check);
+  module.def("time_out", time_out);
+  module.def("give_up", give_up);
+});
+
+}  // namespace
+}  // namespace coterie

@@ -1,0 +1,80 @@
+"""Arrays on NVIDIA GPUs. This module tells them from others; the rest are loaded on first use."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from coterie._calls import arrays
+from coterie._calls.arrays import Input, Kind, NDArray
+
+if TYPE_CHECKING:
+    from coterie._cuda import messages as messages
+    from coterie._cuda import mirrors as mirrors
+    from coterie._cuda import moves as moves
+    from coterie._cuda import places as places
+    from coterie._cuda import reductions as reductions
+
+_MODULES = ("messages", "mirrors", "moves", "places", "reductions")
+
+_DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
+_NEVER = frozenset({np.ndarray, type(None), bool, int, float, complex, list, tuple, dict})
+
+
+def is_device(value: Any) -> bool:
+    if type(value) in _NEVER:
+        return False
+    if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+        return bool(value.is_cuda) and torch.version.hip is None
+    if hasattr(value, "__dlpack_device__"):
+        try:
+            return value.__dlpack_device__()[0] in _DLPACK_CUDA
+        except (BufferError, RuntimeError):
+            return False  # The way of host arrays puts the refusal into words.
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def involves(x: object, out: object) -> bool:
+    return is_device(x) or (out is not None and is_device(out))
+
+
+def among(*collections: Any) -> bool:
+    """Whether an argument is a device array, or a list or mapping that has one."""
+    for each in collections:
+        if isinstance(each, list | tuple):
+            # The first tells a list of numbers, which may be long, from one of arrays.
+            if each and type(each[0]) not in (int, float) and any(map(is_device, each)):
+                return True
+        elif is_device(each) or (isinstance(each, Mapping) and any(map(is_device, each.values()))):
+            return True
+    return False
+
+
+def on_host(value: object, what: str) -> Input:
+    """As `Input.of`, but a device array is copied. Its `kind` is then a `Place`, for `wrap`."""
+    if not is_device(value):
+        return Input.of(value, what)
+    from coterie._cuda import mirrors
+
+    return mirrors.staged(value, what)
+
+
+def wrap(array: NDArray, name: str, kind: Any) -> Any:
+    """As `arrays.wrap`, but a `Place` gets a copy on its GPU."""
+    if isinstance(kind, Kind):
+        return arrays.wrap(array, name, kind)
+    from coterie._cuda import mirrors
+
+    return mirrors.upload(kind, array, name)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,72 @@
+"""Private groups of two, in which large messages between GPUs travel.
+
+NCCL has no tags, and a send that nobody receives would hold up its stream. So the mailbox carries
+only an offer. Once a receive has matched that, the receiver accepts it, and both ranks make a
+broadcast in their link, in the order of the acceptances.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from coterie._errors import CoterieError
+from coterie._failures import Cause
+from coterie._membership import Membership
+from coterie._work import Work
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+
+SENDER, RECEIVER = 0, 1
+
+
+class Link:
+    def __init__(self, parent: Group, src: int, dst: int, generation: int) -> None:
+        self.group = parent._child((src, dst), f"link#{generation}", parent._name)
+        self.station = station = self.group._station
+        self.generation = generation
+        self.tickets = itertools.count()
+        self.started = 0  # How many broadcasts this rank has begun.
+        self.lock = threading.RLock()
+        owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
+
+        def error(kind: int, call: object, found: Any, during: str, timeout: float) -> Exception:
+            """With ranks numbered as the user knows them."""
+            station.heed_error()
+            if (group := owner()) is None:
+                return CoterieError(f"the group of {words} is gone")
+            # Only the link was aborted, and the user's group goes on.
+            found = [(r, Cause.GAVE_UP if c == Cause.ABORTED else c, text) for r, c, text in found]
+            return Membership._error(group, kind, None, found, words, timeout)
+
+        vars(self.group)["_error"] = error
+
+    @classmethod
+    def between(cls, parent: Group, src: int, dst: int, generation: int) -> Link:
+        station = parent._station
+        with station.lock:
+            if (src, dst, generation) not in station.links:
+                station.links[src, dst, generation] = cls(parent, src, dst, generation)
+            return station.links[src, dst, generation]
+
+    def acceptance(self, ticket: int, timeout: float) -> Work:
+        """For the sender. The result is the number of the offer's broadcast."""
+        work: Work = self.group.recv(RECEIVER, tag=ticket, timeout=timeout, async_op=True)
+        return work
+
+    def accept(self, ticket: int, timeout: float) -> None:
+        """For the receiver, which holds `lock` until it has begun the broadcast."""
+        self.group.send(np.array(self.started), SENDER, tag=ticket, timeout=timeout)
+        self.started += 1
+
+    def break_off(self, error: BaseException) -> None:
+        """Its other messages fail too, since their order is lost."""
+        with contextlib.suppress(CoterieError):
+            why = str(error) if isinstance(error, Exception) else "it was interrupted"
+            self.group.abort(why)

@@ -1,0 +1,121 @@
+"""Staging: data goes through pinned host memory a chunk at a time.
+
+While the host works on one chunk, the GPU copies the next ones down and the last ones up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from coterie._calls.arrays import NDArray
+from coterie._calls.recipe import Request
+from coterie._cuda.devices import Device
+from coterie._cuda.interface import Event
+from coterie._cuda.places import Span
+from coterie._cuda.station import Flight
+from coterie._rounds import Pause, Rounds
+
+CHUNK = 4 * 1024 * 1024
+_DEPTH = 3
+
+
+class Step(NamedTuple):
+    """`work(given, taken)` has the `downloads` end to end, and fills `taken` with the `uploads`.
+
+    It returns the round that does so, or None if it has done so itself.
+    """
+
+    downloads: Sequence[Span]
+    work: Callable[[NDArray, NDArray], Request | None]
+    uploads: Sequence[Span]
+
+
+def run(
+    device: Device, steps: Sequence[Step], after: Event, check: Callable[[], object], held: object
+) -> Rounds[Event]:
+    """Returns the event after which all is on the GPU. `check` raises to end a wait.
+
+    A step's uploads may overwrite its own downloads and earlier ones, but no later ones.
+    """
+    gpu, depth = device.gpu, min(_DEPTH, len(steps))
+    given_sizes = [_total(step.downloads) for step in steps]
+    taken_sizes = [_total(step.uploads) for step in steps]
+    given = [device.pinned(max(given_sizes)) for _ in range(depth)]
+    taken = [device.pinned(max(taken_sizes)) for _ in range(depth)]
+    arrivals: dict[int, Event] = {}
+    departures: dict[int, Event] = {}
+
+    def download(index: int) -> None:
+        if index < len(steps) and given_sizes[index]:
+            for address, span in _end_to_end(given[index % depth], steps[index].downloads):
+                gpu.copy(address, span.address, span.size, device.down)
+            arrivals[index] = gpu.record(device.down)
+
+    def wait_for(event: Event | None) -> Rounds[None]:
+        if event is not None and not event.done():
+            yield Pause(lambda: event.done() or bool(check()))
+
+    gpu.wait(device.down, after)
+    gpu.wait(device.up, after)
+    try:
+        for index in range(depth):
+            download(index)
+        for index, step in enumerate(steps):
+            slot = index % depth
+            yield from wait_for(arrivals.pop(index, None))
+            yield from wait_for(departures.pop(index - depth, None))
+            request = step.work(
+                given[slot][: given_sizes[index]], taken[slot][: taken_sizes[index]]
+            )
+            if request is not None:
+                yield request
+            if taken_sizes[index]:
+                for address, span in _end_to_end(taken[slot], step.uploads):
+                    gpu.copy(span.address, address, span.size, device.up)
+                departures[index] = gpu.record(device.up)
+            download(index + depth)
+    finally:
+        # After a failure too, copies are under way.
+        end = gpu.record(device.up)
+        Flight([end, gpu.record(device.down)], (given, taken, held))
+    return end
+
+
+def chunks(spans: Iterable[Sequence[Span]]) -> Iterator[list[list[Span]]]:
+    """Cuts rows of equally long spans into chunks, each with a list for every column."""
+    chunk: list[list[Span]] = []
+    room = CHUNK
+    for row in spans:
+        start = 0
+        while start < row[0].size:
+            parts = [span.part(start, room) for span in row]
+            chunk.append(parts)
+            start, room = start + parts[0].size, room - parts[0].size
+            if not room:
+                yield list(map(list, zip(*chunk, strict=True)))
+                chunk, room = [], CHUNK
+    if chunk:
+        yield list(map(list, zip(*chunk, strict=True)))
+
+
+def slices(spans: Sequence[Span], largest: int, count: int) -> Iterator[list[Span]]:
+    """A part of every span at a time, so that those of `count` spans fit a chunk.
+
+    `largest` is the size of any rank's largest span, so that all make as many rounds.
+    """
+    each = max(CHUNK // count // 64, 1) * 64  # No element is cut in two.
+    for start in range(0, largest, each):
+        yield [span.part(start, each) for span in spans]
+
+
+def _total(spans: Iterable[Span]) -> int:
+    return sum(span.size for span in spans)
+
+
+def _end_to_end(buffer: NDArray, spans: Iterable[Span]) -> Iterator[tuple[int, Span]]:
+    address = buffer.ctypes.data
+    for span in spans:
+        if span.size:
+            yield address, span
+            address += span.size

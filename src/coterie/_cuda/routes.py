@@ -1,0 +1,180 @@
+"""How a group's ranks agree on NCCL or staging.
+
+Every call begins with a round on the host, in which each rank names its GPU and its NCCL. That
+checks the call's signature too. All ranks see the same notes, and so choose alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from coterie._calls.recipe import Planner
+from coterie._cuda import devices
+from coterie._cuda.interface import Communicator, Event, Gpu, Operation
+from coterie._errors import CoterieError, name_ranks
+from coterie._log import logger
+from coterie._rounds import Pause, Rounds
+from coterie._sparse import transfers
+
+_HEAD = struct.Struct("<32sqq")
+_BETWEEN_REPORTS = 0.02
+_LONGEST_FAREWELL = 1.0
+
+
+class Note(NamedTuple):
+    gpu: bytes  # Its UUID, or zeros for a rank that receives into host memory.
+    nccl: int  # The version, or 0.
+    largest: int  # Of the blocks that this rank sends to others, in bytes.
+    form: bytes  # Of the block for the note's reader, if there is one.
+
+
+class Route:
+    """A communicator with its stream, or else the reason why calls are staged."""
+
+    def __init__(self, reason: str | None, gpu: Gpu | None = None) -> None:
+        self.reason = reason
+        self._gpu = gpu
+        self.stream = 0 if gpu is None else gpu.new_stream()
+        self.communicator: Communicator | None = None
+        self.aborted = False
+        self._lock = threading.RLock()
+
+    def is_ready(self) -> bool:
+        with self._lock:
+            return self._live().is_ready()
+
+    def launch(self, operations: Sequence[Operation], after: Event) -> None:
+        with self._lock:
+            communicator = self._live()
+            assert self._gpu is not None
+            self._gpu.wait(self.stream, after)
+            communicator.launch(operations, self.stream)
+
+    def mark(self) -> Event:
+        """An event after all that was launched."""
+        with self._lock:
+            self._live()
+            assert self._gpu is not None
+            return self._gpu.record(self.stream)
+
+    def leave(self) -> None:
+        """With this rank's work done, what it sent may still be on its way."""
+        deadline = time.monotonic() + _LONGEST_FAREWELL
+        try:
+            with contextlib.suppress(CoterieError), self._lock:
+                self._live().finalize()
+                Pause(lambda: self.is_ready() or time.monotonic() > deadline).sit_out()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        with self._lock:
+            if self.aborted or self._gpu is None:
+                return
+            self.aborted = True
+            try:
+                if self.communicator is not None:
+                    self.communicator.abort()
+                self._gpu.drop_stream(self.stream)
+            except CoterieError as error:
+                logger().warning("a communicator could not be aborted: %s", error)
+
+    def _live(self) -> Communicator:
+        if self.aborted or self.communicator is None:
+            raise CoterieError("the group's NCCL communicator was aborted")
+        return self.communicator
+
+
+def meet(
+    planner: Planner, gpu: Gpu | None, largest: int, forms: bytes | Sequence[bytes]
+) -> Rounds[list[Note]]:
+    """Each rank's note for this one. `forms` has one for each rank, or is the same for all."""
+    if gpu is None:
+        head = _HEAD.pack(b"", 0, largest)
+    else:
+        nccl = devices.nccl()
+        head = _HEAD.pack(gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version, largest)
+    if isinstance(forms, bytes):
+        arrived = yield from _tell_all(planner, head + forms)
+    else:
+        notes = [np.frombuffer(head + form, np.uint8) for form in forms]
+        arrived = list(map(bytes, (yield [transfers.to_each(planner, notes)], None)))
+        arrived[planner.rank] = head + forms[planner.rank]
+    return [Note._make((*_HEAD.unpack_from(note), note[_HEAD.size :])) for note in arrived]
+
+
+def obstacle(notes: Sequence[Note]) -> str | None:
+    """Why these ranks can't use NCCL."""
+    users: dict[bytes, list[int]] = {}
+    for rank, note in enumerate(notes):
+        users.setdefault(note.gpu, []).append(rank)
+    if sharing := next((ranks for ranks in users.values() if len(ranks) > 1), None):
+        return f"{name_ranks(sharing)} share a GPU"
+    if lacking := [rank for rank, note in enumerate(notes) if not note.nccl]:
+        return f"NCCL is missing on {name_ranks(lacking)}"
+    if len({note.nccl for note in notes}) > 1:
+        return "the ranks have different releases of NCCL"
+    return None
+
+
+def connect(planner: Planner, gpu: Gpu) -> Rounds[Route]:
+    """If NCCL fails to start on any rank, all stage.
+
+    The ranks report to each other while they wait, so deaths and deadlines are noticed as usual.
+    """
+    nccl, route, trouble = devices.nccl(), Route(None, gpu), ""
+    assert not isinstance(nccl, str)
+    try:
+        try:
+            own = nccl.unique_id() if planner.rank == 0 else b""
+        except CoterieError as error:
+            own, trouble = b"", str(error)
+        unique_id = (yield from _tell_all(planner, own))[0]
+        try:
+            if unique_id:
+                route.communicator = nccl.connect(gpu, planner.size, planner.rank, unique_id)
+        except CoterieError as error:
+            trouble = str(error)
+        while True:
+            state = b"!" + trouble.encode() if trouble else (yield from _progress(route))
+            states = yield from _tell_all(planner, state)
+            if all(state == b"ready" for state in states):
+                return route
+            for rank, state in enumerate(states):
+                if state.startswith(b"!"):
+                    route.abort()
+                    reason = f"NCCL did not start on rank {rank}: {state[1:].decode()}"
+                    logger().warning("arrays on GPUs go through the host, since %s", reason)
+                    return Route(reason)
+    except BaseException:
+        route.abort()
+        raise
+
+
+def _progress(route: Route) -> Rounds[bytes]:
+    if route.communicator is None:
+        return b"waiting"
+    until, state = time.monotonic() + _BETWEEN_REPORTS, b"waiting"
+
+    def is_known() -> bool:
+        nonlocal state
+        try:
+            state = b"ready" if route.is_ready() else b"waiting"
+        except CoterieError as error:
+            state = b"!" + str(error).encode()
+        return state != b"waiting" or time.monotonic() > until
+
+    yield Pause(is_known)
+    return state
+
+
+def _tell_all(planner: Planner, words: bytes) -> Rounds[list[bytes]]:
+    arrived = yield [transfers.to_all(planner, np.frombuffer(words, np.uint8))], None
+    return list(map(bytes, arrived))
