@@ -133,7 +133,7 @@ class Machine:
 
 def _rank(world, kind, folder, gpus, scenario, args):
     kit = kind(folder, world.rank % gpus)
-    kit.route = "nccl" if gpus >= world.size else "staged"
+    kit.gpus, kit.route = gpus, "nccl" if gpus >= world.size else "staged"
     pipeline.CHUNK, messages.LARGEST_EAGER = 1024, 256  # So that small arrays reach the edges.
     try:
         return scenario(world, kit, *args)

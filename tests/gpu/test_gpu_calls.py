@@ -235,11 +235,15 @@ def messages(world, kit):
         given[...] = given * 0
         kit.get(given)
         same(kit, arrival.wait(), large)
-        assert world.stats()["gpu"]["calls"][kit.route] >= 8
+        # Each pair of ranks has its own route.
+        apart = [(other - rank) % kit.gpus != 0 for other in (ahead, behind)]
+        assert (world.stats()["gpu"]["calls"]["nccl"] > 0) == any(apart)
 
 
 @everywhere
 def test_messages(machine, tmp_path):
+    if machine.kit.__name__ == "SimulatedDlpack":
+        pytest.skip("a rank can't make an array of an unknown library without one to go by")
     machine.run(tmp_path, messages, 3)
 
 
