@@ -87,7 +87,7 @@ std::vector<Blame> Inquest::losses(const Task& task, const Lane& lane, Nanos now
                  (rank == awaited && lane.is_quiet(lane.awaited(), now - peer.ended_at));
     }
   }
-  std::ranges::stable_partition(gone, is_death);
+  std::stable_partition(gone.begin(), gone.end(), is_death);
   if (certain) return gone;
 
   if (gone.empty()) {

@@ -64,7 +64,8 @@ Nanos parse_timeout(PyObject* object) {
     PyErr_Format(PyExc_ValueError, "timeout must be zero or more seconds, not %R", object);
     throw nb::python_error();
   }
-  return seconds * kSecond >= kNever ? kNever : std::llround(seconds * kSecond);
+  return seconds * kSecond >= static_cast<double>(kNever) ? kNever
+                                                          : std::llround(seconds * kSecond);
 }
 
 class Group::Waiter final : public Caller {

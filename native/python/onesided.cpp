@@ -31,7 +31,9 @@ void bind_calls(nb::module_& module) {
 HeldPublication publish(Self group, std::string name, std::vector<nb::object> parts,
                         std::optional<std::vector<int>> readers, bool copy) {
   Agency& agency = agency_of(group);
-  auto publication = std::make_shared<Publication>(group.p->shared_roster(), std::move(name));
+  auto publication = std::make_shared<Publication>();
+  publication->roster = group.p->shared_roster();
+  publication->name = std::move(name);
   HeldPublication held(group, nullptr, copy ? nb::object() : nb::cast(parts));
   publication->for_anyone = !readers;
   for (const int member : readers.value_or(std::vector<int>())) {
