@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from coterie._work import Work, wait_any
     from coterie._world import init, world
 
+    __version__: str
+
 __all__ = [
     "AuthError",
     "Batch",
@@ -87,11 +89,17 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("iter", "train"):
+            return importlib.import_module(f"coterie.{name}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("coterie")
         if name not in _HOMES:
-            raise AttributeError(f"module 'coterie' has no attribute {name!r}")
+            # Importing torch here would make a mere hasattr take seconds, or raise.
+            advice = ": import coterie.torch first" if name == "torch" else ""
+            raise AttributeError(f"module 'coterie' has no attribute {name!r}{advice}")
         value = globals()[name] = getattr(importlib.import_module(f"coterie.{_HOMES[name]}"), name)
         return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted([*__all__, *(name for name in globals() if name.startswith("__"))])
