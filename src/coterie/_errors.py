@@ -67,6 +67,8 @@ class ClosedError(CoterieError):
 
     __module__ = "coterie"
 
+    _by_peer = False  # Another rank closed its window, perhaps for a loss that it met first.
+
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
         self.reason = message if reason is None else reason

@@ -82,7 +82,9 @@ def explain(
     if first.cause == Cause.CLOSED:
         return closed(group, forked=False)
     if first.cause == Cause.REVOKED:
-        return ClosedError(f"{where} failed: {first} {first.text}", first.text)
+        error = ClosedError(f"{where} failed: {first} {first.text}", first.text)
+        error._by_peer = first.rank != rank
+        return error
     if first.cause == Cause.GAVE_UP and first.rank == rank:
         return ClosedError(f"{where} was broken off on this rank: {first.text}", first.text)
     lines = [f"{blame} {_fate(blame)}" for blame in blames[:_MOST_LISTED]]

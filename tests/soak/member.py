@@ -77,7 +77,7 @@ class Member:
                 self.round, is_calm = order, False
                 self._tell("began")
             except (*_LOSSES, coterie.ClosedError) as error:
-                self._tell("failed", type(error).__name__, str(error))
+                self._tell("failed", _kind_of(error), str(error))
                 if not self._shrink():
                     return False
                 # On a busy machine a short timeout can pass before the fault.
@@ -117,6 +117,12 @@ class Member:
 
     def _tell(self, *event):
         self.pipe.send(event)
+
+
+def _kind_of(error):
+    """A peer that meets a loss first closes its window, and this rank may hear only of that."""
+    is_echo = isinstance(error, coterie.ClosedError) and error._by_peer
+    return "PeerLostError" if is_echo else type(error).__name__
 
 
 def _pids(group):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from coterie._calls import checks
-from coterie._errors import CoterieError, DeadlineError, PeerLostError
+from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
 from coterie._log import logger
 from coterie._recovery.door import has_door
@@ -157,6 +157,8 @@ def _is_a_loss(error: BaseException | None) -> bool:
     """Whether other ranks are the cause. A library may have wrapped Coterie's error in its own."""
     while error is not None and not isinstance(error, CoterieError):
         error = error.__cause__
+    if isinstance(error, ClosedError):
+        return error._by_peer
     # A grow that too few newcomers came to blames no rank.
     return isinstance(error, PeerLostError) or (
         isinstance(error, DeadlineError) and bool(error.ranks)
