@@ -55,7 +55,7 @@ class ActorLink(Link):
                 # A custom actor with threads runs calls in any order, unless each needs the last.
                 after = [self._replies[-1]] if self._replies and not self.batch_seconds else []
                 self._callbacks.append(callback)
-                self._replies.append(self.handle.par_iter_serve.remote(request, *after))
+                self._replies.append(self.handle._par_iter_serve.remote(request, *after))
             except BaseException as error:
                 self._break(error)
                 raise
@@ -118,7 +118,7 @@ class Shard:
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="coterie-shard", daemon=True).start()
 
-    def par_iter_serve(self, request: tuple[Any, ...]) -> Answer:
+    def _par_iter_serve(self, request: tuple[Any, ...]) -> Answer:
         self._requests.put(request)
         return self._answers.get()
 

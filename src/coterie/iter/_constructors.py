@@ -74,7 +74,7 @@ def from_actors(actors: Sequence[Any], name: str | None = None) -> ParallelItera
     """A shard for each Ray actor, whose class derives from `ParallelIteratorWorker`."""
     shards = []
     for index, actor in enumerate(actors):
-        if not hasattr(getattr(actor, "par_iter_serve", None), "remote"):
+        if not hasattr(getattr(actor, "_par_iter_serve", None), "remote"):
             raise TypeError(
                 f"actors[{index}] must be a Ray actor whose class derives from "
                 f"coterie.iter.ParallelIteratorWorker, not {actor!r}"

@@ -31,8 +31,8 @@ class ParallelIteratorWorker:
             collections.deque
         )
 
-    def par_iter_serve(self, request: tuple[Any, ...], _after: object = None) -> Any:
-        """How pipelines read this actor. Not for other callers."""
+    def _par_iter_serve(self, request: tuple[Any, ...], _after: object = None) -> Any:
+        """How pipelines read this actor."""
         answers = []
         with self.__lock:
             self.__server.handle(request, lambda *reply: answers.append(Answer(*reply)))
