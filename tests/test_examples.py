@@ -16,6 +16,11 @@ def output_of(*arguments):
     return done.stdout
 
 
+def blocks_of(page):
+    """The Python blocks of a page, given by its path from the root."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_k_means_matches_the_serial_answer(ranks):
     output = output_of("-m", "coterie", "run", "-n", str(ranks), ROOT / "examples/kmeans.py")
@@ -24,13 +29,20 @@ def test_k_means_matches_the_serial_answer(ranks):
     assert float(re.search(r"serial answer: (\S+)", output)[1]) < 1e-9
 
 
+@pytest.mark.parametrize("ranks", [1, 6])
+def test_heat_on_uneven_tiles_matches_the_serial_answer(ranks):
+    output = output_of("-m", "coterie", "run", "-n", str(ranks), ROOT / "examples/heat.py")
+    assert f"{ranks} ranks settled a 61 x 47 plate in 1691 steps" in output
+    assert "the same bits as the serial answer: yes" in output
+
+
 def test_training_on_uneven_shards_ends_together():
     script = ROOT / "examples/sharded_training.py"
     assert "150 steps on 3 ranks" in output_of("-m", "coterie", "run", "-n", "3", script)
 
 
 def test_the_readme_prints_what_it_says(tmp_path):
-    script, spawning = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    script, spawning = blocks_of("README.md")
     (tmp_path / "hello.py").write_text(script)
     output = output_of("-m", "coterie", "run", "-n", "4", tmp_path / "hello.py")
     promised = re.search(r"print\(total\) +# (.*)", script)[1]
