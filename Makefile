@@ -18,7 +18,7 @@ VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow test-rdma check-agreement soak asan tsan fuzz lint bench clean
+.PHONY: demo test test-slow test-rdma test-gpu test-aarch64 check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
@@ -32,6 +32,12 @@ test test-slow: $(VENV)/installed $(VENV)/test.txt $(MPIEXECS)
 test-rdma: $(VENV)/installed $(VENV)/test.txt
 	$(GUEST_PYTEST) --collect-only -qq
 	$(BIN)/python tests/rdma/machine.py $(GUEST_PYTEST)
+
+test-gpu: $(VENV)/installed $(VENV)/test.txt $(VENV)/cuda.txt
+	$(BIN)/python -m pytest -m gpu $(or $(TESTS),tests/gpu)
+
+test-aarch64: $(VENV)/build.txt
+	tools/test-aarch64 $(BIN)/python
 
 check-agreement: $(VENV)/installed
 	$(BIN)/python tests/recovery/interleavings.py 3 4
@@ -52,7 +58,7 @@ lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks -name '*.[ch]pp' -o -name '*.c')
+	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks tests -name '*.[ch]pp' -o -name '*.c')
 
 bench: $(VENV)/installed $(VENV)/test.txt
 	$(BIN)/python benchmarks/compare.py --json build/results.json --plot build/results.png
@@ -69,7 +75,7 @@ $(VENV)/build.txt: pyproject.toml | $(BIN)/python
 	$(call requirements,['build-system']['requires']) > $@
 	$(PIP) -r $@ cmake ninja
 
-$(VENV)/test.txt $(VENV)/lint.txt: $(VENV)/%.txt: pyproject.toml | $(BIN)/python
+$(VENV)/test.txt $(VENV)/lint.txt $(VENV)/cuda.txt: $(VENV)/%.txt: pyproject.toml | $(BIN)/python
 	$(call requirements,['project']['optional-dependencies']['$*']) > $@
 	$(PIP) --no-compile -r $@
 
