@@ -58,6 +58,7 @@ lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks tests -name '*.[ch]pp' -o -name '*.c')
 
 bench: $(VENV)/installed $(VENV)/test.txt
