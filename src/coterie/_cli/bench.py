@@ -14,6 +14,7 @@ class Transport(StrEnum):
     auto = "auto"
     shm = "shm"
     tcp = "tcp"
+    verbs = "verbs"
 
 
 class Device(StrEnum):
