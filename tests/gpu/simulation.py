@@ -264,6 +264,7 @@ class Communicator:
     def abort(self):
         require(not self.aborted, "a communicator is aborted twice")
         self.aborted = True
+        self._nccl.after_abort()
 
 
 class Nccl:
@@ -271,6 +272,9 @@ class Nccl:
 
     def __init__(self, folder):
         self.folder, self.error, self.missing, self.communicators = folder, None, False, []
+
+    def after_abort(self):
+        pass
 
     def unique_id(self):
         return secrets.token_hex(8).encode()

@@ -36,7 +36,7 @@ def lacks_nccl(world, kit, how, reason):
         same(kit, world.all_reduce(kit.put([1, 2])), [3, 6])
     found = world.stats()["gpu"]
     assert found == {"route": "staged", "reason": reason, "calls": {"nccl": 0, "staged": 2}}
-    assert all(each.aborted for each in kit.driver.library.communicators)
+    eventually(lambda: all(each.aborted for each in kit.driver.library.communicators))
     return findings.route(world)
 
 
@@ -237,7 +237,7 @@ def fails_in_nccl(world, kit):
         kit.driver.library.error = "a cable fell out"
     with pytest.raises(coterie.CoterieError, match="a cable fell out"):
         world.all_reduce(x)
-    assert kit.driver.library.communicators[0].aborted
+    eventually(lambda: kit.driver.library.communicators[0].aborted)
 
 
 def test_an_error_of_nccl_reaches_all_ranks(tmp_path):
@@ -282,11 +282,11 @@ def has_no_cuda(world, folder):
     alone, x = world.subgroup([1]), ByDlpack.empty((4,), "f4")
     for call in (alone.all_reduce, alone.all_gather, lambda x: alone.publish("x", x)):
         for array in (x, ByInterface(x)):
-            with pytest.raises(TypeError, match=r"on a GPU.*pip install 'coterie\[cuda\]'"):
+            with pytest.raises(TypeError, match=r"on a GPU.*pip install '\.\[cuda\]'"):
                 call(array)
     x.__dlpack_device__ = lambda: (10, 0)  # ROCm
     assert not is_device(x)
-    with pytest.raises(TypeError, match=r"NVIDIA.*coterie\[cuda\]"):
+    with pytest.raises(TypeError, match=r"NVIDIA.*\.\[cuda\]"):
         alone.all_reduce(x)
 
 

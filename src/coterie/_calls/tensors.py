@@ -15,7 +15,7 @@ from coterie._native import tensors as native
 
 ELSEWHERE = (
     "copy it to host memory first. A Group's calls also take arrays on NVIDIA GPUs, but on no "
-    "other device, after pip install 'coterie[cuda]'"
+    "other device, after pip install '.[cuda]' in a clone of Coterie"
 )
 
 

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from coterie._errors import CoterieError
+from coterie._failures import Kind
 from coterie._onesided.group import OneSided
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class OnGpus(OneSided):
         during: str,
         timeout: float,
     ) -> CoterieError:
-        if self._station_if_any is not None:
+        # A message that times out leaves the group usable, and tells of no work on a GPU.
+        if self._station_if_any is not None and (call is not None or kind != Kind.DEADLINE):
             self._station_if_any.heed_error()
         return super()._error(kind, call, found, during, timeout)

@@ -1,7 +1,7 @@
 """All that Coterie asks of CUDA and NCCL. `driver.py` and `nccl.py` provide it.
 
-Streams and addresses are integers. No call waits for the GPU, and any thread may make one.
-A failure is a CoterieError.
+Streams and addresses are integers. No call but `abort` waits for the GPU, and any thread may make
+one. A failure is a CoterieError.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-INSTALL = "pip install 'coterie[cuda]'"
+INSTALL = "pip install '.[cuda]' in a clone of Coterie"
 
 
 class UnavailableError(Exception):
@@ -86,7 +86,7 @@ class Communicator(Protocol):
         """Deliver what is on its way to other ranks, which is done once `is_ready`."""
 
     def abort(self) -> None:
-        """End its work in the streams, and free it."""
+        """End its work in the streams, and free it. It may wait for all other work on the GPU."""
 
 
 class Nccl(Protocol):

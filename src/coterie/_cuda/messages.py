@@ -55,7 +55,8 @@ def send(group: Group, x: object, dst: object, tag: object) -> Start:
     def by_offer(_: object, nanos: int, in_background: bool) -> Any:
         generations, seconds = group._station.generations, nanos / 1e9
         link = Link.between(group, group.rank, peer, generations[peer])
-        passage, deadline = Passage(link.group, place), time.monotonic() + seconds
+        passage, deadline = Passage(group, place), time.monotonic() + seconds
+        passage.move_to(link.group, in_background)
         passage.source(array)
         passage.ready()
         ticket = next(link.tickets)
@@ -104,7 +105,7 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
             # What is left of a short timeout must not lose a message that has matched.
             deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
             if forms.is_offer(form):
-                yield from _accept(group, source, data, deadline, passage, array)
+                yield from _accept(group, source, data, deadline, passage, array, in_background)
             else:
                 pairs, left = [(array.span, data)], _left(deadline)
                 yield from mirrors.copying(place, array, pairs, False, left, passage.ready())
@@ -125,7 +126,8 @@ def take_offer(group: Any, form: bytes, offer: NDArray, source: int, out: NDArra
     if place is not None:
         passage = Passage(group, place)
         array, deliver = passage.room(spec, None)
-        run_alone(_accept(group, source, offer, deadline, passage, array))
+        passage.ready()
+        run_alone(_accept(group, source, offer, deadline, passage, array, in_background=True))
         return value(run_alone(passage.conclude(deliver, in_background=True)))
 
     data = np.empty(spec.nbytes, np.uint8) if out is None else mirrors.as_bytes(out)
@@ -141,10 +143,16 @@ def take_offer(group: Any, form: bytes, offer: NDArray, source: int, out: NDArra
 
 
 def _accept(
-    group: Group, source: int, offer: NDArray, deadline: float, passage: Passage, array: Array
+    group: Group,
+    source: int,
+    offer: NDArray,
+    deadline: float,
+    passage: Passage,
+    array: Array,
+    in_background: bool,
 ) -> Rounds[None]:
     def begin(link: Link) -> Work:
-        passage.move_to(link.group)
+        passage.move_to(link.group, in_background)
         return _broadcast(passage, array, deadline)
 
     return _answer(group, source, offer, deadline, begin)

@@ -97,9 +97,10 @@ def copying(
         work = functools.partial(_unpack if down else _pack, parts)
         steps.append(pipeline.Step(spans, work, []) if down else pipeline.Step([], work, spans))
     after = after or place.device.gpu.record(place.stream)
-    end = yield from pipeline.run(place.device, steps, after, lambda: _check(deadline), array)
-    if not down:
-        yield from _waiting(end, deadline)
+    with place.fenced():
+        end = yield from pipeline.run(place.device, steps, after, lambda: _check(deadline), array)
+        if not down:
+            yield from _waiting(end, deadline)
 
 
 def _unpack(parts: list[NDArray], given: NDArray, _: NDArray) -> None:

@@ -14,7 +14,8 @@ from nccl.bindings import nccl
 from coterie._cuda import driver, interface
 from coterie._errors import CoterieError
 
-_OLDEST = 22304  # It brought ncclCommInitRankScalable.
+# Before it, a launch in progress kept its state in the calling thread, which launches for others.
+_OLDEST = 22703
 
 
 @contextlib.contextmanager
@@ -89,7 +90,7 @@ class Nccl:
                 "libnccl.so.2 wasn't found: pip install nvidia-nccl-cu13, or -cu12 for CUDA 12"
             ) from None
         if self.version < _OLDEST:
-            raise interface.UnavailableError("NCCL is older than 2.23.4")
+            raise interface.UnavailableError("NCCL is older than 2.27.3")
 
     def unique_id(self) -> bytes:
         with _translated():

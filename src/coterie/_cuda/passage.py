@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,6 +71,7 @@ def lead(planner: Planner, words: Words) -> Recipe:
 class Passage:
     def __init__(self, group: OnGpus, place: Place) -> None:
         self.group, self.planner, self.place = group, group._planner, place
+        self._owner = group  # It fails if work that the call leaves behind does.
         self._gpu = place.device.gpu
         self._sources: list[Array] = []
         self._held: list[object] = [self._sources]
@@ -112,6 +114,8 @@ class Passage:
                 shares and inputs == [shares[0]] and shares[0].address == span.address + shares[1]
             ):
                 return array, lambda: _start_of(target, spec.shape[:1], 0)
+        if self._ready is not None:  # A per-thread stream is another one on this thread.
+            self._gpu.wait(self.place.stream, self._ready)
         array, self._ready = self.place.empty(spec), None
         self._held.append(array)
         return array, lambda: self.deliver(array, target, axis)
@@ -148,8 +152,10 @@ class Passage:
 
         return start
 
-    def move_to(self, group: OnGpus) -> None:
-        self.group, self.planner = group, group._planner
+    def move_to(self, link: OnGpus, in_background: bool) -> None:
+        self.group, self.planner = link, link._planner
+        if in_background or not self.place.is_callers:
+            self._owner = link  # The call waits for its work, and raises the error itself.
 
     def start_clock(self, words: Words, nanos: int) -> None:
         self._number, self._during = health.next_call(self.group), str(words)
@@ -158,7 +164,12 @@ class Passage:
     def take_turn(self, words: Words, rounds: Rounds[Any], nanos: int, in_background: bool) -> Any:
         self.start_clock(words, nanos)
         size = sum(array.spec.nbytes for array in self._sources)
-        return Call(lead(self.planner, words), size, rounds)(self.group, nanos, in_background)
+
+        def fenced() -> Rounds[Any]:
+            with self.place.fenced(self._ends):
+                return (yield from rounds)
+
+        return Call(lead(self.planner, words), size, fenced())(self.group, nanos, in_background)
 
     def ready(self) -> Event:
         if self._ready is None:
@@ -187,8 +198,7 @@ class Passage:
 
     def launch(self, route: Route, operations: Sequence[Operation]) -> Rounds[None]:
         """No rank goes on until all have launched, so no stream waits for one that never will."""
-        station = self.group._station
-        station.counts["nccl"] += 1
+        self.group._station.counts["nccl"] += 1
         try:
             route.launch([each for each in operations if each.length], self.ready())
             yield Pause(lambda: self._check() or route.is_ready())
@@ -203,11 +213,13 @@ class Passage:
                     health.give_up(self.group, self._number, self._during, ascii(error)[:300])
             finally:
                 route.abort()
+                if route.last is not None:
+                    self._ends.append(route.last)
+                    Flight([route], self._held)
             raise
         self._ends.append(end)
-        self._flights.append(
-            Flight([end], self._held, station, route, lambda done: self._judge(route, done))
-        )
+        judge = functools.partial(self._judge, route)
+        self._flights.append(Flight([end], self._held, self._owner._station, route, judge))
 
     def conclude(self, finish: Finish, in_background: bool) -> Rounds[Any]:
         place = self.place
@@ -215,12 +227,14 @@ class Passage:
             for end in self._ends:
                 self._gpu.wait(place.stream, end)
             return finish()
-        for flight in self._flights:
-            yield Pause(flight.is_over)
-            if flight.error is not None:
-                self.group._station.is_reported = True
-                return flight.error
-        yield from self._wait_for(self._ends)
+        with place.fenced(self._ends):
+            for flight in self._flights:
+                yield Pause(flight.is_over)
+                if flight.error is not None:
+                    self.group._station.is_reported = True
+                    place.follow_writes(self._ends)
+                    return flight.error
+            yield from self._wait_for(self._ends)
         result = finish()
         if self._has_endings and place.is_callers:
             yield from self._wait_for([self._gpu.record(place.stream)])
@@ -240,6 +254,16 @@ class Passage:
         return False
 
     def _judge(self, route: Route, finished: bool) -> None:
+        try:
+            self._check_work(route, finished)
+        except CoterieError as error:
+            if (owner := self._owner) is not self.group:
+                with contextlib.suppress(CoterieError):
+                    health.check(owner, health.next_call(owner), self._during)
+                    health.give_up(owner, health.next_call(owner), self._during, str(error))
+            raise
+
+    def _check_work(self, route: Route, finished: bool) -> None:
         health.check(self.group, self._number, self._during)
         try:
             route.is_ready()

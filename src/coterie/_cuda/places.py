@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from coterie._calls import dtypes, forms
 from coterie._calls.arrays import Spec
 from coterie._cuda import devices, is_device, libraries
-from coterie._cuda.interface import Layout, UnavailableError
+from coterie._cuda.interface import Event, Layout, UnavailableError
+from coterie._errors import CoterieError
 
 _last_ordinal: int | None = None
 
@@ -141,6 +144,21 @@ class Place:
         """Other streams may use it only after the work that is now in this place's."""
         with self.library.entered(self):
             return self._made(self.library.empty(self, spec), spec)
+
+    @contextlib.contextmanager
+    def fenced(self, ends: Sequence[Event] = ()) -> Iterator[None]:
+        """After an error, what the call still writes comes before the caller's later work."""
+        try:
+            yield
+        except BaseException:
+            self.follow_writes(ends)
+            raise
+
+    def follow_writes(self, ends: Sequence[Event]) -> None:
+        gpu = self.device.gpu
+        with contextlib.suppress(CoterieError):
+            for end in (*ends, gpu.record(self.device.up)):
+                gpu.wait(self.stream, end)
 
     def _array(self, value: object) -> Array:
         layout = self.library.layout(self, value)

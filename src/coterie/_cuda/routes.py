@@ -7,6 +7,7 @@ checks the call's signature too. All ranks see the same notes, and so choose ali
 from __future__ import annotations
 
 import contextlib
+import os
 import struct
 import threading
 import time
@@ -44,7 +45,9 @@ class Route:
         self.stream = 0 if gpu is None else gpu.new_stream()
         self.communicator: Communicator | None = None
         self.aborted = False
-        self._lock = threading.RLock()
+        self.last: Event | None = None  # Behind the work that was aborted.
+        self._is_freed = gpu is None
+        self._lock, self._pid = threading.RLock(), os.getpid()
 
     def is_ready(self) -> bool:
         with self._lock:
@@ -75,16 +78,34 @@ class Route:
             self.abort()
 
     def abort(self) -> None:
+        """It gets a thread, as NCCL may wait for all work on the GPU, which other aborts end."""
+        if self._gpu is None or self._pid != os.getpid():
+            return
         with self._lock:
-            if self.aborted or self._gpu is None:
+            if self.aborted:
                 return
             self.aborted = True
-            try:
-                if self.communicator is not None:
-                    self.communicator.abort()
-                self._gpu.drop_stream(self.stream)
-            except CoterieError as error:
-                logger().warning("a communicator could not be aborted: %s", error)
+            with contextlib.suppress(CoterieError):
+                self.last = self._gpu.record(self.stream)
+        try:
+            threading.Thread(target=self._free, name="coterie-gpu-abort", daemon=True).start()
+        except RuntimeError:  # The interpreter is ending.
+            self._free()
+
+    def done(self) -> bool:
+        """Whether its abort has ended. So it serves as an `Event`."""
+        return self._is_freed
+
+    def _free(self) -> None:
+        assert self._gpu is not None
+        try:
+            if self.communicator is not None:
+                self.communicator.abort()
+            self._gpu.drop_stream(self.stream)
+        except CoterieError as error:
+            logger().warning("a communicator could not be aborted: %s", error)
+        finally:
+            self._is_freed = True
 
     def _live(self) -> Communicator:
         if self.aborted or self.communicator is None:

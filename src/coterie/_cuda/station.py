@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _BETWEEN_LOOKS = 0.01
 _IDLE_LOOKS = 100
+_LONGEST_ABORT = 5.0
 _judging = threading.local()
 
 
@@ -78,9 +79,14 @@ class Station:
                 Pause(flight.is_over).sit_out()
 
     def release(self, cleanly: bool) -> None:
-        if self._pid == os.getpid():
-            for route in list(self.routes.values()):
-                route.leave() if cleanly and not self.flights else route.abort()
+        if self._pid != os.getpid():
+            return
+        own = list(self.routes.values())
+        for route in own:
+            route.leave() if cleanly and not self.flights else route.abort()
+        # The process may end next, and should not do so in the midst of an abort.
+        limit = time.monotonic() + _LONGEST_ABORT
+        Pause(lambda: all(route.done() for route in own) or time.monotonic() > limit).sit_out()
 
 
 class Flight:
