@@ -50,7 +50,7 @@ bool WindowQueue::carries(Verb verb, std::size_t size) const {
 }
 
 std::shared_ptr<const void> WindowQueue::pin(std::span<std::byte> array, bool written) {
-  return std::make_shared<Pin>(array, written);
+  return std::make_shared<Pin>(Pin{array, written});
 }
 
 // The key under which the request's local bytes are registered, if they are or now should be.
