@@ -8,6 +8,8 @@ import logging.handlers
 import os
 import pathlib
 import re
+import signal
+import threading
 
 import pytest
 from harness import reserved_port
@@ -367,6 +369,43 @@ def callbacks_keep_one_order_with_later_calls(world, folder):
 
     futures = [reduce(float(number)).then(again).then(again) for number in range(100)]
     assert [each.wait()[0].item() for each in futures] == [n * SIZE**3 for n in range(100)]
+
+
+@scenario
+def a_forked_child_does_not_wait_for_its_parent_s_calls(world, folder):
+    if world.rank:
+        world.barrier()
+    works = [dist.barrier(async_op=True)]
+    works[0].get_future()
+    works.append(dist.barrier(async_op=True))  # It queues behind the future.
+    if world.rank == 0:
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(20)
+                for call in (works[0].wait, works[1].wait, dist.barrier):
+                    with pytest.raises(coterie.ClosedError, match="forked child"):
+                        call()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        status = os.waitpid(child, 0)[1]
+        world.barrier()
+        assert status == 0
+    works[1].wait()
+
+
+@scenario
+def a_thread_that_cannot_start_holds_up_no_later_call(world, folder):
+    work = dist.barrier(async_op=True)
+    usual = threading.stack_size(1 << 60)
+    try:
+        with pytest.raises(RuntimeError, match="can't start new thread"):
+            work.get_future()
+    finally:
+        threading.stack_size(usual)
+    dist.barrier(async_op=True).wait(TIMEOUT)
+    work.get_future().wait()
 
 
 def test_calls(tmp_path):

@@ -1,8 +1,12 @@
 """What is particular to windows on RDMA. The tests of tests/onesided run on it too."""
 
+import ctypes
+import errno
 import os
 import resource
 import signal
+import socket
+import struct
 
 import numpy as np
 import pytest
@@ -144,3 +148,36 @@ def test_a_registration_ends_before_a_shared_array_s_pages_are_swapped():
         world.barrier()
 
     Layout(hosts="aab").run(job, 3)
+
+
+def hide_that_forks_copy_pinned_pages():
+    """libibverbs asks by a netlink socket. Refused that, it acts as it does before Linux 5.12."""
+    load, unless_equal, answer = 0x20, 0x15, 0x06
+    call_socket, netlink_rdma, fail, allow = 41, 20, 0x50000, 0x7FFF0000
+    steps = [(load, 0, 0, 0), (unless_equal, 0, 5, call_socket)]
+    steps += [(load, 0, 0, 16), (unless_equal, 0, 3, socket.AF_NETLINK)]
+    steps += [(load, 0, 0, 32), (unless_equal, 0, 1, netlink_rdma)]
+    steps += [(answer, 0, 0, fail | errno.EPROTONOSUPPORT), (answer, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in steps))
+    set_seccomp, with_filter = 22, 2
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    assert ctypes.CDLL(None).prctl(set_seccomp, with_filter, program, 0, 0) == 0
+
+
+def test_on_an_old_kernel_a_fork_spares_the_queues_and_the_child_has_the_shared_arrays(job):
+    def rank(options):
+        hide_that_forks_copy_pinned_pages()
+        with checked_init(**options) as world:
+            enabled = 1
+            assert ctypes.CDLL("libibverbs.so.1").ibv_is_fork_initialized() == enabled
+            other, shared = 1 - world.rank, world.zeros(5000, int)[1:]
+            with world.window(shared) as win, world.window(np.zeros(5000)) as private:
+                assert win._routes()[other] == "verbs" != private._routes()[other]
+                if (child := os.fork()) == 0:
+                    os._exit(int(shared[:-1].any()))
+                assert os.waitpid(child, 0)[1] == 0
+                win.put(np.array([7]), other, len(shared) - 1)
+                world.barrier()
+                assert shared[-1] == 7
+
+    values([job.start(rank, job.options(r, 2, transport="verbs")) for r in range(2)])

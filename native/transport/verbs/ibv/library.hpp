@@ -15,7 +15,7 @@ namespace coterie::verbs {
   EACH(reg_mr) EACH(dereg_mr) EACH(create_comp_channel) EACH(destroy_comp_channel) \
   EACH(create_cq) EACH(destroy_cq) EACH(get_cq_event) EACH(ack_cq_events) \
   EACH(create_qp) EACH(modify_qp) EACH(destroy_qp) EACH(get_async_event) EACH(ack_async_event) \
-  EACH(wc_status_str) EACH(event_type_str)
+  EACH(wc_status_str) EACH(event_type_str) EACH(fork_init)
 // clang-format on
 
 struct Library {

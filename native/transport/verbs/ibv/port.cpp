@@ -1,10 +1,22 @@
 #include "transport/verbs/ibv/port.hpp"
 
+#include <sys/mman.h>
+
 namespace coterie::verbs {
 namespace {
 
 // ibv_is_fork_initialized's answer where the kernel gives a child its own copy of pinned pages.
 constexpr int kForkUnneeded = 2;
+
+bool fork_copies_pinned_pages() {
+  return ibv().is_fork_initialized && ibv().is_fork_initialized() == kForkUnneeded;
+}
+
+// After ibv_fork_init, registering hides memory from children, which would crash on a shared array.
+void show_to_children(std::span<const std::byte> memory) {
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(memory.data()) % os::page_size();
+  madvise(const_cast<std::byte*>(memory.data()) - before, before + memory.size(), MADV_DOFORK);
+}
 
 Owned<ibv_context> open_context(const std::string& name) {
   int count = 0;
@@ -13,6 +25,9 @@ Owned<ibv_context> open_context(const std::string& name) {
   if (!list) fail("listing the devices", errno);
   for (ibv_device* const device : std::span(list.get(), count)) {
     if (device->name != name) continue;
+    // Drivers keep their queues in private memory, which a fork would move from under the adapter.
+    // This fails if another library has already made queues without it.
+    if (!fork_copies_pinned_pages()) ibv().fork_init();
     return own(ibv().open_device(device), ibv().close_device, "opening the device");
   }
   throw Error("libibverbs doesn't list it, so its driver or /dev/infiniband is missing");
@@ -45,7 +60,7 @@ Port::Port(const std::string& name, int port, int gid)
       ibv().query_gid(context_.get(), number_, gid, &gid_)) {
     fail("querying the port", errno);
   }
-  survives_fork_ = ibv().is_fork_initialized && ibv().is_fork_initialized() == kForkUnneeded;
+  survives_fork_ = fork_copies_pinned_pages();
 }
 
 std::unique_ptr<Region> Port::enroll(std::span<const std::byte> memory, Access access) {
@@ -57,6 +72,7 @@ std::unique_ptr<Region> Port::enroll(std::span<const std::byte> memory, Access a
   result->region =
       own(ibv().reg_mr(domain_.get(), const_cast<std::byte*>(memory.data()), memory.size(), flags),
           ibv().dereg_mr, what.c_str());
+  if (!survives_fork_) show_to_children(memory);  // only shared memory is then registered
   result->local_key = result->region->lkey;
   result->remote_key = result->region->rkey;
   return result;

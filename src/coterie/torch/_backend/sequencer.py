@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable
 
 from coterie import _membership
+from coterie._errors import ClosedError
 from coterie._log import logger
 
 LINGER = 1.0
@@ -31,6 +32,7 @@ class Job:
     def __init__(self, action: Callable[[], object]) -> None:
         self._action: Callable[[], object] | None = action
         self.over = threading.Event()
+        self.pid = os.getpid()
 
     def run(self) -> None:
         """Only the first call does anything."""
@@ -46,6 +48,9 @@ class Sequencer:
     """Runs jobs in order, on a thread that is there while it has some."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.jobs: collections.deque[Job] = collections.deque()  # The first is running.
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -61,16 +66,25 @@ class Sequencer:
     def add(self, action: Callable[[], object]) -> Job:
         job = Job(action)
         with self._changed:
-            self.jobs.append(job)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="coterie-torch", daemon=True)
-                self._thread.start()
                 _started.add(self)
+                self._thread = threading.Thread(target=self._run, name="coterie-torch", daemon=True)
+                try:
+                    self._thread.start()
+                except RuntimeError:  # Later calls must not queue for a thread that never ran.
+                    self._thread = None
+                    raise
+            self.jobs.append(job)
             self._changed.notify()
         return job
 
     def wait_for(self, job: Job, deadline: float = math.inf) -> bool:
         """Returns whether the job has run. Jobs wait only for calls, which have deadlines."""
+        if job.pid != os.getpid() and not job.over.is_set():
+            raise ClosedError(
+                "the call belongs to the process that made it, and this is a forked child",
+                "used in a forked child",
+            )
         if self.is_calling():
             jobs = list(self.jobs)
             for each in jobs[: jobs.index(job) + 1] if job in jobs else ():
@@ -108,7 +122,7 @@ def _leave_torch() -> None:
 def _after_fork() -> None:
     """A child has no thread to run the jobs, and its calls are to fail rather than queue."""
     for sequencer in _started:
-        sequencer.jobs.clear()
+        sequencer.reset()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -97,7 +97,11 @@ class Work(dist.Work):  # type: ignore[misc]
             self._await_turn(math.inf)
             resolve()
         else:
-            self._job = self._sequencer.add(resolve)
+            try:
+                self._job = self._sequencer.add(resolve)
+            except BaseException:
+                self._future = None  # Nothing may ever complete it.
+                raise
             self._check_after_backward()
         return self._future
 
