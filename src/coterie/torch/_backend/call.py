@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +57,14 @@ def stream_of(call: Call) -> Any:
 
 
 def on(stream: Any) -> AbstractContextManager[object]:
-    return _NO_STREAM if stream is None else torch.cuda.stream(stream)
+    return _NO_STREAM if stream is None else _on_gpu(stream)
+
+
+@contextmanager
+def _on_gpu(stream: Any) -> Iterator[None]:
+    """Leaving only the stream would select a new thread's GPU, the first, and open it."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def source(tensor: Tensor) -> Tensor:

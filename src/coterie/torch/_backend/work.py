@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import coterie
+from coterie._rounds import Pause
 from coterie._work import _Failure
 from coterie.torch._backend.call import Call, Tensor, on, stream_of
 from coterie.torch._backend.sequencer import Job, Sequencer
@@ -45,7 +46,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._job: Job | None = None  # The last that the sequencer has for it.
         self._steps: list[coterie.Work] | None = None
         self._lock = threading.RLock()
-        self._finished = False
+        self._filled = self._finished = False
         self._failure: _Failure | None = None
         self._future: Any = None
 
@@ -156,13 +157,24 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
             try:
                 if failure is None and self._call.endings:
-                    with on(self._stream):
-                        self._call.finish(results)
-                    if self._stream is not None and any(t.is_cuda for t in self._call.outputs):
-                        self._stream.synchronize()  # Whoever waits may go on in another stream.
+                    self._fill(results)
             except Exception as error:
                 failure = error
             self._failure, self._finished = None if failure is None else _Failure(failure), True
+
+    def _fill(self, results: list[Any]) -> None:
+        """Waits for the GPU too, since whoever waits may go on in another stream."""
+        if not self._filled:  # Ctrl-C may have ended the wait below.
+            with on(self._stream):
+                self._call.finish(results)
+            self._filled = True
+        if self._stream is not None and any(each.is_cuda for each in self._call.outputs):
+            event, deadline = self._stream.record_event(), time.monotonic() + self._timeout
+            Pause(lambda: event.query() or time.monotonic() > deadline).sit_out()
+            if not event.query():
+                raise coterie.DeadlineError(
+                    f"this rank's GPU has not filled the call's outputs after {self._timeout:g} s"
+                )
 
     def _error(self) -> BaseException | None:
         """One that nobody asks for is logged."""
