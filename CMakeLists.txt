@@ -36,6 +36,10 @@ if(COTERIE_RDMA AND VERBS_HEADERS)
 endif()
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE ${warnings})
+# Parsing these is most of the work of compiling a file.
+target_precompile_headers(_native PRIVATE <nanobind/nanobind.h>
+  <algorithm> <atomic> <deque> <functional> <list> <map> <memory> <mutex> <optional> <set> <span>
+  <string> <thread> <unordered_map> <vector>)
 
 # The reduce loops are compiled once for each instruction set, and one is chosen at run time.
 # Contraction is off because a fused multiply-add would change the bits of a result.
