@@ -71,7 +71,7 @@ def recv(group: Any, call: str, src: object, tag: object, out: object, sourced: 
     planner, target = group._planner, None if out is None else Output(out)
     spec = None if target is None else target.spec
     receipt = Receipt(call, spec, checks.flag(sourced, "return_source"), weakref.ref(group))
-    recipe = _recv(planner, receipt, _sender(planner, src), checks.tag(tag))
+    recipe = _recv_of(group)(planner, receipt, _sender(planner, src), checks.tag(tag))
     if target is None:
         return [(recipe, None, None)], None
     finish: Callable[[Any], Any] | None = target.finisher()
@@ -82,7 +82,7 @@ def recv(group: Any, call: str, src: object, tag: object, out: object, sourced: 
 
 def recv_raw(planner: Planner, src: object, tag: object, spec: Spec) -> Request:
     """The result is the form, the bytes and the sender of an array like `spec`."""
-    recipe = _recv(
+    recipe = _recv_raw(
         planner, Receipt("recv", spec, True, None), _sender(planner, src), checks.tag(tag)
     )
     return [(recipe, None, None)], None
@@ -107,12 +107,21 @@ def send_recipe(
     return draft.build()
 
 
-@cached
 def _recv(planner: Planner, receipt: Receipt, src: int | None, tag: int) -> _native.Recipe:
     draft = _listening(planner, receipt.call, Action.RECEIVE, src, tag)
     draft.expected_form = receipt.expected_form
     draft.settle, draft.always_settles = receipt.settle, receipt.with_source
     return draft.build()
+
+
+_recv_raw = cached(_recv)
+_by_group: weakref.WeakKeyDictionary[Any, Callable[..., _native.Recipe]]
+_by_group = weakref.WeakKeyDictionary()
+
+
+def _recv_of(group: Any) -> Callable[..., _native.Recipe]:
+    """A recipe that names its group is cached with that group, and goes when it does."""
+    return _by_group.get(group) or _by_group.setdefault(group, cached(_recv))
 
 
 @cached
