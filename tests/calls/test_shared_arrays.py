@@ -119,6 +119,7 @@ def test_peers_reach_them_in_place():
         assert mapped_shared_memory() - before >= x.nbytes // 2 > 32 * 2**20
         peer = world.stats()["peers"][1 - world.rank]
         assert peer["bytes_sent"] == peer["bytes_received"] >= x.nbytes // 2
+        world.barrier()  # A rank that frees its array takes those pages from the other too.
 
     SHM.run(job, 2)
 

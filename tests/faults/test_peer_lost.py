@@ -167,12 +167,13 @@ def test_the_living_go_on_without_the_dead(layout, board):
 
 def test_ranks_are_numbered_as_in_the_group_that_raises(layout):
     def ranks(world):
-        group = world.subgroup([2, 0, 1])
-        if world.rank == 2:
-            die()
-        with pytest.raises(PeerLostError) as caught:
-            group.barrier()
-        return caught.value.ranks, group.lost
+        # Left open, it would end with the process, and the other survivor would count a death.
+        with world.subgroup([2, 0, 1]) as group:
+            if world.rank == 2:
+                die()
+            with pytest.raises(PeerLostError) as caught:
+                group.barrier()
+            return caught.value.ranks, group.lost
 
     assert survivors_of(layout, ranks, 3, 2) == [([0], [0])] * 2
 
