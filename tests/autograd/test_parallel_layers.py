@@ -80,4 +80,4 @@ def test_without_torch_the_import_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import coterie.torch"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ModuleNotFoundError: coterie.torch needs PyTorch" in done.stderr
-    assert "pip install 'coterie[torch]'" in done.stderr
+    assert "pip install torch" in done.stderr

@@ -54,7 +54,7 @@ def import_ray() -> ModuleType:
     try:
         import ray
     except ModuleNotFoundError as error:
-        error.add_note("Coterie needs Ray for this: pip install 'coterie[ray]'")
+        error.add_note("Coterie needs Ray for this: pip install ray")
         raise
     module: ModuleType = ray
     return module

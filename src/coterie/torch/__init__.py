@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "coterie.torch needs PyTorch. Install it with: pip install 'coterie[torch]'", name="torch"
+        "coterie.torch needs PyTorch. Install it with: pip install torch", name="torch"
     )
 
 from coterie import _torch_entry
