@@ -18,7 +18,8 @@ VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow test-rdma test-gpu test-aarch64 check-agreement soak asan tsan fuzz lint bench clean
+.PHONY: demo test test-slow test-rdma test-gpu test-aarch64 test-install
+.PHONY: check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
@@ -38,6 +39,9 @@ test-gpu: $(VENV)/installed $(VENV)/test.txt $(VENV)/cuda.txt
 
 test-aarch64: $(VENV)/build.txt
 	tools/test-aarch64 $(BIN)/python
+
+test-install:
+	tools/test-install $(or $(PYTHONS),$(PYTHON))
 
 check-agreement: $(VENV)/installed
 	$(BIN)/python tests/recovery/interleavings.py 3 4
