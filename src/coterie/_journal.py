@@ -22,7 +22,7 @@ from coterie._bootstrap import tether
 from coterie._bootstrap.directory import Directory
 from coterie._calls.recipe import digest
 from coterie._native import journal as native
-from coterie._wire import frame
+from coterie._wire import frame, valid_text
 
 VERSION = 1
 """Of the answer to an inquiry, and all that is in it."""
@@ -92,7 +92,7 @@ def enrol(
     world = digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
     first = identity == _WORLD_IDENTITY
     key = digest(f"{world}/{identity}")
-    info = GroupInfo(key, _valid(name), world, ranks, ranks.index(directory.rank), int(first))
+    info = GroupInfo(key, valid_text(name), world, ranks, ranks.index(directory.rank), int(first))
     native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))
     if first and directory.inquiry_key:
         about = msgspec.msgpack.encode(_describe(directory, world))
@@ -137,7 +137,7 @@ def _describe(directory: Directory, world: int) -> WorldInfo:
         for rank, member in enumerate(directory.members)
     ]
     command = shlex.join(map(str, getattr(sys, "argv", [])))
-    return WorldInfo(world, _valid(command[:_LONGEST_COMMAND]), processes)
+    return WorldInfo(world, valid_text(command[:_LONGEST_COMMAND]), processes)
 
 
 def _take_up_trace() -> None:
@@ -147,10 +147,6 @@ def _take_up_trace() -> None:
     with contextlib.suppress(FileNotFoundError, PermissionError):
         if os.readlink(f"/proc/self/fd/{_TRACE_FD}").startswith(f"/memfd:{TRACE_NAME}"):
             native.trace_into(_TRACE_FD)
-
-
-def _valid(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 _take_up_trace()

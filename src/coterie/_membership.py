@@ -21,6 +21,7 @@ from coterie._calls import checks
 from coterie._calls.recipe import CALLS, Planner, digest
 from coterie._errors import ClosedError, CoterieError
 from coterie._log import logger
+from coterie._wire import valid_text
 from coterie._work import Work
 
 _LONGEST_REASON = 2000
@@ -225,7 +226,7 @@ def _mesh_sizes(axes: dict[str, int], size: int) -> dict[str, int]:
 
 
 def _printable(text: str) -> str:
-    return text[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+    return valid_text(text[:_LONGEST_REASON])
 
 
 def _last_words(error: BaseException | None) -> str:

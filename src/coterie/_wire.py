@@ -56,3 +56,8 @@ class FrameReader:
         if self.limit is not None and length > self.limit:
             raise FrameTooLongError(f"a frame of {length} bytes is over the limit of {self.limit}")
         return _LENGTH.size + length - len(self._buffer)
+
+
+def valid_text(text: str) -> str:
+    """`text` without lone surrogates, which file names can hold and MessagePack can't."""
+    return text.encode(errors="backslashreplace").decode()

@@ -15,7 +15,7 @@ import traceback
 import msgspec
 
 from coterie._errors import ClosedError, MismatchError, PeerLostError
-from coterie._wire import FrameReader, frame
+from coterie._wire import FrameReader, frame, valid_text
 
 VARIABLE = "_COTERIE_TETHER"
 
@@ -74,7 +74,9 @@ class Report(msgspec.Struct, tag=True):
         now = time.monotonic()
         described = traceback.TracebackException.from_exception(error)
         summary = "".join(described.format_exception_only()).strip()
-        report = cls(_valid(summary), _valid("".join(described.format())), now, pickled=pickled)
+        report = cls(
+            valid_text(summary), valid_text("".join(described.format())), now, pickled=pickled
+        )
         seen = set()
         link: BaseException | None = error
         while link is not None and id(link) not in seen:
@@ -187,11 +189,6 @@ def _forget() -> None:
     if _current is not None:
         _current._disown()
         _current = None
-
-
-def _valid(text: str) -> str:
-    """`text` without lone surrogates, which file names can hold and MessagePack can't."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 _current = _adopt()
