@@ -3,6 +3,7 @@ import pathlib
 
 import pytest
 from harness import LAYOUTS
+from jobs import Jobs
 
 # Before any rank is started. The fork server imports the harness by this path.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -16,3 +17,16 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 def layout(request):
     """Runs a test on shared memory, on TCP, and on unequal hosts that use both."""
     return LAYOUTS[request.param]
+
+
+@pytest.fixture
+def board(tmp_path):
+    from faulting import Board  # It imports NumPy, which must see the settings above.
+
+    return Board(tmp_path)
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as started:
+        yield started

@@ -1,6 +1,5 @@
 """What the ranks of a fault test need: a way around Coterie to signal, and ways to go wrong."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -8,6 +7,7 @@ import threading
 import time
 
 import numpy as np
+from polling import LONG, eventually
 
 
 class Board:
@@ -22,10 +22,7 @@ class Board:
 
     def when(self, name):
         """Waits until it is posted."""
-        deadline = time.monotonic() + 30
-        while not (self.directory / name).is_symlink():
-            assert time.monotonic() < deadline, f"nobody posted {name!r}"
-            time.sleep(0.005)
+        eventually((self.directory / name).is_symlink, 30)
         return float(os.readlink(self.directory / name))
 
     def since(self, name):
@@ -56,15 +53,21 @@ def die():
 def stop(pid):
     """Returns once all of the process's threads have stopped."""
     os.kill(pid, signal.SIGSTOP)
-    for thread in os.listdir(f"/proc/{pid}/task"):
-        with contextlib.suppress(FileNotFoundError):
-            while state_of(pid, thread) != "T":
-                time.sleep(0.001)
+    threads = os.listdir(f"/proc/{pid}/task")
+    eventually(lambda: all(state_of(pid, thread) in ("T", None) for thread in threads), LONG)
 
 
-def state_of(pid, thread):
-    with open(f"/proc/{pid}/task/{thread}/stat") as stat:
-        return stat.read().rpartition(")")[2].split()[0]
+def state_of(pid, thread=None):
+    """The letter that ps shows, or None once it is gone."""
+    try:
+        with open(f"/proc/{pid}/task/{thread or pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def is_alive(pid):
+    return state_of(pid) not in (None, "Z")
 
 
 def hold_gil(seconds):
@@ -76,13 +79,6 @@ def later(seconds, action, *args):
     timer = threading.Timer(seconds, action, args)
     timer.start()
     return timer
-
-
-def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.005)
 
 
 def _exchange(group, **options):

@@ -7,7 +7,8 @@ import threading
 import time
 from concurrent.futures import Future
 
-from processes import Processes, wait_until
+from polling import LONG, eventually
+from processes import Processes
 from sockets_of import descriptors, tcp_listeners
 
 import coterie
@@ -52,7 +53,7 @@ def values(processes):
 
 
 def wait_until_listening(first):
-    return wait_until(lambda: tcp_listeners(first.pid))
+    return eventually(lambda: tcp_listeners(first.pid), LONG)
 
 
 def checked_init(**options):

@@ -4,9 +4,7 @@ import contextlib
 import inspect
 import multiprocessing
 import os
-import pathlib
 import pickle
-import signal
 import sys
 import time
 import traceback
@@ -14,6 +12,7 @@ import traceback
 import cloudpickle
 import harness  # noqa: F401  It tells the fork server what to load.
 import pytest
+from faulting import stop
 
 _context = multiprocessing.get_context("forkserver")
 _PATIENCE = 40
@@ -55,10 +54,7 @@ class Process:
         return self._pipe.poll(max(0, deadline - time.monotonic()))
 
     def freeze(self):
-        """Returns once all its threads have stopped."""
-        self.signal(signal.SIGSTOP)
-        threads = list(pathlib.Path(f"/proc/{self.pid}/task").glob("*/stat"))
-        wait_until(lambda: all(") T " in thread.read_text() for thread in threads))
+        stop(self.pid)
 
     def signal(self, number):
         """Returns the time of sending."""
@@ -87,16 +83,6 @@ class Processes(contextlib.ExitStack):
         process = Process(fn, args, options, host, env or {})
         self.callback(process.close)
         return process
-
-
-def wait_until(condition):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + _PATIENCE
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            pytest.fail("what the test waits for never happened")
-        time.sleep(0.005)
-    return value
 
 
 def _main(task, host, env, pipe):

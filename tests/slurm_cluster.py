@@ -10,7 +10,7 @@ import tempfile
 import netns
 import pytest
 from jobs import Jobs
-from processes import wait_until
+from polling import LONG, eventually
 
 _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sbatch", "salloc", "sinfo", "scontrol")
@@ -57,7 +57,7 @@ def slurm_cluster():
         files = [f"--{name}-file={home}/munge.{name}" for name in ("key", "pid", "seed", "log")]
         socket = home / "munge.socket"
         daemons.start("munged", "--foreground", "--force", f"--socket={socket}", *files, env=env)
-        wait_until(socket.exists)
+        eventually(socket.exists, LONG)
         daemons.start("slurmctld", "-D", host=hosts[0], env=env)
         for host, name in zip(hosts, ["node0", "node1", "alias"], strict=True):
             (home / name).mkdir()
@@ -67,5 +67,5 @@ def slurm_cluster():
             command = [*hosts[0].prefix, "sinfo", "--noheader", "--format=%D %t"]
             return subprocess.run(command, env=env, capture_output=True).stdout == b"3 idle\n"
 
-        wait_until(all_are_idle)
+        eventually(all_are_idle, LONG)
         yield hosts, env

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from faulting import eventually, hold_gil, twin
+from faulting import hold_gil, twin
 from harness import SHM
+from polling import eventually
 
 import coterie
 from coterie import DeadlineError

@@ -1,24 +1,21 @@
 """Whole programs: the entry point, the example and the manual's code."""
 
 import importlib.util
-import pathlib
 import re
 
 import netns
 import pytest
 from harness import reserved_port
-from jobs import TORCHRUN, Jobs
+from jobs import TORCHRUN
+from manual import ROOT, code_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
-ROOT = pathlib.Path(__file__).parents[2]
-
 
 @pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        jobs.env["COTERIE_INTERFACE"] = "lo"
-        yield jobs
+def jobs(jobs):
+    jobs.env["COTERIE_INTERFACE"] = "lo"
+    return jobs
 
 
 def torchrun(jobs, *arguments):
@@ -88,7 +85,7 @@ def test_the_example(jobs):
 
 @pytest.mark.slow
 def test_the_manual_under_torchrun_with_a_restart_and_an_open_future_at_exit(jobs):
-    manual = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.S))
+    manual = code_of("docs/torch.md")
     ending = """
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     if world.rank == 1:

@@ -17,7 +17,7 @@ import sys
 import msgspec
 import pytest
 from meetings import total, values, wait_until_listening
-from processes import wait_until
+from polling import LONG, eventually
 from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 import coterie
@@ -236,7 +236,7 @@ def test_another_user_is_not_even_challenged_on_a_unix_socket(job):
 
     env = {"WORLD_SIZE": 2, "_COTERIE_JOB": job.token[:16], "COTERIE_TOKEN": job.token}
     first = job.start(bare, env=env | {"RANK": 0})
-    wait_until(lambda: len(unix_listeners(first.pid)) == 2)
+    eventually(lambda: len(unix_listeners(first.pid)) == 2, LONG)
     ranks = waiting_ranks(job, "auto")
     addresses = ["\0" + LocalVenue(job.token[:16])._name, *unix_listeners(ranks[0].pid)]
     assert job.start(visit, addresses).value() == [b"", b""]

@@ -15,7 +15,7 @@ import time
 
 import pytest
 from meetings import checked_init, total, values, wait_until_listening
-from processes import wait_until
+from polling import LONG, eventually
 from sockets_of import descriptors, tcp_connections, unix_listeners
 
 import coterie
@@ -35,7 +35,7 @@ def test_ranks_start_in_any_order(job, order):
     ranks = []
     for rank in order:
         if ranks:
-            wait_until(lambda: unix_listeners(ranks[-1].pid))
+            eventually(lambda: unix_listeners(ranks[-1].pid), LONG)
         ranks.append(job.rank(rank, 3))
     assert values(ranks) == [6, 6, 6]
 
@@ -235,7 +235,7 @@ def test_ctrl_c_ends_init_within_a_second(job, state):
             wait_until_listening(job.rank(0, 3))
         process = job.rank(int(state != "hosting"), 3, timeout=math.inf)
         connects = state in ("unanswered", "admitted")
-        wait_until(lambda: (tcp_connections if connects else unix_listeners)(process.pid))
+        eventually(lambda: (tcp_connections if connects else unix_listeners)(process.pid), LONG)
         time.sleep(0.1)
         pressed = process.signal(signal.SIGINT)
     assert process.error(KeyboardInterrupt).ended - pressed < 1

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from faulting import eventually, others, stop, twin
+from faulting import others, stop, twin
+from polling import eventually
 
 from coterie import ClosedError, CoterieError, PeerLostError
 

@@ -6,7 +6,8 @@ import time
 
 import numpy as np
 import pytest
-from faulting import COLLECTIVES, die, eventually, later, others, twin
+from faulting import COLLECTIVES, die, later, others, twin
+from polling import eventually
 
 from coterie import PeerLostError
 

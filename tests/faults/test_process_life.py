@@ -11,8 +11,9 @@ import textwrap
 
 import numpy as np
 import pytest
-from faulting import die, eventually, twin
+from faulting import die, twin
 from harness import SHM, reserved_port
+from polling import eventually
 
 import coterie
 from coterie import ClosedError, PeerLostError

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from faulting import eventually, later, twin
+from faulting import later, twin
+from polling import eventually
 
 import coterie
 from coterie import ClosedError, CoterieError, MismatchError, PeerLostError

@@ -4,9 +4,10 @@ import threading
 
 import numpy as np
 import pytest
-from faulting import Board, eventually
+from faulting import Board
 from gpu import simulated_arrays, simulation
 from gpu.machines import NCCL, STAGED, same
+from polling import eventually
 
 import coterie
 from coterie._cuda import devices

@@ -5,11 +5,12 @@ import threading
 
 import numpy as np
 import pytest
-from faulting import Board, die, eventually, twin
+from faulting import Board, die, twin
 from gpu import simulated_arrays, simulation
 from gpu.machines import NCCL, STAGED, Machine, Simulated, everywhere, same, values
 from gpu.simulated_arrays import ByDlpack, ByInterface
 from harness import SHM
+from polling import eventually
 
 import coterie
 from coterie._cuda import devices, findings, is_device

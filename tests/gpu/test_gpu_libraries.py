@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 from gpu.machines import real_gpus, require_gpus
 from harness import SHM
-from test_examples import ROOT, output_of
+from manual import blocks_of, output_of, output_of_job
 
 from coterie._bench.measure import measure
 from coterie._bench.report import Report
@@ -54,9 +53,9 @@ def test_the_benchmark_on_gpus():
 @pytest.mark.gpu
 def test_the_code_in_the_manual_runs(tmp_path):
     require_gpus("torch")
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text(), re.S)
+    (code,) = blocks_of("docs/gpu.md")
     (tmp_path / "manual.py").write_text(code)
-    assert output_of("-m", "coterie", "run", "-n", "2", tmp_path / "manual.py").count("route") == 2
+    assert output_of_job(2, tmp_path / "manual.py").count("route") == 2
 
 
 def trains(world, path):

@@ -10,7 +10,7 @@ import netns
 import numpy as np
 import pytest
 from meetings import total, values, wait_until_listening
-from processes import wait_until
+from polling import LONG, eventually
 from sockets_of import tcp_listeners, unix_listeners
 
 import coterie
@@ -32,7 +32,7 @@ def blame(call):
 
 
 def idle(world, last):
-    wait_until(lambda: world.lost)
+    eventually(lambda: world.lost, LONG)
     world.barrier()
 
 
@@ -46,7 +46,7 @@ def in_a_new_subgroup(world, last):
 
 def in_the_background(world, last):
     work = world.barrier(async_op=True)
-    wait_until(work.done)
+    eventually(work.done, LONG)
     work.wait()
 
 
@@ -158,7 +158,7 @@ def test_a_cut_link_is_named_within_15_s(job):
         for ranks in movers:
             resume(ranks)
             expected += [("mid-transfer", rank, [1 - number]) for number, rank in enumerate(ranks)]
-        wait_until(lambda: min(host.bytes_sent() for host in slow.hosts) > 1 << 20)
+        eventually(lambda: min(host.bytes_sent() for host in slow.hosts) > 1 << 20, LONG)
 
         victim.cut()
         slow.hosts[1].cut()

@@ -1,7 +1,6 @@
 """One job goes through scenes in which it is stuck. It is asked by pid, so no other job is."""
 
 import json
-import pathlib
 import re
 import socket
 import subprocess
@@ -9,13 +8,14 @@ import subprocess
 import numpy as np
 import pytest
 from jobs import COTERIE_RUN, PYTHON
+from manual import ROOT, blocks_of
 from polling import until
 from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 from coterie._native import journal
 from coterie._status import session
 
-PAGE = (pathlib.Path(__file__).parents[2] / "docs/inspecting.md").read_text()
+PAGE = (ROOT / "docs/inspecting.md").read_text()
 
 SCENES = """
 import contextlib, ctypes, threading
@@ -196,7 +196,7 @@ def test_verdicts(jobs):
 
 
 def test_the_page(jobs):
-    (source,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    (source,) = blocks_of("docs/inspecting.md")
     stage = Stage(jobs, jobs.program(f"say(coterie.init().rank, os.getpid())\n{source}"))
     verdict = "rank 2 has not entered call 41 (all_reduce)"
     stage.expect(("absent", [2], verdict))

@@ -13,17 +13,11 @@ import time
 
 import cloudpickle
 import pytest
-from processes import wait_until
+from faulting import is_alive
+from polling import LONG, eventually
 
 import coterie
 from coterie.iter import LocalIterator, ShardError, from_actors
-
-
-def alive(pid):
-    try:
-        return ") Z " not in pathlib.Path(f"/proc/{pid}/stat").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def pids():
@@ -114,7 +108,7 @@ def test_a_worker_that_is_interrupted_ends_despite_its_threads(local):
     items = local.from_iterators([items]).gather_sync()
     pid = next(items)
     os.kill(pid, signal.SIGINT)
-    wait_until(lambda: not alive(pid))
+    eventually(lambda: not is_alive(pid), LONG)
     with pytest.raises(ShardError, match="shard 0 lost its worker"):
         next(items)
 
@@ -149,21 +143,21 @@ def test_a_killed_worker_is_an_error_even_behind_a_stuck_one(engine):
     with pytest.raises(ShardError, match="shard 1 lost its worker") as caught:
         next(items)
     assert caught.value.shard == 1
-    wait_until(lambda: not alive(first))
+    eventually(lambda: not is_alive(first), LONG)
 
 
 def test_breaking_out_and_closing_stop_the_workers(engine):
     for pid in engine.from_iterators([pids]).gather_async():
-        assert alive(pid)
+        assert is_alive(pid)
         break
-    wait_until(lambda: not alive(pid))
+    eventually(lambda: not is_alive(pid), LONG)
 
     it = engine.from_iterators([pids])
     with it.gather_sync() as items:
         pid = next(items)
         it.gather_async().close()  # The worker has another reader.
         assert next(items) == pid
-    wait_until(lambda: not alive(pid))
+    eventually(lambda: not is_alive(pid), LONG)
     with pytest.raises(coterie.ClosedError):
         next(items)
 
@@ -174,15 +168,15 @@ def test_closing_one_shard_a_partition_or_the_pipeline(local):
         a, b = it.shards()
         assert (next(a), next(b)) == (first, second)
         a.close()
-        assert (alive(first), alive(second)) == (False, True)
-    assert not alive(second)
+        assert (is_alive(first), is_alive(second)) == (False, True)
+    assert not is_alive(second)
     with pytest.raises(ShardError, match="stopped by close"):
         list(b)
 
     it = local.from_iterators([pids]).repartition(1).for_each(lambda pid: (pid, os.getpid()))
     with it.gather_sync() as items:
         both = next(items)
-    assert not any(map(alive, both))
+    assert not any(map(is_alive, both))
 
 
 def test_nothing_leaks_from_repeated_pipelines(local):
@@ -230,7 +224,7 @@ def test_no_worker_outlasts_the_consumer(engine, request, number):
             pid = int(consumer.stdout.readline())
             time.sleep(0.2)  # For it to be waiting on the next item.
             consumer.send_signal(number)
-            wait_until(lambda: not alive(pid))
+            eventually(lambda: not is_alive(pid), LONG)
         finally:
             consumer.kill()
 

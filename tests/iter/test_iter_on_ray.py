@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import wait_until
+from polling import LONG, eventually
 
 from coterie.iter import ParallelIteratorWorker, ShardError, from_actors, from_iterators, from_range
 
@@ -66,7 +66,7 @@ def test_a_custom_actor_with_threads_that_is_used_twice_and_restarts(ray):
     assert next(items) == 0
     pid = ray.get(actor.pid.remote())
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: ray.get(actor.pid.remote()) != pid)
+    eventually(lambda: ray.get(actor.pid.remote()) != pid, LONG)
     with pytest.raises(ShardError, match="shard 0 lost its place"):
         next(items)
 

@@ -13,7 +13,7 @@ import time
 
 import numpy as np
 import pytest
-from processes import wait_until
+from polling import LONG, eventually
 
 from coterie.iter import LocalIterator
 
@@ -209,12 +209,12 @@ def test_exactly_max_concurrency_calls_run_and_finish_in_any_order(engine, tmp_p
     items, order = it.gather_async(), []
     reader = threading.Thread(target=lambda: order.extend(items), daemon=True)
     reader.start()
-    wait_until(lambda: started() >= 2)
+    eventually(lambda: started() >= 2, LONG)
     time.sleep(0.2)
     assert started() == 2
     for count, number in enumerate((1, 2, 0), 1):
         (tmp_path / f"go{number}").touch()
-        wait_until(lambda count=count: len(order) == count)
+        eventually(lambda count=count: len(order) == count, LONG)
     reader.join()
     assert order == [1, 2, 0]
 

@@ -5,7 +5,9 @@ import re
 import signal
 
 import pytest
-from launch.watching import BREED, alive, eventually, numbers, read_lines, state
+from faulting import state_of
+from launch.watching import BREED, alive, numbers, read_lines
+from polling import eventually
 
 STUBBORN = """
     for name in ["SIGINT", "SIGTERM"]:
@@ -67,9 +69,9 @@ def test_suspending_the_launcher_suspends_the_ranks(launch):
     launcher = launch("print(os.getpid()); time.sleep(100)")
     pids = [launcher.pid, *numbers(read_lines(launcher, 2))]
     launcher.send_signal(signal.SIGTSTP)
-    assert eventually(lambda: all(state(pid) == "T" for pid in pids))
+    eventually(lambda: all(state_of(pid) == "T" for pid in pids))
     launcher.send_signal(signal.SIGCONT)
-    assert eventually(lambda: all(state(pid) == "S" for pid in pids))
+    eventually(lambda: all(state_of(pid) == "S" for pid in pids))
 
 
 def test_a_failure_is_named_and_the_rest_are_stopped(run):
@@ -99,7 +101,7 @@ def test_descendants_end_when_the_launcher_is_killed(launch):
     assert len(alive(pids)) == 10
     os.kill(pids[1], signal.SIGSTOP)
     launcher.kill()
-    assert eventually(lambda: not alive(pids))
+    eventually(lambda: not alive(pids))
 
 
 def test_the_guardian_outlasts_a_signal_to_every_process(launch):
@@ -118,4 +120,4 @@ def test_ranks_end_when_the_guardian_is_killed(launch):
     pids = numbers(read_lines(launcher, 2))
     os.kill(pids[0], signal.SIGKILL)
     assert launcher.wait(30) == 137
-    assert eventually(lambda: not alive(pids))
+    eventually(lambda: not alive(pids))

@@ -6,7 +6,8 @@ import signal
 import sys
 
 from jupyter_client.manager import KernelManager
-from launch.watching import BREED, alive, eventually, numbers, read_lines, read_until
+from launch.watching import BREED, alive, numbers, read_lines, read_until
+from polling import eventually
 
 
 def test_a_script_without_a_main_guard(python):
@@ -130,4 +131,4 @@ if os.fork() == 0:
     assert read_lines(parent, 1) == "forked\n"
     assert len(alive(pids)) == 10
     parent.kill()
-    assert eventually(lambda: not alive(pids))
+    eventually(lambda: not alive(pids))

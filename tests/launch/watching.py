@@ -2,8 +2,8 @@
 
 import os
 import select
-import time
-from pathlib import Path
+
+from faulting import is_alive
 
 # Leaves a child, a child in a session of its own, and an orphaned daemon. Prints their pids,
 # its own and its parent's.
@@ -17,16 +17,8 @@ def breed():
 """
 
 
-def state(pid):
-    """The letter that ps shows, or None once the process is gone."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-
-
 def alive(pids):
-    return [pid for pid in pids if state(pid) not in (None, "Z")]
+    return list(filter(is_alive, pids))
 
 
 def numbers(text):
@@ -49,10 +41,3 @@ def read_until(fd, ending):
         assert byte, f"the stream ended after {data!r}"
         data += byte
     return data
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()

@@ -1,13 +1,7 @@
 import netns
 import pytest
-from jobs import Jobs, Mpi
+from jobs import Mpi
 from ray_cluster import ray  # noqa: F401
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as jobs:
-        yield jobs
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from processes import wait_until
+from polling import LONG, eventually
 
 import coterie
 
@@ -84,14 +84,16 @@ def test_spawn_names_the_cause_and_leaves_nothing(ray, tmp_path, fail, cause, wo
     assert caught.value.rank == 1
     assert isinstance(caught.value.__cause__, cause)
     assert placement_states(ray) == {"REMOVED"}
-    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in os.listdir(tmp_path)))
+    eventually(
+        lambda: not any(os.path.exists(f"/proc/{pid}") for pid in os.listdir(tmp_path)), LONG
+    )
 
 
 def test_ctrl_c_stops_spawn(ray, tmp_path):
     sent = []
 
     def interrupt():
-        wait_until((tmp_path / "running").exists)
+        eventually((tmp_path / "running").exists, LONG)
         sent.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 

@@ -10,7 +10,8 @@ from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
-from faulting import die, eventually, later, others, stop, twin
+from faulting import die, later, others, stop, twin
+from polling import eventually
 
 from coterie import DeadlineError, PeerLostError
 

@@ -1,13 +1,12 @@
 """The code on the manual's general pages. A feature's page is run by that feature's tests."""
 
 import os
-import re
 
 import numpy as np
 import pytest
 from harness import SHM, reserved_port
+from manual import blocks_of, code_of, output_of_job, promised
 from ray_cluster import cluster_of
-from test_examples import blocks_of, output_of
 
 import coterie
 
@@ -17,10 +16,6 @@ def run(code, **names):
     names["__name__"] = "__main__"
     exec(code, names)
     return names
-
-
-def promised(code):
-    return re.findall(r"print\(.*\) +# (.*)", code)
 
 
 COLLECTIVES = """
@@ -44,9 +39,7 @@ def test_collectives_messages_and_coming_from(tmp_path):
     code = [*blocks_of("docs/collectives.md"), COLLECTIVES, sending, overlapping, MESSAGES]
     code += [*blocks_of("docs/coming-from.md"), "print('finished')"]
     (tmp_path / "manual.py").write_text("\n".join(code))
-    assert (
-        output_of("-m", "coterie", "run", "-n", "4", tmp_path / "manual.py").count("finished") == 4
-    )
+    assert output_of_job(4, tmp_path / "manual.py").count("finished") == 4
 
 
 def test_the_coordinator_outlives_a_worker():
@@ -90,13 +83,13 @@ def test_both_ways_to_init():
 def test_spawn_prints_what_it_says(capsys):
     (code,) = blocks_of("docs/launching.md")
     run(code)
-    assert capsys.readouterr().out.splitlines() == promised(code) != []
+    assert capsys.readouterr().out.splitlines() == promised(code)
 
 
 @pytest.mark.slow
 def test_ray_prints_what_it_says():
-    code = "\n".join(blocks_of("docs/clusters.md"))
+    code = code_of("docs/clusters.md")
     printed = []
     with cluster_of({"first": 4}):
         run(code, print=lambda value: printed.append(str(value)))
-    assert printed == promised(code) != []
+    assert printed == promised(code)

@@ -2,7 +2,7 @@
 
 import re
 
-from test_examples import ROOT, blocks_of
+from manual import ROOT, blocks_of
 
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 

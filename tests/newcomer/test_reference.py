@@ -8,7 +8,7 @@ import re
 
 import pytest
 import typer.main
-from test_examples import ROOT, output_of
+from manual import ROOT, output_of
 
 import coterie
 import coterie.iter

@@ -7,8 +7,9 @@ import time
 
 import numpy as np
 import pytest
-from faulting import die, eventually, later, state_of, stop, twin
+from faulting import die, later, state_of, stop, twin
 from harness import SHM
+from polling import eventually
 
 import coterie
 from coterie import _native

@@ -1,11 +1,10 @@
 import itertools
 import json
-import pathlib
-import re
 
 import numpy as np
 import pytest
 from harness import SHM, Layout
+from manual import code_of
 
 import coterie
 
@@ -169,8 +168,7 @@ def test_traffic_recorded_on_one_host_places_ranks_on_several():
 
 
 def test_the_manual():
-    text = (pathlib.Path(__file__).parents[2] / "docs/placement.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
+    code = code_of("docs/placement.md")
 
     def run(world):
         names = {"given": world}

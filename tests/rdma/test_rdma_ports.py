@@ -1,12 +1,11 @@
 """What can be shown without a device. The rest is in guest/, for `make test-rdma`."""
 
 import ipaddress
-import re
 
 import pytest
 from harness import MIXED, Layout, reserved_port
+from manual import blocks_of
 from meetings import Meeting
-from test_examples import ROOT
 
 import coterie
 from coterie._bootstrap import rdma
@@ -99,5 +98,5 @@ def test_the_code_in_the_manual_runs():
         exec(code, {"print": printed.append})
         return printed
 
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/rdma.md").read_text(), re.S)[1]
+    code = blocks_of("docs/rdma.md")[0]
     assert MIXED.run(job, 3, code)[0] in [[{1: far, 2: "shm"}] for far in ("tcp", "verbs")]

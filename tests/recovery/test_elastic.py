@@ -1,11 +1,9 @@
 """coterie.elastic, its example, and the code in docs/recovery.md."""
 
 import os
-import pathlib
 import random
 import re
 import signal
-import subprocess
 import threading
 
 import numpy as np
@@ -13,14 +11,12 @@ import pytest
 import training
 from faulting import die
 from harness import SHM, reserved_port
-from jobs import COTERIE_RUN
+from manual import ROOT, blocks_of, output_of_job
 from meetings import Meeting, values
 
 import coterie
 from coterie._recovery.snapshot import Snapshot
 from coterie.train import ShardedOptimizer
-
-ROOT = pathlib.Path(__file__).parents[2]
 
 
 def survivors(outcomes):
@@ -167,24 +163,15 @@ def test_a_snapshot_restores_torch_modules_and_optimizers():
         assert step() == expected
 
 
-def output_of(*arguments):
-    command = [*COTERIE_RUN, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def test_the_example_loses_no_step():
-    output = output_of(4, "--max-restarts", 3, ROOT / "examples/elastic_training.py")
+    output = output_of_job(4, "--max-restarts", 3, ROOT / "examples/elastic_training.py")
     assert "generation 6: " in output
     assert float(re.search(r"200 steps; distance from the serial run: (\S+)", output)[1]) < 1e-12
 
 
 @pytest.mark.parametrize("block", range(2))
 def test_the_docs_programs_outlast_a_kill(tmp_path, block):
-    source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recovery.md").read_text(), re.S)[
-        block
-    ]
+    source = blocks_of("docs/recovery.md")[block]
     sabotage = f"""
 import os, coterie
 reduce, calls = coterie.Group.all_reduce, iter(range(1000))
@@ -195,5 +182,5 @@ def fatal(group, *args):
 coterie.Group.all_reduce = fatal
 """
     (tmp_path / "main.py").write_text(sabotage + source)
-    lines = sorted(output_of(3, "--max-restarts", 1, tmp_path / "main.py").splitlines())
+    lines = sorted(output_of_job(3, "--max-restarts", 1, tmp_path / "main.py").splitlines())
     assert lines == [f"[{rank}] 100 [300. 300.]" for rank in range(3)]

@@ -9,7 +9,7 @@ import pytest
 from faulting import die
 from harness import reserved_port
 from meetings import Meeting, values
-from processes import wait_until
+from polling import LONG, eventually
 
 import coterie
 from coterie._failures import Blame, Cause
@@ -182,7 +182,7 @@ def test_a_rank_that_was_left_out_learns_so_after_the_others_have_grown(job):
         council.SILENCE = 1.0
         yield
         if world.rank == 2:
-            wait_until(lambda: council.native.is_evicted(world))
+            eventually(lambda: council.native.is_evicted(world), LONG)
             yield [
                 council._has_exited(world, Blame(rank, Cause.DIED, "", "", 0)) for rank in (0, 1)
             ]

@@ -7,7 +7,7 @@ import socket
 import netns
 import pytest
 from meetings import Meeting, values
-from processes import wait_until
+from polling import LONG, eventually
 
 import coterie
 
@@ -52,7 +52,7 @@ def test_halves_exits_and_min_size():
     def after_a_death(world):
         world.agree(True)
         yield
-        wait_until(lambda: world.lost)
+        eventually(lambda: world.lost, LONG)
         yield from shrink(world)
 
     def first_side_alone(world):
@@ -91,7 +91,7 @@ def test_a_link_that_is_reset_after_a_partition_is_not_taken_for_an_exit():
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 100_000)
         yield
-        wait_until(lambda: len(world.lost) == 1 + (world.rank == 2))
+        eventually(lambda: len(world.lost) == 1 + (world.rank == 2), LONG)
         try:
             yield world.shrink().ranks
         except coterie.PeerLostError as error:

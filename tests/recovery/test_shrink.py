@@ -7,8 +7,9 @@ import time
 
 import numpy as np
 import pytest
-from faulting import die, eventually, later, stop
+from faulting import die, later, stop
 from harness import SHM, TCP
+from polling import eventually
 
 import coterie
 from coterie._recovery import council

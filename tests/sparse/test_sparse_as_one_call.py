@@ -11,8 +11,9 @@ import numpy as np
 import oracle
 import pytest
 import tables
-from faulting import Board, die, eventually, later, twin
+from faulting import Board, die, later, twin
 from harness import SHM
+from polling import eventually
 from tables import check, sample
 
 import coterie

@@ -1,8 +1,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from faulting import die, eventually
+from faulting import die
 from harness import SHM
+from polling import eventually
 
 import coterie
 from coterie.train import GradientSync

@@ -3,17 +3,16 @@
 import copy
 import io
 import pathlib
-import re
 import warnings
 
 import pytest
 from harness import SHM
+from manual import code_of
 
 import coterie
 from coterie.train import GradientSync, LossScaler, ShardedOptimizer, clip_by_global_norm
 
 STORED = pathlib.Path(__file__).parent / "stored/torch-optimizer-1.pt"
-MANUAL = pathlib.Path(__file__).parents[2] / "docs/training.md"
 
 
 def network(torch, seed=0):
@@ -191,7 +190,7 @@ def misuse_is_refused(torch, world):
 
 
 def the_manual_runs(world):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S))
+    code = code_of("docs/training.md")
     assert "world = coterie.init()" in code
     exec(code.replace("world = coterie.init()", ""), {"world": world})
 

@@ -1,24 +1,13 @@
-import pathlib
 import re
-import subprocess
-import sys
 
 import pytest
-
-ROOT = pathlib.Path(__file__).parents[2]
-
-
-def run(ranks, script):
-    command = [sys.executable, "-m", "coterie", "run", "-n", str(ranks), script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from manual import ROOT, output_of, output_of_job
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_transformer_matches_its_serial_run():
-    output = run(4, ROOT / "examples/transformer.py")
+    output = output_of_job(4, ROOT / "examples/transformer.py", timeout=280)
     assert "on a 2 x 2 mesh, skipping [3]" in output
     assert float(re.search(r"fell from \S+ to (\S+)", output)[1]) < 0.5
     assert float(re.search(r"weights: (\S+)", output)[1]) < 1e-4
@@ -34,4 +23,4 @@ optimizer.step([x], max_norm=1)
 optimizer.load_state_dict(optimizer.state_dict())
 sys.exit(", ".join({"torch", "ml_dtypes"} & set(sys.modules)) or None)
 """
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=100)
+    output_of("-c", code)

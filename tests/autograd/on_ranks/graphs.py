@@ -1,12 +1,11 @@
 """Ranks whose graphs differ, and the rest of autograd's ways."""
 
 import gc
-import pathlib
-import re
 import weakref
 
 import pytest
 import torch
+from manual import code_of
 
 import coterie
 import coterie.torch as ct
@@ -168,7 +167,6 @@ def check_the_graph_keeps_no_tensor_alive(world):
 
 
 def check_the_manual(world):
-    text = (pathlib.Path(__file__).parents[3] / "docs/parallel-layers.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
+    code = code_of("docs/parallel-layers.md")
     assert "assert" in code
     exec(code.replace("coterie.init()", "given"), {"given": world})

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from faulting import Board
 from harness import reserved_port
 from meetings import Meeting
 
@@ -16,11 +15,6 @@ collect_ignore_glob = [] if "on_verbs" in sys.modules else ["test_*"]
 def job():
     with reserved_port() as port, Meeting("127.0.0.1", port) as meeting:
         yield meeting
-
-
-@pytest.fixture
-def board(tmp_path):
-    return Board(tmp_path)
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faulting import die, eventually, stop, twin
+from faulting import die, stop, twin
 from meetings import checked_init, values
 from numpy.testing import assert_array_equal
 from on_verbs import VERBS, count, pinned, queue_pairs
+from polling import eventually
 from sockets_of import descriptors
 
 import coterie
