@@ -23,12 +23,12 @@ from coterie import _native
 from coterie._calls.recipe import Request
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
+from coterie._system import TICK
 from coterie._work import Work
 
 T = TypeVar("T")
 END_OF_TURN: Final = None
 
-_TICK = 0.05  # How long a signal may wait.
 _IDLE = 1.0
 _LONGEST_NAP = 0.002
 
@@ -47,7 +47,7 @@ class Pause:
     @property
     def nap(self) -> float:
         """How long to sleep before the next look: a small part of the wait so far."""
-        return min((time.monotonic() - self.since) / 8, _LONGEST_NAP) if self.polls else _TICK
+        return min((time.monotonic() - self.since) / 8, _LONGEST_NAP) if self.polls else TICK
 
     def sit_out(self) -> None:
         while True:
@@ -206,7 +206,7 @@ class _Background:
             if current is not None and not current.done():
                 current.wait(left)
             else:
-                _native.await_completion(seen, min(left, _TICK))
+                _native.await_completion(seen, min(left, TICK))
 
     def result(self) -> Any:
         outcome, self._outcome = self._outcome, None
@@ -261,9 +261,7 @@ class _Stepper:
             seen = _native.completions()
             self._step_all()
             if calls := list(self._calls):
-                _native.await_completion(
-                    seen, min(c.pause.nap if c.pause else _TICK for c in calls)
-                )
+                _native.await_completion(seen, min(c.pause.nap if c.pause else TICK for c in calls))
 
     def _step_all(self) -> None:
         for call in list(self._calls):

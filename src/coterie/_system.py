@@ -7,6 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import IO
 
+TICK = 0.05
+"""The longest that a wait sleeps, as in the core: a signal on another thread doesn't wake it."""
+
 
 def memory_file() -> IO[bytes]:
     """A file with no name, for handing a pickle to another process as a descriptor."""

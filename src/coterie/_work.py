@@ -14,9 +14,8 @@ from typing import Any
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
+from coterie._system import TICK
 
-# How long a finished call that nobody looks at may keep its arrays, and a signal may wait.
-_TICK = 0.05
 _IDLE_TICKS = 20
 
 
@@ -110,8 +109,8 @@ class Work:
         _native.check_timeout(timeout)
         deadline = time.monotonic() + timeout
         # The core's wait is the quicker to see the call finish, but only stops at a tick.
-        if timeout > 2 * _TICK and not self._settled:
-            self._pending.wait(timeout - _TICK)
+        if timeout > 2 * TICK and not self._settled:
+            self._pending.wait(timeout - TICK)
         if _first_done([self], deadline) is None:
             raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
 
@@ -151,7 +150,7 @@ def _first_done(works: list[Work], deadline: float) -> Work | None:
                 return work
         if (left := deadline - time.monotonic()) <= 0:
             return None
-        _native.await_completion(seen, min(left, _TICK))
+        _native.await_completion(seen, min(left, TICK))
 
 
 class _Failure:
@@ -206,7 +205,7 @@ class _Watcher:
             self._stirred.clear()
             seen = _native.completions()
             self._call_back()
-            if time.monotonic() >= swept + _TICK:
+            if time.monotonic() >= swept + TICK:
                 self._sweep()
                 swept = time.monotonic()
             with self._lock:
@@ -215,9 +214,9 @@ class _Watcher:
                     self._running = False
                     return
             if self._prompt:
-                _native.await_completion(seen, _TICK)
+                _native.await_completion(seen, TICK)
             else:
-                self._stirred.wait(_TICK)
+                self._stirred.wait(TICK)
 
     def _sweep(self) -> None:
         for work in list(self._works):

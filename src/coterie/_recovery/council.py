@@ -20,12 +20,12 @@ from coterie._failures import Cause
 from coterie._membership import Membership
 from coterie._native import council as native
 from coterie._recovery.agreement import Note, Outcome, View
+from coterie._system import TICK
 
 SILENCE = 3.0
 """After a failure, a rank whose service thread has not answered for this long is left out."""
 
 _FIRST_LOOK = 0.02
-_TICK = 0.05
 # A longer gap between two looks at the clock may be this process's own freeze, and doesn't count.
 _LONGEST_GAP = 0.25
 # Before an error, for notes and news that are on their way.
@@ -127,7 +127,7 @@ class _Sitting:
                 resend = False
             if self.now >= next_look:
                 self._look_around(view)
-                next_look = self.now + _TICK
+                next_look = self.now + TICK
                 continue
             native.await_news(self.group, news, next_look - self.now)
             before, clock = clock, time.monotonic()
