@@ -23,8 +23,8 @@ from coterie._errors import (
 )
 
 if TYPE_CHECKING:
-    from coterie._allocation import shared_arrays
     from coterie._calls.ops import ReduceOp
+    from coterie._elastic.loop import elastic
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
@@ -32,11 +32,10 @@ if TYPE_CHECKING:
     from coterie._onesided.values import Publication
     from coterie._onesided.window import Window
     from coterie._placement import place
-    from coterie._recovery.elastic import elastic
-    from coterie._recovery.newcomer import join
+    from coterie._shared import shared_arrays
     from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
-    from coterie._world import init, world
+    from coterie._world import init, join, world
 
     __version__: str
 
@@ -75,12 +74,12 @@ _HOMES = {
     "SparseRows": "_sparse.rows",
     "Window": "_onesided.window",
     "Work": "_work",
-    "elastic": "_recovery.elastic",
+    "elastic": "_elastic.loop",
     "init": "_world",
-    "join": "_recovery.newcomer",
+    "join": "_world",
     "join_actors": "_launch.actors",
     "place": "_placement",
-    "shared_arrays": "_allocation",
+    "shared_arrays": "_shared",
     "spawn": "_launch.spawn",
     "wait_any": "_work",
     "world": "_world",

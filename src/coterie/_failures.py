@@ -87,7 +87,7 @@ def explain(
         return error
     if first.cause == Cause.GAVE_UP and first.rank == rank:
         return ClosedError(f"{where} was broken off on this rank: {first.text}", first.text)
-    lines = [f"{blame} {_fate(blame)}" for blame in blames[:_MOST_LISTED]]
+    lines = [f"{blame} {fate(blame)}" for blame in blames[:_MOST_LISTED]]
     ranks = [blame.rank for blame in blames]
     message = f"{where} needs {name_ranks(ranks)}\n  " + "\n  ".join(lines)
     return PeerLostError(message, sorted(ranks), first.host, first.pid, first.text or None)
@@ -127,7 +127,8 @@ def _guilt(blame: Blame) -> int:
     return 1 if blame.text else 2
 
 
-def _fate(blame: Blame) -> str:
+def fate(blame: Blame) -> str:
+    """What became of a rank that a call needed."""
     if blame.cause == Cause.DIED:
         return "was killed, crashed or exited without closing the group"
     if blame.cause == Cause.VANISHED:

@@ -29,8 +29,10 @@ VERSION = 1
 
 TRACE_NAME = "coterie-trace"
 
+WORLD_IDENTITY = 1
+"""That of a world's first group. Those of the others are hashes."""
+
 _TRACE_FD = 4  # The first that a launcher passes on, after the standard ones and the tether.
-_WORLD_IDENTITY = 1
 _LONGEST_COMMAND = 200
 
 ENTRY = np.dtype(
@@ -90,7 +92,7 @@ def enrol(
     """Make a new group known to the journal. A world's first also opens it to inquiries."""
     # Only a world of one has no socket, and so no name that is its own.
     world = digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
-    first = identity == _WORLD_IDENTITY
+    first = identity == WORLD_IDENTITY
     key = digest(f"{world}/{identity}")
     info = GroupInfo(key, valid_text(name), world, ranks, ranks.index(directory.rank), int(first))
     native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from coterie import _native
 from coterie._calls import checks, dtypes, tensors
+from coterie._native import allocator
 
 
 def zeros(shape: Any, dtype: Any) -> Any:
@@ -29,3 +32,17 @@ def zeros(shape: Any, dtype: Any) -> Any:
     except (MemoryError, OSError) as error:
         raise MemoryError(f"can't reserve {size:,} bytes of shared memory") from error
     return np.ndarray(dimensions, element, memory)
+
+
+@contextlib.contextmanager
+def shared_arrays() -> Iterator[None]:
+    """A block in which NumPy makes arrays of 32 KiB or more as `Group.empty` does.
+
+    So code that knows nothing of Coterie gets collectives without a staging copy. It holds for
+    this thread or asyncio task, and the arrays stay valid after it.
+    """
+    before = allocator.install(allocator.SHARED)
+    try:
+        yield
+    finally:
+        allocator.install(before)

@@ -1,26 +1,24 @@
-"""coterie.init and coterie.world."""
+"""coterie.init, coterie.world and coterie.join."""
 
 from __future__ import annotations
 
 import math
 import os
 import threading
+from collections.abc import Sequence
 
 from coterie import _native
-from coterie._bootstrap import environment, sockets, startup, tether
+from coterie._bootstrap import environment, sockets
 from coterie._bootstrap import token as tokens
-from coterie._bootstrap.directory import Directory
-from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
 from coterie._calls import checks
-from coterie._errors import ClosedError, DeadlineError, PeerLostError
+from coterie._errors import ClosedError
+from coterie._founding import found
 from coterie._group import Group
 from coterie._log import logger
 
 TRANSPORTS = ("auto", "shm", "tcp", "verbs")
 _DEFAULT_TIMEOUT = 600.0
-_WORLD_IDENTITY = 1
-_MOST_RANKS = 1 << 20
 
 _lock = threading.RLock()
 _launchers_world: Group | None = None
@@ -49,10 +47,10 @@ def init(
     """
     global _launchers_world
     logger()  # Checks COTERIE_LOG.
-    seconds, way = _timeout(timeout), _transport(transport)
+    seconds, way = chosen_timeout(timeout), chosen_transport(transport)
     tokens.check(token)
     if rank is not None or size is not None or address is not None:
-        return _join(_given_seat(rank, size, address, way), seconds, way, token)
+        return enter(_given_seat(rank, size, address, way), seconds, way, token)
     with _lock:
         if _forked_from_rank:
             raise ClosedError(
@@ -61,7 +59,7 @@ def init(
             )
         if _launchers_world is None or _launchers_world._is_closed():
             seat, secret = _assigned or (environment.find_seat(), None)
-            _launchers_world = _join(seat, seconds, way, secret or token)
+            _launchers_world = enter(seat, seconds, way, secret or token)
         directory = _launchers_world._directory
         if (timeout is not None and seconds != _launchers_world._timeout) or (
             transport is not None and way != directory.members[directory.rank].transport
@@ -78,6 +76,26 @@ def world() -> Group:
     return init() if _launchers_world is None else _launchers_world
 
 
+def join(
+    address: str | Sequence[str], *, timeout: float | None = None, token: str | bytes | None = None
+) -> Group:
+    """Wait until a running job calls `grow`, and return its new group.
+
+    `address` is the "host:port" that the job was started with, or that it passes to `grow`. Rank 0
+    of its present group listens on that port, so give a list if that rank may be on another host by
+    now. `timeout` is for this wait and for each later call, and `token` is as in `init`.
+    """
+    from coterie._recovery.door import Doors
+
+    addresses = address if isinstance(address, list | tuple) else [address]
+    venues = [TcpVenue(*sockets.parse_address(each)) for each in addresses]
+    if not venues:
+        raise ValueError("address is an empty list")
+    tokens.check(token)
+    seat = Seat(-1, 1, Doors(venues[0], venues), "", newcomer=True)
+    return enter(seat, chosen_timeout(timeout), "auto", token)
+
+
 def assign(seat: Seat, token: str) -> None:
     """Make a bare `init` take `seat`, whatever the environment says. A present world is closed."""
     global _assigned, _launchers_world
@@ -87,56 +105,13 @@ def assign(seat: Seat, token: str) -> None:
         _assigned, _launchers_world = (seat, token), None
 
 
-def _join(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
+def enter(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
+    """Take a seat in a new world. A newcomer's is in a running job, whose transport it gets."""
     if seat is not None and seat.newcomer:
         from coterie._recovery import newcomer
 
-        return newcomer.enter(seat, timeout, token)
-    if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
-        raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
-    if seat is not None:
-        checks.rank(seat.rank, "rank", seat.size)
-    if seat is None or seat.size == 1:
-        origin, directory = startup.start_alone(transport)
-    else:
-        # Under spawn the timeout is for calls, and the ranks are known to be on their way.
-        link = tether.current()
-        spawned = seat.launcher == "coterie" and link is not None and link.all_are_ready
-        patience = max(timeout, SETTLING_TIME) if spawned else timeout
-        try:
-            origin, directory = startup.start(
-                seat, tokens.find(token), transport, seat.patience or patience
-            )
-        except DeadlineError as error:
-            if transport == "shm":
-                error.add_note("With transport='shm', all ranks must be on one host.")
-            raise
-    ranks = range(len(directory.members))
-    group = Group(origin, directory, ranks, _WORLD_IDENTITY, "world", timeout)
-    # A rank that returns from here may exit at once, so its neighbours must have its memory.
-    try:
-        group._found(seat, token)
-        group.barrier(timeout=max(timeout, SETTLING_TIME))
-        group._start_counting()
-    except BaseException as error:
-        group.__exit__(type(error), error, None)
-        if isinstance(error, PeerLostError | DeadlineError):
-            _note_endpoints(error, directory)
-        raise
-    logger().info("%r has started, on %d hosts", group, len(set(directory.hosts)))
-    return group
-
-
-def _note_endpoints(error: PeerLostError | DeadlineError, directory: Directory) -> None:
-    """Every rank reached rank 0, so a first link that fails is likely a firewall's or a route's."""
-    error.add_note("That call is the last step of init.")
-    for rank in error.ranks[:1]:
-        if directory.hosts[rank] != directory.hosts[directory.rank]:
-            address, port = directory.endpoints[rank]
-            error.add_note(
-                f"Rank {rank} listens at {address}, port {port}. If a firewall or a missing route "
-                "keeps other hosts from there, name a better interface in COTERIE_INTERFACE."
-            )
+        return newcomer.enter(Group, seat, timeout, token)
+    return found(Group, seat, timeout, transport, token)
 
 
 def _given_seat(rank: object, size: object, address: object, transport: str) -> Seat:
@@ -152,7 +127,7 @@ def _given_seat(rank: object, size: object, address: object, transport: str) -> 
     return Seat(number, count, TcpVenue(host, port), str(port))
 
 
-def _timeout(timeout: float | None) -> float:
+def chosen_timeout(timeout: float | None) -> float:
     if timeout is not None:
         _native.check_timeout(timeout)
         return float(timeout)
@@ -166,7 +141,7 @@ def _timeout(timeout: float | None) -> float:
     return seconds
 
 
-def _transport(transport: str | None) -> str:
+def chosen_transport(transport: str | None) -> str:
     name = "COTERIE_TRANSPORT" if transport is None else "transport"
     if transport is None:
         transport = os.environ.get("COTERIE_TRANSPORT", "").strip().lower() or "auto"

@@ -15,7 +15,7 @@ from manual import ROOT, blocks_of, output_of_job
 from meetings import Meeting, values
 
 import coterie
-from coterie._recovery.snapshot import Snapshot
+from coterie._elastic.snapshot import Snapshot
 from coterie.train import ShardedOptimizer
 
 

@@ -44,7 +44,7 @@ def join_actors(
             raise ValueError(f"actors[{first}] and actors[{rank}] are the same actor")
     if not actors:
         raise ValueError("actors is empty")
-    seconds = _world._timeout(timeout)
+    seconds = _world.chosen_timeout(timeout)
     seat_all(actors, seconds)
     calls = [actor.__ray_call__.remote(_enter, options) for actor in actors]
     gather(calls, seconds + _LAST_WORD)

@@ -41,7 +41,7 @@ def run(
     task.dump(pickled := io.BytesIO())
     if not ray.is_initialized():
         ray.init()
-    timeout = _world._timeout(task.options.get("timeout"))
+    timeout = _world.chosen_timeout(task.options.get("timeout"))
     patience = max(timeout, _START_SECONDS)
     _check_room(ray, bundle, size)
     with _placement(ray, bundle, size, max(timeout, _PLACEMENT_SECONDS)) as group:

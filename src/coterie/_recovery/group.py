@@ -154,7 +154,7 @@ class Recovery(Membership):
         seat = self._lineage.seat
         return seat.min_size if isinstance(seat, KeptSeat) else 1
 
-    def _found(self, seat: Seat | None, token: str | bytes | None) -> None:
+    def _take_seat(self, seat: Seat | None, token: str | bytes | None) -> None:
         """Start-up calls this on a new world, before any rank can have finished `init`."""
         self._lineage = Lineage(seat=seat, token=token)
         if isinstance(seat, KeptSeat):
@@ -209,7 +209,7 @@ class Recovery(Membership):
         # A summons to an ancestor names ranks that are not in this group.
         rank, cause, text = found[0]
         member = self._directory.members[rank]
-        fate = _failures._fate(_failures.Blame(rank, cause, text, member.host, member.pid))
+        fate = _failures.fate(_failures.Blame(rank, cause, text, member.host, member.pid))
         return PeerLostError(
             f"{during} in group {self._name!r} was broken off, since a group that it comes from "
             f"is recovering\n  rank {rank} of the world (pid {member.pid} on {member.host}) {fate}"

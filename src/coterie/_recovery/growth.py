@@ -16,12 +16,12 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from coterie import _world
 from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
+from coterie._founding import found
 from coterie._log import logger
 from coterie._recovery import news
 from coterie._recovery.door import MEETING_TIME, Door, Ticket
@@ -74,8 +74,10 @@ def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
             return group
 
 
-def start_world(ticket: Ticket, meeting: Seat, lineage: Lineage, timeout: float) -> Group:
-    world = _world._join(meeting, timeout, ticket.transport, lineage.token)
+def start_world(
+    kind: type[Group], ticket: Ticket, meeting: Seat, lineage: Lineage, timeout: float
+) -> Group:
+    world = found(kind, meeting, timeout, ticket.transport, lineage.token)
     world._name = ticket.name
     world._lineage = dataclasses.replace(
         lineage, generation=ticket.generation, numbers=ticket.numbers, has_ghosts=False
@@ -90,7 +92,8 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
         grown = None
         try:
             meeting = ticket.seat(group.rank, usher.let_in(ticket), usher.watch)
-            grown = on_failure.enter_context(start_world(ticket, meeting, lineage, group._timeout))
+            grown = start_world(type(group), ticket, meeting, lineage, group._timeout)
+            on_failure.enter_context(grown)
         except CoterieError as error:
             logger().warning("%r could not grow: %s", group, error)
         usher.close()

@@ -5,43 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from coterie import _world
-from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.launchers.own import KeptSeat
-from coterie._bootstrap.venue import Seat, TcpVenue
+from coterie._bootstrap.venue import Seat
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
 from coterie._recovery import growth, news
-from coterie._recovery.door import Doors, Knocker
+from coterie._recovery.door import Knocker
 from coterie._recovery.group import Lineage
 
 if TYPE_CHECKING:
     from coterie._group import Group
 
 
-def join(
-    address: str | Sequence[str], *, timeout: float | None = None, token: str | bytes | None = None
-) -> Group:
-    """Wait until a running job calls `grow`, and return its new group.
-
-    `address` is the "host:port" that the job was started with, or that it passes to `grow`. Rank 0
-    of its present group listens on that port, so give a list if that rank may be on another host by
-    now. `timeout` is for this wait and for each later call, and `token` is as in `init`.
-    """
-    addresses = address if isinstance(address, list | tuple) else [address]
-    venues = [TcpVenue(*sockets.parse_address(each)) for each in addresses]
-    if not venues:
-        raise ValueError("address is an empty list")
-    tokens.check(token)
-    seat = Seat(-1, 1, Doors(venues[0], venues), "", newcomer=True)
-    return enter(seat, _world._timeout(timeout), token)
-
-
-def enter(seat: Seat, timeout: float, token: str | bytes | None) -> Group:
+def enter(kind: type[Group], seat: Seat, timeout: float, token: str | bytes | None) -> Group:
     """Knock until let in. The seat's rank is the number to ask for."""
     # A launcher ends the wait when the job ends.
     patience = math.inf if isinstance(seat, KeptSeat) else timeout
@@ -53,7 +32,8 @@ def enter(seat: Seat, timeout: float, token: str | bytes | None) -> Group:
             news.seated(True)
             try:
                 with contextlib.ExitStack() as on_failure:
-                    world = growth.start_world(ticket, ticket.seat(rank, None), lineage, timeout)
+                    meeting = ticket.seat(rank, None)
+                    world = growth.start_world(kind, ticket, meeting, lineage, timeout)
                     on_failure.enter_context(world).barrier(timeout=timeout + growth.LAG)
                     on_failure.pop_all()
                 return world

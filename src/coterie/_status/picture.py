@@ -123,7 +123,7 @@ def _fate(reply: Reply | None, end: tuple[int, str] | None, pid: int | None) -> 
     if end is None and not (reply is None or is_gone(reply) or isinstance(reply, Answer)):
         return silence(reply, pid)
     cause, text = end or (Cause.VANISHED, "")
-    fate = _failures._fate(_failures.Blame(0, cause, text, "", 0))
+    fate = _failures.fate(_failures.Blame(0, cause, text, "", 0))
     if cause == Cause.UNREACHABLE:
         return "unreachable", fate
     return "left" if cause == Cause.LEFT and not text else "dead", fate

@@ -28,4 +28,4 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Group:
         # The store's own address says nothing about rank 0's: a launcher may keep it elsewhere.
         venue = BoardVenue(TorchStore(lambda: store, job, "the store of torch.distributed"), job)
     seat = Seat(rank, size, venue, job, "torch.distributed")
-    return _world._join(seat, timeout, _world._transport(None), token)
+    return _world.enter(seat, timeout, _world.chosen_transport(None), token)

@@ -1,4 +1,4 @@
-"""`coterie.elastic`: a loop of steps that outlasts its ranks."""
+"""A loop of steps that outlasts its ranks."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from coterie._calls import checks
+from coterie._elastic.snapshot import Snapshot
 from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
 from coterie._log import logger
 from coterie._recovery.door import has_door
 from coterie._recovery.group import Flag
-from coterie._recovery.snapshot import Snapshot
 
 _State = TypeVar("_State", bound=dict[Any, Any])
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from coterie._calls.tensors import is_tensor
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 
@@ -52,7 +53,7 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
         result: Any = {key: _copy_of(part, copies) for key, part in value.items()}
     elif type(value) in (list, tuple):
         result = type(value)(_copy_of(part, copies) for part in value)
-    elif _is_tensor(value):
+    elif is_tensor(value):
         result = value.detach().clone()
     elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         result = _StateDict(copy.deepcopy(value.state_dict()))
@@ -90,7 +91,7 @@ def _fill(place: _Place | None, saved: Any, filled: dict[int, Any]) -> Any:
         if type(saved) is tuple or type(target) is not list:
             return items
         target[:] = items
-    elif _is_tensor(saved) and _is_tensor(target) and _alike(saved, target):
+    elif is_tensor(saved) and is_tensor(target) and _alike(saved, target):
         target.detach().copy_(saved)
     elif type(saved) is type(target) is np.ndarray and _alike(saved, target):
         if not target.flags.writeable:
@@ -99,11 +100,6 @@ def _fill(place: _Place | None, saved: Any, filled: dict[int, Any]) -> Any:
     else:
         return copy.deepcopy(saved)
     return target
-
-
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _alike(first: Any, second: Any) -> bool:

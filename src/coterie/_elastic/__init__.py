@@ -1,0 +1,1 @@
+"""`coterie.elastic`, a library on `shrink` and `grow`."""

@@ -1,0 +1,71 @@
+"""Making a world, as `init` and `grow` both do: its ranks meet, and prove their links."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from coterie._bootstrap import startup, tether
+from coterie._bootstrap import token as tokens
+from coterie._bootstrap.directory import Directory
+from coterie._bootstrap.rendezvous import SETTLING_TIME
+from coterie._bootstrap.venue import Seat
+from coterie._calls import checks
+from coterie._errors import DeadlineError, PeerLostError
+from coterie._journal import WORLD_IDENTITY
+from coterie._log import logger
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+
+_MOST_RANKS = 1 << 20
+
+
+def found(
+    kind: type[Group], seat: Seat | None, timeout: float, transport: str, token: str | bytes | None
+) -> Group:
+    """A group of all the ranks that meet at the seat's venue, or with no seat of this one."""
+    if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
+        raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
+    if seat is not None:
+        checks.rank(seat.rank, "rank", seat.size)
+    if seat is None or seat.size == 1:
+        origin, directory = startup.start_alone(transport)
+    else:
+        # Under spawn the timeout is for calls, and the ranks are known to be on their way.
+        link = tether.current()
+        spawned = seat.launcher == "coterie" and link is not None and link.all_are_ready
+        patience = max(timeout, SETTLING_TIME) if spawned else timeout
+        try:
+            origin, directory = startup.start(
+                seat, tokens.find(token), transport, seat.patience or patience
+            )
+        except DeadlineError as error:
+            if transport == "shm":
+                error.add_note("With transport='shm', all ranks must be on one host.")
+            raise
+    ranks = range(len(directory.members))
+    group = kind(origin, directory, ranks, WORLD_IDENTITY, "world", timeout)
+    # A rank that returns from here may exit at once, so its neighbours must have its memory.
+    try:
+        group._take_seat(seat, token)
+        group.barrier(timeout=max(timeout, SETTLING_TIME))
+        group._start_counting()
+    except BaseException as error:
+        group.__exit__(type(error), error, None)
+        if isinstance(error, PeerLostError | DeadlineError):
+            _note_endpoints(error, directory)
+        raise
+    logger().info("%r has started, on %d hosts", group, len(set(directory.hosts)))
+    return group
+
+
+def _note_endpoints(error: PeerLostError | DeadlineError, directory: Directory) -> None:
+    """Every rank reached rank 0, so a first link that fails is likely a firewall's or a route's."""
+    error.add_note("That call is the last step of init.")
+    for rank in error.ranks[:1]:
+        if directory.hosts[rank] != directory.hosts[directory.rank]:
+            address, port = directory.endpoints[rank]
+            error.add_note(
+                f"Rank {rank} listens at {address}, port {port}. If a firewall or a missing route "
+                "keeps other hosts from there, name a better interface in COTERIE_INTERFACE."
+            )
