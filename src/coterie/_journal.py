@@ -22,6 +22,7 @@ from coterie._bootstrap import tether
 from coterie._bootstrap.directory import Directory
 from coterie._calls.recipe import digest
 from coterie._native import journal as native
+from coterie._system import files
 from coterie._wire import frame, valid_text
 
 VERSION = 1
@@ -144,11 +145,8 @@ def _describe(directory: Directory, world: int) -> WorldInfo:
 
 def _take_up_trace() -> None:
     """`coterie run --trace` leaves each rank the memory for it."""
-    if tether.current() is None:
-        return
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if os.readlink(f"/proc/self/fd/{_TRACE_FD}").startswith(f"/memfd:{TRACE_NAME}"):
-            native.trace_into(_TRACE_FD)
+    if tether.current() is not None and files.is_segment(_TRACE_FD, TRACE_NAME):
+        native.trace_into(_TRACE_FD)
 
 
 _take_up_trace()

@@ -23,7 +23,7 @@ from coterie import _native
 from coterie._calls.recipe import Request
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
-from coterie._system import TICK
+from coterie._system.waiting import TICK
 from coterie._work import Work
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import Any
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
-from coterie._system import TICK
+from coterie._system.waiting import TICK
 
 _IDLE_TICKS = 20
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from coterie import _native
-from coterie._bootstrap import environment, sockets
+from coterie._bootstrap import TRANSPORTS, environment, sockets
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
 from coterie._calls import checks
@@ -17,7 +17,6 @@ from coterie._founding import found
 from coterie._group import Group
 from coterie._log import logger
 
-TRANSPORTS = ("auto", "shm", "tcp", "verbs")
 _DEFAULT_TIMEOUT = 600.0
 
 _lock = threading.RLock()

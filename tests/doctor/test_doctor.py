@@ -10,10 +10,11 @@ from harness import MIXED, SHM
 from meetings import Meeting, values
 from typer.testing import CliRunner
 
-from coterie import _native, _system
+from coterie import _native
 from coterie._bootstrap import rdma
 from coterie._cli import app
 from coterie._doctor import host, links
+from coterie._system import cores
 
 TOPICS = ["cores", "SIMD", "shared memory", "interfaces", "RDMA", "limits", "launcher"]
 ROW = r"(\d+) - (\d+) +(shm|tcp) +([\d.]+) +([\d.]+) +([\d.]+)  (.*)"
@@ -48,7 +49,7 @@ def test_it_reports_on_this_host(job, tmp_path):
     env = {"HOME": tmp_path, "COTERIE_TOKEN": job.token, "COTERIE_TIMEOUT": 7}
     status, output = job.start(doctor, env=env).value()
     assert status == 0
-    assert topic(output, "cores").startswith(f"{_system.usable_cores()} usable")
+    assert topic(output, "cores").startswith(f"{cores.usable_cores()} usable")
     assert topic(output, "SIMD").split()[0] == _native.instruction_sets()[0]
     assert topic(output, "shared memory").startswith("works")
     assert "lo: 127.0.0.1" in topic(output, "interfaces")

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from coterie._launch.binding import layout, topology
+from coterie._launch.binding import layout
+from coterie._system.cores import topology
 
 
 def machine(cores_per_node, threads):

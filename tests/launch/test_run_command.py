@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from coterie._system import usable_cores
+from coterie._system.cores import usable_cores
 
 THREADS = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
 

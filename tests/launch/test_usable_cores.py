@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from coterie._system import cpu_quota
+from coterie._system.cores import cpu_quota
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_no_cgroups(tmp_path):
 
 def test_affinity_counts(python):
     source = """
-        from coterie._system import usable_cores
+        from coterie._system.cores import usable_cores
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(usable_cores())
     """

@@ -10,18 +10,10 @@ import os
 from collections.abc import Sequence
 
 from coterie._bootstrap import tether
-from coterie._bootstrap.launchers import (
-    Launcher,
-    ancestry,
-    mpich,
-    openmpi,
-    own,
-    plain,
-    slurm,
-    torchrun,
-)
+from coterie._bootstrap.launchers import Launcher, mpich, openmpi, own, plain, slurm, torchrun
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError
+from coterie._system import processes
 
 # In the order that decides where the process tree can't, as in a container.
 _LAUNCHERS = (own.LAUNCHER, torchrun.LAUNCHER, openmpi.LAUNCHER, mpich.LAUNCHER, slurm.LAUNCHER)
@@ -59,14 +51,14 @@ def find_seat() -> Seat | None:
 
 
 def _innermost(launchers: list[Launcher]) -> Launcher:
-    for process in ancestry.ancestors():
+    for process in processes.ancestors():
         if len(launchers) == 1:
             break
         # A daemon gives its tasks the whole environment of whoever asked for them, stale or not.
         for launcher in launchers:
             if process.name in launcher.daemons:
                 return launcher
-        if (inherited := process.environment()) is None:
+        if (inherited := processes.environment(process.pid)) is None:
             break
         if new := [each for each in launchers if not _agree(each.marks, inherited)]:
             return new[0]

@@ -17,6 +17,7 @@ from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, DeadlineError, MismatchError, PeerLostError, name_ranks
 from coterie._log import logger
+from coterie._system import network
 
 # A rank that is dropped by either limit connects again.
 _MOST_STRANGERS = 256
@@ -27,7 +28,7 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 @dataclass(eq=False)
-class _Guest:
+class Guest:
     channel: protocol.Channel
     greeting: bytes
     since: float
@@ -45,8 +46,8 @@ class Host(Rendezvous):
             raise
         self._listener.setblocking(False)
         self.selector.register(self._listener, selectors.EVENT_READ)
-        self._strangers: dict[_Guest, None] = {}
-        self._members: dict[int, _Guest] = {}
+        self._strangers: dict[Guest, None] = {}
+        self._members: dict[int, Guest] = {}
         self._values: dict[int, msgspec.Raw] = {}
         self._denied = False
         self._failure: protocol.Failed | None = None
@@ -105,18 +106,18 @@ class Host(Rendezvous):
                 advice = "Raise its limit on open files (ulimit -n)."
                 raise CoterieError(f"rank 0 can't accept more ranks: {error}. {advice}") from None
             return self._drop(next(iter(self._strangers)))
-        if not sockets.is_same_user(sock):
+        if not network.is_same_user(sock):
             return sock.close()
         if len(self._strangers) >= _MOST_STRANGERS + self.seat.size:
             self._drop(next(iter(self._strangers)))
         challenge = secrets.token_bytes(protocol.NONCE)
         greeting = protocol.GREETING + protocol.job_hash(self.seat.job) + challenge
-        guest = _Guest(protocol.Channel(sock), greeting, time.monotonic())
+        guest = Guest(protocol.Channel(sock), greeting, time.monotonic())
         self._strangers[guest] = None
         self.selector.register(sock, selectors.EVENT_READ, guest)
         guest.channel.write(greeting)
 
-    def _hear(self, guest: _Guest) -> None:
+    def _hear(self, guest: Guest) -> None:
         try:
             if not guest.proven:
                 return self._examine(guest)
@@ -140,7 +141,7 @@ class Host(Rendezvous):
             if missing and guest.join.rank not in missing:
                 raise self._overdue(message.timeout)
 
-    def _examine(self, guest: _Guest) -> None:
+    def _examine(self, guest: Guest) -> None:
         if (answer := guest.channel.reader.poll()) is None:
             return
         challenge, claim = answer[: protocol.NONCE], answer[protocol.NONCE :]
@@ -157,7 +158,7 @@ class Host(Rendezvous):
         guest.channel.trust()
         guest.channel.write(protocol.proof(self.secret, b"host", guest.greeting, challenge))
 
-    def _admit(self, guest: _Guest, join: protocol.Join) -> None:
+    def _admit(self, guest: Guest, join: protocol.Join) -> None:
         if self._failure is not None:
             # One that has heard already is making a new start, which the next listener will get.
             if (join.rank, join.where) not in self._told:
@@ -174,7 +175,7 @@ class Host(Rendezvous):
         del self._strangers[guest]
         self._members[join.rank] = guest
 
-    def _tell(self, guest: _Guest, join: protocol.Join, failure: protocol.Failed) -> None:
+    def _tell(self, guest: Guest, join: protocol.Join, failure: protocol.Failed) -> None:
         self._told.add((join.rank, join.where))
         guest.channel.send(failure)
 
@@ -230,7 +231,7 @@ class Host(Rendezvous):
             with contextlib.suppress(CoterieError):
                 self._serve(until - time.monotonic())
 
-    def _drop(self, guest: _Guest) -> None:
+    def _drop(self, guest: Guest) -> None:
         del self._strangers[guest]
         self.selector.unregister(guest.channel.sock)
         guest.channel.sock.close()

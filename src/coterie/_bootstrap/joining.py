@@ -6,17 +6,16 @@ import hmac
 import secrets
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
 import msgspec
 
 from coterie._bootstrap import protocol, sockets, token
-from coterie._bootstrap.rendezvous import TICK, Rendezvous
-from coterie._bootstrap.venue import Venue
+from coterie._bootstrap.errand import Errand
+from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
 from coterie._log import logger
 from coterie._wire import FrameTooLongError
@@ -112,24 +111,16 @@ class Joiner(Rendezvous):
 
     def _connect(self, deadline: float) -> socket.socket | None:
         """On another thread, since looking up a name can be neither interrupted nor timed out."""
-        outcome: Future[socket.socket] = Future()
         timeout = min(max(self.time_left(), _SHORTEST_ATTEMPT), _LONGEST_ATTEMPT)
-        thread = threading.Thread(
-            target=_dial, args=(self.seat.venue, timeout, outcome), name="coterie-dial", daemon=True
-        )
+        errand = Errand("coterie-dial", lambda: self.seat.venue.connect(timeout))
         sock = None
         try:
-            thread.start()
-            while not wait([outcome], min(deadline - time.monotonic(), TICK)).done:
-                if time.monotonic() >= deadline:
-                    return None
-                self.warn_if_slow()
-            thread.join()
-            sock = outcome.result()
+            if errand.run(deadline, self.warn_if_slow):
+                sock = errand.outcome.result()
             return sock
         finally:
             if sock is None:
-                outcome.add_done_callback(_discard)
+                errand.outcome.add_done_callback(_discard)
 
     def _shake_hands(self, channel: protocol.Channel, deadline: float) -> bool:
         """False if the time ran out."""
@@ -167,13 +158,6 @@ class Joiner(Rendezvous):
                 self.selector.unregister(self._channel)
             self._channel.sock.close()
             self._channel = None
-
-
-def _dial(venue: Venue, timeout: float, outcome: Future[socket.socket]) -> None:
-    try:
-        outcome.set_result(venue.connect(timeout))
-    except Exception as error:
-        outcome.set_exception(error)
 
 
 def _discard(outcome: Future[socket.socket]) -> None:

@@ -21,7 +21,8 @@ from typing import Any
 import msgspec
 
 from coterie import _errors
-from coterie._bootstrap import sockets, token
+from coterie._bootstrap import token
+from coterie._system import network
 from coterie._wire import FrameReader, frame
 
 GREETING = b"coterie\0"
@@ -103,7 +104,7 @@ class Channel:
         sock.settimeout(None)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sockets.keep_watch(sock)
+            network.keep_watch(sock)
         self.sock = sock
         self.reader = FrameReader(sock, LONGEST_UNPROVEN)
 

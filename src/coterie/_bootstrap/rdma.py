@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ipaddress
 import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from coterie._native import verbs
+from coterie._system import files
 
 DEVICES = Path("/sys/class/infiniband")
 NOT_BUILT = (
@@ -117,8 +117,7 @@ def open_fabric(peers: int, own_address: str = "") -> tuple[verbs.Fabric, str]:
 
 def ring_size(peers: int) -> int:
     """Each connection pins two rings. A limit is shared out to leave room for several groups."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    total = _RINGS_IN_ALL if limit == resource.RLIM_INFINITY else min(_RINGS_IN_ALL, limit // 16)
+    total = int(min(_RINGS_IN_ALL, files.size_limits()["locked memory"] / 16))
     share = min(max(total // max(peers, 1), _LEAST_RING), verbs.LARGEST_RING)
     return 1 << share.bit_length() - 1
 

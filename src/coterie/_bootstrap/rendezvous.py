@@ -17,14 +17,13 @@ from coterie._bootstrap import protocol, tether
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, PeerLostError, name_ranks
 from coterie._log import logger
+from coterie._system.waiting import TICK
 
 T = TypeVar("T")
 
 # Once all ranks are there, the rest of start-up gets at least this long.
 SETTLING_TIME = 30.0
 WARN_AFTER = 60.0
-# A signal that lands on another thread doesn't wake this one.
-TICK = 0.25
 
 
 class Rendezvous(abc.ABC):

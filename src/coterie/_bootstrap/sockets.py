@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import fcntl
 import ipaddress
 import os
 import re
 import secrets
 import socket
-import struct
+
+from coterie._system import network
 
 BACKLOG = 4096
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 _NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 _LOOPBACK_NAMES = ("localhost", "localhost.localdomain")
 
@@ -80,40 +78,17 @@ def stays_here(sock: socket.socket) -> bool:
         return True
 
 
-def interface_addresses(name: str) -> list[str]:
-    """An interface's main IPv4 address, then its IPv6 ones that are not link-local."""
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
-        request = struct.pack("40s", os.fsencode(name))
-        found.append(socket.inet_ntoa(fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24]))
-    if os.path.exists("/proc/net/if_inet6"):
-        with open("/proc/net/if_inet6") as table:
-            for digits, *_, interface in map(str.split, table):
-                address = ipaddress.IPv6Address(int(digits, 16))
-                if interface == name and not address.is_link_local:
-                    found.append(str(address))
-    return found
-
-
 def chosen_address() -> str | None:
     """The address of the interface that COTERIE_INTERFACE names, if it is set."""
     if not (name := os.environ.get("COTERIE_INTERFACE", "").strip()):
         return None
-    if addresses := interface_addresses(name):
+    if addresses := network.addresses_of(name):
         return addresses[0]
-    usable = ", ".join(each for _, each in socket.if_nameindex() if interface_addresses(each))
+    usable = ", ".join(network.interfaces())
     raise ValueError(
         f"COTERIE_INTERFACE is {name!r}, but no interface of that name has an address on "
         f"{socket.gethostname()}. Use one of: {usable}"
     )
-
-
-def keep_watch(sock: socket.socket) -> None:
-    """Make a TCP connection fail after 10 s without a sign of the other host's kernel."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 10_000)
 
 
 def listen_tcp(address: str | None, port: int) -> socket.socket:
@@ -132,12 +107,9 @@ def listen_unix(name: str | None = None) -> tuple[socket.socket, str]:
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
 
 
-def is_same_user(sock: socket.socket) -> bool:
-    """False for a Unix socket whose other end belongs to another user."""
-    if sock.family != socket.AF_UNIX:
-        return True
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+def is_like_a_ranks(name: str) -> bool:
+    """Whether `listen_unix` may have made up this name for this user."""
+    return bool(re.fullmatch(f"coterie-{os.geteuid()}-rank-[0-9a-f]{{32}}", name))
 
 
 def reaches(name: str) -> bool:
@@ -148,4 +120,4 @@ def reaches(name: str) -> bool:
         # No one accepts these probes yet, so those of a host's many ranks can fill the queue.
         if outcome == errno.EAGAIN:
             return name.startswith(f"coterie-{os.geteuid()}-")
-        return outcome == 0 and is_same_user(probe)
+        return outcome == 0 and network.is_same_user(probe)

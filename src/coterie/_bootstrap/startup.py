@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import resource
 import socket
 import struct
 
-from coterie import _native, _system
+from coterie import _native
 from coterie._bootstrap import sockets, token
 from coterie._bootstrap.directory import NETWORKS, Directory, Member
 from coterie._bootstrap.hosting import Host
@@ -18,7 +17,9 @@ from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError, MismatchError, name_ranks
 from coterie._log import logger
 from coterie._native import verbs
+from coterie._system import cores, files
 
+_SPARE_DESCRIPTORS = 512
 _DESCRIPTORS_PER_RANK = 12
 
 
@@ -34,7 +35,7 @@ def start(
     seat: Seat, secret: bytes, transport: str, timeout: float
 ) -> tuple[_native.Origin, Directory]:
     chosen = sockets.chosen_address()
-    _make_room_for(seat.size)
+    files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * seat.size)
     with contextlib.ExitStack() as stack:
         unix, name = sockets.listen_unix()
         listeners = [stack.enter_context(unix)]
@@ -115,8 +116,8 @@ def _introduce(name: str, transport: str) -> Member:
         socket=name,
         label=os.environ.get("_COTERIE_HOST", ""),
         transport=transport,
-        cpus=sorted(os.sched_getaffinity(0)),
-        quota=_system.cpu_quota(),
+        cpus=cores.affinity(),
+        quota=cores.cpu_quota(),
     )
 
 
@@ -174,15 +175,3 @@ def _check_transport(directory: Directory) -> None:
             f"transport='shm' needs all ranks on one host and under one user, but rank 0 shares no "
             f"memory with {name_ranks(far)}. Use transport='auto'."
         )
-
-
-def _make_room_for(size: int) -> None:
-    """Raise the soft limit on descriptors, which is often 1,024, if this job might reach it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    try:
-        used = len(os.listdir("/proc/self/fd"))
-    except OSError:
-        used = soft
-    wanted = min(used + 512 + _DESCRIPTORS_PER_RANK * size, hard)
-    if wanted > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

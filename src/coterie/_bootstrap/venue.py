@@ -12,6 +12,7 @@ from typing import Protocol
 
 from coterie._bootstrap import sockets
 from coterie._errors import CoterieError
+from coterie._system import network
 
 
 class Venue(Protocol):
@@ -57,7 +58,7 @@ class LocalVenue:
         try:
             sock.settimeout(timeout)
             sock.connect(f"\0{self._name}")
-            if not sockets.is_same_user(sock):
+            if not network.is_same_user(sock):
                 raise PermissionError("another user listens there")
         except BaseException:
             sock.close()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import os
 import platform
-import resource
 import socket
 
-from coterie import _native, _system
-from coterie._bootstrap import rdma, sockets
+from coterie import _native
+from coterie._bootstrap import rdma
 from coterie._cuda import findings as gpus
+from coterie._system import cores, files, network
 
 _SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_INTERFACE", "COTERIE_LOG")
 
@@ -43,10 +43,10 @@ def _rdma() -> str:
 
 
 def _cores() -> str:
-    quota = _system.cpu_quota()
+    quota = cores.cpu_quota()
     bound = "no quota" if quota == math.inf else f"a quota of {quota:g}"
-    affinity = f"{len(os.sched_getaffinity(0))} of {os.cpu_count()} in this process's affinity"
-    return f"{_system.usable_cores()} usable ({affinity}, {bound})"
+    affinity = f"{len(cores.affinity())} of {os.cpu_count()} in this process's affinity"
+    return f"{cores.usable_cores()} usable ({affinity}, {bound})"
 
 
 def _simd() -> str:
@@ -63,22 +63,15 @@ def _shared_memory() -> str:
 
 
 def _interfaces() -> str:
-    found = {name: sockets.interface_addresses(name) for _, name in socket.if_nameindex()}
-    lines = [f"{name}: {', '.join(addresses)}" for name, addresses in found.items() if addresses]
+    lines = [f"{name}: {', '.join(addresses)}" for name, addresses in network.interfaces().items()]
     return "\n".join(lines) or "none has an address"
 
 
 def _limits() -> str:
-    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    lines = [f"open files: {files}, which init can raise to {most_files}"]
-    for name, limit in (
-        ("address space", resource.RLIMIT_AS),
-        ("file size", resource.RLIMIT_FSIZE),  # It applies to shared memory too.
-        ("locked memory", resource.RLIMIT_MEMLOCK),
-    ):
-        size = resource.getrlimit(limit)[0]
-        words = "unlimited" if size == resource.RLIM_INFINITY else f"{size / 2**20:g} MiB"
-        lines.append(f"{name}: {words}")
+    present, most = files.descriptor_limits()
+    lines = [f"open files: {present}, which init can raise to {most}"]
+    for name, size in files.size_limits().items():
+        lines.append(f"{name}: " + ("unlimited" if size == math.inf else f"{size / 2**20:g} MiB"))
     return "\n".join(lines)
 
 

@@ -18,8 +18,8 @@ from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._launch.options import init_options
 from coterie._recovery.door import Doors
+from coterie._system.waiting import wait_until
 
-TICK = 0.25  # Ray looks for Ctrl-C only once a second.
 _LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.
 
 _reservation: socket.socket | None = None
@@ -112,13 +112,13 @@ def arrivals(calls: dict[int, Any], timeout: float) -> Iterator[int]:
     ray = import_ray()
     pending = {call: rank for rank, call in calls.items()}
     deadline = time.monotonic() + timeout
-    while pending:
-        left = deadline - time.monotonic()
-        ready, _ = ray.wait(list(pending), timeout=max(0, min(left, TICK)))
-        if ready:
-            yield pending.pop(ready[0])
-        elif left <= 0:
-            return
+    ready: list[Any] = []
+
+    def listen(seconds: float) -> None:
+        ready.extend(ray.wait(list(pending), timeout=seconds)[0])
+
+    while pending and wait_until(lambda: ready, listen, deadline):
+        yield pending.pop(ready.pop())
 
 
 # These run inside an actor, which Ray passes first.

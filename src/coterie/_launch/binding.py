@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
-Core = Sequence[int]  # Its hardware threads, which Linux calls CPUs.
-Node = Sequence[Core]
+from coterie._system.cores import Node
 
 _T = TypeVar("_T")
 
@@ -32,20 +29,6 @@ def layout(nodes: Sequence[Node], size: int) -> list[list[int]]:
         units = node if count <= len(node) else [[cpu] for cpu in _join(node)]
         cpus += [_join(share) for share in _deal(units, count)]
     return cpus
-
-
-def topology(allowed: Iterable[int] | None = None, root: str = "/sys") -> list[Node]:
-    """The NUMA nodes of the `allowed` CPUs, by default those that this process may run on."""
-    nodes: dict[int, dict[object, list[int]]] = {}
-    for cpu in sorted(os.sched_getaffinity(0) if allowed is None else allowed):
-        directory = Path(root, "devices/system/cpu", f"cpu{cpu}")
-        node = next((int(link.name[4:]) for link in directory.glob("node[0-9]*")), 0)
-        try:
-            core: object = (directory / "topology/thread_siblings_list").read_text()
-        except OSError:
-            core = cpu
-        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
-    return [list(nodes[node].values()) for node in sorted(nodes)]
 
 
 def _deal(items: Sequence[_T], count: int) -> list[Sequence[_T]]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from coterie._bootstrap.launchers.own import MIN_RANKS, NEWCOMER
-from coterie._system import usable_cores
+from coterie._system.cores import usable_cores
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 

@@ -17,12 +17,12 @@ from coterie._bootstrap import tether
 from coterie._launch.environment import job_environment, rank_environment
 from coterie._launch.guardian import Guardian, socket_pair
 from coterie._launch.relay import Relay
+from coterie._system.waiting import wait_until
 from coterie._wire import FrameReader
 
 GRACE_SECONDS = 5.0
 """How long ranks have to obey a signal that asks them to stop."""
 
-_NAP_SECONDS = 0.25  # A signal that lands on another thread doesn't wake this one.
 _TETHER_FD = 3
 FIRST_EXTRA_FD = 4
 
@@ -128,15 +128,8 @@ class Job:
 
     def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
         """Follow the ranks until `condition` holds. False means that the timeout came first."""
-        deadline = time.monotonic() + timeout
         self._note_exits()  # Some may have been read during `start`.
-        while not condition():
-            left = deadline - time.monotonic()
-            for key, _ in self._selector.select(min(left, _NAP_SECONDS)):
-                key.data()
-            if left <= 0:
-                return bool(condition())
-        return True
+        return wait_until(condition, self._listen, time.monotonic() + timeout)
 
     def tell_all(self, message: tether.Message) -> None:
         """Send `message` to every rank, without waiting for any to read it."""
@@ -162,6 +155,10 @@ class Job:
             for rank in list(self._links):
                 self._hang_up(rank)
             self._selector.close()
+
+    def _listen(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            key.data()
 
     def _note_exits(self) -> None:
         for pid, status, when in self._guardian.exits():

@@ -25,7 +25,7 @@ from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
 from coterie._log import logger
-from coterie._system import memory_file
+from coterie._system.files import memory_file
 
 _START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.

@@ -7,7 +7,7 @@ import numbers
 import operator
 from typing import Any
 
-_TRANSPORTS = ("auto", "shm", "tcp", "verbs")
+from coterie._bootstrap import TRANSPORTS
 
 
 def init_options(timeout: object, transport: object) -> dict[str, Any]:
@@ -20,8 +20,8 @@ def init_options(timeout: object, transport: object) -> dict[str, Any]:
             raise ValueError(f"timeout must be 0 seconds or more, not {timeout}")
         options["timeout"] = float(timeout)
     if transport is not None:
-        if transport not in _TRANSPORTS:
-            raise ValueError(f"transport must be one of {_TRANSPORTS}, not {transport!r}")
+        if transport not in TRANSPORTS:
+            raise ValueError(f"transport must be one of {TRANSPORTS}, not {transport!r}")
         options["transport"] = transport
     return options
 

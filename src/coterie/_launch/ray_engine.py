@@ -27,6 +27,7 @@ from coterie._launch.task import Call, Task, dump_error
 from coterie._log import logger
 from coterie._membership import close_groups
 from coterie._recovery import news
+from coterie._system.waiting import wait_until
 
 _START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.
@@ -122,18 +123,19 @@ def _check_room(ray: Any, bundle: dict[str, float], size: int) -> None:
 def _placement(ray: Any, bundle: dict[str, float], size: int, timeout: float) -> Iterator[Any]:
     """Removing the group kills its actors too."""
     group = ray.util.placement_group([bundle] * size, strategy="PACK")
+
+    def is_placed() -> bool:
+        return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
+
     try:
-        deadline = time.monotonic() + timeout
-        while ray.util.placement_group_table(group)["state"] != "CREATED":
-            if time.monotonic() > deadline:
-                free = ray.available_resources()
-                raise DeadlineError(
-                    f"Ray did not place {size} ranks with {_words(bundle)} each within {timeout:g} "
-                    f"s: other work leaves {_words({name: free.get(name, 0) for name in bundle})}. "
-                    "Ask for less in resources=, or pass a longer timeout.",
-                    range(size),
-                )
-            time.sleep(0.05)
+        if not wait_until(is_placed, time.sleep, time.monotonic() + timeout):
+            free = ray.available_resources()
+            raise DeadlineError(
+                f"Ray did not place {size} ranks with {_words(bundle)} each within {timeout:g} s: "
+                f"other work leaves {_words({name: free.get(name, 0) for name in bundle})}. "
+                "Ask for less in resources=, or pass a longer timeout.",
+                range(size),
+            )
         yield group
     finally:
         ray.util.remove_placement_group(group)

@@ -15,6 +15,7 @@ from coterie._bootstrap.tether import Message, Report
 from coterie._bootstrap.venue import TcpVenue
 from coterie._launch import actors
 from coterie._launch.job import Rank
+from coterie._system.waiting import wait_until
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,10 +52,10 @@ class ActorJob:
         rank = ActorRank(number, 0, is_newcomer, not is_newcomer, actor=actor)
         self.ranks[number] = rank
         self.history.append(rank)
-        self._listen(rank, actor.introduce.remote(), self._introduced)
-        self._listen(rank, actor.enter.remote(), self._entered)
+        self._expect(rank, actor.introduce.remote(), self._introduced)
+        self._expect(rank, actor.enter.remote(), self._entered)
         rank.ending = actor.run.remote()
-        self._listen(rank, actor.roll.remote(), self._ended)
+        self._expect(rank, actor.roll.remote(), self._ended)
 
     def start(self, number: int) -> None:
         self._ray.kill(self.ranks[number].actor)
@@ -67,19 +68,7 @@ class ActorJob:
         return [rank for rank in self.ranks.values() if rank.status is None]
 
     def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
-        deadline = time.monotonic() + timeout
-        while not condition():
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            calls = list(self._listeners)
-            self._ray.wait(calls, timeout=min(left, actors.TICK))
-            for call in self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
-                rank, listener = self._listeners.pop(call)
-                try:
-                    listener(self._ray.get(call))
-                except self._ray.exceptions.RayError:
-                    rank.status = rank.status if rank.status is not None else 1
-        return True
+        return wait_until(condition, self._listen, time.monotonic() + timeout)
 
     def tell_all(self, message: Message) -> None:
         """Ranks that have a world see exits for themselves."""
@@ -89,7 +78,17 @@ class ActorJob:
             for rank in self.running() if only is None else only:
                 self._ray.kill(rank.actor)
 
-    def _listen(self, rank: ActorRank, call: Any, hear: Callable[[ActorRank, Any], object]) -> None:
+    def _listen(self, seconds: float) -> None:
+        calls = list(self._listeners)
+        self._ray.wait(calls, timeout=seconds)
+        for call in self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
+            rank, listener = self._listeners.pop(call)
+            try:
+                listener(self._ray.get(call))
+            except self._ray.exceptions.RayError:
+                rank.status = rank.status if rank.status is not None else 1
+
+    def _expect(self, rank: ActorRank, call: Any, hear: Callable[[ActorRank, Any], object]) -> None:
         self._listeners[call] = rank, functools.partial(hear, rank)
 
     def _introduced(self, rank: ActorRank, facts: tuple[str, int, TcpVenue | None]) -> None:

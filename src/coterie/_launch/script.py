@@ -18,6 +18,7 @@ from coterie._launch.keeper import Keeper
 from coterie._launch.options import Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import descriptor_sinks
+from coterie._system import cores
 
 if TYPE_CHECKING:
     from coterie._trace.tracer import Tracer
@@ -39,7 +40,7 @@ def run_script(
     """Run `python *arguments` on `size` ranks, and return the launcher's exit status."""
     _fill_closed_descriptors()
     argv = python_command(*arguments)
-    cpus = binding.layout(binding.topology(), size) if bind else [[]] * size
+    cpus = binding.layout(cores.topology(), size) if bind else [[]] * size
     width = len(str(size - 1))
     relay = Relay(*descriptor_sinks())
     stops: list[int] = []

@@ -20,7 +20,7 @@ from coterie._failures import Cause
 from coterie._membership import Membership
 from coterie._native import council as native
 from coterie._recovery.agreement import Note, Outcome, View
-from coterie._system import TICK
+from coterie._system.waiting import TICK
 
 SILENCE = 3.0
 """After a failure, a rank whose service thread has not answered for this long is left out."""

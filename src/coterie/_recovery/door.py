@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from coterie._bootstrap import protocol, sockets, token
-from coterie._bootstrap.hosting import Host, _Guest
+from coterie._bootstrap.hosting import Guest, Host
 from coterie._bootstrap.joining import Joiner
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
@@ -138,7 +138,7 @@ class Door(Host):
         if self.selector.select(0):
             raise PeerLostError("a newcomer left while the group was growing")
 
-    def _admit(self, guest: _Guest, join: protocol.Join) -> None:
+    def _admit(self, guest: Guest, join: protocol.Join) -> None:
         if error := self._objection(msgspec.structs.replace(join, rank=-1, size=1)):
             self._tell(guest, join, protocol.Failed.of(error))
             return self._drop(guest)
@@ -147,7 +147,7 @@ class Door(Host):
         del self._strangers[guest]
         self._members[next(self._arrivals)] = guest
 
-    def _hear(self, guest: _Guest) -> None:
+    def _hear(self, guest: Guest) -> None:
         if guest.join is None:
             return super()._hear(guest)
         self._members = {key: each for key, each in self._members.items() if each is not guest}

@@ -18,6 +18,7 @@ from coterie import _journal
 from coterie._bootstrap import sockets
 from coterie._errors import AuthError, CoterieError
 from coterie._native import journal as native
+from coterie._system import network
 
 Address = str | tuple[str, int]
 """The name of an abstract Unix socket, or an IP address and a port."""
@@ -72,7 +73,7 @@ def ask(address: Address, key: Sequence[int], timeout: float) -> Answer:
 
         sock.settimeout(timeout)
         sock.connect(f"\0{address}" if local else address)
-        if not sockets.is_same_user(sock):
+        if not network.is_same_user(sock):
             raise AuthError("its socket belongs to another user")
         inquirer = native.Inquirer(_NO_KEY if local else key)
         proven = None

@@ -11,9 +11,9 @@ from coterie import _failures, _journal
 from coterie._calls.recipe import Action
 from coterie._failures import Cause
 from coterie._journal import GroupInfo, Mode, State
-from coterie._status import discovery
 from coterie._status.inquiry import Answer, Reply
 from coterie._status.jobs import Job, is_gone
+from coterie._system import processes
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ def silence(reply: Reply | None, pid: int | None) -> tuple[str, str]:
         return "unreachable", f"can't be asked: {reply}"
     if pid is None:
         return "frozen", "does not answer: it is frozen, or cut off from this host"
-    if discovery.is_stopped(pid):
+    if processes.is_stopped(pid):
         return "frozen", "is frozen: a signal or a debugger has stopped it"
     return "frozen", "does not answer: it is frozen, or still in init"
 

@@ -12,6 +12,7 @@ from coterie import _journal
 from coterie._calls.recipe import CALLS
 from coterie._journal import ENTRY, Entries, GroupInfo, State
 from coterie._launch.job import Rank
+from coterie._system import files
 
 CAPACITY = 1 << 17
 """Of each ring: a trace has this many of a rank's blocking calls, and as many of its others."""
@@ -29,10 +30,8 @@ _PIECE = 1024  # Entries, of which a ring has a whole number.
 
 
 def make_segment() -> int:
-    """Its pages take memory only once they are written to."""
-    segment = os.memfd_create(_journal.TRACE_NAME)
-    os.ftruncate(segment, _PREFACE.itemsize + 2 * CAPACITY * ENTRY.itemsize)
-    return segment
+    size = _PREFACE.itemsize + 2 * CAPACITY * ENTRY.itemsize
+    return files.make_segment(_journal.TRACE_NAME, size)
 
 
 @dataclass(eq=False)

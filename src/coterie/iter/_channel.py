@@ -17,7 +17,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from coterie._system import memory_file
+from coterie._system.files import memory_file
 from coterie.iter._errors import Failure
 
 _PACKET_BYTES = 16 << 10

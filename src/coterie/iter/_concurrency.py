@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import os
 import queue
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from coterie._system.files import Bell
 from coterie.iter._actors import running_ray
 from coterie.iter._errors import Relayed
 from coterie.iter._metrics import SharedMetrics, current
@@ -65,8 +63,7 @@ class _Threads:
         self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outcomes: collections.deque[tuple[Any, BaseException | None]] = collections.deque()
         self._threads = self._busy = 0
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._bell = Bell()
 
     def start(self, item: object) -> None:
         self._busy += 1
@@ -79,7 +76,7 @@ class _Threads:
         return bool(self._outcomes)
 
     def signals(self) -> list[tuple[Any, Any]]:
-        return [(self._bell, _silence)]
+        return [(self._bell.fd, lambda _: self._bell.silence())]
 
     def result(self) -> Any:
         self._busy -= 1
@@ -99,12 +96,7 @@ class _Threads:
                 self._outcomes.append((self._fn(item), None))
             except BaseException as error:
                 self._outcomes.append((None, error))
-            os.eventfd_write(self._bell, 1)
-
-
-def _silence(bell: int) -> None:
-    with contextlib.suppress(BlockingIOError):  # The reader of another copy was first.
-        os.eventfd_read(bell)
+            self._bell.ring()
 
 
 class _Tasks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import socket
@@ -10,6 +9,7 @@ import sys
 import traceback
 
 from coterie._launch.modules import ParentsModules
+from coterie._system import cores
 from coterie.iter import _processes
 from coterie.iter._channel import Answerer
 from coterie.iter._link import Link
@@ -32,10 +32,7 @@ def main(fd: int) -> None:
 def _serve(fd: int) -> None:
     _processes.in_worker = True
     os.set_inheritable(fd, False)
-    # So that waking a worker doesn't preempt the consumer, which has others still to ask.
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    cores.never_preempt()  # The consumer has other workers still to ask.
     consumer = Answerer(socket.socket(fileno=fd))
     clients = {fd: consumer}  # Partitions join later.
     upstream: list[Link] = []

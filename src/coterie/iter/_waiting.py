@@ -12,7 +12,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-_NAP_SECONDS = 0.25  # Another thread may take the reply that this one sleeps for.
+from coterie._system.waiting import TICK
+
 _MIXED_SECONDS = 0.005  # No one call waits for both descriptors and Ray's references.
 
 
@@ -62,8 +63,11 @@ class Wait:
             sleep(self.causes)
 
 
-def sleep(causes: Iterable[Waitable], seconds: float = _NAP_SECONDS) -> None:
-    """Return once something has arrived for one of `causes`, or after `seconds`."""
+def sleep(causes: Iterable[Waitable], seconds: float = TICK) -> None:
+    """Return once something has arrived for one of `causes`, or after `seconds`.
+
+    It must return by itself, since another thread may take the reply that this one sleeps for.
+    """
     poller = select.poll()
     descriptors, references = {}, {}
     for cause in causes:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
 import time
 from typing import Protocol
 
 from coterie._bootstrap import sockets
+from coterie._bootstrap.errand import Errand
 from coterie._bootstrap.launchers import doors
 from coterie._errors import CoterieError
+from coterie._system import network
 
 PATIENCE = 60.0
 """How long a launcher gets to answer one request."""
 
-_TICK = 0.25  # A signal that lands on another thread doesn't wake this one.
 _MOST_ADDRESSES = 8  # PMI's values are short.
 
 
@@ -69,23 +69,11 @@ class BoardVenue:
         return f"this job (through {self._board})"
 
     def _post(self, notice: str) -> None:
-        errors = []
-
-        def post() -> None:
-            try:
-                self._board.post(notice)
-            except Exception as error:
-                errors.append(error)
-
-        thread = threading.Thread(target=post, name="coterie-post", daemon=True)
-        deadline = time.monotonic() + PATIENCE
-        thread.start()
-        while thread.is_alive():
-            if time.monotonic() > deadline:
-                raise self._broken(f"it gave no answer in {PATIENCE:g} s")
-            thread.join(_TICK)
-        if errors:
-            raise self._broken(errors[0]) from errors[0]
+        errand = Errand("coterie-post", lambda: self._board.post(notice))
+        if not errand.run(time.monotonic() + PATIENCE):
+            raise self._broken(f"it gave no answer in {PATIENCE:g} s")
+        if (error := errand.outcome.exception()) is not None:
+            raise self._broken(error) from error
 
     def _broken(self, reason: object) -> CoterieError:
         return CoterieError(f"the ranks can't meet through {self._board}: {reason}")
@@ -100,6 +88,5 @@ def _own_addresses() -> list[str]:
     addresses = ["127.0.0.1"]
     if chosen := sockets.chosen_address():
         return [*addresses, chosen]
-    for _, name in socket.if_nameindex():
-        addresses += sockets.interface_addresses(name)[:1]
+    addresses += [found[0] for found in network.interfaces().values()]
     return list(dict.fromkeys(addresses))[:_MOST_ADDRESSES]

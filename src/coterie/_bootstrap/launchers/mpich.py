@@ -16,10 +16,11 @@ import select
 import stat
 import threading
 
-from coterie._bootstrap.launchers import Launcher, ancestry, number, plain
+from coterie._bootstrap.launchers import Launcher, number, plain
 from coterie._bootstrap.launchers.board import PATIENCE, BoardVenue
 from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError
+from coterie._system import processes
 
 _MARKS = ("PMI_FD", "PMI_RANK", "PMI_SIZE")
 _DAEMONS = ("hydra_pmi_proxy",)
@@ -37,7 +38,9 @@ def _seat() -> Seat:
     rank, size = number("PMI_RANK"), number("PMI_SIZE")
     if size == 1:
         return Seat(rank, size, LocalVenue(""), "", "mpich")
-    if os.environ.get("MPI_LOCALNRANKS") == str(size) and (proxy := ancestry.nearest(_DAEMONS)):
+    if os.environ.get("MPI_LOCALNRANKS") == str(size) and (
+        proxy := processes.nearest_ancestor(_DAEMONS)
+    ):
         job = f"hydra {proxy.pid} {proxy.start}"
         return Seat(rank, size, LocalVenue(job), job, "mpich")
     if not _is_inherited_socket(fd := number("PMI_FD")):
@@ -116,9 +119,7 @@ def _is_inherited_socket(fd: int) -> bool:
 
 def _mpi_has_started() -> bool:
     """Whether the program has loaded an MPI library and called MPI_Init."""
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/libmpi" in line}
-    for path in paths:
+    for path in processes.libraries("libmpi"):
         with contextlib.suppress(OSError, AttributeError):
             flag = ctypes.c_int()
             ctypes.CDLL(path, os.RTLD_NOLOAD).MPI_Initialized(ctypes.byref(flag))

@@ -15,9 +15,10 @@ import subprocess
 import sys
 import threading
 
-from coterie._bootstrap.launchers import Launcher, ancestry, number, pmix_client, setting
+from coterie._bootstrap.launchers import Launcher, number, pmix_client, setting
 from coterie._bootstrap.launchers.board import BoardVenue
 from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._system import processes
 
 _DAEMONS = ("prterun", "prted", "prte", "orterun", "orted")
 _LIBRARY = "libpmix.so.2"
@@ -91,9 +92,8 @@ def _running_client() -> ctypes.CDLL | None:
 def _library() -> str:
     """The launcher's own copy, which is seldom on the loader's path."""
     places = []
-    if daemon := ancestry.nearest(_DAEMONS):
-        maps = (daemon.read("maps") or "").splitlines()
-        places += [line.split(maxsplit=5)[-1] for line in maps if "/libpmix.so" in line]
+    if daemon := processes.nearest_ancestor(_DAEMONS):
+        places += processes.libraries("libpmix.so", daemon.pid)
     for variable in ("PMIX_PREFIX", "OPAL_PREFIX"):
         if prefix := os.environ.get(variable):
             places += [f"{prefix}/{folder}/{_LIBRARY}" for folder in ("lib", "lib/openmpi")]

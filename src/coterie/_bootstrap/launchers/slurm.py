@@ -16,9 +16,10 @@ import subprocess
 from collections.abc import Iterator
 
 from coterie._bootstrap import sockets
-from coterie._bootstrap.launchers import Launcher, ancestry, doors, number, setting
+from coterie._bootstrap.launchers import Launcher, doors, number, setting
 from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError
+from coterie._system import processes
 
 PORTS = range(20000, 30000)  # Below Kubernetes' node ports and the kernel's ephemeral ones.
 _TRIES = 8
@@ -57,8 +58,8 @@ def _in_step() -> bool:
     if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP:
         return False
     # A script that a task submitted inherits that task's variables.
-    daemon = ancestry.nearest(_DAEMONS)
-    return daemon is None or ".batch]" not in (daemon.read("cmdline") or "")
+    daemon = processes.nearest_ancestor(_DAEMONS)
+    return daemon is None or ".batch]" not in processes.command_line(daemon.pid)
 
 
 def _size() -> int:

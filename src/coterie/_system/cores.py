@@ -1,19 +1,19 @@
-"""What the operating system lets this process use."""
+"""The cores that this process may use."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
 
-TICK = 0.05
-"""The longest that a wait sleeps, as in the core: a signal on another thread doesn't wake it."""
+Core = Sequence[int]  # Its hardware threads, which Linux calls CPUs.
+Node = Sequence[Core]
 
 
-def memory_file() -> IO[bytes]:
-    """A file with no name, for handing a pickle to another process as a descriptor."""
-    return open(os.memfd_create("coterie-pickle"), "w+b")
+def affinity() -> list[int]:
+    """The CPUs that it may run on."""
+    return sorted(os.sched_getaffinity(0))
 
 
 def usable_cores() -> int:
@@ -21,7 +21,7 @@ def usable_cores() -> int:
 
     A fraction of a core is not counted, since a thread that spins on it gets throttled.
     """
-    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+    return max(1, int(min(len(affinity()), cpu_quota())))
 
 
 def cpu_quota(proc: str = "/proc/self") -> float:
@@ -30,6 +30,27 @@ def cpu_quota(proc: str = "/proc/self") -> float:
         return min(map(_quota_of, _cpu_cgroups(proc)), default=math.inf)
     except (OSError, ValueError):  # Some sandboxes have no cgroup files, or odd ones.
         return math.inf
+
+
+def topology(allowed: Iterable[int] | None = None, root: str = "/sys") -> list[Node]:
+    """The NUMA nodes of the `allowed` CPUs, by default those of its affinity."""
+    nodes: dict[int, dict[str, list[int]]] = {}
+    for cpu in affinity() if allowed is None else sorted(allowed):
+        directory = f"{root}/devices/system/cpu/cpu{cpu}"
+        node, core = 0, str(cpu)
+        with contextlib.suppress(OSError):
+            links = (name.removeprefix("node") for name in os.listdir(directory))
+            node = int(next(filter(str.isdecimal, links), 0))
+            core = _read(f"{directory}/topology/thread_siblings_list")
+        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
+    return [list(nodes[node].values()) for node in sorted(nodes)]
+
+
+def never_preempt() -> None:
+    """When this process is woken, let whoever woke it run on."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _cpu_cgroups(proc: str) -> Iterator[str]:
