@@ -13,7 +13,7 @@ import socket
 import msgspec
 import numpy as np
 
-from coterie import CoterieError, SparseRows, _errors
+from coterie import CoterieError, SparseRows, _arrivals, _errors
 from coterie._bootstrap import protocol
 from coterie._bootstrap.hosting import Host
 from coterie._bootstrap.joining import Joiner
@@ -126,7 +126,7 @@ def form(data):
     counts = np.array([given.number() for _ in range(4)]).tobytes()
     payload = np.frombuffer((counts + given.read()).ljust(256, b"\0"), np.uint8)
     try:
-        value = forms.unpack(text, payload)
+        value = _arrivals.unpack(text, payload)
     except _REFUSALS:
         return
     if isinstance(value, SparseRows):

@@ -14,8 +14,9 @@ import pytest
 from gpu import simulated_arrays, simulation
 from harness import MIXED, SHM
 
-from coterie._cuda import devices, messages, pipeline
+from coterie._cuda import devices, pipeline
 from coterie._cuda.interface import UnavailableError
+from coterie._gpu_calls import messages
 
 
 class Simulated:

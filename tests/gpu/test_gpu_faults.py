@@ -13,7 +13,8 @@ from harness import SHM
 from polling import eventually
 
 import coterie
-from coterie._cuda import devices, findings, is_device
+from coterie._cuda import devices, is_device
+from coterie._gpu_calls import findings
 
 both_routes = pytest.mark.parametrize("machine", [NCCL, STAGED], ids=["nccl", "staged"])
 

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie import _cuda
 from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wrap
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft
 
 ANY_ARRAY = b"A"
@@ -56,6 +55,10 @@ def spec_of(form: bytes) -> Spec:
     return Spec(name, dtypes.stand_in(name, itemsize), shape)
 
 
+def is_sparse(form: bytes) -> bool:
+    return form.startswith(SPARSE, 1)
+
+
 def is_offer(form: bytes) -> bool:
     return bool(form[0] & OFFER)
 
@@ -74,7 +77,7 @@ def in_words(form: bytes) -> str:
     if form == OBJECT:
         return "an object"
     _, shape, name = _parse(form)
-    return f"{'SparseRows of ' * form.startswith(SPARSE, 1)}{name}{list(shape)}"
+    return f"{'SparseRows of ' * is_sparse(form)}{name}{list(shape)}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,35 +87,34 @@ def _parse(form: bytes) -> tuple[int, Shape, str]:
 
 
 def unpack(form: bytes, data: NDArray, offset: int = 0, kind: Kind | None = None) -> Any:
-    """The array that `form` describes, as a view of `data` where its kind allows."""
-    place: Any = kind
-    if form[0] & ON_GPU and kind is None:
-        place, form = _cuda.places.Place.like_senders(form), for_host(form)
-    if place is None or isinstance(place, Kind):
-        spec, kind = decode(form, kind)
-    else:
-        spec, kind = spec_of(form), place
-    if form.startswith(SPARSE, 1):
-        from coterie._sparse import parcels  # It builds on this module.
+    """The dense host array that `form` describes, as a view of `data` where its kind allows."""
+    spec, kind = decode(form, kind)
+    return wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
 
-        return parcels.unpack(spec, kind, data[offset:])
-    return _cuda.wrap(np.ndarray(spec.shape, spec.dtype, data, offset), spec.name, kind)
+
+Unpack = Callable[[bytes, NDArray], Any]
+"""Makes a value from its form and its bytes."""
+
+_UNPACK_AS = {kind: functools.partial(unpack, kind=kind) for kind in Kind}
 
 
 class Expectation(NamedTuple):
     """What a rank that receives one described array knows beforehand. Recipes depend on it."""
 
     spec: Spec | None = None  # That of `out`, or a guess.
-    kind: Kind | None = None  # That of the rank's own input.
+    unpack: Unpack = unpack
 
     @classmethod
-    def of(cls, source: Input | None, target: Output | None) -> Expectation:
+    def of(
+        cls, source: Input | None, target: Output | None, unpack: Unpack = unpack
+    ) -> Expectation:
+        """The result is of the kind of `source`. `unpack` is for a rank that passes no array."""
         if target is not None:
             return cls(target.spec)
         if source is None:
-            return cls()
+            return cls(None, unpack)
         guesses = source.kind is Kind.NUMPY and source.view.nbytes <= LARGEST_GUESS
-        return cls(source.spec if guesses else None, source.kind)
+        return cls(source.spec if guesses else None, _UNPACK_AS[source.kind])
 
     def apply(self, draft: Draft) -> Draft:
         draft.learned, draft.described, draft.settle = 1, True, self._settle
@@ -126,7 +128,7 @@ class Expectation(NamedTuple):
     ) -> Any:
         if out is not None:
             raise ValueError(f"out is {self.spec}, but what arrived is {in_words(forms[0])}")
-        return unpack(forms[0], data, kind=self.kind)
+        return self.unpack(forms[0], data)
 
 
 Arrival = tuple[bytes, NDArray, int]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from coterie import _cuda, _native
+from coterie import _native
 from coterie._calls import checks, forms, pickles
 from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
 from coterie._calls.recipe import Action, Blocks, Draft, Planner, Request, cached
+
+Take = Callable[[bytes, NDArray, int, NDArray | None], Any]
+"""Makes a receive's result from the form, the bytes, the sender, and `out` if there is one."""
 
 
 class Receipt(NamedTuple):
@@ -18,7 +20,7 @@ class Receipt(NamedTuple):
     call: str
     spec: Spec | None
     with_source: bool
-    group: weakref.ref[Any] | None  # It takes what is offered from a GPU. None leaves that raw.
+    take: Take
 
     @property
     def expected_form(self) -> bytes:
@@ -42,15 +44,28 @@ class Receipt(NamedTuple):
                 f"{self.call} expects {wants}, but the next message from rank {source} with tag "
                 f"{tag} is {forms.in_words(form)}. It is still there to be received."
             )
-        if self.group is None:
-            return form, data, source
-        if data is None:
-            value = out
-        elif forms.is_offer(form):
-            value = _cuda.messages.take_offer(self.group(), form, data, source, out)
-        else:
-            value = pickles.unpack(data) if form == forms.OBJECT else forms.unpack(form, data)
+        value = out if data is None else self.take(form, data, source, out)
         return (value, source) if self.with_source else value
+
+
+class Receiver:
+    """Prepares one group's receives of arrays. Their recipes hold its `take`, and go with it."""
+
+    def __init__(self, planner: Planner, take: Take) -> None:
+        self._planner, self._take = planner, take
+        self._recipe = cached(_recv.__wrapped__)
+
+    def recv(self, src: object, tag: object, out: object, sourced: object) -> Request:
+        planner, target = self._planner, None if out is None else Output(out)
+        spec = None if target is None else target.spec
+        receipt = Receipt("recv", spec, checks.flag(sourced, "return_source"), self._take)
+        recipe = self._recipe(planner, receipt, _sender(planner, src), checks.tag(tag))
+        if target is None:
+            return [(recipe, None, None)], None
+        finish: Callable[[Any], Any] | None = target.finisher()
+        if finish is not None and receipt.with_source:
+            finish = lambda pair: (target.take(pair[0]), pair[1])  # noqa: E731
+        return [(recipe, None, target.dense())], finish
 
 
 def send(planner: Planner, x: object, dst: object, tag: object) -> Request:
@@ -67,30 +82,28 @@ def send_object(planner: Planner, obj: object, dst: object, tag: object) -> Requ
     return [(recipe, pickles.pack(obj), None)], None
 
 
-def recv(group: Any, call: str, src: object, tag: object, out: object, sourced: object) -> Request:
-    planner, target = group._planner, None if out is None else Output(out)
-    spec = None if target is None else target.spec
-    receipt = Receipt(call, spec, checks.flag(sourced, "return_source"), weakref.ref(group))
-    recipe = _recv_of(group)(planner, receipt, _sender(planner, src), checks.tag(tag))
-    if target is None:
-        return [(recipe, None, None)], None
-    finish: Callable[[Any], Any] | None = target.finisher()
-    if finish is not None and receipt.with_source:
-        finish = lambda pair: (target.take(pair[0]), pair[1])  # noqa: E731
-    return [(recipe, None, target.dense())], finish
+def recv_object(planner: Planner, src: object, tag: object, sourced: object) -> Request:
+    receipt = Receipt("recv_object", None, checks.flag(sourced, "return_source"), _take_object)
+    return [(_recv(planner, receipt, _sender(planner, src), checks.tag(tag)), None, None)], None
 
 
 def recv_raw(planner: Planner, src: object, tag: object, spec: Spec) -> Request:
     """The result is the form, the bytes and the sender of an array like `spec`."""
-    recipe = _recv_raw(
-        planner, Receipt("recv", spec, True, None), _sender(planner, src), checks.tag(tag)
-    )
-    return [(recipe, None, None)], None
+    receipt = Receipt("recv", spec, False, _take_raw)
+    return [(_recv(planner, receipt, _sender(planner, src), checks.tag(tag)), None, None)], None
 
 
 def probe(planner: Planner, src: object, tag: object) -> Request:
     recipe = _probe(planner, _sender(planner, src), None if tag is None else checks.tag(tag))
     return [(recipe, None, None)], None
+
+
+def _take_object(form: bytes, data: NDArray, *_: object) -> Any:
+    return pickles.unpack(data)
+
+
+def _take_raw(form: bytes, data: NDArray, source: int, _: object) -> tuple[bytes, NDArray, int]:
+    return form, data, source
 
 
 def _sender(planner: Planner, src: object) -> int | None:
@@ -107,21 +120,12 @@ def send_recipe(
     return draft.build()
 
 
+@cached
 def _recv(planner: Planner, receipt: Receipt, src: int | None, tag: int) -> _native.Recipe:
     draft = _listening(planner, receipt.call, Action.RECEIVE, src, tag)
     draft.expected_form = receipt.expected_form
     draft.settle, draft.always_settles = receipt.settle, receipt.with_source
     return draft.build()
-
-
-_recv_raw = cached(_recv)
-_by_group: weakref.WeakKeyDictionary[Any, Callable[..., _native.Recipe]]
-_by_group = weakref.WeakKeyDictionary()
-
-
-def _recv_of(group: Any) -> Callable[..., _native.Recipe]:
-    """A recipe that names its group is cached with that group, and goes when it does."""
-    return _by_group.get(group) or _by_group.setdefault(group, cached(_recv))
 
 
 @cached

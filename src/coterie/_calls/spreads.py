@@ -12,7 +12,10 @@ from coterie._plans import broadcast as broadcast_plans
 from coterie._plans import pairwise
 
 
-def broadcast(planner: Planner, x: object, root: object, out: object) -> Request:
+def broadcast(
+    planner: Planner, x: object, root: object, out: object, unpack: forms.Unpack = forms.unpack
+) -> Request:
+    """`unpack` is for a rank that passes no array, and so takes whatever the root has."""
     top = checks.rank(root, "root", planner.size)
     source = _given(planner, x, top)
     if source is not None and planner.rank == top:
@@ -21,7 +24,8 @@ def broadcast(planner: Planner, x: object, root: object, out: object) -> Request
     target = None if out is None else Output(out)
     if source is not None and target is not None:
         target.expect(source.spec)
-    recipe = _broadcast_to(planner, source and source.spec, top, Expectation.of(source, target))
+    expectation = Expectation.of(source, target, unpack)
+    recipe = _broadcast_to(planner, source and source.spec, top, expectation)
     return _request(recipe, None, target)
 
 

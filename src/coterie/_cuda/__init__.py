@@ -1,4 +1,7 @@
-"""Arrays on NVIDIA GPUs. This module tells them from others; the rest are loaded on first use."""
+"""Arrays on this process's NVIDIA GPUs, and copies of them. Nothing here communicates.
+
+This module tells them from other arrays. The rest are loaded on first use.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coterie._calls import arrays
-from coterie._calls.arrays import Input, Kind, NDArray
+from coterie._calls import arrays, forms
+from coterie._calls.arrays import Input, Kind, NDArray, Spec
 
 if TYPE_CHECKING:
-    from coterie._cuda import messages as messages
     from coterie._cuda import mirrors as mirrors
-    from coterie._cuda import moves as moves
     from coterie._cuda import places as places
-    from coterie._cuda import reductions as reductions
+    from coterie._cuda import windows as windows
 
-_MODULES = ("messages", "mirrors", "moves", "places", "reductions")
+_MODULES = ("mirrors", "places", "windows")
 
 _DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
 _NEVER = frozenset({np.ndarray, type(None), bool, int, float, complex, list, tuple, dict})
@@ -70,6 +71,23 @@ def wrap(array: NDArray, name: str, kind: Any) -> Any:
     from coterie._cuda import mirrors
 
     return mirrors.upload(kind, array, name)
+
+
+def decode(form: bytes) -> tuple[Spec, Any]:
+    """As `forms.decode`, but an array from a GPU gets a `Place`, if this rank has one for it."""
+    if form[0] & forms.ON_GPU:
+        from coterie._cuda.places import Place
+
+        if (place := Place.like_senders(form)) is not None:
+            return forms.spec_of(form), place
+        form = forms.for_host(form)
+    return forms.decode(form)
+
+
+def unpack(form: bytes, data: NDArray) -> Any:
+    """As `forms.unpack`, with that choice of where the array goes."""
+    spec, kind = decode(form)
+    return wrap(np.ndarray(spec.shape, spec.dtype, data), spec.name, kind)
 
 
 if not TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from coterie._calls.arrays import NDArray
 from coterie._calls.recipe import Request
 from coterie._cuda.devices import Device
+from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event
 from coterie._cuda.places import Span
-from coterie._cuda.station import Flight
 from coterie._rounds import Pause, Rounds
 
 CHUNK = 4 * 1024 * 1024

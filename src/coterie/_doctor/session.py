@@ -5,9 +5,9 @@ from __future__ import annotations
 import coterie
 from coterie._bootstrap import environment, sockets
 from coterie._bootstrap.venue import Seat
-from coterie._cuda import findings as gpus
 from coterie._doctor import host, links
 from coterie._errors import name_ranks
+from coterie._gpu_calls import findings as gpus
 
 _INDENT = 15
 

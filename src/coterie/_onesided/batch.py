@@ -71,9 +71,7 @@ class Batch:
         finish: Callable[[], Any] | None = None,
     ) -> Any:
         if self._mirrors:
-            from coterie._cuda import windows
-
-            finish = windows.begin(tuple(self._mirrors), finish)
+            finish = _cuda.windows.begin(tuple(self._mirrors), finish)
         run = self._window._run
         return run(call, self._draft, self._rank, self._writes, timeout, async_op, finish)
 

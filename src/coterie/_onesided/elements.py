@@ -76,9 +76,7 @@ class Elements:
 
     def mirror(self, value: Any, what: str, writing: bool, in_place: bool) -> Mirror:
         """For an array on a GPU."""
-        from coterie._cuda.windows import Mirror
-
-        mirror = Mirror(value, what, writing, in_place)
+        mirror = _cuda.windows.Mirror(value, what, writing, in_place)
         self._check(mirror.spec, what)
         return mirror
 

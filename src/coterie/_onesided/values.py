@@ -132,4 +132,4 @@ def _unpack(parts: list[NDArray]) -> Any:
     form = parts[0].tobytes()
     if form == forms.OBJECT:
         return pickle.loads(parts[1].data, buffers=parts[2:])
-    return forms.unpack(form, parts[1])
+    return _cuda.unpack(form, parts[1])

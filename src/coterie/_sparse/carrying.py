@@ -32,7 +32,8 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Req
     draft = Draft(planner, "broadcast", f"{in_words(table)}, root={top}", agreed=f"root={top}")
     draft.known, draft.plan = in_words(table), planner.plan(broadcast_plans.tree, top)
     if planner.rank != top:
-        return [(Expectation(kind=kind).apply(draft).build(), None, None)], None
+        expectation = Expectation(unpack=lambda _, parcel: parcels.unpack(table, kind, parcel))
+        return [(expectation.apply(draft).build(), None, None)], None
     parcel = parcels.pack(table, given)
     draft.sent_forms = [forms.encode(table, kind, forms.SPARSE)]
     draft.in_sizes = draft.out_sizes = [parcel.nbytes]

@@ -188,7 +188,7 @@ class SparseRows:
 def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
     if form[0] & forms.LIBRARY == Kind.TORCH:
         data = np.require(data, requirements="W")  # Tensors can't be read-only.
-    return SparseRows(rows, forms.unpack(form, data), height)
+    return SparseRows(rows, _cuda.unpack(form, data), height)
 
 
 def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:

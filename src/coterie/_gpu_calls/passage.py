@@ -17,17 +17,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from coterie._calls import objects
 from coterie._calls.arrays import Spec
 from coterie._calls.recipe import Draft, Planner, cached
-from coterie._cuda import is_device, pipeline, routes
+from coterie._cuda import is_device, pipeline
+from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event, Operation
 from coterie._cuda.places import Array, Place, Span
-from coterie._cuda.routes import Note, Route
-from coterie._cuda.station import Flight
 from coterie._errors import CoterieError
+from coterie._gpu_calls import routes
+from coterie._gpu_calls.routes import Note, Route
+from coterie._gpu_calls.station import NcclFlight
 from coterie._native import Recipe, health
 from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start
 
 if TYPE_CHECKING:
-    from coterie._cuda.group import OnGpus
+    from coterie._gpu_calls.group import OnGpus
 
 Finish = Callable[[], Any]
 """Makes a call's result once its data has arrived. An error may stand for it."""
@@ -77,7 +79,7 @@ class Passage:
         self._held: list[object] = [self._sources]
         self._ready: Event | None = None  # The arrays so far may be used after it.
         self._ends: list[Event] = []
-        self._flights: list[Flight] = []
+        self._flights: list[NcclFlight] = []
         self._has_endings = False
         self._number, self._during, self._nanos, self._deadline = 0, "", 0, 0.0
 
@@ -219,7 +221,7 @@ class Passage:
             raise
         self._ends.append(end)
         judge = functools.partial(self._judge, route)
-        self._flights.append(Flight([end], self._held, self._owner._station, route, judge))
+        self._flights.append(NcclFlight(end, self._held, self._owner._station, route, judge))
 
     def conclude(self, finish: Finish, in_background: bool) -> Rounds[Any]:
         place = self.place

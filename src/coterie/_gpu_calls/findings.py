@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from coterie._cuda import devices, routes
+from coterie._cuda import devices
 from coterie._cuda.interface import UnavailableError
 from coterie._errors import CoterieError, name_ranks
+from coterie._gpu_calls import routes
 
 if TYPE_CHECKING:
     from coterie._group import Group

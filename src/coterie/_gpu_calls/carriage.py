@@ -11,11 +11,12 @@ import numpy as np
 from coterie._calls import spreads
 from coterie._calls.arrays import NDArray
 from coterie._calls.recipe import Planner, Request
-from coterie._cuda import pipeline, routes
+from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
-from coterie._cuda.passage import Passage
 from coterie._cuda.places import Span
-from coterie._cuda.routes import Route
+from coterie._gpu_calls import routes
+from coterie._gpu_calls.passage import Passage
+from coterie._gpu_calls.routes import Route
 from coterie._rounds import Rounds
 from coterie._sparse import transfers
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from coterie._calls import checks, exchanges, forms, gathers
 from coterie._calls.arrays import Spec
-from coterie._cuda import carriage
-from coterie._cuda.passage import Finish, Passage, Target, Words, begin
 from coterie._cuda.places import Array
-from coterie._cuda.routes import Route
+from coterie._gpu_calls import carriage
+from coterie._gpu_calls.passage import Finish, Passage, Target, Words, begin
+from coterie._gpu_calls.routes import Route
 from coterie._plans import pairwise
 from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
-    from coterie._cuda.group import OnGpus
+    from coterie._gpu_calls.group import OnGpus
 
 
 def all_gather(group: OnGpus, x: object, axis: object, out: object, counted: object) -> Start:

@@ -13,12 +13,12 @@ from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Request
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
-from coterie._cuda.passage import Finish, Passage, Words, begin
 from coterie._cuda.places import Array, Span
+from coterie._gpu_calls.passage import Finish, Passage, Words, begin
 from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
-    from coterie._cuda.group import OnGpus
+    from coterie._gpu_calls.group import OnGpus
 
 _INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")

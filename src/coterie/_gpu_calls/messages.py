@@ -16,10 +16,11 @@ from coterie import _native
 from coterie._calls import checks, forms, messages
 from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Request
-from coterie._cuda import carriage, mirrors
-from coterie._cuda.links import SENDER, Link
-from coterie._cuda.passage import Finish, Passage, Words, lead
+from coterie._cuda import mirrors
 from coterie._cuda.places import Array, Place
+from coterie._gpu_calls import carriage
+from coterie._gpu_calls.links import SENDER, Link
+from coterie._gpu_calls.passage import Finish, Passage, Words, lead
 from coterie._native import health
 from coterie._rounds import Call, Pause, Rounds, Start, run_alone, value
 from coterie._work import Work
