@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _checks, _metrics, _parcels, _stages
+from coterie.iter import _actors, _checks, _metrics, _parcels, _stages, _steps
 from coterie.iter._copies import Copy, Tee
 from coterie.iter._errors import ShardError
 from coterie.iter._feeds import Call
 from coterie.iter._nodes import Given, Node, Reading, Staged, Union
+from coterie.iter._steps import Step
 from coterie.iter._waiting import Wait
 
 T = TypeVar("T")
@@ -103,8 +104,7 @@ class LocalIterator(Generic[T]):
 
     def transform(self, fn: Callable[[Iterator[T]], Iterable[U]]) -> LocalIterator[U]:
         """The items of `fn(items)`."""
-        _checks.function("transform", fn)
-        return self._then(".transform()", (_stages.transform, fn))
+        return self._then(_steps.transform(fn))
 
     def for_each(
         self,
@@ -113,39 +113,34 @@ class LocalIterator(Generic[T]):
         resources: Mapping[str, Any] | None = None,
     ) -> LocalIterator[U]:
         """`fn(item)` for each item. The options are those of `ParallelIterator.for_each`."""
-        _checks.function("for_each", fn)
-        limit = _checks.count("max_concurrency", max_concurrency, 0)
-        return self._then(
-            ".for_each()", (_stages.for_each, fn, limit, _checks.resources(resources))
-        )
+        return self._then(_steps.for_each(fn, max_concurrency, resources))
 
     def filter(self, fn: Callable[[T], object]) -> LocalIterator[T]:
         """The items for which `fn` is true."""
-        _checks.function("filter", fn)
-        return self._then(".filter()", (_stages.keep, fn))
+        return self._then(_steps.keep(fn))
 
     def batch(self, n: int) -> LocalIterator[list[T]]:
         """Lists of `n` items. The last may be shorter."""
-        return self._then(f".batch({n})", (_stages.batch, _checks.count("n", n)))
+        return self._then(_steps.batch(n))
 
     def flatten(self) -> LocalIterator[Any]:
         """The items of each item."""
-        return self._then(".flatten()", (_stages.flatten,))
+        return self._then(_steps.flatten())
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> LocalIterator[U]:
         """`for_each`, then `flatten`."""
-        _checks.function("combine", fn)
-        return self._then(".combine()", (_stages.for_each, fn, 1, {}), (_stages.flatten,))
+        return self._then(_steps.combine(fn))
 
     def shuffle(self, shuffle_buffer_size: int, seed: int | None = None) -> LocalIterator[T]:
         """Draw each item at random from a buffer of the next `shuffle_buffer_size`."""
         size = _checks.count("shuffle_buffer_size", shuffle_buffer_size)
-        name = f".shuffle(shuffle_buffer_size={size}, seed={seed})"
-        return self._then(name, (_stages.shuffle, size, _checks.seed(seed)))
+        stage = _stages.shuffle, size, _checks.seed(seed)
+        shown = f"shuffle_buffer_size={size}, seed={seed}"
+        return self._then(Step("shuffle", (stage,), shown=shown))
 
     def zip_with_source_actor(self) -> LocalIterator[tuple[Any, T]]:
         """Pairs of a hashable handle of the item's worker, and the item."""
-        return self._then(".zip_with_source_actor()", (_stages.with_source,))
+        return self._then(Step("zip_with_source_actor", ((_stages.with_source,),)))
 
     def take(self, n: int) -> list[T]:
         """The next `n` items, or as many as are left."""
@@ -206,11 +201,11 @@ class LocalIterator(Generic[T]):
         name = f"LocalUnion[{self}, {', '.join(map(str, others))}]"
         return LocalIterator(Union(nodes, turns), name=name)
 
-    def _then(self, suffix: str, *stages: _stages.Stage) -> LocalIterator[Any]:
+    def _then(self, step: Step) -> LocalIterator[Any]:
         node = self._node
-        for stage in stages:
+        for stage in step.stages:
             node = Staged(node, stage)
-        return LocalIterator(node, name=self.name + suffix)
+        return LocalIterator(node, name=f"{self.name}{step}")
 
     def _check_open(self) -> None:
         if isinstance(self._ending, str):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
-from coterie.iter import _actors, _checks, _parcels, _stages
+from coterie.iter import _actors, _checks, _parcels, _stages, _steps
 from coterie.iter._feeds import Pace
 from coterie.iter._local import LocalIterator
 from coterie.iter._nodes import Gather
 from coterie.iter._ranks import Together
 from coterie.iter._session import Partition, Session, Shard
+from coterie.iter._steps import Step
 
 if TYPE_CHECKING:
     from coterie._group import Group
@@ -56,8 +57,7 @@ class ParallelIterator(Generic[T]):
 
     def transform(self, fn: Callable[[Iterator[T]], Iterable[U]]) -> ParallelIterator[U]:
         """The items of `fn(items)`, for each shard."""
-        _checks.portable_function("transform", fn)
-        return self._then(".transform()", (_stages.transform, fn))
+        return self._then(_steps.transform(fn))
 
     def for_each(
         self,
@@ -71,29 +71,23 @@ class ParallelIterator(Generic[T]):
         and their results come as they finish. On Ray they are tasks with `resources` as their
         options, such as `{"num_cpus": 0.5}`. Otherwise they are threads.
         """
-        _checks.portable_function("for_each", fn)
-        limit = _checks.count("max_concurrency", max_concurrency, 0)
-        return self._then(
-            ".for_each()", (_stages.for_each, fn, limit, _checks.resources(resources))
-        )
+        return self._then(_steps.for_each(fn, max_concurrency, resources))
 
     def filter(self, fn: Callable[[T], object]) -> ParallelIterator[T]:
         """The items for which `fn` is true."""
-        _checks.portable_function("filter", fn)
-        return self._then(".filter()", (_stages.keep, fn))
+        return self._then(_steps.keep(fn))
 
     def batch(self, n: int) -> ParallelIterator[list[T]]:
         """Lists of `n` items of one shard. Each shard's last may be shorter."""
-        return self._then(f".batch({n})", (_stages.batch, _checks.count("n", n)))
+        return self._then(_steps.batch(n))
 
     def flatten(self) -> ParallelIterator[Any]:
         """The items of each item."""
-        return self._then(".flatten()", (_stages.flatten,))
+        return self._then(_steps.flatten())
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> ParallelIterator[U]:
         """`for_each`, then `flatten`."""
-        _checks.portable_function("combine", fn)
-        return self._then(".combine()", (_stages.for_each, fn, 1, {}), (_stages.flatten,))
+        return self._then(_steps.combine(fn))
 
     def local_shuffle(
         self, shuffle_buffer_size: int, seed: int | None = None
@@ -207,9 +201,11 @@ class ParallelIterator(Generic[T]):
         """Print the first `n` items of a new `gather_sync`."""
         self.gather_sync().show(n)
 
-    def _then(self, suffix: str, *stages: _stages.Stage) -> ParallelIterator[Any]:
-        shards = [Shard(source, earlier + stages) for source, earlier in self._shards]
-        return pipeline(shards, self._session.engine, self.name + suffix)
+    def _then(self, step: Step) -> ParallelIterator[Any]:
+        if step.fn is not None:
+            _checks.portable_function(step.method, step.fn)
+        shards = [Shard(source, earlier + step.stages) for source, earlier in self._shards]
+        return pipeline(shards, self._session.engine, f"{self.name}{step}")
 
     def _gather(self, pace: Pace, order: str, call: str) -> LocalIterator[Any]:
         node = Gather(self._session, range(len(self._shards)), pace, order)
