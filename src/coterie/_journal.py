@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-import struct
 import sys
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -23,7 +22,7 @@ from coterie._bootstrap.directory import Directory
 from coterie._calls.recipe import digest
 from coterie._native import journal as native
 from coterie._system import files
-from coterie._wire import frame, valid_text
+from coterie._wire import Fields, frame, valid_text
 
 VERSION = 1
 """Of the answer to an inquiry, and all that is in it."""
@@ -33,7 +32,6 @@ TRACE_NAME = "coterie-trace"
 WORLD_IDENTITY = 1
 """That of a world's first group. Those of the others are hashes."""
 
-_TRACE_FD = 4  # The first that a launcher passes on, after the standard ones and the tether.
 _LONGEST_COMMAND = 200
 
 ENTRY = np.dtype(
@@ -99,7 +97,7 @@ def enrol(
     native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))
     if first and directory.inquiry_key:
         about = msgspec.msgpack.encode(_describe(directory, world))
-        native.open_desk(group, struct.unpack_from("<2Q", directory.inquiry_key), VERSION, about)
+        native.open_desk(group, directory.inquiry_key, VERSION, about)
 
 
 @contextlib.contextmanager
@@ -115,11 +113,9 @@ def calling(group: _native.Group, text: str) -> Iterator[None]:
 
 def read_groups(frames: bytes) -> Iterator[GroupInfo]:
     """The descriptions that `enrol` made, from end to end."""
-    start = 0
-    while start < len(frames):
-        end = start + 8 + int.from_bytes(frames[start : start + 8], "little")
-        yield msgspec.msgpack.decode(frames[start + 8 : end], type=GroupInfo)
-        start = end
+    fields = Fields(frames)
+    while fields.rest:
+        yield msgspec.msgpack.decode(fields.frame(), type=GroupInfo)
 
 
 def words(text: bytes, length: int) -> str:
@@ -145,8 +141,8 @@ def _describe(directory: Directory, world: int) -> WorldInfo:
 
 def _take_up_trace() -> None:
     """`coterie run --trace` leaves each rank the memory for it."""
-    if tether.current() is not None and files.is_segment(_TRACE_FD, TRACE_NAME):
-        native.trace_into(_TRACE_FD)
+    if tether.current() is not None and files.is_segment(tether.FIRST_EXTRA_FD, TRACE_NAME):
+        native.trace_into(tether.FIRST_EXTRA_FD)
 
 
 _take_up_trace()

@@ -1,4 +1,4 @@
-"""Length-prefixed frames on a stream socket: how Python code in different processes talks."""
+"""Frames, each a length and that many bytes: how Python code in different processes talks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import socket
 import struct
 
 _LENGTH = struct.Struct("<Q")
+PREFIX_BYTES = _LENGTH.size
 _READ_BYTES = 1 << 20
 
 
@@ -45,17 +46,36 @@ class FrameReader:
             if not data:
                 raise EOFError("the other end hung up")
             self._buffer += data
-        payload = bytes(memoryview(self._buffer)[_LENGTH.size :])
+        payload = bytes(memoryview(self._buffer)[PREFIX_BYTES:])
         self._buffer = bytearray()
         return payload
 
     def _missing(self) -> int:
-        if len(self._buffer) < _LENGTH.size:
-            return _LENGTH.size - len(self._buffer)
+        if len(self._buffer) < PREFIX_BYTES:
+            return PREFIX_BYTES - len(self._buffer)
         length: int = _LENGTH.unpack_from(self._buffer)[0]
         if self.limit is not None and length > self.limit:
             raise FrameTooLongError(f"a frame of {length} bytes is over the limit of {self.limit}")
-        return _LENGTH.size + length - len(self._buffer)
+        return PREFIX_BYTES + length - len(self._buffer)
+
+
+class Fields:
+    """Reads numbers and frames that lie end to end, as native/control/frame.hpp writes them too."""
+
+    def __init__(self, data: bytes) -> None:
+        self.rest = memoryview(data)
+
+    def number(self) -> int:
+        return int(_LENGTH.unpack(self._take(PREFIX_BYTES))[0])
+
+    def frame(self) -> bytes:
+        return self._take(self.number())
+
+    def _take(self, size: int) -> bytes:
+        if size > len(self.rest):
+            raise ValueError("it is cut short")
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return bytes(taken)
 
 
 def valid_text(text: str) -> str:

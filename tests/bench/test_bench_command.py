@@ -25,7 +25,7 @@ class Faulty:
         out[-1] += self.rank
 
 world = Faulty(coterie.init())
-coterie.init = lambda: world
+coterie.init = lambda transport: world
 main()
 """
 

@@ -27,7 +27,7 @@ from coterie._bootstrap.venue import LocalVenue
 from coterie._wire import frame
 
 NOBODY = 65534
-GREETING_BYTES = len(frame(protocol.GREETING + protocol.job_hash("") + bytes(protocol.NONCE)))
+GREETING_BYTES = len(frame(protocol.greeting_of("") + bytes(protocol.NONCE)))
 CHALLENGE_BYTES = 16  # All that a link listener tells a stranger.
 
 
@@ -128,7 +128,7 @@ def test_a_joiner_says_nothing_to_a_rank_0_without_the_token(job, answer):
     with socket.create_server(("127.0.0.1", job.port)) as listener:
         joiner = job.rank(1, 2)
         sock = listener.accept()[0]
-    sock.sendall(frame(protocol.GREETING + protocol.job_hash(str(job.port)) + bytes(32)))
+    sock.sendall(frame(protocol.greeting_of(str(job.port)) + bytes(32)))
     claim = read_frame(sock)
     sock.sendall(frame(bytes(32) if answer == "made up" else claim[protocol.NONCE :]))
     joiner.error(coterie.AuthError)
@@ -151,7 +151,7 @@ def test_a_joiner_that_is_dropped_after_the_handshake_comes_again(job):
         joiner = job.rank(1, 2)
         sock = listener.accept()[0]
     with sock:
-        greeting = protocol.GREETING + protocol.job_hash(str(job.port)) + bytes(32)
+        greeting = protocol.greeting_of(str(job.port)) + bytes(32)
         sock.sendall(frame(greeting))
         challenge = read_frame(sock)[: protocol.NONCE]
         sock.sendall(frame(protocol.proof(job.token.encode(), b"host", greeting, challenge)))

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from coterie._launch.job import FIRST_EXTRA_FD, Job
+from coterie._bootstrap.tether import FIRST_EXTRA_FD
+from coterie._launch.job import Job
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 

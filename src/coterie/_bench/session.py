@@ -56,7 +56,7 @@ class Outputs:
 def run(request: Request, ranks: int | None, transport: str | None, outputs: Outputs) -> int:
     """Return how many values were wrong. Uses the launcher's world if there is one."""
     try:
-        world = coterie.init(transport=transport) if transport else coterie.init()
+        world = coterie.init(transport=transport)
     except ValueError as error:
         raise UsageError(str(error)) from None
     with world:

@@ -40,7 +40,7 @@ class Directory:
     hosts: Sequence[int]
     endpoints: Sequence[tuple[str, int]] = ()
     reach: verbs.Reach | None = None
-    inquiry_key: bytes = field(default=b"", repr=False)
+    inquiry_key: Sequence[int] = field(default=(), repr=False)
 
     @property
     def shared(self) -> bool:

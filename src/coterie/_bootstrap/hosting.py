@@ -111,7 +111,7 @@ class Host(Rendezvous):
         if len(self._strangers) >= _MOST_STRANGERS + self.seat.size:
             self._drop(next(iter(self._strangers)))
         challenge = secrets.token_bytes(protocol.NONCE)
-        greeting = protocol.GREETING + protocol.job_hash(self.seat.job) + challenge
+        greeting = protocol.greeting_of(self.seat.job) + challenge
         guest = Guest(protocol.Channel(sock), greeting, time.monotonic())
         self._strangers[guest] = None
         self.selector.register(sock, selectors.EVENT_READ, guest)

@@ -130,7 +130,7 @@ class Joiner(Rendezvous):
                 return False
         except FrameTooLongError:
             greeting = b""
-        if not greeting.startswith(protocol.GREETING + protocol.job_hash(self.seat.job)):
+        if not greeting.startswith(protocol.greeting_of(self.seat.job)):
             ours = greeting.startswith(protocol.GREETING)
             who = "rank 0 of another job" if ours else "another program"
             raise CoterieError(f"the port is taken: {who} listens at {venue}. Choose another port.")

@@ -89,8 +89,9 @@ def fate(error: Exception) -> str:
     return "left" if isinstance(error, EOFError) else f"became unreachable ({error})"
 
 
-def job_hash(job: str) -> bytes:
-    return hashlib.sha256(os.fsencode(job)).digest()[:16]
+def greeting_of(job: str) -> bytes:
+    """What the greeting of that job's rank 0 has before its challenge."""
+    return GREETING + hashlib.sha256(os.fsencode(job)).digest()[:16]
 
 
 def proof(secret: bytes, role: bytes, greeting: bytes, challenge: bytes) -> bytes:

@@ -15,7 +15,7 @@ import msgspec
 from coterie import _native
 from coterie._bootstrap import protocol, tether
 from coterie._bootstrap.venue import Seat
-from coterie._errors import CoterieError, PeerLostError, name_ranks
+from coterie._errors import CoterieError, PeerLostError
 from coterie._log import logger
 from coterie._system.waiting import TICK
 
@@ -94,6 +94,4 @@ class Rendezvous(abc.ABC):
             self.seat.watch()
         if self._tether is not None and (gone := self._tether.departed()):
             first = next(iter(gone))
-            raise PeerLostError(
-                f"{name_ranks([first])} {gone[first]} before the job had started", [first]
-            )
+            raise PeerLostError(f"rank {first} {gone[first]} before the job had started", [first])

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import os
 import socket
-import struct
 
 from coterie import _native
 from coterie._bootstrap import sockets, token
@@ -66,13 +65,12 @@ def start(
         ]
 
         # The names are random, so the key is this world's alone.
-        key = token.derive(secret, b"links", *(member.socket.encode() for member in members))
+        key = token.native_key(secret, b"links", *(member.socket.encode() for member in members))
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
         crowded = directory.hosts[seat.rank] in directory.crowded_hosts
-        words = struct.unpack_from("<2Q", key)
-        origin = _native.open_world(seat.rank, words, addresses, descriptors, crowded, fabric)
+        origin = _native.open_world(seat.rank, key, addresses, descriptors, crowded, fabric)
     return origin, directory
 
 

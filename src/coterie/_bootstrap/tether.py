@@ -18,6 +18,9 @@ from coterie._errors import ClosedError, MismatchError, PeerLostError
 from coterie._wire import FrameReader, frame, valid_text
 
 VARIABLE = "_COTERIE_TETHER"
+FD = 3
+FIRST_EXTRA_FD = 4
+"""A rank starts with the standard descriptors, its tether, and then any that its launcher adds."""
 
 
 class Departed(msgspec.Struct, tag=True):
@@ -103,9 +106,9 @@ def receive(reader: FrameReader) -> Message | None:
     return None if payload is None else _decoder.decode(payload)
 
 
-def describe(sock: socket.socket, fd: int, parent: int) -> str:
-    """The value of `VARIABLE` for a child of process `parent` that gets `sock` as `fd`."""
-    return f"{fd}:{os.fstat(sock.fileno()).st_ino}:{parent}"
+def describe(sock: socket.socket, parent: int) -> str:
+    """The value of `VARIABLE` for a child of process `parent` that gets `sock` as its tether."""
+    return f"{os.fstat(sock.fileno()).st_ino}:{parent}"
 
 
 class Tether:
@@ -172,14 +175,14 @@ def current() -> Tether | None:
 def _adopt() -> Tether | None:
     # A rank's descendants inherit the variable, and those made before this import the socket too.
     try:
-        fd, inode, parent = map(int, os.environ[VARIABLE].split(":"))
-        status = os.fstat(fd)
+        inode, parent = map(int, os.environ[VARIABLE].split(":"))
+        status = os.fstat(FD)
     except (KeyError, ValueError, OSError):
         return None
     if not stat.S_ISSOCK(status.st_mode) or status.st_ino != inode or os.getppid() != parent:
         return None
-    os.set_inheritable(fd, False)
-    sock = socket.socket(fileno=fd)
+    os.set_inheritable(FD, False)
+    sock = socket.socket(fileno=FD)
     sock.setblocking(True)  # Whatever socket.setdefaulttimeout says.
     return Tether(sock)
 

@@ -7,6 +7,7 @@ import contextlib
 import hmac
 import os
 import secrets
+import struct
 import tempfile
 
 from coterie._errors import AuthError
@@ -37,9 +38,14 @@ def derive(token: bytes, *context: bytes) -> bytes:
     return hmac.digest(token, b"".join(len(part).to_bytes(4) + part for part in context), "sha256")
 
 
-def inquiry_key(token: bytes) -> bytes:
+def native_key(token: bytes, *context: bytes) -> tuple[int, ...]:
+    """The same, as the two words that the core's handshakes take."""
+    return struct.unpack_from("<2Q", derive(token, *context))
+
+
+def inquiry_key(token: bytes) -> tuple[int, ...]:
     """What a rank wants to see proved before it tells another host which call it is in."""
-    return derive(token, b"inquiries")
+    return native_key(token, b"inquiries")
 
 
 def _tidy(token: bytes) -> bytes:

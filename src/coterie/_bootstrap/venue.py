@@ -73,6 +73,11 @@ class LocalVenue:
         return "this job on this host"
 
 
+def lone_seat(rank: int, launcher: str) -> Seat:
+    """In a job of one, which meets nowhere. `init` checks that `rank` is 0."""
+    return Seat(rank, 1, LocalVenue(""), "", launcher)
+
+
 @dataclass(frozen=True)
 class TcpVenue:
     host: str

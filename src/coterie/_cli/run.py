@@ -2,16 +2,13 @@
 
 import math
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from coterie._launch.job import GRACE_SECONDS
 from coterie._launch.options import Allowance
-from coterie._launch.script import run_script
-
-if TYPE_CHECKING:
-    from coterie._trace.tracer import Tracer
+from coterie._launch.script import Tracer, run_script
 
 
 def run(
@@ -55,12 +52,12 @@ def run(
     )
 
 
-def _tracer(path: str) -> "Tracer":
-    from coterie._trace.tracer import Tracer
+def _tracer(path: str) -> Tracer:
+    from coterie._trace import tracer
 
     if path.endswith(".py"):
         raise typer.BadParameter(f"it would overwrite {path!r}", param_hint="--trace")
     try:
-        return Tracer(path)
+        return tracer.Tracer(path)
     except OSError as error:
         raise typer.BadParameter(f"can't write it: {error}", param_hint="--trace") from None

@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 
-from coterie._bootstrap.launchers.own import MIN_RANKS, NEWCOMER
+from coterie._bootstrap.launchers.own import JOB, MIN_RANKS, NEWCOMER
+from coterie._bootstrap.tether import FIRST_EXTRA_FD
 from coterie._system.cores import usable_cores
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
@@ -17,6 +18,14 @@ def python_command(*arguments: str) -> list[str]:
     """Runs this interpreter unbuffered, with its present options such as -O and -W."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [sys.executable, *options, "-u", *arguments]
+
+
+def worker_command(module: str) -> list[str]:
+    """Runs that module's `main` on the first extra descriptor, with this process's `sys.path`."""
+    # The path comes first, since Coterie itself may be importable only through it.
+    code = "import sys; _, *sys.path[:] = sys.argv; "
+    code += f"from {module} import main; main({FIRST_EXTRA_FD})"
+    return python_command("-c", code, *(entry for entry in sys.path if isinstance(entry, str)))
 
 
 def job_environment(size: int, min_ranks: int | None) -> dict[str, str]:
@@ -32,7 +41,7 @@ def job_environment(size: int, min_ranks: int | None) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(_free_port()),
         "COTERIE_TOKEN": os.urandom(32).hex(),
-        "_COTERIE_JOB": os.urandom(16).hex(),
+        JOB: os.urandom(16).hex(),
         MIN_RANKS: str(min_ranks or ""),
         "PYTHONUNBUFFERED": "1",
     }

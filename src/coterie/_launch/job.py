@@ -23,9 +23,6 @@ from coterie._wire import FrameReader
 GRACE_SECONDS = 5.0
 """How long ranks have to obey a signal that asks them to stop."""
 
-_TETHER_FD = 3
-FIRST_EXTRA_FD = 4
-
 
 @dataclass(eq=False)
 class Rank:
@@ -100,7 +97,7 @@ class Job:
         fds: Iterable[int] = (),
         cpus: Iterable[int] = (),
     ) -> Rank:
-        """Start a rank. It finds `fds` at `FIRST_EXTRA_FD` and up, and runs on `cpus` if given."""
+        """Start a rank. It finds `fds` from `tether.FIRST_EXTRA_FD` up, and runs on any `cpus`."""
         is_newcomer = self.has_started
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_failure:
             ours, theirs = socket_pair()
@@ -109,7 +106,7 @@ class Job:
             if stdin is None:
                 stdin = cleanup.enter_context(open(os.devnull, "rb")).fileno()
             env = self._env | rank_environment(number, is_newcomer)
-            env[tether.VARIABLE] = tether.describe(theirs, _TETHER_FD, self._guardian.pid)
+            env[tether.VARIABLE] = tether.describe(theirs, self._guardian.pid)
             fds = [stdin, *self._relay.pipes(prefix, cleanup), theirs.fileno(), *fds]
             pid = self._guardian.start(argv, env, fds, cpus)
             on_failure.pop_all()

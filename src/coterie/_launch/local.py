@@ -16,18 +16,17 @@ from coterie._bootstrap import tether
 from coterie._errors import DeadlineError, RankError, name_ranks
 from coterie._launch import outcome, worker
 from coterie._launch.blame import find_culprit, since_recovery
-from coterie._launch.environment import python_command
-from coterie._launch.job import FIRST_EXTRA_FD, GRACE_SECONDS, Job, Rank
+from coterie._launch.environment import worker_command
+from coterie._launch.job import GRACE_SECONDS, Job, Rank
 from coterie._launch.keeper import Keeper
 from coterie._launch.modules import module_files
-from coterie._launch.options import Allowance
+from coterie._launch.options import START_SECONDS, Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
 from coterie._log import logger
 from coterie._system.files import memory_file
 
-_START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.
 _EXIT_SECONDS = 30.0  # For ranks that have returned to join their threads and flush their files.
 
@@ -45,8 +44,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
         task.dump(task_file)
         task_file.flush()
         results: dict[Rank, IO[bytes]] = {}
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        argv = python_command("-c", worker.BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
+        argv = worker_command(worker.__name__)
 
         def start(number: int) -> None:
             result = files.enter_context(memory_file())
@@ -66,7 +64,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
                     task_file.close()
                 else:
                     keeper = Keeper(job, allowance, restart, lambda r: r.done, logger().warning)
-                start_seconds = max(_START_SECONDS, task.options.get("timeout", 0))
+                start_seconds = max(START_SECONDS, task.options.get("timeout", 0))
                 culprit = _supervise(job, keeper, start_seconds)
                 if culprit is not None:
                     error = _rank_error(task, culprit)

@@ -1,4 +1,4 @@
-"""Lets a rank import the modules that its parent loaded from files outside `sys.path`.
+"""Lets a process import the modules that its parent loaded from files outside `sys.path`.
 
 Functions are pickled as a module's name, and test runners and plug-in systems load modules that
 no import statement would find.
@@ -7,6 +7,7 @@ no import statement would find.
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -24,15 +25,21 @@ def module_files() -> dict[str, str]:
     return files
 
 
-class ParentsModules:
-    """An import finder for the end of `sys.meta_path`, where it sees only what others missed."""
+def fall_back_on(files: dict[str, str]) -> None:
+    """Import from another process's `module_files` whatever can't be found in the usual ways."""
+    sys.meta_path.append(_Finder(files))
+
+
+class _Finder:
+    """That process may be on another host, so its files may not be here."""
 
     def __init__(self, files: dict[str, str]) -> None:
         self._files = files
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name in self._files:
+        if name in self._files and os.path.exists(self._files[name]):
             return importlib.util.spec_from_file_location(name, self._files[name])
-        if any(other.startswith(f"{name}.") for other in self._files):
+        inside = (file for other, file in self._files.items() if other.startswith(f"{name}."))
+        if any(map(os.path.exists, inside)):
             return ModuleSpec(name, None, is_package=True)
         return None

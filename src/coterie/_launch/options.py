@@ -9,6 +9,15 @@ from typing import Any
 
 from coterie._bootstrap import TRANSPORTS
 
+START_SECONDS = 600.0
+"""For the ranks of `spawn` to load its function. A longer `timeout` extends it."""
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    return operator.index(value)
+
 
 def init_options(timeout: object, transport: object) -> dict[str, Any]:
     """Checked here, so that a mistake is raised once and before anything starts."""
@@ -36,16 +45,13 @@ class Allowance:
     @classmethod
     def of(cls, size: int, max_restarts: Any, min_ranks: Any) -> Allowance | None:
         """None if the first failure ends the job."""
-        least = size if min_ranks is None else min_ranks
-        for name, value in {"max_restarts": max_restarts, "min_ranks": least}.items():
-            if isinstance(value, bool) or not hasattr(value, "__index__"):
-                raise TypeError(f"{name} must be a whole number, not {value!r}")
-        if max_restarts < 0:
-            raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
+        restarts = whole_number("max_restarts", max_restarts)
+        least = size if min_ranks is None else whole_number("min_ranks", min_ranks)
+        if restarts < 0:
+            raise ValueError(f"max_restarts must be 0 or more, not {restarts}")
         if not 1 <= least <= size:
             raise ValueError(f"min_ranks must be from 1 to the job's {size} ranks, not {least}")
-        allowance = cls(operator.index(max_restarts), operator.index(least))
-        return allowance if allowance.restarts or least < size else None
+        return cls(restarts, least) if restarts or least < size else None
 
     def restart(self) -> str:
         """Use one up, and say so."""

@@ -20,8 +20,8 @@ from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankErro
 from coterie._launch import actors, blame, outcome
 from coterie._launch.job import GRACE_SECONDS
 from coterie._launch.keeper import Keeper
-from coterie._launch.modules import ParentsModules, module_files
-from coterie._launch.options import Allowance
+from coterie._launch.modules import fall_back_on, module_files
+from coterie._launch.options import START_SECONDS, Allowance
 from coterie._launch.ray_job import ActorJob
 from coterie._launch.task import Call, Task, dump_error
 from coterie._log import logger
@@ -29,7 +29,6 @@ from coterie._membership import close_groups
 from coterie._recovery import news
 from coterie._system.waiting import wait_until
 
-_START_SECONDS = 600.0  # At least: a longer `timeout` extends it.
 _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.
 
 
@@ -43,7 +42,7 @@ def run(
     if not ray.is_initialized():
         ray.init()
     timeout = _world.chosen_timeout(task.options.get("timeout"))
-    patience = max(timeout, _START_SECONDS)
+    patience = max(timeout, START_SECONDS)
     _check_room(ray, bundle, size)
     with _placement(ray, bundle, size, max(timeout, _PLACEMENT_SECONDS)) as group:
         ranks = [_start_actor(ray, bundle, group, rank) for rank in range(size)]
@@ -201,8 +200,7 @@ class Rank:
     _failure: Report | None = None
 
     def load(self, pickled: bytes, files: dict[str, str]) -> Report | None:
-        here = {name: file for name, file in files.items() if os.path.exists(file)}
-        sys.meta_path.append(ParentsModules(here))
+        fall_back_on(files)
         try:
             self._call = Call(pickled)
         except BaseException as error:

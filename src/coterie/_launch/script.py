@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from coterie._errors import CoterieError, name_ranks
 from coterie._launch import binding
@@ -20,12 +20,17 @@ from coterie._launch.relay import Relay
 from coterie._launch.sinks import descriptor_sinks
 from coterie._system import cores
 
-if TYPE_CHECKING:
-    from coterie._trace.tracer import Tracer
-
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _READER_SECONDS = 2.0
+
+
+class Tracer(Protocol):
+    def start(self, launch: Callable[..., Rank]) -> None:
+        """Call `launch(fds=...)`, which starts a rank."""
+
+    def finish(self) -> tuple[bool, list[str]]:
+        """Once the ranks have ended: whether there is a trace, and what to tell the user."""
 
 
 def run_script(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from coterie._launch import local
-from coterie._launch.options import Allowance, init_options
+from coterie._launch.options import Allowance, init_options, whole_number
 from coterie._launch.task import Task
 
 _Result = TypeVar("_Result")
@@ -43,9 +42,7 @@ def spawn(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of (world, *args), not {type(fn).__name__}")
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be a whole number of ranks, not {n!r}")
-    if n < 1:
+    if (size := whole_number("n", n)) < 1:
         raise ValueError(f"n must be at least 1, not {n}")
     if not isinstance(args, tuple | list):
         raise TypeError(
@@ -55,11 +52,11 @@ def spawn(
     if engine not in ("local", "ray"):
         raise ValueError(f"engine must be 'local' or 'ray', not {engine!r}")
     task = Task(fn, tuple(args), init_options(timeout, transport))
-    allowance = Allowance.of(n, max_restarts, min_ranks)
+    allowance = Allowance.of(size, max_restarts, min_ranks)
     if engine == "ray":
         from coterie._launch import ray_engine
 
-        return ray_engine.run(task, operator.index(n), resources, allowance)
+        return ray_engine.run(task, size, resources, allowance)
     if resources is not None:
         raise ValueError("resources is for engine='ray'; the local engine reserves nothing")
-    return local.run(task, operator.index(n), allowance)
+    return local.run(task, size, allowance)

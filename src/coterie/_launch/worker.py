@@ -9,14 +9,8 @@ import sys
 
 import coterie
 from coterie._bootstrap import tether
-from coterie._launch.modules import ParentsModules
+from coterie._launch.modules import fall_back_on
 from coterie._launch.task import Call, dump_error
-
-# The path comes first, since Coterie itself may be importable only through it.
-BOOTSTRAP = (
-    "import sys; _, fd, *sys.path[:] = sys.argv; "
-    "from coterie._launch.worker import main; main(int(fd))"
-)
 
 loading = False
 """Whether this process is a rank that is still importing what its function needs."""
@@ -58,7 +52,7 @@ def _load(fd: int) -> Call:
     # All ranks share this file's position, so it is mapped and not read.
     with open(fd, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         sys.argv[:], files = pickle.load(data)
-        sys.meta_path.append(ParentsModules(files))
+        fall_back_on(files)
         loading = True
         try:
             with memoryview(data)[data.tell() :] as pickled:

@@ -19,12 +19,14 @@ from coterie._bootstrap import sockets
 from coterie._errors import AuthError, CoterieError
 from coterie._native import journal as native
 from coterie._system import network
+from coterie._wire import Fields
 
 Address = str | tuple[str, int]
 """The name of an abstract Unix socket, or an IP address and a port."""
 
 _MOST_AT_ONCE = 256
 _LONGEST_ANSWER = 1 << 28
+_LENGTH_BYTES = 4  # Before a control frame of the core's.
 _NO_KEY = (0, 0)
 
 K = TypeVar("K")
@@ -86,7 +88,7 @@ def ask(address: Address, key: Sequence[int], timeout: float) -> Answer:
                 raise
         if not proven:
             raise AuthError("it refused the token, or is not a rank")
-        length = int.from_bytes(_exactly(4, receive), "little")
+        length = int.from_bytes(_exactly(_LENGTH_BYTES, receive), "little")
         if length > _LONGEST_ANSWER:
             raise CoterieError("its answer is too long")
         try:
@@ -102,25 +104,6 @@ def _exactly(size: int, receive: Callable[[int], bytes]) -> bytes:
     return bytes(data)
 
 
-class _Fields:
-    """As in native/control/frame.hpp."""
-
-    def __init__(self, data: bytes) -> None:
-        self.rest = memoryview(data)
-
-    def number(self) -> int:
-        return int.from_bytes(self._take(8), "little")
-
-    def text(self) -> bytes:
-        return self._take(self.number())
-
-    def _take(self, size: int) -> bytes:
-        if size > len(self.rest):
-            raise CoterieError("its answer is cut short")
-        taken, self.rest = self.rest[:size], self.rest[size:]
-        return bytes(taken)
-
-
 @functools.lru_cache(maxsize=8)
 def _world(about: bytes) -> _journal.WorldInfo:
     """It is long in a large job, whose ranks mostly send the same."""
@@ -128,18 +111,18 @@ def _world(about: bytes) -> _journal.WorldInfo:
 
 
 def _parse(data: bytes) -> Answer:
-    fields = _Fields(data)
+    fields = Fields(data)
     fields.number()  # The topic.
     if fields.number() != _journal.VERSION:
         raise CoterieError("it runs another version of Coterie; use that one's `coterie status`")
-    rank, about, key = fields.number(), fields.text(), (fields.number(), fields.number())
-    entries = np.sort(np.frombuffer(fields.text(), _journal.ENTRY), order="serial")
+    rank, about, key = fields.number(), fields.frame(), (fields.number(), fields.number())
+    entries = np.sort(np.frombuffer(fields.frame(), _journal.ENTRY), order="serial")
     answer = Answer(rank, _world(about), key, entries, fields.number(), fields.number(), {}, {}, {})
     for _ in range(fields.number()):
         gone, cause = fields.number(), fields.number()
-        answer.ends[gone] = cause, fields.text().decode(errors="replace")
+        answer.ends[gone] = cause, fields.frame().decode(errors="replace")
     while fields.rest:
-        (group,) = _journal.read_groups(fields.text())
+        (group,) = _journal.read_groups(fields.frame())
         answer.groups[group.key] = group
         answer.entered[group.key] = fields.number() - group.uncounted
     return answer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -69,7 +68,7 @@ def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[Job], dict[
 def job_at(address: str, timeout: float) -> Job:
     """The job of the rank that listens at "host:port", for a holder of its token."""
     host, port = sockets.parse_address(address)
-    key = struct.unpack_from("<2Q", token.inquiry_key(token.find(None)))
+    key = token.inquiry_key(token.find(None))
     try:
         answer = ask((sockets.resolve(host)[0], port), key, timeout)
     except AuthError as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coterie import _failures, _journal
+from coterie._bootstrap.venue import TcpVenue
 from coterie._calls.recipe import Action
 from coterie._failures import Cause
 from coterie._journal import GroupInfo, Mode, State
@@ -93,7 +94,8 @@ def develop(job: Job, replies: Mapping[int, Reply]) -> list[Rank]:
     reader = _Reader(job.world.key, answers)
     ranks = []
     for number, process in enumerate(job.world.processes):
-        rank = Rank(number, process.host, process.pid, _address(process.endpoint))
+        address = None if process.endpoint is None else str(TcpVenue(*process.endpoint))
+        rank = Rank(number, process.host, process.pid, address)
         if number in answers:
             reader.fill(rank)
         else:
@@ -127,13 +129,6 @@ def _fate(reply: Reply | None, end: tuple[int, str] | None, pid: int | None) -> 
     if cause == Cause.UNREACHABLE:
         return "unreachable", fate
     return "left" if cause == Cause.LEFT and not text else "dead", fate
-
-
-def _address(endpoint: tuple[str, int] | None) -> str | None:
-    if endpoint is None:
-        return None
-    host, port = endpoint
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class _Reader:

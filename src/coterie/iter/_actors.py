@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from coterie._launch.modules import fall_back_on, module_files
 from coterie.iter import _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
@@ -106,12 +107,11 @@ class Shard:
     """
 
     def __init__(self, source: Parcel, files: dict[str, str]) -> None:
-        from coterie._launch.modules import ParentsModules
+        # These import this module.
         from coterie.iter._server import Server
         from coterie.iter._session import load_source
 
-        here = {name: file for name, file in files.items() if os.path.exists(file)}
-        sys.meta_path.append(ParentsModules(here))
+        fall_back_on(files)
         parcels = [source]
         self._server = Server(lambda: load_source(parcels.pop(), []), watch=True)
         self._requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
@@ -135,8 +135,7 @@ class Shard:
 
 def start(sources: Sequence[Parcel]) -> list[ActorLink]:
     """Start an actor for each source, without waiting for it."""
-    from coterie._launch.actors import import_ray
-    from coterie._launch.modules import module_files
+    from coterie._launch.actors import import_ray  # It needs NumPy, which a worker may not.
 
     ray = import_ray()
     if not ray.is_initialized():

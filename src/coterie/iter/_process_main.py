@@ -8,7 +8,7 @@ import socket
 import sys
 import traceback
 
-from coterie._launch.modules import ParentsModules
+from coterie._launch.modules import fall_back_on
 from coterie._system import cores
 from coterie.iter import _processes
 from coterie.iter._channel import Answerer
@@ -78,7 +78,7 @@ def _serve(fd: int) -> None:
 
 def _settle(argv: list[str], files: dict[str, str], environment: dict[str, str]) -> None:
     sys.argv[:] = argv
-    sys.meta_path.append(ParentsModules(files))
+    fall_back_on(files)
     # A worker is no rank: RANK and the like are the consumer's, if it has them.
     threads = {name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")}
     os.environ.clear()

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from coterie._launch.modules import module_files
 from coterie.iter import _channel, _parcels, _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
@@ -19,11 +20,6 @@ from coterie.iter._link import STOPPED, Callback, Link
 if TYPE_CHECKING:
     from coterie._launch.job import Rank
 
-# The path comes first, since Coterie itself may be importable only through it.
-_BOOTSTRAP = (
-    "import sys; _, fd, *sys.path[:] = sys.argv; "
-    "from coterie.iter._process_main import main; main(int(fd))"
-)
 _EXIT_SECONDS = 5.0
 _OUTPUT_SECONDS = 0.5
 _MOST_OPEN = 128  # A socket has room for this many requests, so the two ends never both block.
@@ -137,11 +133,9 @@ class _Crew:
             raise
 
     def hire(self, number: int, sock: socket.socket) -> Rank:
-        from coterie._launch.environment import python_command
-        from coterie._launch.job import FIRST_EXTRA_FD
+        from coterie._launch.environment import worker_command
 
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        argv = python_command("-c", _BOOTSTRAP, str(FIRST_EXTRA_FD), *path)
+        argv = worker_command("coterie.iter._process_main")
         rank = self._job.start(number, argv, fds=[sock.fileno()])
         self._members += 1
         return rank
@@ -193,8 +187,6 @@ class ProcessLink(SocketLink):
 
 def start(shards: Sequence[int]) -> list[ProcessLink]:
     """Start a worker for each shard, without waiting for it. It expects a "load" request."""
-    from coterie._launch.modules import module_files
-
     if in_worker and _parcels.unwrapping.get():
         raise RuntimeError(
             "an iterator was read while a worker imported the module of its function, which would "

@@ -16,6 +16,9 @@ from coterie._system import network
 PATIENCE = 60.0
 """How long a launcher gets to answer one request."""
 
+FAREWELL_SECONDS = 5.0
+"""The same, once this process is exiting."""
+
 _MOST_ADDRESSES = 8  # PMI's values are short.
 
 

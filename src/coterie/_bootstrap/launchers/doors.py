@@ -11,12 +11,11 @@ import time
 from collections.abc import Iterable
 
 from coterie._bootstrap import protocol, sockets
-from coterie._wire import frame
+from coterie._wire import PREFIX_BYTES
 
 Door = tuple[str, int]
 
 _HEAD_START = 0.25  # Of each door over the next, unless it refuses. Ranks then tend to agree.
-_PREFIX = len(frame(b""))
 
 
 def bound_to(host: str | None) -> str | None:
@@ -28,7 +27,7 @@ def bound_to(host: str | None) -> str | None:
 
 def knock(doors: Iterable[Door], job: str, timeout: float) -> socket.socket:
     """A connection on which the greeting of `job`'s rank 0 waits, unread. Nothing is sent."""
-    greeting = protocol.GREETING + protocol.job_hash(job)
+    greeting = protocol.greeting_of(job)
     untried = collections.deque(enumerate(doors))
     outcomes: dict[Door, str] = {}
     deadline = time.monotonic() + timeout
@@ -74,10 +73,10 @@ def _dial(door: Door) -> socket.socket:
 def _obstacle(sock: socket.socket, greeting: bytes) -> str | None:
     try:
         # Rank 0 writes its greeting at once, and it fits any packet.
-        head = sock.recv(_PREFIX + len(greeting), socket.MSG_PEEK)
+        head = sock.recv(PREFIX_BYTES + len(greeting), socket.MSG_PEEK)
     except OSError as error:
         return os.strerror(error.errno or 0)
-    return None if head[_PREFIX:] == greeting else "something else listens there"
+    return None if head[PREFIX_BYTES:] == greeting else "something else listens there"
 
 
 def _summary(outcomes: dict[Door, str]) -> str:

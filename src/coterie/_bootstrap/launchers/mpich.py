@@ -17,14 +17,13 @@ import stat
 import threading
 
 from coterie._bootstrap.launchers import Launcher, number, plain
-from coterie._bootstrap.launchers.board import PATIENCE, BoardVenue
-from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, PATIENCE, BoardVenue
+from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
 from coterie._errors import CoterieError
 from coterie._system import processes
 
 _MARKS = ("PMI_FD", "PMI_RANK", "PMI_SIZE")
 _DAEMONS = ("hydra_pmi_proxy",)
-_FAREWELL_SECONDS = 5.0
 
 
 def _shows() -> bool:
@@ -37,7 +36,7 @@ def _shows() -> bool:
 def _seat() -> Seat:
     rank, size = number("PMI_RANK"), number("PMI_SIZE")
     if size == 1:
-        return Seat(rank, size, LocalVenue(""), "", "mpich")
+        return lone_seat(rank, "mpich")
     if os.environ.get("MPI_LOCALNRANKS") == str(size) and (
         proxy := processes.nearest_ancestor(_DAEMONS)
     ):
@@ -89,8 +88,8 @@ class _Names:
         if os.getpid() != pid or _mpi_has_started():
             return
         with contextlib.suppress(OSError):
-            if os.fstat(self._fd).st_ino == inode and self._lock.acquire(timeout=_FAREWELL_SECONDS):
-                self._ask("cmd=finalize", _FAREWELL_SECONDS)
+            if os.fstat(self._fd).st_ino == inode and self._lock.acquire(timeout=FAREWELL_SECONDS):
+                self._ask("cmd=finalize", FAREWELL_SECONDS)
 
     def _ask(self, request: str, timeout: float = PATIENCE) -> dict[str, str]:
         os.write(self._fd, f"{request}\n".encode())

@@ -16,19 +16,18 @@ import sys
 import threading
 
 from coterie._bootstrap.launchers import Launcher, number, pmix_client, setting
-from coterie._bootstrap.launchers.board import BoardVenue
-from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, BoardVenue
+from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
 from coterie._system import processes
 
 _DAEMONS = ("prterun", "prted", "prte", "orterun", "orted")
 _LIBRARY = "libpmix.so.2"
-_FAREWELL_SECONDS = 5.0
 
 
 def _seat() -> Seat:
     rank, size = number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_SIZE")
     if size == 1:
-        return Seat(rank, size, LocalVenue(""), "", "openmpi")
+        return lone_seat(rank, "openmpi")
     job = setting("PMIX_NAMESPACE")
     if number("OMPI_COMM_WORLD_LOCAL_SIZE") == size:
         # The name is made of a pid, which containers may repeat. The server's port they can't.
@@ -78,7 +77,7 @@ def _dismiss(child: subprocess.Popen[bytes]) -> None:
     assert child.stdin is not None
     child.stdin.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_FAREWELL_SECONDS)
+        child.wait(FAREWELL_SECONDS)
 
 
 def _running_client() -> ctypes.CDLL | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from coterie._bootstrap.launchers import Launcher, number, setting
 from coterie._bootstrap.venue import LocalVenue, Seat
 
+JOB = "_COTERIE_JOB"
 MIN_RANKS = "_COTERIE_MIN_RANKS"  # Set only if the job may outlast a failure.
 NEWCOMER = "_COTERIE_NEWCOMER"
 
@@ -20,13 +21,11 @@ class KeptSeat(Seat):
 
 
 def _seat() -> Seat:
-    job = setting("_COTERIE_JOB")
+    job = setting(JOB)
     place = number("RANK"), number("WORLD_SIZE"), LocalVenue(job), job, "coterie"
     if not os.environ.get(MIN_RANKS):
         return Seat(*place)
     return KeptSeat(*place, newcomer=bool(os.environ.get(NEWCOMER)), min_size=number(MIN_RANKS))
 
 
-LAUNCHER = Launcher(
-    lambda: bool(os.environ.get("_COTERIE_JOB")) and "RANK" in os.environ, _seat, ("_COTERIE_JOB",)
-)
+LAUNCHER = Launcher(lambda: bool(os.environ.get(JOB)) and "RANK" in os.environ, _seat, (JOB,))

@@ -10,7 +10,7 @@ from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers import Launcher, number
 from coterie._bootstrap.launchers.board import BoardVenue
 from coterie._bootstrap.launchers.torch_store import TorchStore, default_store
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
+from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, lone_seat
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 ADVICE = (
@@ -39,7 +39,7 @@ def master() -> tuple[str, int]:
 
 def seat(launcher: str = "environment") -> Seat:
     if _is_numbered() and number("WORLD_SIZE") == 1:
-        return Seat(number("RANK"), 1, LocalVenue(""), "", launcher)
+        return lone_seat(number("RANK"), launcher)
     host, port = master()
     rank, size, job = number("RANK"), number("WORLD_SIZE"), str(port)
     if os.environ.get("LOCAL_WORLD_SIZE") == str(size):

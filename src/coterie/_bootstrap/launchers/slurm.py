@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers import Launcher, doors, number, setting
-from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
 from coterie._errors import CoterieError
 from coterie._system import processes
 
@@ -73,7 +73,7 @@ def _either(name: str, older: str) -> str:
 def _seat() -> Seat:
     rank, size = number("SLURM_PROCID"), _size()
     if size == 1:
-        return Seat(rank, size, LocalVenue(""), "", "slurm")
+        return lone_seat(rank, "slurm")
     step = setting(_either("SLURM_STEP_ID", "SLURM_STEPID"))
     job = f"Slurm step {setting(_either('SLURM_JOB_ID', 'SLURM_JOBID'))}.{step}"
     nodes = list(dict.fromkeys(expand(setting(_either("SLURM_STEP_NODELIST", "SLURM_NODELIST")))))
