@@ -1,4 +1,7 @@
-"""The part of a Group that is about who is in it, and how it begins and ends."""
+"""The part of a Group that is about who is in it, and how it begins and ends.
+
+Each further part derives from the last: Recovery, OneSided, OnGpus, and then Group itself.
+"""
 
 from __future__ import annotations
 
@@ -97,11 +100,6 @@ class Membership(_native.Group):
         return groups
 
     def stats(self) -> dict[str, Any]:
-        """What this rank has done in the group so far.
-
-        `["calls"][name]` has `calls`, `bytes` given as input, and `wait_time` in seconds.
-        `["peers"][rank]` has `transport`, `bytes_sent`, `bytes_received` and `wait_time`.
-        """
         calls, peers = self._statistics()
         return {
             "calls": {
@@ -126,10 +124,6 @@ class Membership(_native.Group):
         self._abort(_printable(str(reason)))
 
     def close(self) -> None:
-        """Leave the group, without waiting for the others. What was sent is still delivered.
-
-        Calls that are under way get a moment to finish, and then raise ClosedError.
-        """
         self._close("")
 
     def __enter__(self) -> Self:

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar, cast
 
 from coterie import _native
-from coterie._calls.recipe import Request
+from coterie._calls.recipe import Draft, Planner, Request, cached
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
 from coterie._system.waiting import TICK
@@ -68,11 +68,19 @@ def run_alone(rounds: Rounds[T]) -> T:
     return cast(T, _run(_NO_TURN, rounds))
 
 
+@cached
+def lead_recipe(
+    planner: Planner, call: str, arguments: str, agreed: str | None = None
+) -> _native.Recipe:
+    """A recipe with a call's words and signature, and no plan."""
+    return Draft(planner, call, arguments, agreed).build()
+
+
 @dataclass(slots=True)
 class Call:
     """What a native method's function may return instead of a request.
 
-    `lead` is a recipe with the call's words and no plan, and `size` is its input's, in bytes.
+    `lead` comes from `lead_recipe`, and `size` is its input's, in bytes.
     A call with no `lead` only pauses, and has no place in the order. `cancel` may withdraw it.
     """
 
@@ -95,7 +103,7 @@ class Call:
         except BaseException as error:
             turn.give_up(_reason(error))
             raise
-        return value(outcome)
+        return result_of(outcome)
 
 
 class _NoTurn:
@@ -136,7 +144,8 @@ def _break_off(turn: Turn, rounds: Rounds[Any], error: BaseException) -> None:
         rounds.throw(error)
 
 
-def value(outcome: Any) -> Any:
+def result_of(outcome: Any) -> Any:
+    """Raise an error that a generator has returned."""
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
@@ -210,7 +219,7 @@ class _Background:
 
     def result(self) -> Any:
         outcome, self._outcome = self._outcome, None
-        return value(outcome)
+        return result_of(outcome)
 
     def cancel(self) -> bool:
         self._cancelled = self._cancelled or self._cancel()

@@ -133,3 +133,16 @@ def test_tensors_give_tensors():
             torch.testing.assert_close(found, total[x.rows])
 
     SHM.run(rank, 3)
+
+
+def test_sparse_rows_are_no_out_and_take_none():
+    def rank(world):
+        x = SparseRows([1], [2.0], 3)
+        for call in [world.all_reduce, world.reduce_scatter, world.all_gather, world.broadcast]:
+            with pytest.raises(TypeError, match=r"no out=.*use the SparseRows that it returns"):
+                call(x, out=x)
+        for call in [world.recv, lambda out: world.all_reduce(np.ones(3), out=out)]:
+            with pytest.raises(TypeError, match="can be written to, not SparseRows"):
+                call(out=x)
+
+    SHM.run(rank, 1)

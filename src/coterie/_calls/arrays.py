@@ -17,6 +17,9 @@ from coterie._calls import dtypes, tensors
 NDArray = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
 
+NUMBERS = (np.generic, int, float, complex, list, tuple, range)
+"""Inputs that have no memory of their own, and from which an array is made."""
+
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # Plain memory, and that pinned by CUDA or ROCm.
 
 
@@ -100,10 +103,7 @@ class Output:
         return (self.value if sliceable else self.view)[(slice(None),) * axis + (slice(length),)]
 
     def expect(self, spec: Spec) -> Output:
-        if self.spec.name != spec.name:
-            raise TypeError(f"{self.what} has dtype {self.spec.name}, but the result is {spec}")
-        if self.spec.shape != spec.shape:
-            raise ValueError(f"{self.what} is {self.spec}, but the result is {spec}")
+        check_fit(self.what, self.spec, spec)
         return self
 
     def dense(self) -> NDArray:
@@ -122,6 +122,13 @@ class Output:
         if result is not self.view:
             self.view[...] = result.view(self.spec.dtype)
         return self.value
+
+
+def check_fit(what: str, out: Spec, result: Spec) -> None:
+    if out.name != result.name:
+        raise TypeError(f"{what} has dtype {out.name}, but the result is {result}")
+    if out.shape != result.shape:
+        raise ValueError(f"{what} is {out}, but the result is {result}")
 
 
 def wrap(array: NDArray, name: str, kind: Kind) -> Any:
@@ -162,14 +169,13 @@ def _view(value: Any, what: str, writing: bool) -> tuple[NDArray, str, Kind]:
 
 
 def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
-    type_name = type(value).__name__
     if isinstance(value, np.ndarray):
         if hasattr(value, "_mask"):
             raise TypeError(f"{what} is a masked array, whose mask would be lost; pass .filled()")
         return np.asarray(value), Kind.NUMPY
-    if isinstance(value, np.generic | int | float | complex | list | tuple | range):
+    if isinstance(value, NUMBERS):
         if writing:
-            raise TypeError(f"{what} must be an array that can be written to, not {type_name}")
+            raise _unwritable(value, what)
         return _from_numbers(value, what)
     if hasattr(value, "__dlpack_device__"):
         _require_host(value, what)
@@ -185,13 +191,19 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
     try:
         buffer = memoryview(value)
     except TypeError:
-        if not writing and (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+        if writing:
+            raise _unwritable(value, what) from None
+        if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             return np.asarray(value), Kind.NUMPY
         raise TypeError(
             f"{what} must be an array, a tensor, a buffer, a number or a list of numbers, not "
-            f"{type_name}; other values travel by the calls that end in _object"
+            f"{type(value).__name__}; other values travel by the calls that end in _object"
         ) from None
     return np.asarray(buffer), Kind.NUMPY
+
+
+def _unwritable(value: object, what: str) -> TypeError:
+    return TypeError(f"{what} must be an array that can be written to, not {type(value).__name__}")
 
 
 def _from_numbers(value: Any, what: str) -> tuple[NDArray, Kind]:

@@ -82,3 +82,10 @@ def counts(values: object, size: int, length: int | None) -> tuple[int, ...]:
     if length is not None and sum(numbers) != length:
         raise ValueError(f"counts add up to {sum(numbers)}, but the axis has length {length}")
     return numbers
+
+
+def blocks(call: str, values: object, size: int, shape: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The `counts` of a call that cuts axis 0. `shape` is None on a rank that passes no array."""
+    if shape == ():
+        raise ValueError(f"{call} cuts axis 0, and a scalar has none")
+    return counts(values, size, None if shape is None else shape[0])

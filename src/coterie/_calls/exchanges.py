@@ -79,6 +79,10 @@ def edges(
     return targets, origins
 
 
+def edges_in_words(targets: tuple[int, ...], sources: tuple[int, ...]) -> str:
+    return f"to={sorted(targets)}, sources={sorted(sources)}"
+
+
 def exchange(planner: Planner, xs: Any, sources: object, out: Any) -> Request:
     """A checksum of the edges goes first. It is zero only if both ends of each have listed it."""
     targets, origins = edges(planner, xs, sources, out)
@@ -178,7 +182,7 @@ def _exchange(
 def edge_check(
     planner: Planner, targets: tuple[int, ...], sources: tuple[int, ...]
 ) -> tuple[_native.Recipe, NDArray]:
-    arguments = f"to={sorted(targets)}, sources={sorted(sources)}"
+    arguments = edges_in_words(targets, sources)
     draft = all_reduce_draft(planner, _CHECKSUM, "bxor", "exchange", arguments)
     draft.agreed, draft.balanced = "", True
     checksum = 0

@@ -28,6 +28,7 @@ LIBRARY = 0x3F
 _LIBRARIES = {Kind.TORCH: "torch", Kind.JAX: "jax"}
 
 
+@functools.lru_cache(maxsize=1024)
 def encode(spec: Spec, kind: int = Kind.NUMPY, mark: bytes = ANY_ARRAY) -> bytes:
     shape = ",".join(map(str, spec.shape))
     return bytes([kind]) + mark + f"{spec.dtype.itemsize};{shape};{spec.name};".encode()

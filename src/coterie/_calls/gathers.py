@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks
+from coterie._calls import checks, raw
 from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft, Planner, Request, cached
-from coterie._plans import cost, pairwise
+from coterie._plans import pairwise
 
 _COUNT = np.dtype(np.int64)
 
@@ -37,6 +37,10 @@ class Joining(NamedTuple):
         shape.insert(self.axis, length)
         return f"{self.spec.name}[{', '.join(map(str, shape))}]"
 
+    def arguments(self, length: object) -> str:
+        root = "" if self.root is None else f", root={self.root}"
+        return f"{self.in_words(length)}{root}, axis={self.axis}"
+
     def settle(self, out: NDArray | None, data: NDArray | None, blocks: Blocks, *_: object) -> Any:
         if self.row_size:
             counts = [size // self.row_size for _, size in blocks]
@@ -60,6 +64,10 @@ class Joining(NamedTuple):
         if len(out.shape) != len(self.spec.shape) or others != self.spec.shape[1:]:
             raise ValueError(f"out is {out}, {wanted}")
 
+    def fits(self, length: int, counts: Sequence[int]) -> bool:
+        """Whether an `out` of this length along the axis will do."""
+        return length >= sum(counts) if self.loose else length == sum(counts)
+
     def misfit(self, length: int, counts: Sequence[int]) -> ValueError:
         advice = "; with return_counts=True it may be larger" if length > sum(counts) else ""
         result = self.in_words(sum(counts))
@@ -67,7 +75,7 @@ class Joining(NamedTuple):
 
 
 def all_gather(planner: Planner, x: object, axis: object, out: object, counted: object) -> Request:
-    source, number = _rows_first(Input.of(x), axis, "axis")
+    source, number = _rows_first(Input.of(x), axis)
     joining = Joining("all_gather", source.spec, number, source.spec.shape[:1])
     return _join(planner, joining, source, out, counted)
 
@@ -75,7 +83,7 @@ def all_gather(planner: Planner, x: object, axis: object, out: object, counted: 
 def gather(
     planner: Planner, x: object, root: object, axis: object, out: object, counted: object
 ) -> Request:
-    source, number = _rows_first(Input.of(x), axis, "axis")
+    source, number = _rows_first(Input.of(x), axis)
     top = checks.rank(root, "root", planner.size)
     joining = Joining("gather", source.spec, number, source.spec.shape[:1], top)
     return _join(planner, joining, source, out, counted)
@@ -108,7 +116,7 @@ def deliver(
         result = wrap(joined, joining.spec.name, kind)
     else:
         room = np.moveaxis(target.view, axis, 0) if axis else target.view
-        if total > len(room) or (total < len(room) and not joining.loose):
+        if not joining.fits(len(room), counts):
             raise joining.misfit(len(room), counts)
         if not np.may_share_memory(rows, room):
             room[:total] = rows.view(target.spec.dtype)
@@ -116,8 +124,8 @@ def deliver(
     return (result, counts) if joining.loose else result
 
 
-def _rows_first(source: Input, axis: object, name: str) -> tuple[Input, int]:
-    number = checks.axis(axis, name, max(len(source.spec.shape), 1))
+def _rows_first(source: Input, axis: object) -> tuple[Input, int]:
+    number = checks.axis(axis, "axis", max(len(source.spec.shape), 1))
     return source.axis_first(number), number
 
 
@@ -152,17 +160,13 @@ def _no_counts(_: None) -> tuple[None, None]:
 
 @cached
 def _recipe(planner: Planner, joining: Joining) -> _native.Recipe:
-    call, spec, axis, rows, root = joining[:5]
-    options = f", axis={axis}" if root is None else f", root={root}, axis={axis}"
-    draft = Draft(planner, call, joining.in_words(spec.shape[0]) + options)
-    draft.agreed = joining.in_words("*") + options
+    call, spec, _, rows, root = joining[:5]
+    draft = Draft(planner, call, joining.arguments(spec.shape[0]), joining.arguments("*"))
     draft.in_sizes = [count * joining.row_size if joining.row_size else 8 for count in rows]
-    if call == "all_gather":
-        draft.plan = planner.plan(cost.choose_all_gather(planner.topology))
-    elif call == "gather":
-        draft.plan = planner.plan(pairwise.gather, root)
-    else:
+    if call == "all_to_all":
         draft.plan = planner.plan(pairwise.all_to_all, False)
+    else:
+        draft.plan = raw.gather_plan(planner, root)
     if root in (None, planner.rank):
         draft.learned, draft.loose = planner.size, joining.loose
         draft.settle, draft.always_settles = joining.settle, joining.with_counts

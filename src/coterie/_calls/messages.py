@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from coterie import _native
 from coterie._calls import checks, forms, pickles
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
+from coterie._calls.arrays import Input, NDArray, Output, Spec
 from coterie._calls.recipe import Action, Blocks, Draft, Planner, Request, cached
 
 Take = Callable[[bytes, NDArray, int, NDArray | None], Any]
@@ -71,13 +71,13 @@ class Receiver:
 def send(planner: Planner, x: object, dst: object, tag: object) -> Request:
     source = Input.of(x)
     peer = checks.rank(dst, "dst", planner.size)
-    recipe = send_recipe(planner, source.spec, source.kind, peer, checks.tag(tag))
+    recipe = send_recipe(planner, forms.encode(source.spec, source.kind), peer, checks.tag(tag))
     return [(recipe, source.dense(), None)], None
 
 
 def send_object(planner: Planner, obj: object, dst: object, tag: object) -> Request:
     recipe = send_recipe(
-        planner, None, Kind.NUMPY, checks.rank(dst, "dst", planner.size), checks.tag(tag)
+        planner, forms.OBJECT, checks.rank(dst, "dst", planner.size), checks.tag(tag)
     )
     return [(recipe, pickles.pack(obj), None)], None
 
@@ -111,12 +111,12 @@ def _sender(planner: Planner, src: object) -> int | None:
 
 
 @cached
-def send_recipe(
-    planner: Planner, spec: Spec | None, kind: int, dst: int, tag: int
-) -> _native.Recipe:
-    call, words = ("send_object", "") if spec is None else ("send", f"{spec}, ")
+def send_recipe(planner: Planner, form: bytes, dst: int, tag: int) -> _native.Recipe:
+    call, words = "send", f"{forms.in_words(form)}, "
+    if form == forms.OBJECT:
+        call, words = "send_object", ""
     draft = Draft(planner, call, f"{words}{dst=}, {tag=}", action=Action.SEND, peer=dst, tag=tag)
-    draft.sent_forms = [forms.OBJECT if spec is None else forms.encode(spec, kind)]
+    draft.sent_forms = [form]
     return draft.build()
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from coterie import _native
-from coterie._calls import checks, forms, pickles
+from coterie._calls import checks, forms, pickles, raw
 from coterie._calls.arrays import NDArray
 from coterie._calls.recipe import Aliasing, Blocks, Draft, Planner, Request, cached
 from coterie._plans import barrier as barrier_plans
 from coterie._plans import broadcast as broadcast_plans
-from coterie._plans import cost, pairwise
+from coterie._plans import pairwise
 
 
 def barrier(planner: Planner) -> Request:
@@ -35,12 +35,14 @@ def scatter(planner: Planner, objs: Any, root: object) -> Request:
 
 
 def gather(planner: Planner, obj: object, root: object) -> Request:
-    recipe = _gather(planner, "gather_object", checks.rank(root, "root", planner.size))
+    top = checks.rank(root, "root", planner.size)
+    recipe = raw.gathering(planner, "gather_object", f"root={top}", top, _settle_all)
     return [(recipe, [pickles.pack(obj)], None)], None
 
 
 def all_gather(planner: Planner, obj: object, call: str = "all_gather_object") -> Request:
-    return [(_gather(planner, call, None), [pickles.pack(obj)], None)], None
+    recipe = raw.gathering(planner, call, "", None, _settle_all)
+    return [(recipe, [pickles.pack(obj)], None)], None
 
 
 def _settle_all(out: None, data: NDArray, blocks: Blocks, *_: object) -> list[Any]:
@@ -71,16 +73,4 @@ def _spread(planner: Planner, call: str, root: int, sent: int) -> _native.Recipe
     draft = Draft(planner, call, f"{root=}", plan=planner.plan(algorithm, root))
     draft.sent_forms, draft.in_sizes = [forms.OBJECT] * sent, [0] * sent
     draft.learned, draft.described, draft.settle = 1, True, _settle_one
-    return draft.build()
-
-
-@cached
-def _gather(planner: Planner, call: str, root: int | None) -> _native.Recipe:
-    draft = Draft(planner, call, "" if root is None else f"{root=}", in_sizes=[0])
-    if root is None:
-        draft.plan = planner.plan(cost.choose_all_gather(planner.topology))
-    else:
-        draft.plan = planner.plan(pairwise.gather, root)
-    if root in (None, planner.rank):
-        draft.learned, draft.settle = planner.size, _settle_all
     return draft.build()

@@ -43,9 +43,7 @@ def scan(planner: Planner, x: object, op: object, exclusive: object, out: object
 
 def reduce_scatter(planner: Planner, x: object, op: object, counts: object, out: object) -> Request:
     source = Input.of(x)
-    if not source.spec.shape:
-        raise ValueError("reduce_scatter cuts axis 0, and a scalar has none")
-    rows = checks.counts(counts, planner.size, source.spec.shape[0])
+    rows = checks.blocks("reduce_scatter", counts, planner.size, source.spec.shape)
     recipe = reduce_scatter_recipe(planner, source.spec, ops.op_name(op), rows)
     result = source.spec.shaped(rows[planner.rank], *source.spec.shape[1:])
     return with_result(recipe, source, out, result)
@@ -63,13 +61,14 @@ def with_result(
     return [(recipe, source.dense(), target.dense())], target.finisher()
 
 
-def all_reduce_many(planner: Planner, xs: object, op: object, out: object) -> Request:
+def all_reduce_many(planner: Planner, xs: Any, op: object, out: Any) -> Request:
     """Small arrays of one dtype are packed into one. All parts run as a single call."""
-    if not isinstance(xs, list | tuple):
-        raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
+    check_lists(xs, out)
     name = ops.op_name(op)
     sources = [Input.of(x, f"xs[{i}]") for i, x in enumerate(xs)]
-    targets = _many_outputs(out, sources)
+    targets = None
+    if out is not None:
+        targets = [Output(out[i], f"out[{i}]").expect(x.spec) for i, x in enumerate(sources)]
     arguments = f"[{', '.join(str(source.spec) for source in sources)}], op={name}"
 
     packs: dict[str | int, list[int]] = {}
@@ -110,18 +109,16 @@ def all_reduce_many(planner: Planner, xs: object, op: object, out: object) -> Re
     return _untangled(parts), finish
 
 
-def check_many_outputs(out: object, count: int) -> None:
-    if out is not None and not isinstance(out, list | tuple):
-        raise TypeError(f"out must be a list of arrays, not {type(out).__name__}")
-    if out is not None and len(out) != count:
-        raise ValueError(f"out has {len(out)} arrays, but xs has {count}")
-
-
-def _many_outputs(out: Any, sources: list[Input]) -> list[Output] | None:
-    check_many_outputs(out, len(sources))
+def check_lists(xs: object, out: object) -> None:
+    """Those of all_reduce_many."""
+    if not isinstance(xs, list | tuple):
+        raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
     if out is None:
-        return None
-    return [Output(out[i], f"out[{i}]").expect(source.spec) for i, source in enumerate(sources)]
+        return
+    if not isinstance(out, list | tuple):
+        raise TypeError(f"out must be a list of arrays, not {type(out).__name__}")
+    if len(out) != len(xs):
+        raise ValueError(f"out has {len(out)} arrays, but xs has {len(xs)}")
 
 
 def _untangled(parts: list[Part]) -> list[Part]:

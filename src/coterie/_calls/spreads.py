@@ -16,8 +16,8 @@ def broadcast(
     planner: Planner, x: object, root: object, out: object, unpack: forms.Unpack = forms.unpack
 ) -> Request:
     """`unpack` is for a rank that passes no array, and so takes whatever the root has."""
-    top = checks.rank(root, "root", planner.size)
-    source = _given(planner, x, top)
+    top = checked_root(planner, x, root)
+    source = None if x is None else Input.of(x)
     if source is not None and planner.rank == top:
         recipe = _broadcast_from(planner, source.spec, source.kind)
         return with_result(recipe, source, out, source.spec)
@@ -30,11 +30,9 @@ def broadcast(
 
 
 def scatter(planner: Planner, x: object, root: object, counts: object, out: object) -> Request:
-    top = checks.rank(root, "root", planner.size)
-    source = _given(planner, x, top)
-    if source is not None and not source.spec.shape:
-        raise ValueError("scatter cuts axis 0, and a scalar has none")
-    rows = checks.counts(counts, planner.size, source.spec.shape[0] if source else None)
+    top = checked_root(planner, x, root)
+    source = None if x is None else Input.of(x)
+    rows = checks.blocks("scatter", counts, planner.size, source and source.spec.shape)
     target = None if out is None else Output(out)
     expectation = Expectation.of(source, target)
     if source is not None and target is None and expectation.spec is not None:
@@ -60,10 +58,11 @@ def shift(planner: Planner, x: object, by: object, periodic: object, out: object
     return _request(recipe, source, None if expectation is None else target)
 
 
-def _given(planner: Planner, x: object, root: int) -> Input | None:
-    if x is None and planner.rank == root:
-        raise TypeError(f"x is None on rank {root}, the root, which is the one that must give it")
-    return None if x is None else Input.of(x)
+def checked_root(planner: Planner, x: object, root: object) -> int:
+    top = checks.rank(root, "root", planner.size)
+    if x is None and planner.rank == top:
+        raise TypeError(f"x is None on rank {top}, the root, which is the one that must give it")
+    return top
 
 
 def _request(recipe: _native.Recipe, source: Input | None, target: Output | None) -> Request:

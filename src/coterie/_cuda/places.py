@@ -29,6 +29,9 @@ class Span(NamedTuple):
         return self.address - other.size < other.address < self.address + self.size
 
 
+NOWHERE = Span(0, 0)
+
+
 class Array(NamedTuple):
     """A library's array, and its memory."""
 

@@ -8,19 +8,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from coterie._calls import spreads
+from coterie._calls import raw, spreads
 from coterie._calls.arrays import NDArray
 from coterie._calls.recipe import Planner, Request
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
-from coterie._cuda.places import Span
+from coterie._cuda.places import NOWHERE, Span
 from coterie._gpu_calls import routes
 from coterie._gpu_calls.passage import Passage
 from coterie._gpu_calls.routes import Route
 from coterie._rounds import Rounds
-from coterie._sparse import transfers
-
-_NOWHERE = Span(0, 0)
 
 
 def exchange(
@@ -35,7 +32,7 @@ def exchange(
     if planner.rank in sent:
         passage.copy(received[planner.rank], sent[planner.rank])
     outgoing, incoming = (
-        [_NOWHERE if r == planner.rank else spans.get(r, _NOWHERE) for r in range(planner.size)]
+        [NOWHERE if r == planner.rank else spans.get(r, NOWHERE) for r in range(planner.size)]
         for spans in (sent, received)
     )
     if not route.reason:
@@ -46,7 +43,7 @@ def exchange(
 
     def work(parts: list[Span], given: NDArray, taken: NDArray) -> Request:
         blocks = np.split(given, list(itertools.accumulate(part.size for part in parts[:-1])))
-        return [transfers.to_each(planner, blocks, taken)], None
+        return [raw.to_each(planner, blocks, taken)], None
 
     steps = []
     for parts in pipeline.slices(outgoing + incoming, largest, planner.size):
@@ -61,7 +58,7 @@ def all_gather(passage: Passage, route: Route, own: Span, blocks: Sequence[Span]
     if route.reason:
 
         def work(given: NDArray, taken: NDArray) -> Request:
-            return [transfers.to_all(planner, given, out=taken)], None
+            return [raw.to_all(planner, given, out=taken)], None
 
         cuts = pipeline.slices([own, *blocks], max(block.size for block in blocks), planner.size)
         yield from passage.stage([pipeline.Step([part], work, parts) for part, *parts in cuts])

@@ -28,9 +28,9 @@ def on_this_host() -> str:
 def route(world: Group) -> str | None:
     """The route if a host's ranks take its GPUs in turn, or None if no rank has one."""
     try:
-        driver, nccl = devices.driver(), devices.nccl()
-        uuid = driver.gpu(world.local_rank % max(driver.count(), 1)).uuid
-        own = routes.Note(uuid.encode(), 0 if isinstance(nccl, str) else nccl.version, 0, b"")
+        driver = devices.driver()
+        gpu = driver.gpu(world.local_rank % max(driver.count(), 1))
+        own = routes.Note(*routes.equipment(gpu), 0, b"")
     except (UnavailableError, CoterieError):
         own = None
     notes = world.all_gather_object(own)

@@ -51,6 +51,7 @@ class OnGpus(OneSided):
         `["calls"][name]` has `calls`, `bytes` given as input, and `wait_time` in seconds.
         `["peers"][rank]` has `transport`, `bytes_sent`, `bytes_received` and `wait_time`.
         After a call on a GPU, `["gpu"]` has the `route`, its `reason`, and `calls` by route.
+        The transfers of `fetch` and of windows are not counted.
         """
         station = self._station_if_any
         return super().stats() | ({} if station is None else {"gpu": station.statistics()})

@@ -20,9 +20,9 @@ from coterie._cuda import mirrors
 from coterie._cuda.places import Array, Place
 from coterie._gpu_calls import carriage
 from coterie._gpu_calls.links import SENDER, Link
-from coterie._gpu_calls.passage import Finish, Passage, Words, lead
+from coterie._gpu_calls.passage import Finish, Passage, Words
 from coterie._native import health
-from coterie._rounds import Call, Pause, Rounds, Start, run_alone, value
+from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
 from coterie._work import Work
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ def send(group: Group, x: object, dst: object, tag: object) -> Start:
     peer, number = checks.rank(dst, "dst", group.size), checks.tag(tag)
 
     def request(kind: int, data: NDArray) -> Request:
-        return [(messages.send_recipe(planner, array.spec, kind, peer, number), data, None)], None
+        recipe = messages.send_recipe(planner, forms.encode(array.spec, kind), peer, number)
+        return [(recipe, data, None)], None
 
     def eagerly(_: object, nanos: int, in_background: bool) -> Any:
         # Even in the background it is copied now, or a later message could overtake it.
@@ -73,7 +74,7 @@ def send(group: Group, x: object, dst: object, tag: object) -> Start:
                 work = _broadcast(passage, array, deadline)
                 link.started += 1
                 yield from _outcome(group, work)
-                value((yield from passage.conclude(lambda: None, in_background)))
+                result_of((yield from passage.conclude(lambda: None, in_background)))
             except BaseException as error:
                 generations[peer] = max(generations[peer], link.generation + 1)
                 link.break_off(error)
@@ -129,14 +130,14 @@ def take_offer(group: Any, form: bytes, offer: NDArray, source: int, out: NDArra
         array, deliver = passage.room(spec, None)
         passage.ready()
         run_alone(_accept(group, source, offer, deadline, passage, array, in_background=True))
-        return value(run_alone(passage.conclude(deliver, in_background=True)))
+        return result_of(run_alone(passage.conclude(deliver, in_background=True)))
 
     data = np.empty(spec.nbytes, np.uint8) if out is None else mirrors.as_bytes(out)
 
     def begin(link: Link) -> Work:
         planner = link.group._planner
         rounds = carriage.broadcast_to_host(planner, data, SENDER)
-        call = Call(lead(planner, _words(spec)), 0, rounds)
+        call = Call(_words(spec).lead(planner), 0, rounds)
         return cast(Work, call(link.group, _nanos(deadline), True))
 
     run_alone(_answer(group, source, offer, deadline, begin))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from coterie._calls import checks, exchanges, forms, gathers
+from coterie._calls import checks, exchanges, forms, gathers, spreads
 from coterie._calls.arrays import Spec
 from coterie._cuda.places import Array
 from coterie._gpu_calls import carriage
@@ -44,7 +44,7 @@ def _gather(
 
 
 def broadcast(group: OnGpus, x: object, root: object, out: object) -> Start:
-    top = _root(group, x, root)
+    top = spreads.checked_root(group._planner, x, root)
     passage = begin(group, x=x, out=out)
     given = None if x is None else passage.place.read(x, "x")
     source = passage.source(given) if given is not None and group.rank == top else None
@@ -65,12 +65,10 @@ def broadcast(group: OnGpus, x: object, root: object, out: object) -> Start:
 
 
 def scatter(group: OnGpus, x: object, root: object, counts: object, out: object) -> Start:
-    top = _root(group, x, root)
+    top = spreads.checked_root(group._planner, x, root)
     passage = begin(group, x=x, out=out)
     given = None if x is None else passage.place.read(x, "x")
-    if given is not None and not given.spec.shape:
-        raise ValueError("scatter cuts axis 0, and a scalar has none")
-    rows = checks.counts(counts, group.size, given.spec.shape[0] if given else None)
+    rows = checks.blocks("scatter", counts, group.size, given and given.spec.shape)
     sent = dict(enumerate(passage.source(given).rows(rows))) if given and group.rank == top else {}
     rounds = _each(passage, sent, {top: passage.target(out)}, lambda got, _: got[top])
     words = Words("scatter", f"{given and given.spec}, root={top}", f"root={top}")
@@ -103,7 +101,7 @@ def exchange(group: OnGpus, xs: Any, sources: object, out: Any) -> Start:
         yield [(*exchanges.edge_check(planner, destinations, origins), None)], None
         return (yield from _each(passage, sent, targets, lambda got, _: got))
 
-    arguments = f"to={sorted(destinations)}, sources={sorted(origins)}"
+    arguments = exchanges.edges_in_words(destinations, origins)
     return passage.call(Words("exchange", arguments, ""), rounds())
 
 
@@ -176,13 +174,6 @@ def _of_list(group: OnGpus, xs: Sequence[object], out: Any, counted: bool) -> St
     return passage.call(Words("all_to_all", "a list of arrays"), rounds)
 
 
-def _root(group: OnGpus, x: object, root: object) -> int:
-    top = checks.rank(root, "root", group.size)
-    if x is None and group.rank == top:
-        raise TypeError(f"x is None on rank {top}, the root, which is the one that must give it")
-    return top
-
-
 def _sources(passage: Passage, inputs: Mapping[str, object]) -> list[Array]:
     return [passage.source(passage.place.read(x, what)) for what, x in inputs.items()]
 
@@ -203,8 +194,10 @@ def _announce(
     If `alike`, every rank sends one array to all.
     """
     rank, size = passage.planner.rank, passage.planner.size
-    told: bytes | list[bytes] = forms.encode(sent[rank].spec) if alike else []
-    if not alike:
+    told: bytes | list[bytes]
+    if alike:
+        told = forms.encode(sent[rank].spec)
+    else:
         told = [forms.encode(sent[r].spec) if r in sent else b"" for r in range(size)]
     largest = max((array.spec.nbytes for r, array in sent.items() if r != rank), default=0)
     route, notes = yield from passage.meet(largest, told)
@@ -219,8 +212,9 @@ def _carry(
     received: Mapping[int, Array],
     largest: int,
 ) -> Rounds[None]:
-    spans = ({rank: array.span for rank, array in each.items()} for each in (sent, received))
-    return carriage.exchange(passage, route, next(spans), next(spans), largest)
+    outgoing = {rank: array.span for rank, array in sent.items()}
+    incoming = {rank: array.span for rank, array in received.items()}
+    return carriage.exchange(passage, route, outgoing, incoming, largest)
 
 
 def _each(
@@ -253,9 +247,7 @@ def _misfit(
     joining: gathers.Joining, target: Target | None, counts: list[int]
 ) -> ValueError | None:
     length = sum(counts) if target is None else target.array.spec.shape[joining.axis]
-    if length < sum(counts) or (length > sum(counts) and not joining.loose):
-        return joining.misfit(length, counts)
-    return None
+    return None if joining.fits(length, counts) else joining.misfit(length, counts)
 
 
 def _join(
@@ -293,6 +285,5 @@ def _join(
             yield from _carry(passage, route, sent, dict(enumerate(blocks)), largest)
         return lambda: misfit or ((finish(), counts) if joining.loose else finish())
 
-    options = f", axis={axis}" if root is None else f", root={root}, axis={axis}"
-    words = Words(call, joining.in_words(spec.shape[0]) + options, joining.in_words("*") + options)
+    words = Words(call, joining.arguments(spec.shape[0]), joining.arguments("*"))
     return passage.call(words, rounds())

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._calls import objects
-from coterie._calls.arrays import Spec
-from coterie._calls.recipe import Draft, Planner, cached
+from coterie._calls.arrays import Spec, check_fit
+from coterie._calls.recipe import Planner
 from coterie._cuda import is_device, pipeline
 from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event, Operation
@@ -26,7 +26,7 @@ from coterie._gpu_calls import routes
 from coterie._gpu_calls.routes import Note, Route
 from coterie._gpu_calls.station import NcclFlight
 from coterie._native import Recipe, health
-from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start
+from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start, lead_recipe
 
 if TYPE_CHECKING:
     from coterie._gpu_calls.group import OnGpus
@@ -46,11 +46,7 @@ class Target(NamedTuple):
     what: str
 
     def expect(self, spec: Spec) -> Target:
-        own = self.array.spec
-        if own.name != spec.name:
-            raise TypeError(f"{self.what} has dtype {own.name}, but the result is {spec}")
-        if own.shape != spec.shape:
-            raise ValueError(f"{self.what} is {own}, but the result is {spec}")
+        check_fit(self.what, self.array.spec, spec)
         return self
 
 
@@ -62,12 +58,10 @@ class Words(NamedTuple):
     def __str__(self) -> str:
         return f"{self.call}({self.arguments}, on a GPU)"[:400]
 
-
-@cached
-def lead(planner: Planner, words: Words) -> Recipe:
-    """Its signature is that of no call on host arrays, whose rounds would be others."""
-    agreed = words.arguments if words.agreed is None else words.agreed
-    return Draft(planner, words.call, f"{words.arguments}, on a GPU", f"{agreed} GPU").build()
+    def lead(self, planner: Planner) -> Recipe:
+        """Its signature is that of no call on host arrays, whose rounds would be others."""
+        agreed = self.arguments if self.agreed is None else self.agreed
+        return lead_recipe(planner, self.call, f"{self.arguments}, on a GPU", f"{agreed} GPU")
 
 
 class Passage:
@@ -171,7 +165,7 @@ class Passage:
             with self.place.fenced(self._ends):
                 return (yield from rounds)
 
-        return Call(lead(self.planner, words), size, fenced())(self.group, nanos, in_background)
+        return Call(words.lead(self.planner), size, fenced())(self.group, nanos, in_background)
 
     def ready(self) -> Event:
         if self._ready is None:

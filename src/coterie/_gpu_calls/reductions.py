@@ -13,7 +13,7 @@ from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Request
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
-from coterie._cuda.places import Array, Span
+from coterie._cuda.places import NOWHERE, Array, Span
 from coterie._gpu_calls.passage import Finish, Passage, Words, begin
 from coterie._rounds import Rounds, Start
 
@@ -31,7 +31,6 @@ _ON_NCCL = {
     **{("bool", op): ("uint8", "max", 1) for op in ("any", "max", "bor")},
     **{("bool", op): ("uint8", "min", 1) for op in ("all", "min", "band", "prod")},
 }
-_NOWHERE = Span(0, 0)
 
 
 def all_reduce(group: OnGpus, x: object, op: object, out: object) -> Start:
@@ -41,10 +40,8 @@ def all_reduce(group: OnGpus, x: object, op: object, out: object) -> Start:
     return passage.call(Words("all_reduce", f"{source.spec}, op={name}"), rounds)
 
 
-def all_reduce_many(group: OnGpus, xs: object, op: object, out: Any) -> Start:
-    if not isinstance(xs, list | tuple):
-        raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
-    on_host.check_many_outputs(out, len(xs))
+def all_reduce_many(group: OnGpus, xs: Any, op: object, out: Any) -> Start:
+    on_host.check_lists(xs, out)
     inputs = {f"xs[{i}]": x for i, x in enumerate(xs)}
     outs = {f"out[{i}]": None if out is None else out[i] for i in range(len(xs))}
     passage, name = begin(group, **inputs, **outs), ops.op_name(op)
@@ -85,9 +82,7 @@ def scan(group: OnGpus, x: object, op: object, exclusive: object, out: object) -
 def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: object) -> Start:
     passage, source, name = _begin(group, x, op, out)
     spec, planner = source.spec, group._planner
-    if not spec.shape:
-        raise ValueError("reduce_scatter cuts axis 0, and a scalar has none")
-    rows = checks.counts(counts, group.size, spec.shape[0])
+    rows = checks.blocks("reduce_scatter", counts, group.size, spec.shape)
     blocks = source.rows(rows)
     own, spans = blocks[group.rank], [block.span for block in blocks]
     target = passage.target(out)
@@ -114,7 +109,7 @@ def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: ob
         else:
             each = [
                 _operation(
-                    "reduce", block, result.span if rank == group.rank else _NOWHERE, name, rank
+                    "reduce", block, result.span if rank == group.rank else NOWHERE, name, rank
                 )
                 for rank, block in enumerate(blocks)
             ]
@@ -148,7 +143,7 @@ def _room_if(gets_it: bool, passage: Passage, source: Array, out: object) -> tup
         return result.span, finish
     if out is not None and (target := passage.target(out)) is not None:
         target.expect(source.spec)
-    return _NOWHERE, lambda: None
+    return NOWHERE, lambda: None
 
 
 def _reduce(

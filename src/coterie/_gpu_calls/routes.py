@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coterie._calls import raw
 from coterie._calls.recipe import Planner
 from coterie._cuda import devices
 from coterie._cuda.interface import Communicator, Event, Gpu, Operation
 from coterie._errors import CoterieError, name_ranks
 from coterie._log import logger
 from coterie._rounds import Pause, Rounds
-from coterie._sparse import transfers
 
 _HEAD = struct.Struct("<32sqq")
 _BETWEEN_REPORTS = 0.02
@@ -113,20 +113,22 @@ class Route:
         return self.communicator
 
 
+def equipment(gpu: Gpu) -> tuple[bytes, int]:
+    """The first two fields of this rank's `Note`."""
+    nccl = devices.nccl()
+    return gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version
+
+
 def meet(
     planner: Planner, gpu: Gpu | None, largest: int, forms: bytes | Sequence[bytes]
 ) -> Rounds[list[Note]]:
     """Each rank's note for this one. `forms` has one for each rank, or is the same for all."""
-    if gpu is None:
-        head = _HEAD.pack(b"", 0, largest)
-    else:
-        nccl = devices.nccl()
-        head = _HEAD.pack(gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version, largest)
+    head = _HEAD.pack(*((b"", 0) if gpu is None else equipment(gpu)), largest)
     if isinstance(forms, bytes):
         arrived = yield from _tell_all(planner, head + forms)
     else:
         notes = [np.frombuffer(head + form, np.uint8) for form in forms]
-        arrived = list(map(bytes, (yield [transfers.to_each(planner, notes)], None)))
+        arrived = list(map(bytes, (yield [raw.to_each(planner, notes)], None)))
         arrived[planner.rank] = head + forms[planner.rank]
     return [Note._make((*_HEAD.unpack_from(note), note[_HEAD.size :])) for note in arrived]
 
@@ -197,5 +199,5 @@ def _progress(route: Route) -> Rounds[bytes]:
 
 
 def _tell_all(planner: Planner, words: bytes) -> Rounds[list[bytes]]:
-    arrived = yield [transfers.to_all(planner, np.frombuffer(words, np.uint8))], None
+    arrived = yield [raw.to_all(planner, np.frombuffer(words, np.uint8))], None
     return list(map(bytes, arrived))

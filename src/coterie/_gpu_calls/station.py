@@ -82,7 +82,10 @@ class Station:
             return
         own = list(self.routes.values())
         for route in own:
-            route.leave() if cleanly and not self.flights else route.abort()
+            if cleanly and not self.flights:
+                route.leave()
+            else:
+                route.abort()
         # The process may end next, and should not do so in the midst of an abort.
         limit = time.monotonic() + _LONGEST_ABORT
         Pause(lambda: all(route.done() for route in own) or time.monotonic() > limit).sit_out()

@@ -9,7 +9,7 @@ import numpy as np
 
 from coterie import _cuda, _failures, _native
 from coterie._calls import checks, dtypes
-from coterie._calls.arrays import Input, Kind, NDArray, Output
+from coterie._calls.arrays import NUMBERS, Input, Kind, NDArray, Output
 from coterie._calls.recipe import digest
 from coterie._native import onesided
 from coterie._onesided.elements import Elements
@@ -59,7 +59,7 @@ def open_window(group: Group, array: Any, queue_depth: object, timeout: float | 
 
 
 def _own_part(array: Any) -> Input:
-    if isinstance(array, np.generic | int | float | complex | list | tuple | range):
+    if isinstance(array, NUMBERS):
         raise TypeError(f"a window needs an array to lie in, not {type(array).__name__}")
     if _cuda.is_device(array):
         raise TypeError(

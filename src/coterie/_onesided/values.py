@@ -125,7 +125,7 @@ def _pack(value: object) -> list[NDArray]:
         parts: list[Any] = [forms.OBJECT, pickled, *(buffer.raw() for buffer in buffers)]
         return [np.frombuffer(part, np.uint8) for part in parts]
     source = _cuda.on_host(value, "value")
-    return [np.frombuffer(forms.encode(source.spec, source.kind), np.uint8), source.dense()]
+    return [np.frombuffer(forms.encode(source.spec, int(source.kind)), np.uint8), source.dense()]
 
 
 def _unpack(parts: list[NDArray]) -> Any:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from coterie import _native
-from coterie._calls import checks, forms
-from coterie._calls.arrays import NDArray, Spec
+from coterie._calls import checks, forms, messages, raw
+from coterie._calls.arrays import NDArray
 from coterie._calls.forms import Expectation
-from coterie._calls.recipe import Action, Aliasing, Draft, Planner, Request, cached
+from coterie._calls.recipe import Aliasing, Draft, Planner, Request
 from coterie._plans import broadcast as broadcast_plans
-from coterie._sparse import parcels, transfers
+from coterie._sparse import parcels
 from coterie._sparse.entries import in_words
-from coterie._sparse.rows import SparseRows, take_apart
+from coterie._sparse.rows import SparseRows, refuse_out, take_apart
 
 
 def all_gather(
@@ -26,7 +25,7 @@ def gather(
 
 
 def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Request:
-    transfers.refuse_out(out)
+    refuse_out(out)
     top = checks.rank(root, "root", planner.size)
     table, kind, given = take_apart(x)
     draft = Draft(planner, "broadcast", f"{in_words(table)}, root={top}", agreed=f"root={top}")
@@ -35,7 +34,7 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Req
         expectation = Expectation(unpack=lambda _, parcel: parcels.unpack(table, kind, parcel))
         return [(expectation.apply(draft).build(), None, None)], None
     parcel = parcels.pack(table, given)
-    draft.sent_forms = [forms.encode(table, kind, forms.SPARSE)]
+    draft.sent_forms = [forms.encode(table, int(kind), forms.SPARSE)]
     draft.in_sizes = draft.out_sizes = [parcel.nbytes]
     draft.aliasing = Aliasing.LEAVES_ALONE
     return [(draft.build(), parcel, parcel)], lambda _: parcels.unpack(table, kind, parcel)
@@ -43,8 +42,9 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Req
 
 def send(planner: Planner, x: SparseRows, dst: object, tag: object) -> Request:
     table, kind, given = take_apart(x)
-    recipe = _send(
-        planner, table, int(kind), checks.rank(dst, "dst", planner.size), checks.tag(tag)
+    peer, number = checks.rank(dst, "dst", planner.size), checks.tag(tag)
+    recipe = messages.send_recipe(
+        planner, forms.encode(table, int(kind), forms.SPARSE), peer, number
     )
     return [(recipe, parcels.pack(table, given), None)], None
 
@@ -52,7 +52,7 @@ def send(planner: Planner, x: SparseRows, dst: object, tag: object) -> Request:
 def _gather(
     planner: Planner, x: SparseRows, root: int | None, axis: object, out: object, counted: object
 ) -> Request:
-    transfers.refuse_out(out)
+    refuse_out(out)
     if checks.integer(axis, "axis") != 0 or checks.flag(counted, "return_counts"):
         raise TypeError("SparseRows are gathered into a list, and take no axis or return_counts")
     table, kind, given = take_apart(x)
@@ -61,14 +61,5 @@ def _gather(
     def finish(arrived: list[NDArray] | None) -> list[SparseRows] | None:
         return None if arrived is None else [parcels.unpack(table, kind, p) for p in arrived]
 
-    return [
-        (transfers.gathering(planner, root, arguments), [parcels.pack(table, given)], None)
-    ], finish
-
-
-@cached
-def _send(planner: Planner, table: Spec, kind: int, dst: int, tag: int) -> _native.Recipe:
-    arguments = f"{in_words(table)}, {dst=}, {tag=}"
-    draft = Draft(planner, "send", arguments, action=Action.SEND, peer=dst, tag=tag)
-    draft.sent_forms = [forms.encode(table, kind, forms.SPARSE)]
-    return draft.build()
+    recipe = raw.gathering(planner, "all_gather" if root is None else "gather", arguments, root)
+    return [(recipe, [parcels.pack(table, given)], None)], finish

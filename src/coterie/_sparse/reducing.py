@@ -18,15 +18,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coterie._calls import checks, ops, reductions
+from coterie._calls import checks, ops, raw, reductions
 from coterie._calls.arrays import Kind, NDArray, Spec
 from coterie._calls.recipe import Planner
 from coterie._native.sparse import Grouping
-from coterie._rounds import Call, Rounds
+from coterie._rounds import Call, Rounds, lead_recipe
 from coterie._sparse import entries, transfers
 from coterie._sparse.entries import ROW, Entries, Merger
 from coterie._sparse.layouts import Layout, layout_name
-from coterie._sparse.rows import SparseRows, assemble, take_apart
+from coterie._sparse.rows import SparseRows, assemble, refuse_out, take_apart
 
 # The bytes that a rank may send directly, to all others together. More rounds cost about as much.
 MOST_DIRECT = 256 * 1024
@@ -67,7 +67,7 @@ class _Reduction:
 
     @classmethod
     def of(cls, planner: Planner, x: SparseRows, op: object, out: object) -> _Reduction:
-        transfers.refuse_out(out)
+        refuse_out(out)
         name = ops.op_name(op)
         if name not in ("sum", "avg"):
             raise TypeError(
@@ -79,7 +79,7 @@ class _Reduction:
 
     def call(self, name: str, options: str, rounds: Rounds[SparseRows | None]) -> Call:
         arguments = f"{entries.in_words(self.table)}, op={self.op}{options}"
-        return Call(transfers.lead(self.planner, name, arguments), self.given.nbytes, rounds)
+        return Call(lead_recipe(self.planner, name, arguments), self.given.nbytes, rounds)
 
     def scatter(self, layout: Layout) -> Rounds[SparseRows]:
         own = Merger(self.table, self.given._replace(rows=layout.places(self.given.rows)))
@@ -124,7 +124,7 @@ class _Reduction:
         # Otherwise each rank first rids a share of them of repeats.
         lists = yield from transfers.swap_rows(self.planner, _deal(rows, size))
         share = np.append(Grouping(lists).rows(), sum(map(len, lists)))
-        arrived = yield [transfers.to_all(self.planner, share)], None
+        arrived = yield [raw.to_all(self.planner, share)], None
         shares = [data.view(ROW) for data in arrived]
         return Grouping([s[:-1] for s in shares]).rows(), sum(int(s[-1]) for s in shares)
 
@@ -143,7 +143,7 @@ class _Reduction:
             at = rank * rounds + i
             out = part[bounds[at] - start : bounds[at + 1] - start]
             self._fold((yield from self._swap(sent)), out)
-        yield [transfers.to_all(self.planner, part, root, values if wanted else None)], None
+        yield [raw.to_all(self.planner, part, root, values if wanted else None)], None
         return values
 
     def _densely(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:

@@ -182,7 +182,12 @@ class SparseRows:
         values = self._values.detach() if tensors.is_tensor(self._values) else self._values
         source = _cuda.on_host(values, "values")
         data = source.dense().reshape(-1).view(np.uint8)
-        return _unpickle, (self._rows, forms.encode(source.spec, source.kind), data, self._height)
+        return _unpickle, (
+            self._rows,
+            forms.encode(source.spec, int(source.kind)),
+            data,
+            self._height,
+        )
 
 
 def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
@@ -207,6 +212,14 @@ def assemble(table: Spec, kind: Kind, entries: Entries) -> SparseRows:
     x._rows, x._height = entries.rows, table.shape[0]
     x._values = _cuda.wrap(entries.values, table.name, kind)
     return x
+
+
+def refuse_out(out: object) -> None:
+    if out is not None:
+        raise TypeError(
+            "a call on SparseRows takes no out=, since the number of rows in its result is not "
+            "known beforehand; use the SparseRows that it returns"
+        )
 
 
 def row_numbers(value: Any, what: str) -> NDArray:
