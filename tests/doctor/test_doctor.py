@@ -74,16 +74,36 @@ def test_what_would_stop_a_job_follows_the_report(job, env, named):
     assert all(topic(output, name) for name in TOPICS)
 
 
-def test_rdma_devices_are_read_from_sysfs(tmp_path, monkeypatch):
-    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
-    port = tmp_path / "mlx5_0" / "ports" / "1"
+def add_port(devices, state):
+    port = devices / "mlx5_0" / "ports" / "1"
     port.mkdir(parents=True)
-    files = {"state": "1: DOWN", "rate": "100 Gb/sec (4X EDR)", "link_layer": "InfiniBand"}
+    files = {"state": state, "rate": "100 Gb/sec (4X EDR)", "link_layer": "InfiniBand"}
     for name, text in files.items():
         (port / name).write_text(f"{text}\n")
+
+
+def test_rdma_devices_are_read_from_sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
+    add_port(tmp_path, "1: DOWN")
     device, verdict = host.examine()["RDMA"].splitlines()
     assert device == "mlx5_0 port 1: InfiniBand, DOWN, 100 Gb/sec (4X EDR)"
     assert ("no RDMA port is up" if _native.verbs.BUILT else "has no RDMA transport") in verdict
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+def test_a_build_without_rdma_says_what_to_install_and_is_healthy(job, tmp_path, has_device):
+    def without_rdma():
+        rdma.DEVICES, _native.verbs.BUILT = tmp_path, False
+        del _native.verbs.open
+        return doctor()
+
+    if has_device:
+        add_port(tmp_path, "4: ACTIVE")
+    status, output = job.start(without_rdma).value()
+    *ports, verdict = map(str.strip, topic(output, "RDMA").splitlines())
+    assert status == 0
+    assert ports == ["mlx5_0 port 1: InfiniBand, ACTIVE, 100 Gb/sec (4X EDR)"] * has_device
+    assert "has no RDMA transport" in verdict and "libibverbs-dev" in verdict
 
 
 def test_under_coterie_run():
