@@ -1,5 +1,6 @@
 """The cores that the run uses, and a record of the hardware and versions."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -9,6 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 from driver.install import PEERS
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_noted: dict[tuple[int, int], float] = {}  # CPU seconds, by a descendant's pid and start.
 
 
 def two_cores() -> list[int]:
@@ -25,23 +29,54 @@ class Disturbance:
     """Measures the share of our cores that other processes, or the hypervisor, take from now on."""
 
     def __init__(self) -> None:
-        self._start, self._taken = time.monotonic(), _taken_by_others()
+        self._start, self._busy, self._usage = time.monotonic(), _busy_seconds(), Usage()
 
     def share(self) -> float:
         available = (time.monotonic() - self._start) * len(os.sched_getaffinity(0))
         # The counters move in whole ticks, which a short interval would magnify.
-        return (_taken_by_others() - self._taken) / max(available, 1)
+        return (_busy_seconds() - self._busy - self._usage.seconds()) / max(available, 1)
 
 
-def _taken_by_others() -> float:
-    """Children count as ours only once they have been waited for."""
+class Usage:
+    """The CPU time that this process and its descendants take from now on."""
+
+    def __init__(self) -> None:
+        self._start = self._counts()
+
+    def seconds(self) -> float:
+        """Each of the two counts misses some descendants, so the larger is the nearer."""
+        return max(now - then for now, then in zip(self._counts(), self._start, strict=True))
+
+    def _counts(self) -> tuple[float, float]:
+        times = os.times()
+        own, waited_for = times.user + times.system, times.children_user + times.children_system
+        return own + waited_for, own + sum(_noted.values())
+
+
+def note_descendants() -> None:
+    """Read their CPU times while they live. For those that nobody waits for, as Ray's workers."""
+    children: dict[int, list[tuple[int, list[str]]]] = {}
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, IndexError):  # It has just gone.
+            stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+            fields = stat.rpartition(")")[2].split()
+            children.setdefault(int(fields[1]), []).append((pid, fields))
+    family = [os.getpid()]
+    while family:
+        for pid, fields in children.pop(family.pop(), []):
+            user, system, start = int(fields[11]), int(fields[12]), int(fields[19])
+            _noted[pid, start] = (user + system) / _TICKS
+            family.append(pid)
+
+
+def _busy_seconds() -> float:
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     ticks = 0
     for name, *counters in map(str.split, Path("/proc/stat").read_text().splitlines()):
         if name in ours:
             user, nice, system, *_, steal = map(int, counters[:8])
             ticks += user + nice + system + steal
-    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
+    return ticks / _TICKS
 
 
 def _processor() -> str:

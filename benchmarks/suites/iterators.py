@@ -12,6 +12,7 @@ from typing import Any
 
 from driver.install import UnavailableError
 from driver.job import Job
+from driver.machine import note_descendants
 from driver.report import Result, Verdict, figure, times
 from driver.rounds import interleave, speedup
 from driver.settings import Settings
@@ -39,7 +40,13 @@ def _consumer(name: str) -> Iterator[Any]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         job.launch([sys.executable], env)
-        yield lambda method, **parameters: job.ask(method, **parameters)[0]
+
+        def ask(method: str, **parameters: Any) -> Any:
+            (reply,) = job.ask(method, **parameters)
+            note_descendants()
+            return reply
+
+        yield ask
 
 
 def _judge(target: str, ratio: float, least: float) -> Verdict:

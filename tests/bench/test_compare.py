@@ -54,6 +54,32 @@ def test_a_library_that_moves_nothing_is_caught_in_every_collective(load):
         assert case.count_wrong() >= 32, name
 
 
+UNCLAIMED_WORKER = """
+import os, signal, time
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So its child's time is added to no parent's.
+if os.fork() == 0:
+    while time.process_time() < 0.3:
+        pass
+    print(flush=True)
+    os.read(0, 1)
+else:
+    try:
+        os.wait()
+    except ChildProcessError:
+        pass
+"""
+
+
+def test_workers_that_nobody_waits_for_are_no_disturbance(load):
+    machine = load("driver.machine")
+    machine.note_descendants()
+    usage, pipe = machine.Usage(), subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", UNCLAIMED_WORKER], stdin=pipe, stdout=pipe) as job:
+        job.stdout.readline()
+        machine.note_descendants()
+    assert usage.seconds() >= 0.25
+
+
 def test_a_short_run_of_coterie_alone(tmp_path):
     suites = ["all_reduce", "reduce_scatter"]
     options = ["--contenders", "coterie", "--sizes", "8,128K", "--rounds", "2", "--ms", "1"]
