@@ -1,5 +1,6 @@
 """grow, with newcomers that are started by hand."""
 
+import logging.handlers
 import os
 import signal
 import time
@@ -98,6 +99,18 @@ def test_with_nobody_waiting(job):
     assert values(job.ranks(2, work)) == [([0, 1], 0, False)] * 2
     error = job.start(come, job.address, job.token, timeout=0.2).error(coterie.DeadlineError)
     assert "The job may have ended" in str(error)
+
+
+def test_a_long_wait_for_newcomers_logs_one_warning(job):
+    def wait_in_vain(world):
+        growth.WARN_AFTER, log = 0, logging.handlers.BufferingHandler(100)
+        logging.getLogger("coterie").addHandler(log)
+        with pytest.raises(coterie.DeadlineError):
+            world.grow(min_size=3, timeout=0.3)
+        return [record.getMessage() for record in log.buffer if record.levelname == "WARNING"]
+
+    for (warning,) in values(job.ranks(2, wait_in_vain)):
+        assert "in grow: it has 2 ranks and needs 3" in warning
 
 
 def test_a_wrong_token_is_turned_away_and_harms_nobody(job):

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import enum
 import itertools
+import math
 import secrets
 import socket
 import time
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
-from coterie._bootstrap.rendezvous import SETTLING_TIME
+from coterie._bootstrap.rendezvous import SETTLING_TIME, WARN_AFTER
 from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._founding import found
@@ -52,18 +53,22 @@ def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
     """`seat` has the door."""
     deadline = time.monotonic() + timeout
     patience = min(timeout, group._timeout) + _ROUND_TIME
+    warn_at = time.monotonic() + WARN_AFTER if timeout < math.inf else math.inf
+    lack = f"it has {group.size} ranks and needs {least}, and too few newcomers came"
     if group.size < least:
         news.wanted()
     while True:
         with _Usher(group, seat, least, deadline) as usher:
             word: Ticket | _Word = _Word.WAIT
             while word is _Word.WAIT:
+                if time.monotonic() >= warn_at:
+                    logger().warning("%r has waited %.0f s in grow: %s", group, WARN_AFTER, lack)
+                    warn_at = math.inf
                 plan = usher.plan() if group.rank == 0 else None
                 word = group.broadcast_object(plan, timeout=patience)
             if word is _Word.OVERDUE:
                 raise DeadlineError(
-                    f"grow in group {group._name!r} timed out after {timeout:g} s: it has "
-                    f"{group.size} ranks and needs {least}, and too few newcomers came to "
+                    f"grow in group {group._name!r} timed out after {timeout:g} s: {lack} to "
                     f"{seat.venue}. Start more, or pass a lower min_size."
                 )
             if not isinstance(word, Ticket):
