@@ -42,6 +42,20 @@ class Cause(IntEnum):
     REVOKED = 11
 
 
+Found = list[tuple[int, int, str]]
+"""The core's blames: a rank of the world, its `Cause`, and any words that go with that."""
+
+
+class Finding(NamedTuple):
+    """Why a call failed, as the core says. `call` is None for a message."""
+
+    kind: int
+    call: int | None
+    found: Found
+    during: str  # The call in words.
+    timeout: float
+
+
 class Blame(NamedTuple):
     rank: int
     cause: int
@@ -53,17 +67,9 @@ class Blame(NamedTuple):
         return f"rank {self.rank} (pid {self.pid} on {self.host})"
 
 
-def explain(
-    kind: int,
-    blames: Sequence[Blame],
-    *,
-    group: str,
-    rank: int,
-    call: int | None,
-    during: str,
-    timeout: float,
-) -> CoterieError:
-    """The error for `rank` to raise. `call` is None for a message, and `during` describes it."""
+def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) -> CoterieError:
+    """The error for `rank` to raise. `blames` are the finding's, as its group knows them."""
+    kind, call, _, during, timeout = finding
     where = f"{during} in group {group!r}"
     if call is not None:
         where = f"call {call} of group {group!r}, {during},"

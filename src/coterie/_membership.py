@@ -23,6 +23,7 @@ from coterie._bootstrap.directory import Directory
 from coterie._calls import checks
 from coterie._calls.recipe import CALLS, Planner, digest
 from coterie._errors import ClosedError, CoterieError
+from coterie._failures import Finding, Found
 from coterie._log import logger
 from coterie._wire import valid_text
 from coterie._work import Work
@@ -156,11 +157,7 @@ class Membership(_native.Group):
         ranks = [self._ranks[member] for member in members]
         return type(self)(self._origin(), self._directory, ranks, identity, name, self._timeout)
 
-    # The core calls the rest.
-
-    _track: Callable[[_native.Pending], Work] = staticmethod(Work)
-
-    def _blames(self, found: list[tuple[int, int, str]]) -> list[_failures.Blame]:
+    def _blames(self, found: Found) -> list[_failures.Blame]:
         members = self._directory.members
         return [
             _failures.Blame(
@@ -169,23 +166,15 @@ class Membership(_native.Group):
             for rank, cause, text in found
         ]
 
-    def _error(
-        self,
-        kind: int,
-        call: int | None,
-        found: list[tuple[int, int, str]],
-        during: str,
-        timeout: float,
-    ) -> CoterieError:
-        return _failures.explain(
-            kind,
-            self._blames(found),
-            group=self._name,
-            rank=self.rank,
-            call=call,
-            during=during,
-            timeout=timeout,
-        )
+    def _explain(self, finding: Finding) -> CoterieError:
+        return _failures.explain(finding, self._blames(finding.found), self._name, self.rank)
+
+    # The core calls the rest.
+
+    _track: Callable[[_native.Pending], Work] = staticmethod(Work)
+
+    def _error(self, *fields: Any) -> CoterieError:
+        return self._explain(Finding(*fields))
 
     def _closed_error(self, forked: bool) -> ClosedError:
         return _failures.closed(self._name, forked)
@@ -203,7 +192,7 @@ class Membership(_native.Group):
             "could differ between ranks. Give each thread its own group, made with subgroup."
         )
 
-    def _warn(self, during: str, waited: float, found: list[tuple[int, int, str]]) -> None:
+    def _warn(self, during: str, waited: float, found: Found) -> None:
         words = _failures.hold_ups(self._blames(found))
         where = f"rank {self.rank} of group {self._name!r}"
         logger().warning("%s has waited %.0f s in %s: %s", where, waited, during, words)
@@ -246,7 +235,7 @@ def close_groups(error: BaseException | None) -> None:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_at_exit() -> None:
     error = _uncaught_error()
     if error is not None and (link := tether.current()) is not None:
         link.report(error)

@@ -41,7 +41,7 @@ class Work:
         self._lock = threading.RLock()
         self._settled = False
         self._result: Any = None
-        self._failure: _Failure | None = None
+        self._failure: Failure | None = None
         self._callbacks: list[Callable[[Work], object]] = []
         _watcher.watch(self, promptly=pending.finishes())
 
@@ -123,7 +123,7 @@ class Work:
                     raise CancelledError("the receive was cancelled")
                 self._result = self._pending.result()
             except BaseException as error:
-                self._failure = _Failure(error)
+                self._failure = Failure(error)
             self._settled = True
         _watcher.release(self)
 
@@ -153,7 +153,7 @@ def _first_done(works: list[Work], deadline: float) -> Work | None:
         _native.await_completion(seen, min(left, TICK))
 
 
-class _Failure:
+class Failure:
     """A call's error, which is logged if the Work goes away without having raised it."""
 
     def __init__(self, error: BaseException) -> None:

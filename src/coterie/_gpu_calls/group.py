@@ -12,7 +12,7 @@ from coterie._calls import forms
 from coterie._calls.arrays import NDArray
 from coterie._calls.messages import Receiver
 from coterie._errors import CoterieError
-from coterie._failures import Kind
+from coterie._failures import Finding, Kind
 from coterie._onesided.group import OneSided
 
 if TYPE_CHECKING:
@@ -91,15 +91,9 @@ class OnGpus(OneSided):
             super()._close(error)
             station.release(cleanly=not error)
 
-    def _error(
-        self,
-        kind: int,
-        call: int | None,
-        found: list[tuple[int, int, str]],
-        during: str,
-        timeout: float,
-    ) -> CoterieError:
+    def _explain(self, finding: Finding) -> CoterieError:
         # A message that times out leaves the group usable, and tells of no work on a GPU.
-        if self._station_if_any is not None and (call is not None or kind != Kind.DEADLINE):
+        is_harmless = finding.call is None and finding.kind == Kind.DEADLINE
+        if self._station_if_any is not None and not is_harmless:
             self._station_if_any.heed_error()
-        return super()._error(kind, call, found, during, timeout)
+        return super()._explain(finding)

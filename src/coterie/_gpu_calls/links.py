@@ -11,12 +11,12 @@ import contextlib
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from coterie._errors import CoterieError
-from coterie._failures import Cause
+from coterie._failures import Cause, Finding
 from coterie._membership import Membership
 from coterie._work import Work
 
@@ -36,16 +36,21 @@ class Link:
         self.lock = threading.RLock()
         owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
 
-        def error(kind: int, call: object, found: Any, during: str, timeout: float) -> Exception:
+        def explain(finding: Finding) -> Exception:
             """With ranks numbered as the user knows them."""
             station.heed_error()
             if (group := owner()) is None:
                 return CoterieError(f"the group of {words} is gone")
             # Only the link was aborted, and the user's group goes on.
-            found = [(r, Cause.GAVE_UP if c == Cause.ABORTED else c, text) for r, c, text in found]
-            return Membership._error(group, kind, None, found, words, timeout)
+            found = [
+                (rank, Cause.GAVE_UP if cause == Cause.ABORTED else cause, text)
+                for rank, cause, text in finding.found
+            ]
+            return Membership._explain(
+                group, finding._replace(call=None, found=found, during=words)
+            )
 
-        vars(self.group)["_error"] = error
+        vars(self.group)["_explain"] = explain
 
     @classmethod
     def between(cls, parent: Group, src: int, dst: int, generation: int) -> Link:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from coterie._errors import CoterieError
-from coterie._failures import Cause
+from coterie._failures import Cause, Finding
 from coterie._recovery.group import Recovery
 
 if TYPE_CHECKING:
@@ -67,19 +67,12 @@ class OneSided(Recovery):
         """A rank that only serves a window need not hold on to it."""
         return set()
 
-    def _error(
-        self,
-        kind: int,
-        call: int | None,
-        found: list[tuple[int, int, str]],
-        during: str,
-        timeout: float,
-    ) -> CoterieError:
+    def _explain(self, finding: Finding) -> CoterieError:
         # Whoever learns of an abort may reuse the arrays, and a frozen rank hasn't heard of it.
-        if any(cause == Cause.ABORTED for _, cause, _ in found):
+        if any(cause == Cause.ABORTED for _, cause, _ in finding.found):
             for window in list(self._windows):
                 window.close(False)
-        return super()._error(kind, call, found, during, timeout)
+        return super()._explain(finding)
 
     def _close(self, error: str, /) -> None:
         try:

@@ -226,7 +226,7 @@ class _Sitting:
             native.summon(self.group, sorted(late - self.summoned), why)
             self.summoned |= late
 
-    def _hold_ups(self, ranks: Collection[int]) -> list[tuple[int, int, str]]:
+    def _hold_ups(self, ranks: Collection[int]) -> _failures.Found:
         def cause(rank: int) -> Cause:
             if self.now - self.signs.get(rank, (0, self.now))[1] >= _LAST_WORD / 2:
                 return Cause.SILENT

@@ -192,28 +192,21 @@ class Recovery(Membership):
         native.descend(child, self)
         return child
 
-    def _error(
-        self,
-        kind: int,
-        call: int | None,
-        found: list[tuple[int, int, str]],
-        during: str,
-        timeout: float,
-    ) -> CoterieError:
+    def _explain(self, finding: _failures.Finding) -> CoterieError:
         if native.is_evicted(self):
             return self._left_out_error()
-        if own := [blame for blame in found if blame[0] in self._ranks]:
-            return super()._error(kind, call, own, during, timeout)
-        if not found or kind != _failures.Kind.LOST:
-            return super()._error(kind, call, [], during, timeout)
+        own = [blame for blame in finding.found if blame[0] in self._ranks]
+        if own or not finding.found or finding.kind != _failures.Kind.LOST:
+            return super()._explain(finding._replace(found=own))
         # A summons to an ancestor names ranks that are not in this group.
-        rank, cause, text = found[0]
+        rank, cause, text = finding.found[0]
         member = self._directory.members[rank]
         fate = _failures.fate(_failures.Blame(rank, cause, text, member.host, member.pid))
         return PeerLostError(
-            f"{during} in group {self._name!r} was broken off, since a group that it comes from "
-            f"is recovering\n  rank {rank} of the world (pid {member.pid} on {member.host}) {fate}"
-            "\nCall agree or shrink on that group, as its other ranks have.",
+            f"{finding.during} in group {self._name!r} was broken off, since a group that it comes "
+            "from is recovering\n"
+            f"  rank {rank} of the world (pid {member.pid} on {member.host}) {fate}\n"
+            "Call agree or shrink on that group, as its other ranks have.",
             [],
             member.host,
             member.pid,

@@ -113,7 +113,7 @@ class Sequencer:
 def _leave_torch() -> None:
     """A thread that is still inside torch when the interpreter ends would abort the process."""
     if busy := [each for each in _started if each.jobs]:
-        _membership._close_all()
+        _membership.close_at_exit()
         deadline = time.monotonic() + LINGER
         for sequencer in busy:
             sequencer.drain(deadline)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import coterie
 from coterie._rounds import Pause
-from coterie._work import _Failure
+from coterie._work import Failure
 from coterie.torch._backend.call import Call, Tensor, on, stream_of
 from coterie.torch._backend.sequencer import Job, Sequencer
 
@@ -47,7 +47,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._steps: list[coterie.Work] | None = None
         self._lock = threading.RLock()
         self._filled = self._finished = False
-        self._failure: _Failure | None = None
+        self._failure: Failure | None = None
         self._future: Any = None
 
     def start(self) -> None:
@@ -59,7 +59,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 with on(self._stream):
                     self.start()
             except Exception as error:
-                self._failure, self._finished, self._steps = _Failure(error), True, []
+                self._failure, self._finished, self._steps = Failure(error), True, []
 
         self._job = self._sequencer.add(start)
 
@@ -160,7 +160,7 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._fill(results)
             except Exception as error:
                 failure = error
-            self._failure, self._finished = None if failure is None else _Failure(failure), True
+            self._failure, self._finished = None if failure is None else Failure(failure), True
 
     def _fill(self, results: list[Any]) -> None:
         """Waits for the GPU too, since whoever waits may go on in another stream."""
