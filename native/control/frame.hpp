@@ -34,11 +34,13 @@ class Frame {
   static constexpr std::size_t kLongest = 1 << 20;
   using Length = std::uint32_t;
 
-  explicit Frame(Topic topic) : bytes_(sizeof(Length), '\0') {
-    number(static_cast<std::uint64_t>(topic));
-  }
+  explicit Frame(Topic topic) : bytes_(sizeof(Length), '\0') { choice(topic); }
 
   Frame& number(std::uint64_t value) { return append(&value, sizeof value); }
+  template <class Enum>
+  Frame& choice(Enum value) {
+    return number(static_cast<std::uint64_t>(value));
+  }
   Frame& text(std::string_view value) {
     return number(value.size()).append(value.data(), value.size());
   }

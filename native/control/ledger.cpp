@@ -2,12 +2,16 @@
 
 namespace coterie {
 
+void Blame::write(Frame& frame) const { frame.number(rank).choice(cause).text(text); }
+
+Blame Blame::read(Fields& fields, int world_size, Cause last) {
+  return {static_cast<int>(fields.number_below(world_size)), fields.choice(last), fields.text()};
+}
+
 void Failure::write(Frame& frame) const {
-  frame.number(static_cast<std::uint64_t>(kind)).number(call).text(during).number(timeout);
+  frame.choice(kind).number(call).text(during).number(timeout);
   frame.number(blames.size());
-  for (const Blame& blame : blames) {
-    frame.number(blame.rank).number(static_cast<std::uint64_t>(blame.cause)).text(blame.text);
-  }
+  for (const Blame& blame : blames) blame.write(frame);
 }
 
 Failure Failure::read(Fields& fields, int world_size) {
@@ -15,8 +19,7 @@ Failure Failure::read(Fields& fields, int world_size) {
   failure.during = fields.text();
   failure.timeout = fields.number();
   for (auto count = fields.number_below(world_size + 1); count > 0; --count) {
-    failure.blames.push_back({static_cast<int>(fields.number_below(world_size)),
-                              fields.choice(Cause::kClosed), fields.text()});
+    failure.blames.push_back(Blame::read(fields, world_size, Cause::kClosed));
   }
   if (failure.blames.empty()) throw BadFrame();
   return failure;
@@ -29,6 +32,12 @@ void Standing::write(Frame& frame) const {
 Standing Standing::read(Fields& fields) {
   return {fields.number(), fields.number(), static_cast<std::uint32_t>(fields.number()),
           fields.text()};
+}
+
+void Ledger::note_refusal(std::uint64_t call, int rank, const std::string& text) {
+  // A call has completed after these, so every member refused them.
+  refusals.erase(refusals.begin(), refusals.lower_bound(completed));
+  refusals[call][rank] = text;
 }
 
 }  // namespace coterie

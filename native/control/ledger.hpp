@@ -32,6 +32,10 @@ struct Blame {
   int rank;
   Cause cause;
   std::string text;
+
+  void write(Frame& frame) const;
+  // `last` is the last cause that the frame's topic allows.
+  static Blame read(Fields& fields, int world_size, Cause last);
 };
 
 struct Failure {
@@ -88,6 +92,8 @@ struct Endpoint {
 // All but the atomics are guarded by the node's lock.
 struct Ledger {
   explicit Ledger(std::uint64_t group) : id(group) {}
+
+  void note_refusal(std::uint64_t call, int rank, const std::string& text);
 
   const std::uint64_t id;
   std::vector<int> members;  // empty until this rank makes the group

@@ -25,7 +25,8 @@ Frame failure_frame(const Ledger& ledger) {
 
 Frame gone_frame(const Blame& end) {
   Frame frame(Topic::kGone);
-  return frame.number(end.rank).number(static_cast<std::uint64_t>(end.cause)).text(end.text);
+  end.write(frame);
+  return frame;
 }
 
 }  // namespace
@@ -93,8 +94,7 @@ void Node::request_drain(int peer) {
 }
 
 void Node::quit(int peer, std::uint64_t window, Cause cause, const std::string& why, bool dial) {
-  Frame frame(Topic::kQuit);
-  tell(peer, frame.number(window).number(static_cast<std::uint64_t>(cause)).text(why), dial);
+  tell(peer, Frame(Topic::kQuit).number(window).choice(cause).text(why), dial);
 }
 
 Frame Node::report(const Ledger& ledger, const Standing& standing, Nanos asking,
@@ -113,9 +113,7 @@ void Node::ask(Ledger& ledger, int member, Nanos now) {
 }
 
 void Node::refuse(Ledger& ledger, std::uint64_t call, const std::string& text) {
-  // A call has completed after these, so every member refused them.
-  ledger.refusals.erase(ledger.refusals.begin(), ledger.refusals.lower_bound(ledger.completed));
-  ledger.refusals[call][rank_] = text;
+  ledger.note_refusal(call, rank_, text);
   tell_members(ledger, report(ledger, {call, 0, 0, text}, 0, 0), false);
 }
 
@@ -237,8 +235,7 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
       quits_.push_back({fields.number(), {rank, fields.choice(Cause::kRevoked), fields.text()}});
       return announce();
     case Topic::kGone: {
-      const Blame end{static_cast<int>(fields.number_below(size())), fields.choice(Cause::kLeft),
-                      fields.text()};
+      const Blame end = Blame::read(fields, size(), Cause::kLeft);
       // Hearsay could overtake that rank's own last frames, so it counts only without a link.
       if (end.rank != rank_ && !switchboard_->is_open(end.rank)) record_end(end);
       return;
@@ -259,8 +256,7 @@ void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
   if (standing.signature) {
     latest.standing = standing;
   } else if (standing.call != kNoCall) {
-    ledger.refusals.erase(ledger.refusals.begin(), ledger.refusals.lower_bound(ledger.completed));
-    ledger.refusals[standing.call][peer] = standing.text;
+    ledger.note_refusal(standing.call, peer, standing.text);
   }
   if (asking) {
     if (ledger.failure) tell(peer, failure_frame(ledger), false);

@@ -52,7 +52,7 @@ class Switchboard {
     dials_.push_back({peer, lane}), owner_.on_chore();
   }
   // Drops what waits for a peer that is gone.
-  void give_up(int peer) { peers_[peer].unsent.clear(); }
+  void give_up(int peer) { peers_[peer].unsent.clear(), peers_[peer].sent = 0; }
 
   // For a wire to the peer that has broken, though the control link may be well.
   void report_trouble(int peer, std::string_view trouble) {

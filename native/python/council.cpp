@@ -21,8 +21,14 @@ struct Sitting {
         lock(node.mutex) {}
 
   Frame frame(Council::Matter matter) const {
-    Frame frame(Topic::kCouncil);
-    return frame.number(ledger.id).number(static_cast<std::uint64_t>(matter));
+    return Frame(Topic::kCouncil).number(ledger.id).choice(matter);
+  }
+  std::vector<Blame> absences() const {
+    std::vector<Blame> ends;
+    for (const int rank : roster.ranks) {
+      if (const auto end = absence(node, ledger, rank)) ends.push_back(*end);
+    }
+    return ends;
   }
   void tell(const Members& members, const Frame& frame) {
     for (const int member : members) {
@@ -45,11 +51,7 @@ void post(Owner owner, const Members& members, const nb::bytes& note) {
 
 void summon(Owner owner, const Members& members, const std::string& why) {
   Sitting sitting(owner);
-  Failure failure{Failure::Kind::kLost, sitting.ledger.completed};
-  for (const int rank : sitting.roster.ranks) {
-    if (const auto end = absence(sitting.node, sitting.ledger, rank))
-      failure.blames.push_back(*end);
-  }
+  Failure failure{Failure::Kind::kLost, sitting.ledger.completed, sitting.absences()};
   if (failure.blames.empty()) failure.blames.push_back({sitting.node.rank(), Cause::kGaveUp, why});
   Frame frame = sitting.frame(Council::Matter::kSummons);
   failure.write(frame.number(sitting.ledger.council.entered));
@@ -89,10 +91,7 @@ nb::tuple collect(Owner owner) {
   const std::uint64_t news = sitting.node.news();
   const bool broken = sitting.ledger.failure != nullptr;
   const auto notes = std::exchange(sitting.ledger.council.notes, {});
-  std::vector<Blame> ends;
-  for (const int rank : sitting.roster.ranks) {
-    if (const auto end = absence(sitting.node, sitting.ledger, rank)) ends.push_back(*end);
-  }
+  const std::vector<Blame> ends = sitting.absences();
   sitting.lock.unlock();  // making Python objects can collect a group, which takes it
 
   owner.p->raise_for(owner.h, outcome);

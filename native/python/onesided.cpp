@@ -15,7 +15,7 @@ void bind_calls(nb::module_& module) {
            [](HeldCall& self) {
              if (self.is_inherited()) return false;
              static_cast<Station&>(*self.thing->engine).abandon(*self.thing, "");
-             HeldCall::stir(*self.world);
+             stir(*self.world);
              return self.thing->is_done() && self.thing->cancelled;
            })
       .def("wait",
@@ -52,7 +52,7 @@ HeldPublication publish(Self group, std::string name, std::vector<nb::object> pa
   gil.take();
   group.p->check_open(group.h);
   const bool is_new = agency.target->publish(publication);
-  HeldPublication::stir(*held.world);
+  stir(*held.world);
   if (!is_new) throw nb::key_error("the name is live");
   held.thing = publication;
   return held;
@@ -92,13 +92,14 @@ void bind_values(nb::module_& module) {
            [](HeldPublication& self) { return self.thing->state == Publication::State::kLive; })
       .def("withdraw",
            [](HeldPublication& self) {
-             if (!self.is_inherited()) HeldPublication::end(*self.world, *self.thing);
+             if (!self.is_inherited()) end(*self.world, *self.thing);
            })
       .def(
           "wait",
           [](HeldPublication& self, Self group, std::string text, nb::handle timeout) {
             Agency& agency = agency_of(group);
-            const auto watch = make_call<Watch>(group, agency.target, std::move(text), -1, timeout);
+            const auto watch =
+                make_call<Watch>(group, agency.target, std::move(text), -1, timeout, false);
             watch->publication = self.thing;
             HeldCall held(group, watch, {});
             agency.target->watch(watch);

@@ -6,20 +6,31 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/arrays.hpp"
 #include "python/group.hpp"
 
 namespace coterie::onesided {
 
 using Self = nb::pointer_and_handle<Group>;
 
-// Python has checked the arguments. These checks keep a fault there from reaching memory.
-inline std::span<std::byte> bytes_of(nb::handle array, bool written = false) {
-  if (!PyArray_Check(array.ptr()) || !PyArray_ISCARRAY_RO(as_array(array)) ||
-      (written && !PyArray_ISWRITEABLE(as_array(array)))) {
-    throw std::logic_error("not a plain array");
-  }
-  return {static_cast<std::byte*>(PyArray_DATA(as_array(array))),
-          static_cast<std::size_t>(PyArray_NBYTES(as_array(array)))};
+// Leaves to the service thread whatever either end still has to do.
+inline void stir(World& world) {
+  Agency& agency = world.agency();
+  if (!agency.origin->is_idle()) world.engage(agency.origin);
+  if (!agency.target->is_idle()) world.engage(agency.target);
+}
+
+// After each of these, the world no longer uses the thing's memory.
+inline void end(World& world, Call& call) {
+  if (call.is_done()) return;
+  static_cast<Station&>(*call.engine).abandon(call, "it was interrupted");
+  stir(world);
+}
+inline void end(World& world, Window& window) { world.agency().close(window); }
+inline void end(World& world, Publication& publication) {
+  if (publication.state != Publication::State::kLive) return;
+  world.agency().target->withdraw(publication);
+  stir(world);
 }
 
 // Something in a world that may use Python's memory until it is ended.
@@ -39,23 +50,6 @@ struct Held {
   }
   bool is_inherited() const { return born != os::fork_count; }
 
-  static void end(World& world, Call& call) {
-    if (call.is_done()) return;
-    static_cast<Station&>(*call.engine).abandon(call, "it was interrupted");
-    stir(world);
-  }
-  static void end(World& world, Window& window) { world.agency().close(window); }
-  static void end(World& world, Publication& publication) {
-    if (publication.state != Publication::State::kLive) return;
-    world.agency().target->withdraw(publication);
-    stir(world);
-  }
-  static void stir(World& world) {
-    Agency& agency = world.agency();
-    if (!agency.origin->is_idle()) world.engage(agency.origin);
-    if (!agency.target->is_idle()) world.engage(agency.target);
-  }
-
   const unsigned born = os::fork_count;
   std::shared_ptr<World> world;
   std::shared_ptr<Thing> thing;
@@ -67,7 +61,7 @@ using HeldPublication = Held<Publication>;
 
 template <class Kind>
 std::shared_ptr<Kind> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
-                                int member, nb::handle timeout, bool async = false) {
+                                int member, nb::handle timeout, bool async) {
   auto call = std::make_shared<Kind>(group.p->shared_roster(), std::move(text), member);
   call->timeout = timeout.is_none() ? group.p->timeout : parse_timeout(timeout.ptr());
   call->engine = std::move(engine);
@@ -84,7 +78,7 @@ inline void complete(HeldCall& held, Self group) {
   try {
     if (!held.thing->is_done()) group.p->await(group.h, *held.thing, kNever);
   } catch (const std::exception&) {
-    HeldCall::end(*held.world, *held.thing);
+    end(*held.world, *held.thing);
     throw;
   }
   group.p->raise_for(group.h, *held.thing);

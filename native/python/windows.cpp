@@ -143,7 +143,7 @@ void bind_windows(nb::module_& module) {
              nb::handle timeout, bool async) {
             Agency& agency = agency_of(group);
             const auto watch =
-                make_call<Watch>(group, agency.target, std::move(text), member, timeout);
+                make_call<Watch>(group, agency.target, std::move(text), member, timeout, async);
             watch->window = self.thing;
             watch->rank = watch->roster->ranks.at(member), watch->tag = tag;
             HeldCall held(group, watch, {});

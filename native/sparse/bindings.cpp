@@ -1,7 +1,7 @@
 // coterie._native.sparse. Python has checked the arguments; the checks here guard memory.
 #include <nanobind/stl/vector.h>
 
-#include "python/interpreter.hpp"
+#include "python/arrays.hpp"
 #include "python/submodules.hpp"
 #include "sparse/grouping.hpp"
 
@@ -13,12 +13,6 @@ constexpr std::size_t kManyEntries = 4096, kManyBytes = 128 << 10;
 
 void require(bool condition) {
   if (!condition) throw std::logic_error("the arrays do not fit the rows");
-}
-
-std::span<std::byte> bytes_of(nb::handle array) {
-  require(PyArray_Check(array.ptr()) && PyArray_ISCARRAY_RO(as_array(array)));
-  return {static_cast<std::byte*>(PyArray_DATA(as_array(array))),
-          static_cast<std::size_t>(PyArray_NBYTES(as_array(array)))};
 }
 
 void construct(Grouping* self, const std::vector<nb::object>& arrays) {
@@ -47,9 +41,9 @@ void write_sums(const Grouping& self, nb::tuple kernel, const std::vector<nb::ob
                 nb::handle out) {
   const Reduction reduction(static_cast<Type>(nb::cast<int>(kernel[0])),
                             static_cast<Op>(nb::cast<int>(kernel[1])), nb::cast<int>(kernel[2]));
-  const std::span target = bytes_of(out);
+  const std::span target = bytes_of(out, true);
   if (target.empty()) return;
-  require(PyArray_ISWRITEABLE(as_array(out)) && PyArray_NDIM(as_array(out)) > 0);
+  require(PyArray_NDIM(as_array(out)) > 0);
   const std::size_t width = target.size() / PyArray_DIM(as_array(out), 0);
   require(arrays.size() == self.lengths().size() && paths.size() == arrays.size());
   require(zero.is_none() || bytes_of(zero).size() == width);

@@ -5,14 +5,14 @@
 #include <stdexcept>
 
 #include "kernels/reduction.hpp"
-#include "python/interpreter.hpp"
+#include "python/arrays.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
 namespace {
 
 constexpr std::size_t kBlock = 2048;  // 16-bit floats are widened this many at a time.
-constexpr npy_intp kLongestWithGil = 1 << 16;
+constexpr std::size_t kLongestWithGil = 1 << 16;
 
 // A compiler may not reorder a sum of floats, so the loops spell out their vectors: four to a cache
 // line, each with a running sum of its own. Every supported processor has them in this size.
@@ -89,12 +89,9 @@ void run_widened(Pass& pass, Type type, std::uint16_t* x, std::size_t count) {
 
 template <class Pass>
 Pass run(Pass pass, nb::handle array, std::string_view dtype) {
-  constexpr int kFlags = Pass::kWrites ? NPY_ARRAY_CARRAY : NPY_ARRAY_CARRAY_RO;
-  if (!PyArray_Check(array.ptr()) || !PyArray_CHKFLAGS(as_array(array), kFlags)) {
-    throw std::invalid_argument("a contiguous, aligned array is needed");
-  }
-  void* const data = PyArray_DATA(as_array(array));
-  const npy_intp size = PyArray_NBYTES(as_array(array));
+  const std::span bytes = bytes_of(array, Pass::kWrites);
+  void* const data = bytes.data();
+  const std::size_t size = bytes.size();
   Gil gil;
   if (size > kLongestWithGil) gil.drop();
   if (dtype == "float32" || dtype == "complex64") {

@@ -38,6 +38,8 @@ def scene(name):
 
 with scene("healthy") as (a, b):
     standing = a.recv(async_op=True)
+    window = a.window(np.zeros(1))
+    notice = window.wait_notify(0, async_op=True)
     wordy = world.mesh(**{"x" * 1_000_000: -1})  # So that no socket takes an answer at once.
     for _ in range(300):
         b.all_reduce(np.ones(2), async_op=True).wait()
@@ -131,7 +133,8 @@ def test_verdicts(jobs):
     )
     ranks = stage.expect(("healthy", [], "the job is healthy: no rank has been held up for 0.2 s"))
     assert [rank["pid"] for rank in ranks] == stage.pids
-    (call,) = ranks[1]["calls"]
+    call, notice = ranks[1]["calls"]
+    assert "wait_notify" in notice["name"] and not notice["blocking"]
     assert (call["name"], call["blocking"], call["waits_for"]) == ("recv", False, [0, 2])
     before = len(descriptors(stage.pids[0]))
     pester(stage.pids[0])
