@@ -19,9 +19,8 @@ Floats = NDArray[np.float64]
 def make_points() -> Floats:
     random = np.random.default_rng(0)
     centres = random.normal(scale=1.0, size=(CLUSTERS, DIMENSIONS))
-    return centres[random.integers(CLUSTERS, size=POINTS)] + random.normal(
-        size=(POINTS, DIMENSIONS)
-    )
+    labels = random.integers(CLUSTERS, size=POINTS)
+    return centres[labels] + random.normal(size=(POINTS, DIMENSIONS))
 
 
 def k_means(group: coterie.Group, points: Floats, centres: Floats) -> tuple[Floats, int]:
@@ -40,9 +39,8 @@ def k_means(group: coterie.Group, points: Floats, centres: Floats) -> tuple[Floa
 
 def serial_k_means(points: Floats, centres: Floats) -> Floats:
     for _ in range(MOST_STEPS):
-        labels = np.stack([((points - centre) ** 2).sum(axis=1) for centre in centres]).argmin(
-            axis=0
-        )
+        distances = np.stack([((points - centre) ** 2).sum(axis=1) for centre in centres])
+        labels = distances.argmin(axis=0)
         moved = np.stack([points[labels == k].mean(axis=0) for k in range(CLUSTERS)])
         if np.array_equal(moved, centres):
             break

@@ -71,7 +71,7 @@ class Checkpoints:
             _require(f"the name of parameter {index}", stored.name, here.name)
         _require(what, f"{stored.dtype}{stored.shape}", f"{here.dtype}{here.shape}")
         _require(f"the group of {what}", stored.group, here.group)
-        values = _arrays.plain(parameters.arrays[index]).reshape(-1)
+        values = parameters.flat(index)
         try:
             for name, entry in stored.state.items():
                 require_element_wise(name, entry, size)

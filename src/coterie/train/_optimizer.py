@@ -14,7 +14,7 @@ import numpy as np
 from coterie._calls.arrays import Input, Output
 from coterie._errors import CoterieError
 from coterie._group import Group
-from coterie.train import _arrays, _checks, _clipping, _rules
+from coterie.train import _checks, _clipping, _rules
 from coterie.train._checkpoint import Checkpoints
 from coterie.train._gradients import listed
 from coterie.train._parameters import Parameters, grouped
@@ -127,7 +127,7 @@ class ShardedOptimizer:
         shards.read_parameters()
         self._earlier = None
         if self._replicas > 1:
-            self._earlier = self._snapshot([piece.cut(piece.span) for piece in self._pieces()])
+            self._earlier = self._snapshot([piece.copy() for piece in self._pieces()])
         self._stage = _Stage.TORN
         if self._scaler is not None:
             self._scaler._update(finite)
@@ -157,7 +157,7 @@ class ShardedOptimizer:
         group = self._shards.group
         self._shards.read_parameters()
         pairs = zip(self._shards.held, self._pieces(), strict=True)
-        own = [piece.cut(piece.span) for held, piece in pairs if held.own]
+        own = [piece.copy() for held, piece in pairs if held.own]
         found = (
             group.all_gather_object(own) if root is None else group.gather_object(own, root=root)
         )
@@ -189,7 +189,7 @@ class ShardedOptimizer:
             shards, self._parameters, self._description(), self._snapshots(), is_new, steps
         )
         # Until all ranks are known to have their new shards, the old ones may be the only copies.
-        self._earlier = dealt._replace(pieces=before + [p.cut(p.span) for p in dealt.pieces])
+        self._earlier = dealt._replace(pieces=before + [piece.copy() for piece in dealt.pieces])
         if self._scaler is not None:
             old = self._shards.group
             self._scaler.groups = [group if one is old else one for one in self._scaler.groups]
@@ -238,10 +238,8 @@ class ShardedOptimizer:
     def _compare(self) -> None:
         """Ranks that began apart would otherwise go on from a patchwork of their values."""
         description = [*self._description(), f"it has taken {self._steps} steps"]
-        for key, param in zip(self._parameters.keys, self._parameters.arrays, strict=True):
-            checksum = zlib.crc32(
-                Input.of(_arrays.plain(param)).dense().reshape(-1).view("u1").data
-            )
+        for index, key in enumerate(self._parameters.keys):
+            checksum = zlib.crc32(Input.of(self._parameters.flat(index)).dense().view("u1").data)
             description.append(f"the values of parameter {key!r} have checksum {checksum:08x}")
         advice = (
             "Every rank must start with the same parameters and state: seed them alike, load the "
@@ -286,11 +284,8 @@ class ShardedOptimizer:
 
 
 def _initial_pieces(parameters: Parameters) -> list[Piece]:
-    pieces = []
-    for index, (param, size) in enumerate(zip(parameters.arrays, parameters.sizes, strict=True)):
-        if size:
-            pieces.append(Piece(Span(index, 0, size), _arrays.plain(param).reshape(-1), {}))
-    return pieces
+    sizes = enumerate(parameters.sizes)
+    return [Piece(Span(i, 0, size), parameters.flat(i), {}) for i, size in sizes if size]
 
 
 def _require_distinct_and_writable(parameters: Parameters) -> None:

@@ -83,6 +83,10 @@ class Parameters:
     def in_words(self) -> list[str]:
         return [f"parameter {key!r} is {s}" for key, s in zip(self.keys, self.specs, strict=True)]
 
+    def flat(self, index: int) -> Any:
+        """A parameter's values as a vector, only for reading: it may be a copy."""
+        return _arrays.plain(self.arrays[index]).reshape(-1)
+
     def laid_out(self, members: Iterable[int], flat: Any) -> dict[int, Any]:
         """Views of `flat`, end to end, in the shapes of the parameters at these indices."""
         views, start = {}, 0

@@ -40,6 +40,9 @@ class Piece(NamedTuple):
         }
         return Piece(span, _arrays.copy(self.values[part]), state)
 
+    def copy(self) -> Piece:
+        return self.cut(self.span)
+
 
 def _copy_scalar(entry: Any) -> Any:
     return _arrays.copy(entry) if _arrays.is_array(entry) else copy.copy(entry)

@@ -132,7 +132,7 @@ class Shards:
         """Take up what the user has written to them, as by loading a model's weights."""
         parameters = self._parameters
         for (index, start, stop), values, _, _ in self.held:
-            current = _arrays.plain(parameters.arrays[index]).reshape(-1)[start:stop]
+            current = parameters.flat(index)[start:stop]
             name = parameters.specs[index].name
             if name not in _arrays.HALF_FLOATS:
                 values[...] = current
