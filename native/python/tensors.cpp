@@ -23,12 +23,29 @@ struct ExchangeApi {
   int (*describe)(void* tensor, Description* description);  // may be null
 };
 
+// The layouts of c10d::AllreduceOptions in torch 2.13, and of the pybind11 object that holds one.
+// They are no promise of torch's, so Python tries them before it relies on them.
+struct AllreduceOptions {
+  const void* unused[2];
+  std::uint8_t op;
+  const void* factor;
+  std::int64_t milliseconds;  // -1 for none
+  std::uint8_t async;
+};
+
+struct BoundOptions {
+  PyObject ob_base;
+  const AllreduceOptions* value;  // null until it is initialised
+};
+
 Torch torch;
 
 namespace {
 
 constexpr std::int32_t kCpu = 1;
-constexpr std::uint8_t kComplex = 5;
+constexpr std::uint8_t kFloat = 2, kComplex = 5;
+// No storage is this long, and most lie above it.
+constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 46;
 
 PyObject *dtype_name, *requires_grad_name, *is_neg_name, *is_conj_name, *storage_offset_name;
 PyObject *compiler_name, *set_eval_frame;
@@ -50,8 +67,26 @@ bool means_its_memory(PyObject* tensor, const Description& description, std::siz
   if (description.code == kComplex && is_true(ask(tensor, is_conj_name))) return false;
   const std::uintptr_t address =
       reinterpret_cast<std::uintptr_t>(description.data) + description.byte_offset;
-  const auto offset = nb::cast<std::size_t>(ask(tensor, storage_offset_name));
-  return address > offset * itemsize && address % itemsize == 0;
+  if (address % itemsize != 0) return false;
+  // A freed storage is at 0, which leaves the tensor at its offset.
+  return address >= kBeyondOffsets ||
+         address > nb::cast<std::size_t>(ask(tensor, storage_offset_name)) * itemsize;
+}
+
+// Each of torch's dtypes is one object for ever. DLPack has one name for several of them, but not
+// for the floats, so those are asked for only once.
+const PyObject* dtype_of(PyObject* tensor, const Description& description) {
+  const auto ask_tensor = [&] { return checked(PyObject_GetAttr(tensor, dtype_name)).ptr(); };
+  if (description.code != kFloat || description.lanes != 1) return ask_tensor();
+  static const PyObject* floats[256];  // by bits
+  const PyObject*& known = floats[description.bits];
+  return known ? known : known = ask_tensor();
+}
+
+nb::object read_blocking_op(nb::handle options) {
+  const AllreduceOptions* const value = reinterpret_cast<BoundOptions*>(options.ptr())->value;
+  if (!value || value->async || value->milliseconds != -1) return nb::none();
+  return nb::int_(int{value->op});
 }
 
 void bind(nb::module_& module) {
@@ -67,6 +102,7 @@ void bind(nb::module_& module) {
     reinterpret_cast<Method*>(method.ptr())->ignores_autograd = true;
     return method;
   });
+  module.def("read_blocking_op", read_blocking_op);
   // The type's slot stays as it is, and that is what the interpreter uses.
   module.def("explain_binding", [](nb::callable function) {
     nb::handle(method_type->tp_dict)["__get__"] = function;
@@ -130,8 +166,7 @@ bool Tensor::read(PyObject* tensor, bool heeds_autograd, Fingerprint& key) {
   if (count == 0 || !means_its_memory(tensor, description, itemsize)) return false;
   if (heeds_autograd && is_in_graph(tensor)) return false;
 
-  // DLPack has one name for several of torch's dtypes, each of which is one object for ever.
-  key.add_tensor(checked(PyObject_GetAttr(tensor, dtype_name)).ptr(), std::span(shape_, axes_));
+  key.add_tensor(dtype_of(tensor, description), std::span(shape_, axes_));
   object_ = tensor;
   data_ = static_cast<std::byte*>(description.data) + description.byte_offset;
   size_ = count * itemsize;

@@ -21,6 +21,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed import ReduceOp  # noqa: E402
 
 import coterie.torch  # noqa: E402
+from coterie.torch._backend import process_group, shortcut  # noqa: E402
 
 SIZE = 3
 scenario = Scenarios(SIZE)
@@ -347,12 +348,35 @@ def bad_arguments_leave_the_group_usable(world, folder):
 
 
 @scenario
-def an_error_that_nobody_asks_for_is_logged(world, folder):
-    handler = logging.handlers.BufferingHandler(10)
-    logging.getLogger("coterie").addHandler(handler)
-    dropped(dist.all_gather, [torch.ones(2)] * SIZE, torch.ones(1))
-    gc.collect()
-    assert ["rank 0 sent 1 elements" in each.getMessage() for each in handler.buffer] == [True]
+def an_error_that_nobody_asks_for_is_logged_once(world, folder):
+    def with_unread_future(call, *args):
+        call(*args, async_op=True).get_future()
+        dist.barrier()
+
+    for way in (dropped, with_unread_future):
+        handler = logging.handlers.BufferingHandler(10)
+        logging.getLogger("coterie").addHandler(handler)
+        way(dist.all_gather, [torch.ones(2)] * SIZE, torch.ones(1))
+        gc.collect()
+        assert ["rank 0 sent 1 elements" in each.getMessage() for each in handler.buffer] == [True]
+
+
+@scenario
+def options_count_however_they_are_read(world, folder):
+    assert shortcut.blocking_op is not shortcut._ask_blocking_op  # Or every call is slower.
+    for read in (shortcut.blocking_op, shortcut._ask_blocking_op):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(process_group, "blocking_op", read)
+            group, options = dist.new_group(), dist.AllreduceOptions()
+            options.reduceOp, options.asyncOp = ReduceOp.MAX, False
+            for _ in range(2):
+                group.allreduce([x := torch.tensor(world.rank)], options)
+                assert x.item() == SIZE - 1
+            options.timeout = datetime.timedelta(milliseconds=50)
+            if world.rank == 0:
+                with pytest.raises(coterie.DeadlineError, match=r"0\.05 s"):
+                    group.allreduce([x], options)
+            world.barrier()
 
 
 @scenario

@@ -31,6 +31,12 @@ def network():
     )
 
 
+def wide():
+    """With a bucket that is large enough to be moved to shared memory."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 300))
+
+
 def batch(step, *ranks):
     seeds = [torch.Generator().manual_seed(100 * step + rank) for rank in ranks]
     return torch.cat([torch.randn(4, 8, generator=seed) for seed in seeds])
@@ -66,10 +72,6 @@ def ddp_matches_one_process(world, folder):
 
 @scenario
 def only_buckets_move_to_shared_memory(world, folder):
-    def wide():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 300))
-
     model, own = DistributedDataParallel(wide(), gradient_as_bucket_view=True), torch.ones(100_000)
     view, address = own[:1], own.data_ptr()
     model.module[0].bias.register_hook(
@@ -137,19 +139,24 @@ def ddp_with_communication_hooks(world, folder):
 
         return serial
 
-    def trained(group, hook, state):
-        model = ddp(network(), group)
+    def trained(group, hook, state, make):
+        model = ddp(make(), group)
         model.register_comm_hook(state(group), hook)
         return train(model, world.rank, steps=range(8))
 
+    # In torch 2.13 the batched hook fails on any backend: this takes only stacks of matrices.
+    stacked = powerSGD_hook._orthogonalize
+    powerSGD_hook._orthogonalize = lambda x, *rest: stacked(x.view(-1, *x.shape[-2:]), *rest)
+
     ours, gloo = both_backends()
-    for hook, state in [
-        (default_hooks.allreduce_hook, lambda group: group),
-        (default_hooks.fp16_compress_hook, lambda group: group),
-        (waiting_hook, lambda group: group),
-        (powerSGD_hook.powerSGD_hook, power),
+    for hook, state, make in [
+        (default_hooks.allreduce_hook, lambda group: group, network),
+        (default_hooks.fp16_compress_hook, lambda group: group, network),
+        (waiting_hook, lambda group: group, network),
+        (powerSGD_hook.powerSGD_hook, power, network),
+        (powerSGD_hook.batched_powerSGD_hook, power, wide),  # It resizes the buckets.
     ]:
-        close(trained(ours, hook, state), trained(gloo, one_at_a_time(hook), state))
+        close(trained(ours, hook, state, make), trained(gloo, one_at_a_time(hook), state, make))
 
 
 @scenario
@@ -282,7 +289,7 @@ def different_calls_name_both_ranks(world, folder):
     if world.rank == 1:
         with pytest.raises(TypeError):
             dist.all_reduce(torch.ones(2, device="meta"))
-    with pytest.raises(coterie.MismatchError, match="takes CPU tensors"):
+    with pytest.raises(coterie.MismatchError, match=r"1: all_reduce.*TypeError: .*takes CPU"):
         dist.all_reduce(torch.ones(2))
 
 

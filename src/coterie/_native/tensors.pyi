@@ -18,5 +18,8 @@ def introduce(
 def ignore_autograd(method: Any, /) -> Any:
     """Have a native method repeat its calls whether or not tensors require grad, and unrecorded."""
 
+def read_blocking_op(options: Any, /) -> int | None:
+    """From the memory of torch's AllreduceOptions: the op, if they block and have no timeout."""
+
 def explain_binding(function: Callable[..., Any], /) -> None:
     """Show `function` as the native methods' `__get__`."""

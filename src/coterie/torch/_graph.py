@@ -24,6 +24,7 @@ from coterie._calls.recipe import Request
 from coterie._calls.reductions import all_reduce_draft
 from coterie._errors import MismatchError, name_ranks
 from coterie._group import Group, _collective
+from coterie.torch._shared import refuse
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -143,19 +144,15 @@ def _check(group: Group, values: NDArray, words: str, *, timeout: float | None) 
 
 
 @contextlib.contextmanager
-def checking(group: object) -> Iterator[None]:
+def checking(group: object, name: str) -> Iterator[None]:
     """Makes a call whose arguments are refused use up its place, as those of Group do."""
     if not isinstance(group, Group):
         raise TypeError(f"the first argument must be a coterie.Group, not {type(group).__name__}")
     try:
         yield
     except (TypeError, ValueError) as error:
-        differentiable_call(group, error)
-
-
-@_collective
-def differentiable_call(group: Group, error: Exception) -> Request:
-    raise error
+        refuse(group, f"coterie.torch.{name}", error)
+        raise
 
 
 def tensor(value: object, name: str) -> Tensor:

@@ -56,7 +56,7 @@ def vocab_parallel_cross_entropy(
 
     All ranks get the same loss and call `backward` on it, and each gets its part of the gradient.
     """
-    with checking(group):
+    with checking(group, "vocab_parallel_cross_entropy"):
         _check_tensors(logits, target, weights)
         ignored = checks.integer(ignore_index, "ignore_index")
         summed = checks.flag(sum_labels, "sum_labels")

@@ -11,6 +11,7 @@ from torch import Tensor
 from coterie._calls import checks
 from coterie._group import Group
 from coterie.torch._graph import Call, checking, record, tensor, uncompiled
+from coterie.torch._shared import has_fractions
 
 
 @uncompiled
@@ -18,7 +19,7 @@ def broadcast(
     group: Group, x: Tensor | None, *, root: int = 0, timeout: float | None = None
 ) -> Tensor:
     """`group.broadcast`. The root's `x` gets the gradient of the sum of all ranks' losses."""
-    with checking(group):
+    with checking(group, "broadcast"):
         inputs = [] if x is None else [tensor(x, "x")]
 
     def forward(x: Tensor | None = None) -> Tensor:
@@ -56,7 +57,7 @@ def all_to_all(
 ) -> Any:
     """`group.all_to_all`, of a tensor or of a list with a tensor for each rank."""
     listed = isinstance(x, list | tuple)
-    with checking(group):
+    with checking(group, "all_to_all"):
         counted = checks.flag(return_counts, "return_counts")
         inputs = [tensor(b, f"x[{i}]") for i, b in enumerate(x)] if listed else [tensor(x, "x")]
     arrived: list[int] = []
@@ -100,7 +101,7 @@ def exchange(
     The handle is a zero that stands for the call in the graph. A rank that uses nothing that it
     receives joins the backward pass by adding it to its loss, or by `handle.backward()`.
     """
-    with checking(group):
+    with checking(group, "exchange"):
         handled = checks.flag(return_handle, "return_handle")
         if not isinstance(xs, Mapping):
             raise TypeError(f"xs must map ranks to tensors, not {type(xs).__name__}")
@@ -127,4 +128,4 @@ def exchange(
 
 def _is_smooth(x: Tensor | None) -> bool:
     """Whether its dtype has gradients. Both ends of an edge can tell."""
-    return x is not None and bool(x.is_floating_point() or x.is_complex())
+    return x is not None and has_fractions(x)

@@ -19,7 +19,7 @@ _NONLINEAR = ("prod", "min", "max")
 @uncompiled
 def all_reduce(group: Group, x: Tensor, op: str = "sum", *, timeout: float | None = None) -> Tensor:
     """`group.all_reduce`. Each `x` gets the gradient of the sum of all ranks' losses."""
-    with checking(group):
+    with checking(group, "all_reduce"):
         x, op = _operand(x, op)
 
     def forward(x: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def reduce_scatter(
     timeout: float | None = None,
 ) -> Tensor:
     """`group.reduce_scatter`. Each `x` gets the gradient of the sum of all ranks' losses."""
-    with checking(group):
+    with checking(group, "reduce_scatter"):
         x, op = _operand(x, op)
 
     def forward(x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def reduce_scatter(
 @uncompiled
 def all_gather(group: Group, x: Tensor, *, axis: int = 0, timeout: float | None = None) -> Tensor:
     """`group.all_gather`. Each `x` gets the gradient of the sum of all ranks' losses."""
-    with checking(group):
+    with checking(group, "all_gather"):
         shape = tensor(x, "x").shape
         axis = checks.axis(axis, "axis", max(len(shape), 1))
     counts: list[int] = []
@@ -92,7 +92,7 @@ def copy_to(group: Group, x: Tensor, *, timeout: float | None = None) -> Tensor:
 
     The backward pass sums the ranks' gradients.
     """
-    with checking(group):
+    with checking(group, "copy_to"):
         tensor(x, "x")
 
     def backward(gradient: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def reduce_from(group: Group, x: Tensor, *, timeout: float | None = None) -> Ten
 
     The backward pass hands on the gradient as it is, since they all compute the one same loss.
     """
-    with checking(group):
+    with checking(group, "reduce_from"):
         tensor(x, "x")
 
     def forward(x: Tensor) -> Tensor:

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 Tensor = Any
-Step = Callable[[float, bool], Any]
-"""Makes a call of a Group, given its `timeout` and `async_op`."""
 
 _NO_STREAM = nullcontext()
 
@@ -18,11 +16,11 @@ _NO_STREAM = nullcontext()
 class Call:
     """Tensors travel flat, since torch asks only that their numbers of elements agree."""
 
-    __slots__ = ("endings", "outputs", "steps")
+    __slots__ = ("_steps", "endings", "outputs")
 
     def __init__(self, outputs: list[Tensor]) -> None:
         self.outputs = outputs  # What the call's future gives.
-        self.steps: list[Step] = []
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.endings: list[Callable[[list[Any]], object]] = []  # Each gets the steps' results.
 
     def target(self, tensor: Tensor) -> Tensor:
@@ -32,13 +30,24 @@ class Call:
             self.endings.append(lambda _: fill([tensor], [elements]))
         return elements
 
+    def add(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Add a step: a call of a Group, but for its `timeout` and `async_op`."""
+        self._steps.append((method, arguments, options))
+
     def after_last(self, ending: Callable[[Any], object]) -> None:
         """Have `ending` called with the result of the latest step."""
-        index = len(self.steps) - 1
+        index = len(self._steps) - 1
         self.endings.append(lambda results: ending(results[index]))
 
+    def take_steps(self, timeout: float, async_op: bool) -> list[Any]:
+        results = []
+        for method, arguments, options in self._steps:
+            options["timeout"], options["async_op"] = timeout, async_op
+            results.append(method(*arguments, **options))
+        return results
+
     def run(self, timeout: float) -> None:
-        results = [step(timeout, False) for step in self.steps]
+        results = self.take_steps(timeout, async_op=False)
         if self.endings:
             self.finish(results)
 

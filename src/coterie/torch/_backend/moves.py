@@ -15,16 +15,14 @@ from coterie.torch._backend.call import Call, Tensor, fill, require_device, sour
 
 def barrier(group: Group, options: Any) -> Call:
     call = Call([])
-    call.steps.append(lambda limit, later: group.barrier(timeout=limit, async_op=later))
+    call.add(group.barrier)
     return call
 
 
 def broadcast(group: Group, options: Any, tensor: Tensor) -> Call:
     call, root = Call([tensor]), options.rootRank
     x = source(tensor) if root == group.rank else call.target(tensor)
-    call.steps.append(
-        lambda limit, later: group.broadcast(x, root=root, out=x, timeout=limit, async_op=later)
-    )
+    call.add(group.broadcast, x, root=root, out=x)
     return call
 
 
@@ -47,29 +45,20 @@ def all_gather_singles(
     group: Group, options: Any, outputs: list[Tensor], tensors: list[Tensor]
 ) -> Call:
     call = Call(outputs)
-
-    def add(out: Tensor, x: Tensor) -> None:
+    for output, tensor in zip(outputs, tensors, strict=True):
+        out, x = call.target(output), source(tensor)
         if out.numel() != group.size * x.numel():
             raise ValueError(
                 f"the output has {out.numel()} elements, but {group.size} ranks with an input of "
                 f"{x.numel()} need {group.size * x.numel()}"
             )
-        call.steps.append(
-            lambda limit, later: group.all_gather(x, out=out, timeout=limit, async_op=later)
-        )
-
-    for output, tensor in zip(outputs, tensors, strict=True):
-        add(call.target(output), source(tensor))
+        call.add(group.all_gather, x, out=out)
     return call
 
 
 def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> Call:
     call, root, x = Call(outputs), options.rootRank, source(tensor)
-    call.steps.append(
-        lambda limit, later: group.gather(
-            x, root=root, return_counts=True, timeout=limit, async_op=later
-        )
-    )
+    call.add(group.gather, x, root=root, return_counts=True)
     if root == group.rank:
         _deal_out(call, group, outputs)
     return call
@@ -82,11 +71,7 @@ def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) ->
         _require_one_each(group, inputs, "the list of inputs")
         blocks = [source(each) for each in inputs]
         x, counts = torch.cat(blocks), [len(block) for block in blocks]
-    call.steps.append(
-        lambda limit, later: group.scatter(
-            x, root=root, counts=counts, out=out, timeout=limit, async_op=later
-        )
-    )
+    call.add(group.scatter, x, root=root, counts=counts, out=out)
     return call
 
 
@@ -94,7 +79,7 @@ def all_to_all(group: Group, options: Any, outputs: list[Tensor], inputs: list[T
     _require_one_each(group, inputs, "the list of inputs")
     _require_outputs(group, outputs)
     call, xs = Call(outputs), [source(each) for each in inputs]
-    call.steps.append(lambda limit, later: group.all_to_all(xs, timeout=limit, async_op=later))
+    call.add(group.all_to_all, xs)
     call.after_last(lambda pieces: fill(outputs, pieces))
     return call
 
@@ -113,11 +98,7 @@ def all_to_all_single(
     expected = _counts(group, output, output_rows, "output")
     # Where all blocks are alike, the length of `out` is check enough, and the call is quicker.
     uneven = len({*sent, *expected}) > 1
-    call.steps.append(
-        lambda limit, later: group.all_to_all(
-            x, counts=sent, out=out, return_counts=uneven, timeout=limit, async_op=later
-        )
-    )
+    call.add(group.all_to_all, x, counts=sent, out=out, return_counts=uneven)
 
     def check(result: tuple[Tensor, list[int]]) -> None:
         for rank, (count, room) in enumerate(zip(result[1], expected, strict=True)):
@@ -133,28 +114,20 @@ def all_to_all_single(
 
 def send(group: Group, tensor: Tensor, dst: int, tag: int) -> Call:
     call, x = Call([tensor]), source(tensor)
-    call.steps.append(
-        lambda limit, later: group.send(x, dst, tag=tag, timeout=limit, async_op=later)
-    )
+    call.add(group.send, x, dst, tag=tag)
     return call
 
 
 def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> Call:
     call = Call([tensor])
     out = call.target(tensor)
-    call.steps.append(
-        lambda limit, later: group.recv(
-            src, tag=tag, out=out, return_source=src is None, timeout=limit, async_op=later
-        )
-    )
+    call.add(group.recv, src, tag=tag, out=out, return_source=src is None)
     return call
 
 
 def _add_all_gather(call: Call, group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> None:
     x = source(tensor)
-    call.steps.append(
-        lambda limit, later: group.all_gather(x, return_counts=True, timeout=limit, async_op=later)
-    )
+    call.add(group.all_gather, x, return_counts=True)
     _deal_out(call, group, outputs)
 
 

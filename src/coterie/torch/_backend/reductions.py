@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
-from coterie import _native
-from coterie._calls import reductions
 from coterie._group import Group
-from coterie._native.tensors import ignore_autograd
 from coterie.torch._backend.call import Call, Tensor, require_device, source
+from coterie.torch._shared import has_fractions
 
 
 def _code(name: str) -> int:
@@ -32,31 +29,15 @@ def all_reduce(group: Group, options: Any, tensor: Tensor) -> Call:
     call = Call([tensor])
     out = call.target(tensor)
     x, op = _operands(call, group, options.reduceOp, out, out)
-    call.steps.append(
-        lambda limit, later: group.all_reduce(x, op, out=out, timeout=limit, async_op=later)
-    )
+    call.add(group.all_reduce, x, op, out=out)
     return call
 
 
-def _prepare_at_once(group: Group, x: Tensor, code: int, *, out: Tensor, timeout: float) -> Any:
-    if (
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and (x.is_cpu and x.layout is torch.strided and x.is_contiguous())
-        and code in _OPS
-        and code != _PREMUL_SUM
-        and (x.is_floating_point() or (code != _AVG and x.dtype is not torch.bool))
-    ):
-        flat = source(x)
-        return reductions.all_reduce(group._planner, flat, _OPS[code], flat)
-    return lambda *_: None
-
-
-_prepare_at_once.__name__ = "all_reduce"  # For the other ranks, should this one refuse the call.
-all_reduce_at_once = ignore_autograd(_native.method(_prepare_at_once, True, None))
-"""A blocking all_reduce of `x` into itself, which runs no Python code when it is repeated.
-
-It makes no call, and returns None, unless that is all that torch's op with this `code` takes.
-"""
+def plain_op(code: int, tensor: Tensor) -> str | None:
+    """The Group's op that does all that torch's with this `code` does to `tensor`, if one does."""
+    if code == _PREMUL_SUM or tensor.dtype is torch.bool:
+        return None
+    return None if code == _AVG and not has_fractions(tensor) else _OPS.get(code)
 
 
 def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> Call:
@@ -66,17 +47,10 @@ def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> C
         out = call.target(tensor)
         x, op = _operands(call, group, options.reduceOp, out, out)
         by_op.setdefault(op, []).append((x, out))
-
-    def add(op: str, xs: Sequence[Tensor], out: Sequence[Tensor]) -> None:
-        call.steps.append(
-            lambda limit, later: group.all_reduce_many(
-                xs, op, out=out, timeout=limit, async_op=later
-            )
-        )
-        call.after_last(lambda _: None)  # Asking for the result is what unpacks it.
-
     for op, pairs in by_op.items():
-        add(op, *zip(*pairs, strict=True))
+        xs, outs = zip(*pairs, strict=True)
+        call.add(group.all_reduce_many, xs, op, out=outs)
+        call.after_last(lambda _: None)  # Asking for the result is what unpacks it.
     return call
 
 
@@ -84,9 +58,7 @@ def reduce(group: Group, options: Any, tensor: Tensor) -> Call:
     call, root = Call([tensor]), options.rootRank
     out = call.target(tensor) if root == group.rank else None
     x, op = _operands(call, group, options.reduceOp, source(tensor) if out is None else out, out)
-    call.steps.append(
-        lambda limit, later: group.reduce(x, op, root=root, out=out, timeout=limit, async_op=later)
-    )
+    call.add(group.reduce, x, op, root=root, out=out)
     return call
 
 
@@ -117,11 +89,7 @@ def _add_reduce_scatter(
 ) -> None:
     out = call.target(output)
     x, op = _operands(call, group, kind, whole, out)
-    call.steps.append(
-        lambda limit, later: group.reduce_scatter(
-            x, op, counts=counts, out=out, timeout=limit, async_op=later
-        )
-    )
+    call.add(group.reduce_scatter, x, op, counts=counts, out=out)
 
 
 def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> Call:
@@ -137,7 +105,7 @@ def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> Call:
     steps = [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
     strides, bounds = (torch.tensor(each, device=data.device).long() for each in (steps, lengths))
     x = SparseRows((data._indices() * strides[:, None]).sum(0), values, math.prod(lengths))
-    call.steps.append(lambda limit, later: group.all_reduce(x, op, timeout=limit, async_op=later))
+    call.add(group.all_reduce, x, op)
 
     def deliver(total: Any) -> None:
         # The tensor takes over new memory, which must be of its own mode.
@@ -159,12 +127,12 @@ def _operands(call: Call, group: Group, kind: Any, x: Tensor, out: Tensor) -> tu
     if (op := _OPS.get(code)) is None:
         raise ValueError(f"{kind.op} is not a reduction")
     if code == _PREMUL_SUM:
-        if not (x.is_floating_point() or x.is_complex()):
+        if not has_fractions(x):
             raise TypeError(f"PREMUL_SUM takes floating-point tensors, not {x.dtype}")
         return (x * torch.as_tensor(kind.factor, dtype=torch.float64).detach().reshape(())), op
     if x.dtype is torch.bool:
         return x, "any" if op == "sum" else op
-    if code == _AVG and not (x.is_floating_point() or x.is_complex()):
+    if code == _AVG and not has_fractions(x):
         if out is not None:  # First, as another ending may copy it.
             call.endings.insert(0, lambda _: out.div_(group.size, rounding_mode="trunc"))
         return x, "sum"

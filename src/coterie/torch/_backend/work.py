@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 
 import coterie
+from coterie._log import logger
 from coterie._rounds import Pause
 from coterie._work import Failure
 from coterie.torch._backend.call import Call, Tensor, on, stream_of
 from coterie.torch._backend.sequencer import Job, Sequencer
 
 T = TypeVar("T")
-
-_UNUSED = Sequencer()
 
 
 def hide_from_compiler(cls: type[T]) -> type[T]:
@@ -51,7 +50,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._future: Any = None
 
     def start(self) -> None:
-        self._steps = [step(self._timeout, True) for step in self._call.steps]
+        self._steps = self._call.take_steps(self._timeout, async_op=True)
 
     def start_in_turn(self) -> None:
         def start() -> None:
@@ -88,8 +87,13 @@ class Work(dist.Work):  # type: ignore[misc]
             trigger = torch.futures.Future()
             self._future = trigger.then(_outcome)
 
+        # DDP waits for its futures deaf to Ctrl-C, and loses their errors' types. So come first.
+        awaited = self._belongs_to_backward()
+
         def resolve() -> None:
             self._finish()
+            if not awaited:
+                self._log_failure()
             with on(self._stream):  # The future's callbacks run now.
                 trigger.set_result(self._error() or self._call.outputs)
 
@@ -103,7 +107,8 @@ class Work(dist.Work):  # type: ignore[misc]
             except BaseException:
                 self._future = None  # Nothing may ever complete it.
                 raise
-            self._check_after_backward()
+            if awaited:
+                torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         return self._future
 
     def is_completed(self) -> bool:
@@ -183,25 +188,24 @@ class Work(dist.Work):  # type: ignore[misc]
         self._failure.raised = True
         return self._failure.error
 
-    def _check_after_backward(self) -> None:
-        """DDP waits for its futures deaf to Ctrl-C, and loses their errors' types. Come first."""
-        if torch._C._current_graph_task_id() >= 0:
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+    def _log_failure(self) -> None:
+        """For one that goes into a future, since torch doesn't tell whether that is ever read."""
+        failure = self._failure
+        if failure and not failure.raised and not isinstance(failure.error, coterie.ClosedError):
+            logger().warning("a call failed, and its future has the error: %s", failure.error)
+
+    def _belongs_to_backward(self) -> bool:
+        """Whether this thread is in a backward pass, which is then to end with a wait for it."""
+        return torch._C._current_graph_task_id() >= 0 and not self._sequencer.is_calling()
 
 
 class Message(Work):
     """A send or receive. Its future has a sequencer to itself, as it may stay open for long."""
 
     def __init__(self, call: Call, timeout: float, source: int | None) -> None:
-        super().__init__(call, timeout, _UNUSED)
+        super().__init__(call, timeout, Sequencer())
         self._source = source
         self.start()
-
-    def get_future(self) -> Any:
-        with self._lock:
-            if self._sequencer is _UNUSED:
-                self._sequencer = Sequencer()
-        return super().get_future()
 
     def _source_rank(self) -> int:
         self.wait()
@@ -210,8 +214,9 @@ class Message(Work):
 
     source_rank = _source_rank
 
-    def _check_after_backward(self) -> None:
+    def _belongs_to_backward(self) -> bool:
         """Its match may come only after the backward pass."""
+        return False
 
 
 class _Finished(dist.Work):  # type: ignore[misc]
