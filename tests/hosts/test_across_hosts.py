@@ -6,6 +6,7 @@ import netns
 import numpy as np
 import pytest
 from meetings import values
+from oracle import reduced
 from sockets_of import tcp_connections
 
 PLACEMENT = (0, 1, 0, 2, 0, 2)
@@ -17,25 +18,13 @@ def noise(rank, length, dtype=np.float32):
     return (generator.normal(size=length) * 10.0 ** generator.integers(-2, 3, length)).astype(dtype)
 
 
-def in_pairs(terms):
-    while len(terms) > 1:
-        pairs = zip(terms[::2], terms[1::2], strict=False)
-        terms = [a + b for a, b in pairs] + terms[len(terms) & ~1 :]
-    return terms[0]
-
-
-def promised_sum(inputs):
-    wide = [each.astype(np.float32) for each in inputs]
-    return in_pairs([in_pairs([wide[r] for r in host]) for host in HOSTS]).astype(inputs[0].dtype)
-
-
 def program(world):
     rank, size = world.rank, world.size
     same = np.testing.assert_array_equal
     digest = hashlib.sha256()
     for length, dtype in [(7, np.float32), (3001, np.float16), (200_003, np.float32)]:
         inputs = [noise(each, length, dtype) for each in range(size)]
-        own, expected = inputs[rank], promised_sum(inputs)
+        own, expected = inputs[rank], reduced(inputs, "sum", HOSTS)
         result = world.all_reduce(own)
         assert result.tobytes() == expected.tobytes()
         digest.update(result)
