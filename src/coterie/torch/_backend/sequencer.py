@@ -20,11 +20,11 @@ from collections.abc import Callable
 from coterie import _membership
 from coterie._errors import ClosedError
 from coterie._log import logger
+from coterie._system.waiting import wait_until
 
 LINGER = 1.0
 """How long an idle thread stays, and how long the end of a group waits for its jobs."""
 
-_TICK = 0.25  # A signal that lands on another thread doesn't wake this one.
 _started: weakref.WeakSet[Sequencer] = weakref.WeakSet()
 
 
@@ -90,10 +90,7 @@ class Sequencer:
             for each in jobs[: jobs.index(job) + 1] if job in jobs else ():
                 each.run()
             return True
-        while not job.over.wait(min(_TICK, deadline - time.monotonic())):
-            if time.monotonic() >= deadline:
-                return False
-        return True
+        return wait_until(job.over.is_set, job.over.wait, deadline)
 
     def drain(self, deadline: float = math.inf) -> None:
         for job in list(self.jobs)[-1:]:
