@@ -29,6 +29,7 @@ from coterie._wire import valid_text
 from coterie._work import Work
 
 _LONGEST_REASON = 2000
+_LONGEST_REFUSAL = 300
 
 _open: weakref.WeakValueDictionary[int, Membership] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -144,6 +145,12 @@ class Membership(_native.Group):
 
     def __reduce__(self) -> Any:
         raise TypeError("a Group belongs to one process and can't be pickled or copied")
+
+    def _refuse_for(self, call: str, error: BaseException) -> None:
+        """Use up a refused call's place in the order, or this rank's next would be taken for it."""
+        if not self._is_closed():
+            reason = valid_text(str(error)[:_LONGEST_REFUSAL])
+            self._refuse(f"{call}(...), refused with {type(error).__name__}: {reason}")
 
     def _next_label(self, way: str) -> str:
         """Tells apart the groups that were made in the same way, alike on all their members."""

@@ -288,10 +288,16 @@ def test_bad_arguments_are_refused_and_break_nothing():
     SHM.run(job, 2)
 
 
-def test_a_window_that_one_rank_refuses_is_a_mismatch_for_the_others():
+class Unprintable:
+    def __repr__(self):
+        return "\udc80"  # As in the name of a file that isn't in UTF-8.
+
+
+@pytest.mark.parametrize("bad", [{"array": "text"}, {"queue_depth": Unprintable()}])
+def test_a_window_that_one_rank_refuses_is_a_mismatch_for_the_others(bad):
     def job(world):
         with pytest.raises(coterie.MismatchError if world.rank else TypeError):
-            world.window(np.ones(2) if world.rank else "text", timeout=10)
+            world.window(**{"array": np.ones(2)} | ({} if world.rank else bad), timeout=10)
         if world.rank:
             world.send(0, 0)
         else:

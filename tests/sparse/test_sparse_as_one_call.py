@@ -11,7 +11,7 @@ import numpy as np
 import oracle
 import pytest
 import tables
-from faulting import Board, die, later, twin
+from faulting import die, later, twin
 from harness import SHM
 from polling import eventually
 from tables import check, sample
@@ -56,10 +56,10 @@ def test_sparse_and_dense_calls_mix_and_are_waited_for_in_any_order(layout):
     layout.run(rank, 4)
 
 
-def test_it_goes_on_without_a_wait_and_is_a_work_like_any(tmp_path):
+def test_it_goes_on_without_a_wait_and_is_a_work_like_any(board):
     def rank(world):
         tables.take_route("dense")
-        expected, board = tables.reduced([ones()] * 3), Board(tmp_path)
+        expected = tables.reduced([ones()] * 3)
         first = world.all_reduce(ones(), async_op=True)
         if world.rank:
             first.wait()
@@ -157,10 +157,10 @@ def test_a_call_that_all_refuse_leaves_the_group_usable():
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_one_deadline_covers_all_rounds(tmp_path, async_op):
+def test_one_deadline_covers_all_rounds(board, async_op):
     def rank(world):
         tables.take_route("partitioned")
-        group, board = world.subgroup([2, 1, 0]), Board(tmp_path)
+        group = world.subgroup([2, 1, 0])
         world.barrier()
         reducing.STRETCH = 1  # So that there are many rounds, none of which takes too long.
         if world.rank == 0:
@@ -176,9 +176,8 @@ def test_one_deadline_covers_all_rounds(tmp_path, async_op):
     SHM.run(rank, 3)
 
 
-def test_a_call_further_back_keeps_its_own_deadline(tmp_path):
+def test_a_call_further_back_keeps_its_own_deadline(board):
     def rank(world):
-        board = Board(tmp_path)
         if world.rank:
             board.when("late")
         first = world.all_reduce(ones(), async_op=True)
@@ -222,9 +221,8 @@ def test_a_fault_between_rounds_reaches_all_ranks_and_later_calls(fault, error, 
     assert outcomes[1].exitcode or isinstance(outcomes[1].error, coterie.ClosedError | MemoryError)
 
 
-def test_ctrl_c_breaks_off_a_blocking_call_but_only_the_wait_for_another(tmp_path):
+def test_ctrl_c_breaks_off_a_blocking_call_but_only_the_wait_for_another(board):
     def rank(world):
-        board = Board(tmp_path)
         if world.rank:
             board.when("wait")
             world.all_reduce(ones())
@@ -245,9 +243,9 @@ def test_ctrl_c_breaks_off_a_blocking_call_but_only_the_wait_for_another(tmp_pat
     SHM.run(rank, 2)
 
 
-def test_a_second_thread_is_refused_and_a_forked_child_does_not_hang(tmp_path):
+def test_a_second_thread_is_refused_and_a_forked_child_does_not_hang(board):
     def rank(world):
-        board, group = Board(tmp_path), twin(world)
+        group = twin(world)
         if world.rank:
             board.when("over")
             return [each.all_reduce(ones()) for each in (group, world)]

@@ -39,7 +39,7 @@ def open_window(group: Group, array: Any, queue_depth: object, timeout: float | 
         native = onesided.make_window(group, identity, view, elements.native, depth)
         keys = native.open(group)
     except Exception as error:
-        group._refuse(f"window, refused with {type(error).__name__}: {error}"[:500])
+        group._refuse_for("window", error)
         raise
     try:
         own = elements.name, view.size, view.flags.writeable

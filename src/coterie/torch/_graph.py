@@ -24,7 +24,6 @@ from coterie._calls.recipe import Request
 from coterie._calls.reductions import all_reduce_draft
 from coterie._errors import MismatchError, name_ranks
 from coterie._group import Group, _collective
-from coterie.torch._shared import refuse
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -151,7 +150,7 @@ def checking(group: object, name: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        refuse(group, f"coterie.torch.{name}", error)
+        group._refuse_for(f"coterie.torch.{name}", error)
         raise
 
 

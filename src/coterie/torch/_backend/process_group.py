@@ -21,7 +21,6 @@ from coterie.torch._backend.call import Call, Tensor
 from coterie.torch._backend.sequencer import LINGER, Sequencer
 from coterie.torch._backend.shortcut import all_reduce_at_once, blocking_op
 from coterie.torch._backend.work import FINISHED, Message, Work, hide_from_compiler
-from coterie.torch._shared import refuse
 
 _ALL_REDUCE = c10d.AllreduceOptions
 
@@ -173,6 +172,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _refuse(self, name: str, error: BaseException) -> None:
         if self._sequencer.holds_up_caller():
-            self._sequencer.add(lambda: refuse(self.group, name, error))
+            self._sequencer.add(lambda: self.group._refuse_for(name, error))
         else:
-            refuse(self.group, name, error)
+            self.group._refuse_for(name, error)
