@@ -74,6 +74,7 @@ void Executor::start_plan(const Plan& plan) {
   steps_ = plan.steps;
   round_ = first_ = next_ = 0;
   declined_ = false;
+  brief_ = plan.is_swap && part_->in_size < std::min(kLeastLent, recipe_->least_chunk);
 }
 
 Executor::State Executor::advance() {
@@ -84,6 +85,11 @@ Executor::State Executor::advance() {
   };
   if (lane_.has_backlog()) lane_.flush();
   if (confused_) return stall();
+  if (brief_) {
+    if (first_ == 0 && send_whole(steps_[0])) ++first_, moved = true;
+    if (first_ == 1 && fold_whole(steps_[1])) ++first_, moved = true;
+    if (first_ < 2) return stall();
+  }
   for (worked_ = 0;;) {
     while (first_ < steps_.size()) {
       if (next_ == steps_.size() || steps_[next_].lag > round_) {
@@ -112,10 +118,7 @@ Executor::State Executor::advance() {
 
 bool Executor::finish_part() {
   if (!lane_.settled()) return false;
-  // Another group's failure may have moved pages at the edge of this call's memory.
-  if (offer_ && (!Arena::get().locate(part_->out, 0) || !Arena::get().locate(bases_[kIn], 0))) {
-    throw std::runtime_error("a shared array was cut off by the failure of another call");
-  }
+  if (offer_) check_shared();
   if (recipe_->balanced && std::any_of(part_->out, part_->out + part_->out_size,
                                        [](std::byte each) { return each != std::byte{0}; })) {
     return confuse();
@@ -123,6 +126,13 @@ bool Executor::finish_part() {
   input_copy_.reset();
   offer_ = std::nullopt;
   return true;
+}
+
+// Another group's failure may have moved pages at the edge of this call's memory.
+void Executor::check_shared() const {
+  if (!Arena::get().locate(part_->out, 0) || !Arena::get().locate(bases_[kIn], 0)) {
+    throw std::runtime_error("a shared array was cut off by the failure of another call");
+  }
 }
 
 void Executor::abandon() {
@@ -234,6 +244,7 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
   };
   const std::size_t count = step.sources.size();
   bool borrowed = false;
+  int answered = -1;  // a member whose tray goes back with the result in it
   for (std::size_t i = 0; i < count; ++i) {
     const Source& source = step.sources[i];
     operands_[i].partial = source.partial;
@@ -246,7 +257,14 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
     if (header->size != size_as(source.partial) || header->total != total) return confuse();
     if (!(operands_[i].data = lane_.payload(source.member))) return false;
     borrowed |= header->carriage == Carriage::kLent;
+    if (header->carriage == Carriage::kTray && step.to.size() == 1 && step.to[0] == source.member &&
+        !source.keep && header->size == size_as(step.partial)) {
+      answered = source.member;
+    }
   }
+  // Once that tray is released, nothing may stall. It is room enough, but there must be a slot.
+  if (answered >= 0 && (borrowed || !lane_.reserve(step.to, 0).data)) answered = -1;
+  if (answered >= 0) lane_.release(answered);
   Lane::Room room;
   if (!step.to.empty() && !(room = lane_.reserve(step.to, size_as(step.partial))).data) {
     return false;
@@ -266,7 +284,40 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
     lane_.post(step.to, header_for(size_as(step.partial), total), outputs_[outputs - 1]);
   }
   for (const Source& source : step.sources) {
-    if (source.member >= 0 && !source.keep) lane_.release(source.member);
+    if (source.member >= 0 && source.member != answered && !source.keep) {
+      lane_.release(source.member);
+    }
+  }
+  return true;
+}
+
+// These two are `copy` and `fold` less all that can't happen in a brief call. That is the small
+// all_reduce, of whose time they save a tenth.
+[[gnu::flatten]] bool Executor::send_whole(const Step& step) {
+  const std::size_t size = tables_[kIn][0].size;
+  const Lane::Room room = lane_.reserve(step.to, size);
+  if (!room.data) return false;
+  if (room.needed) lane_.fill(room, bases_[kIn], size);
+  lane_.post(step.to, header_for(size, size), bases_[kIn]);
+  return true;
+}
+
+[[gnu::flatten]] bool Executor::fold_whole(const Step& step) {
+  const std::size_t size = tables_[kIn][0].size;
+  Operand* operand = operands_.data();
+  for (const Source& source : step.sources) {
+    *operand = {bases_[kIn], false};
+    if (source.member >= 0) {
+      const Header* header = next_header(source.member);
+      if (!header) return false;
+      if (header->size != size || header->total != size) return confuse();
+      if (!(operand->data = lane_.payload(source.member))) return false;
+    }
+    ++operand;
+  }
+  recipe_->reduction.fold({operands_.data(), operand}, {&bases_[kOut], 1}, size, false);
+  for (const Source& source : step.sources) {
+    if (source.member >= 0) lane_.release(source.member);
   }
   return true;
 }

@@ -24,12 +24,15 @@ class Executor {
   void start_part();
   void start_plan(const Plan& plan);
   bool finish_part();
+  [[gnu::noinline]] void check_shared() const;
 
   // Each returns false to stall, and must then be safe to repeat.
-  bool run(const Step& step, std::size_t chunk, bool& last);
+  [[gnu::noinline]] bool run(const Step& step, std::size_t chunk, bool& last);
   bool copy(const Step& step, Extent chunk, std::size_t total);
   bool fold(const Step& step, Extent chunk, std::size_t total);
   bool meet(const Step& step, Extent chunk, bool last);
+  bool send_whole(const Step& step);
+  bool fold_whole(const Step& step);
   bool signal(const Step& step);
   bool wait(const Step& step);
   bool learn(const Step& step);
@@ -63,6 +66,7 @@ class Executor {
   std::size_t round_ = 0, first_ = 0, next_ = 0;
   std::size_t worked_ = 0;  // bytes, in this `advance`
   bool confused_ = false;
+  bool brief_ = false;     // the plan is a swap, of one chunk that no rank lends
   bool declined_ = false;  // some member's arrays are not shared
 
   std::vector<Operand> operands_;

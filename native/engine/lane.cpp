@@ -26,16 +26,20 @@ void Lane::open() {
   // With no other rank to read it, the ring is scratch space, of which little is ever touched.
   const bool has_readers = std::ranges::any_of(
       readers_, [&](int member) { return routes_[member].rank != node_.rank(); });
-  outbox_.emplace(readers_.size(), capacity_.depth, capacity_.bytes, has_readers);
+  outbox_.emplace(
+      shm::Dimensions{readers_.size(), capacity_.depth, capacity_.bytes, capacity_.tray_bytes},
+      has_readers);
   const os::SharedFd segment = outbox_->take_descriptor();
   std::lock_guard lock(node_.mutex);
   for (const int member : readers_) {
     Route& route = routes_[member];
+    route.trays = outbox_->trays(route.reader);
     if (route.rank != node_.rank()) {
       node_.share_outbox(ledger_->id, route.rank, route.reader, segment);
       continue;
     }
     route.inbox = shm::Inbox(outbox_->segment(), route.reader);
+    route.trays.add_theirs(route.inbox.trays());
     route.doorbell = &node_.doorbell();
   }
 }
@@ -53,6 +57,7 @@ void Lane::attach(int member) {
   if (route.local) {
     route.mapping = std::move(entry.mapped().outbox);
     route.inbox = shm::Inbox(route.mapping.data(), entry.mapped().reader);
+    route.trays.add_theirs(route.inbox.trays());
   } else {
     route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().wire));
     route.fragile = route.stream->wire().is_fragile();
@@ -100,44 +105,16 @@ bool Lane::admit(int member, std::size_t size) {
   return false;
 }
 
-void Lane::post_local(int member, const Header& header, std::size_t trailer) {
-  const Route& route = routes_[member];
-  outbox_->post(route.reader, header, trailer_, trailer);
-  if (route.doorbell->has_sleeper(bell_)) [[unlikely]]
-    route.doorbell->ring(bell_);
-}
-
-void Lane::post(std::span<const int> to, Header header, const std::byte* payload) {
-  const std::size_t size = header.size;
-  const bool in_ring = size > shm::kInlineBytes;
-  Header local = header;
-  if (in_ring) {
-    local.carriage = Carriage::kRing;
-    const std::uint64_t offset = outbox_->reserved_offset();
-    std::memcpy(trailer_, &offset, sizeof offset);
-  }
-  bool shared = false;
-  for (const int member : to) {
-    traffic_[member].sent += size;
-    if (routes_[member].local) [[likely]] {
-      shared = true;
-      post_local(member, local, in_ring ? sizeof(std::uint64_t) : size);
-    } else {
-      with_stream(member, [&](tcp::Stream& stream) { return stream.send(header, payload), 0; });
-      if (routes_[member].fragile) unsettled_ = routes_[member].in_flight = true;
-    }
-  }
-  if (shared && in_ring) outbox_->commit(size);
-  if (wants_room_) [[unlikely]]
-    outbox_->want_room(wants_room_ = false);
+void Lane::post_stream(int member, Header header, const std::byte* payload) {
+  with_stream(member, [&](tcp::Stream& stream) { return stream.send(header, payload), 0; });
+  if (routes_[member].fragile) unsettled_ = routes_[member].in_flight = true;
 }
 
 void Lane::lend(std::span<const int> to, Header header, Offer where) {
-  std::memcpy(trailer_, &where, sizeof where);
   for (const int member : to) {
     traffic_[member].sent += header.size;
     unsettled_ = routes_[member].on_loan = true;
-    post_local(member, header, sizeof where);
+    post_local(member, header, &where, sizeof where);
   }
 }
 
@@ -154,12 +131,7 @@ const Header* Lane::slow_header(int member) {
 
 const std::byte* Lane::slow_payload(int member, std::byte* into) {
   Route& route = routes_[member];
-  if (route.local) {
-    const Header& header = route.slot->header;
-    const std::uint64_t offset = offer(member).in;
-    return header.carriage == Carriage::kRing ? route.inbox.ring() + offset
-                                              : reach(member, offset, header.size);
-  }
+  if (route.local) return reach(member, place(route), route.slot->header.size);
   const std::byte* data =
       with_stream(member, [&](tcp::Stream& stream) { return stream.payload(into); });
   if (!data) block(member, false);

@@ -29,8 +29,9 @@ struct PeerTraffic {
 class Lane {
  public:
   // What a sender can have under way: `depth` messages to each member, `bytes` to all of them.
+  // Trays of `tray_bytes` come on top of that.
   struct Capacity {
-    std::size_t depth, bytes;
+    std::size_t depth, bytes, tray_bytes = 0;
   };
   // Where to put a payload. Unless it is `needed` there, `post` takes it from anywhere.
   struct Room {
@@ -44,7 +45,8 @@ class Lane {
   // Makes the outbox, and hands it to the local members. Comes before the first send.
   void open();
   // Has `header` and `settled` try a few more times before they give up. A message that is a
-  // moment late is then seen sooner than through the wait routine and the executor.
+  // moment late is then seen sooner than through the wait routine and the executor. An eager lane
+  // also expects to write soon to each member that it has heard from. It must be open.
   void be_eager(bool eager) { polls_ = eager ? 32 : 1; }
   // For a lane whose ends are different engines: what rings here, and what at the other end.
   void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, bell_ = theirs; }
@@ -60,20 +62,47 @@ class Lane {
         continue;
       if (!admit(member, size)) return {};
     }
-    if (size <= shm::kInlineBytes) return {trailer_, shared};
+    if (size <= shm::kInlineBytes) return {scratch_, false};
+    if (to.size() == 1) {
+      if ((tray_ = routes_[to[0]].trays.next(size))) return {tray_, true};
+    }
+    tray_ = nullptr;
     std::byte* const data = outbox_->reserve(size);
     if (!data) block(readers_[outbox_->slowest()], true);
     return {data, shared};
   }
   void fill(Room room, const std::byte* data, std::size_t size) {
-    stores_.copy(room.data, data, size);
+    room.data == tray_ ? copy_bytes(tray_, data, size) : stores_.copy(room.data, data, size);
   }
   // Whether it pays to compute a payload elsewhere and `fill` the room from there.
   bool prefers_fill(std::size_t size) const {
-    return size >= shm::Stores::kLeastStreamed && stores_.streaming();
+    return !tray_ && size >= shm::Stores::kLeastStreamed;
   }
   // `header.size` bytes at `payload`, which is the room if that was needed.
-  void post(std::span<const int> to, Header header, const std::byte* payload);
+  void post(std::span<const int> to, const Header& header, const std::byte* payload) {
+    const std::size_t size = header.size;
+    Header local = header;
+    std::uint64_t place = 0;
+    const bool is_inline = size <= shm::kInlineBytes;
+    if (!is_inline) {
+      local.carriage = tray_ ? Carriage::kTray : Carriage::kRing;
+      place = tray_ ? routes_[to[0]].trays.hand_over() : outbox_->reserved_offset();
+    }
+    bool shared = false;
+    for (const int member : to) {
+      traffic_[member].sent += size;
+      if (!routes_[member].local) [[unlikely]] {
+        post_stream(member, header, payload);
+        continue;
+      }
+      shared = true;
+      is_inline ? post_local(member, local, payload, size)
+                : post_local(member, local, &place, sizeof place);
+    }
+    if (shared && local.carriage == Carriage::kRing) outbox_->commit(size);
+    if (wants_room_) [[unlikely]]
+      outbox_->want_room(wants_room_ = false);
+  }
   // Sends local members the arena offsets of shared memory instead of a copy. Needs room of size 0.
   void lend(std::span<const int> to, Header header, Offer where);
 
@@ -81,10 +110,7 @@ class Lane {
   const Header* header(int member) {
     Route& route = routes_[member];
     if (route.inbox) [[likely]] {
-      for (int polls = polls_;; os::relax()) {
-        if ((route.slot = route.inbox.peek())) return &route.slot->header;
-        if (--polls <= 0) break;
-      }
+      if ((route.slot = route.inbox.peek(polls_))) return &route.slot->header;
       block(member, false);
       return nullptr;
     }
@@ -93,7 +119,12 @@ class Lane {
   // After `header`. `into` is where the caller would copy it, and may be what it gets back.
   const std::byte* payload(int member, std::byte* into = nullptr) {
     Route& route = routes_[member];
-    if (route.local && route.slot->header.carriage == Carriage::kInline) return route.slot->payload;
+    if (route.local) [[likely]] {
+      const Carriage carriage = route.slot->header.carriage;
+      if (carriage == Carriage::kInline) return route.slot->payload;
+      if (carriage == Carriage::kTray) return route.trays.at(place(route));
+      if (carriage == Carriage::kRing) return route.inbox.ring() + place(route);
+    }
     return slow_payload(member, into);
   }
   // After `header`, for an offer.
@@ -107,12 +138,16 @@ class Lane {
   }
   // Whether what was just read of a member's lent memory counts.
   bool still_lent(int member);
+  // A payload in a tray stays readable after this, until the next `reserve` for that member, which
+  // gets the same tray.
   void release(int member) {
     Route& route = routes_[member];
     ++route.received;
     if (!route.local) return release_stream(member);
     traffic_[member].received += route.slot->header.size;
+    if (route.slot->header.carriage == Carriage::kTray) route.trays.take(place(route));
     route.inbox.release();
+    if (polls_ > 1) outbox_->claim_slot(route.reader);
     if (route.doorbell->has_sleeper(bell_) && route.inbox.writer_wants_room()) [[unlikely]] {
       route.doorbell->ring(bell_);
     }
@@ -153,6 +188,7 @@ class Lane {
     bool in_flight = false;  // on a fragile wire, as far as is known
     bool reported = false;
     int rank = 0;
+    shm::Trays trays;
     ArenaView* arena = nullptr;
     os::Mapping mapping;
     std::unique_ptr<tcp::Stream> stream;
@@ -160,13 +196,26 @@ class Lane {
   };
 
   void block(int member, bool for_room) { awaited_ = member, awaits_room_ = for_room; }
+  // What a local message has behind its header instead of its payload.
+  static std::uint64_t place(const Route& route) {
+    std::uint64_t place;
+    std::memcpy(&place, route.slot->payload, sizeof place);
+    return place;
+  }
+  void post_local(int member, const Header& header, const void* trailer, std::size_t length) {
+    const Route& route = routes_[member];
+    outbox_->post(route.reader, header, trailer, length);
+    if (route.doorbell->has_sleeper(bell_)) [[unlikely]]
+      route.doorbell->ring(bell_);
+  }
   void attach(int member);
-  bool admit(int member, std::size_t size);
-  void post_local(int member, const Header& header, std::size_t trailer);
-  const Header* slow_header(int member);
-  const std::byte* slow_payload(int member, std::byte* into);
-  void release_stream(int member);
-  bool slow_settled();
+  // Inlined, these would crowd the registers of a small call on shared memory.
+  [[gnu::noinline]] bool admit(int member, std::size_t size);
+  [[gnu::noinline]] void post_stream(int member, Header header, const std::byte* payload);
+  [[gnu::noinline]] const Header* slow_header(int member);
+  [[gnu::noinline]] const std::byte* slow_payload(int member, std::byte* into);
+  [[gnu::noinline]] void release_stream(int member);
+  [[gnu::noinline]] bool slow_settled();
   void report_trouble(Route& route);
   template <class Use>
   auto with_stream(int member, Use use);
@@ -180,7 +229,8 @@ class Lane {
   std::vector<int> readers_;
   std::optional<shm::Outbox> outbox_;
   shm::Stores stores_;
-  alignas(64) std::byte trailer_[shm::kInlineBytes] = {};
+  std::byte* tray_ = nullptr;  // the last room that was too large for a slot, if it was a tray
+  alignas(64) std::byte scratch_[shm::kInlineBytes] = {};
 
   int polls_ = 1;
   int awaited_ = 0;

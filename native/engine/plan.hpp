@@ -38,6 +38,7 @@ struct Step {
 
 struct Plan {
   std::vector<Step> steps;
+  bool is_swap = false;  // it only sends its whole input, and folds that with what arrives
 };
 
 // A block's place in its buffer, in bytes.

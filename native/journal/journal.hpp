@@ -6,6 +6,7 @@
 
 #include "engine/plan.hpp"
 #include "journal/entry.hpp"
+#include "kernels/copy.hpp"
 
 namespace coterie::journal {
 
@@ -48,7 +49,8 @@ class Journal {
     entry->state = State::kOpen;
     entry->action = static_cast<std::uint8_t>(recipe.action);
     entry->any_tag = recipe.any_tag;
-    entry->length = recipe.text.copy(entry->text, sizeof entry->text);
+    entry->length = std::min(recipe.text.size(), sizeof entry->text);
+    copy_short(entry->text, recipe.text.data(), entry->length);
     if (trace_) [[unlikely]] {
       open_traced(mark, *entry, recipe);
     } else {

@@ -131,9 +131,12 @@ void combine_into(T* first, T* second, const T* x, const T* y, size_t count) {
   constexpr size_t kLine = 64 / sizeof(T), kRun = 4 * kLine, kAhead = 32 * kLine;
   size_t done = 0;
   for (; done + kRun <= count; done += kRun) {
-    for (size_t i = done + kAhead; i < done + kAhead + kRun; i += kLine) {
-      __builtin_prefetch(x + i);
-      __builtin_prefetch(y + i);
+    // What lies beyond the end may be another core's to write next.
+    if (done + kAhead + kRun <= count) {
+      for (size_t i = done + kAhead; i < done + kAhead + kRun; i += kLine) {
+        __builtin_prefetch(x + i);
+        __builtin_prefetch(y + i);
+      }
     }
     run(done, done + kRun);
   }

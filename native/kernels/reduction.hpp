@@ -1,7 +1,6 @@
 // Folds any number of arrays in the promised order.
 #pragma once
 
-#include <cstring>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,18 +15,6 @@ struct InstructionSet {
 };
 // Those that this processor has, the best first.
 const std::vector<InstructionSet>& instruction_sets();
-
-// For a few kilobytes and more, memcpy uses `rep movsb`. On some AMD processors that is five times
-// slower when the target lies just past the source within a page, as NumPy's arrays do to a ring.
-inline void copy_bytes(std::byte* into, const std::byte* from, std::size_t size,
-                       bool past_cache = false) {
-  if (size <= 2048) {
-    if (size) std::memcpy(into, from, size);
-    return;
-  }
-  const Loops& loops = *instruction_sets()[0].loops;
-  (past_cache ? loops.stream : loops.copy)(into, from, size);
-}
 
 // A partial result is one that will be folded further. It is not divided yet, and for the 16-bit
 // floats it is float32.
@@ -51,8 +38,9 @@ class Reduction {
             std::size_t size, bool partial) const;
 
  private:
-  void fold_block(std::span<const Operand> operands, std::span<std::byte* const> outputs,
-                  std::size_t offset, std::size_t size, bool partial) const;
+  [[gnu::noinline]] void fold_block(std::span<const Operand> operands,
+                                    std::span<std::byte* const> outputs, std::size_t offset,
+                                    std::size_t size, bool partial) const;
 
   Combine combine_ = nullptr;
   Divide divide_ = nullptr;

@@ -4,7 +4,9 @@
 // wait for memory. A piece is therefore copied when the next is known, and fetches that on the way.
 #pragma once
 
-#include "kernels/reduction.hpp"
+#include <cstdint>
+
+#include "kernels/copy.hpp"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>

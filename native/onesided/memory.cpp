@@ -1,5 +1,7 @@
 #include "onesided/memory.hpp"
 
+#include "kernels/reduction.hpp"
+
 namespace coterie::onesided {
 namespace {
 

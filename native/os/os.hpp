@@ -45,6 +45,14 @@ inline void relax() {
 #endif
 }
 
+inline void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // the builtin needs a flag
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 void yield();
 void random_bytes(std::span<std::byte> out);
 std::size_t page_size();

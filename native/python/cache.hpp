@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "python/request.hpp"
 
@@ -15,16 +16,18 @@ class Fingerprint {
   void add(std::uintptr_t word) {
     if (size_ < kMost) words_[size_] = word;
     ++size_;
-    hash_ = (hash_ + word) * 0x9e3779b97f4a7c15;
+    hash_ = std::rotl(hash_, 9) + word;
   }
   void add(const void* identity) { add(reinterpret_cast<std::uintptr_t>(identity)); }
 
+  // For an `out` that is the input.
+  void add_same() { add(kSame); }
   void add_tensor(const PyObject* dtype, std::span<const npy_intp> shape) {
     add(shape.size() << 8 | kTensor), add(dtype);
     for (const npy_intp length : shape) add(length);
   }
   // Both return false for an argument that only Python can judge.
-  bool add_array(PyArrayObject* array, int flags) {
+  [[gnu::always_inline]] bool add_array(PyArrayObject* array, int flags) {
     const int type = PyArray_TYPE(array);
     const bool numeric =
         type <= NPY_CLONGDOUBLE || type == NPY_HALF || (type >= NPY_USERDEF && type < NPY_VSTRING);
@@ -50,11 +53,11 @@ class Fingerprint {
 
   bool is_whole() const { return size_ <= kMost; }
   std::span<const std::uintptr_t> words() const { return {words_, size_}; }
-  std::size_t bucket() const { return hash_ >> 56; }
+  std::size_t bucket() const { return hash_ * 0x9e3779b97f4a7c15 >> 56; }
 
  private:
   // Odd, so that none is the address of an object.
-  static constexpr std::uintptr_t kArray = 1, kInteger = 3, kSequence = 5, kTensor = 7;
+  static constexpr std::uintptr_t kArray = 1, kInteger = 3, kSequence = 5, kTensor = 7, kSame = 9;
   static constexpr std::size_t kMost = 160;
 
   std::uintptr_t words_[kMost];

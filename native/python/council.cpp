@@ -86,24 +86,21 @@ bool is_evicted(Group& group) {
 
 nb::tuple collect(Owner owner) {
   Sitting sitting(owner);
-  Task outcome;
-  outcome.failure = sitting.ledger.ending;
+  SharedFailure ending;
+  ending = sitting.ledger.ending;
   const std::uint64_t news = sitting.node.news();
   const bool broken = sitting.ledger.failure != nullptr;
   const auto notes = std::exchange(sitting.ledger.council.notes, {});
   const std::vector<Blame> ends = sitting.absences();
   sitting.lock.unlock();  // making Python objects can collect a group, which takes it
 
-  owner.p->raise_for(owner.h, outcome);
-  nb::list heard, gone;
+  owner.p->raise_for(owner.h, ending);
+  nb::list heard;
   for (const auto& [rank, note] : notes) {
     const int member = sitting.roster.member_of.at(rank);
     heard.append(nb::make_tuple(member, nb::bytes(note.data(), note.size())));
   }
-  for (const Blame& end : ends) {
-    gone.append(nb::make_tuple(end.rank, static_cast<int>(end.cause), decode(end.text)));
-  }
-  return nb::make_tuple(news, heard, gone, broken);
+  return nb::make_tuple(news, heard, to_python(ends), broken);
 }
 
 void heed_ancestors(Owner owner, const std::string& during) {
@@ -111,9 +108,7 @@ void heed_ancestors(Owner owner, const std::string& during) {
   const Ledger* const parent = sitting.ledger.council.parent.get();
   std::optional<Failure> failure = parent ? summons(*parent, kNoCall, during) : std::nullopt;
   sitting.lock.unlock();
-  Task outcome;
-  if (failure) outcome.failure = std::make_shared<Failure>(std::move(*failure));
-  owner.p->raise_for(owner.h, outcome);
+  if (failure) owner.p->raise_for(owner.h, std::make_shared<Failure>(std::move(*failure)));
 }
 
 void await_news(Owner owner, std::uint64_t seen, nb::handle timeout) {

@@ -7,14 +7,6 @@
 namespace coterie {
 namespace {
 
-nb::list to_python(const std::vector<Blame>& blames) {
-  nb::list list;
-  for (const Blame& blame : blames) {
-    list.append(nb::make_tuple(blame.rank, static_cast<int>(blame.cause), decode(blame.text)));
-  }
-  return list;
-}
-
 [[noreturn]] void raise(nb::handle error) {
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
@@ -50,6 +42,14 @@ struct Accounted {
 };
 
 }  // namespace
+
+nb::list to_python(const std::vector<Blame>& blames) {
+  nb::list list;
+  for (const Blame& blame : blames) {
+    list.append(nb::make_tuple(blame.rank, static_cast<int>(blame.cause), decode(blame.text)));
+  }
+  return list;
+}
 
 Nanos warn_after = 60 * kSecond;
 
@@ -150,14 +150,13 @@ void Group::raise_closed(nb::handle self) const {
   raise(self.attr("_closed_error")(is_inherited()));
 }
 
-void Group::raise_for(nb::handle self, const Task& task) const {
-  if (!task.failure) [[likely]]
+void Group::raise_for(nb::handle self, SharedFailure failure) const {
+  if (!failure) [[likely]]
     return;
-  const Failure failure = *task.failure;
-  const std::uint64_t number = std::max(failure.call + 1, uncounted_) - uncounted_;  // from 1
+  const std::uint64_t number = std::max(failure->call + 1, uncounted_) - uncounted_;  // from 1
   raise(self.attr("_error")(
-      static_cast<int>(failure.kind), failure.call == kNoCall ? nb::none() : nb::cast(number),
-      to_python(failure.blames), decode(failure.during), failure.timeout * 1e-9));
+      static_cast<int>(failure->kind), failure->call == kNoCall ? nb::none() : nb::cast(number),
+      to_python(failure->blames), decode(failure->during), failure->timeout * 1e-9));
 }
 
 void Group::refuse(const std::string& text) {
@@ -166,7 +165,7 @@ void Group::refuse(const std::string& text) {
   world_->node().refuse(*roster_->ledger, collectives_->issue(), text);
 }
 
-void Group::bind(Request& request, Task& task, Nanos limit) {
+[[gnu::always_inline]] inline void Group::bind(Request& request, Task& task, Nanos limit) {
   const bool collective = request.first.native->action == Recipe::Action::kCollective;
   try {
     request.bind(task);
@@ -258,12 +257,11 @@ void Group::run_direct(nb::handle self) {
   if (finished && !direct_.failure && !closed_) [[likely]]
     return;
 
-  Task outcome;
-  outcome.failure = direct_.failure;
-  if (!finished || outcome.failure) direct_.parts[0].own.reset();
+  const SharedFailure failure = direct_.failure;
+  if (!finished || failure) direct_.parts[0].own.reset();
   if (closed_) release();
   if (!finished) throw nb::python_error();
-  raise_for(self, outcome);
+  raise_for(self, failure);
 }
 
 void Group::run_queued(nb::handle self, Task& task) {
@@ -280,7 +278,7 @@ void Group::run_queued(nb::handle self, Task& task) {
     throw;
   }
   if (collective) blocked_ = false;
-  raise_for(self, task);
+  raise_for(self, task.failure);
 }
 
 bool Group::await(nb::handle self, Task& task, Nanos patience) {

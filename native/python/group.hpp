@@ -36,8 +36,8 @@ class Group {
   // Leaves to the service thread whatever is still to do in the task's engine.
   void hand_over(World& world, const Task& task);
   bool cancel(Task& task);
-  // Raises the task's failure, if it has one.
-  void raise_for(nb::handle self, const Task& task) const;
+  // Raises a failure, if there is one.
+  void raise_for(nb::handle self, SharedFailure failure) const;
 
   void start_counting();
   void abort(const std::string& reason);
@@ -87,6 +87,9 @@ struct Pending {
     if (task && !task->is_done()) new Request(std::move(request));
   }
 };
+
+// Each as (rank, cause, text).
+nb::list to_python(const std::vector<Blame>& blames);
 
 // A wait with a deadline is logged once it has lasted this long.
 extern Nanos warn_after;

@@ -15,15 +15,15 @@ void judge(nb::handle self, bool collective, Find find) {
   group.check_open(self);
   Node& node = group.world()->node();
   Ledger& ledger = *group.roster().ledger;
-  Task outcome;
+  SharedFailure ending;
   {
     std::lock_guard lock(node.mutex);
     if (!ledger.failure && !ledger.ending) {
       if (std::optional<Failure> found = find(node, ledger)) node.fail(ledger, std::move(*found));
     }
-    outcome.failure = ledger.ending || !collective ? ledger.ending : ledger.failure;
+    ending = ledger.ending || !collective ? ledger.ending : ledger.failure;
   }
-  group.raise_for(self, outcome);
+  group.raise_for(self, ending);
 }
 
 void check_open(nb::handle self) {

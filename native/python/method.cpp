@@ -22,7 +22,7 @@ bool is_named(PyObject* name, PyObject* interned) {
          (!PyUnicode_CHECK_INTERNED(name) && PyUnicode_Compare(name, interned) == 0);
 }
 
-std::size_t size_of(PyObject* names) { return names ? PyTuple_GET_SIZE(names) : 0; }
+std::size_t count_of(PyObject* names) { return names ? PyTuple_GET_SIZE(names) : 0; }
 
 struct Arguments {
   Arguments(const Method& method, const Group& group)
@@ -41,7 +41,7 @@ struct Arguments {
 
   bool has_tensors() const { return in_tensor.is_read() || out_tensor.is_read(); }
 
-  void read(PyObject* const* args, std::size_t count, PyObject* names) {
+  [[gnu::always_inline]] void read(PyObject* const* args, std::size_t count, PyObject* names) {
     key.add(count);
     for (std::size_t i = 1; i < count; ++i) {
       if (i == 1 && PyArray_CheckExact(args[i])) {
@@ -52,17 +52,21 @@ struct Arguments {
         plain = plain && key.add_value(args[i]);
       }
     }
-    for (std::size_t i = 0; i < size_of(names); ++i) {
+    for (std::size_t i = 0; i < count_of(names); ++i) {
       PyObject* const name = PyTuple_GET_ITEM(names, i);
       PyObject* const value = args[count + i];
       if (name == out_name && PyArray_CheckExact(value)) {
         key.add(name);
-        key.add(std::uintptr_t{value == in});
-        plain = plain && key.add_array(as_array(out = value), NPY_ARRAY_CARRAY);
+        if ((out = value) == in) {
+          key.add_same();
+          plain = plain && PyArray_ISWRITEABLE(as_array(out));
+        } else {
+          plain = plain && key.add_array(as_array(out), NPY_ARRAY_CARRAY);
+        }
       } else if (name == out_name && is_tensor(value)) {
         key.add(name);
-        key.add(std::uintptr_t{value == in});
         if ((out = value) == in) {
+          key.add_same();
           out_tensor = in_tensor;
         } else {
           plain = plain && out_tensor.read(value, heeds_autograd, key);
@@ -149,16 +153,16 @@ void remember(Group& group, const Arguments& arguments, const Request& request,
   }
   untraced.begin();
   request = Request::from_python(checked(PyObject_Vectorcall(method.prepare, args, count, names)));
-  remember(group, arguments, request, {args, count + size_of(names)}, names);
+  remember(group, arguments, request, {args, count + count_of(names)}, names);
 }
 
 // Prepares the call with a plain stand-in for `x`, if Python has one.
 bool prepare_simplified(Method& method, Group& group, PyObject* const* args, std::size_t count,
                         PyObject* names, Request& request, Untraced& untraced) {
   std::array<PyObject*, 12> values;
-  if (count + size_of(names) > values.size()) return false;
-  std::copy_n(args, count + size_of(names), values.begin());
-  for (std::size_t i = 0; i < size_of(names); ++i) {
+  if (count + count_of(names) > values.size()) return false;
+  std::copy_n(args, count + count_of(names), values.begin());
+  for (std::size_t i = 0; i < count_of(names); ++i) {
     if (is_named(PyTuple_GET_ITEM(names, i), out_name) && args[count + i] != Py_None) return false;
   }
   untraced.begin();
@@ -192,10 +196,18 @@ void refuse(const Method& method, Group& group, const std::exception& error) {
   group.refuse(text);
 }
 
-nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
-  if (count == 0 || !PyObject_TypeCheck(args[0], group_type) || !nb::inst_ready(args[0])) {
-    throw nb::type_error("this method needs a Group");
+// Asking Python would mean a walk along the class's bases.
+bool is_group(PyObject* object) {
+  static nb::handle last_type;
+  if (Py_TYPE(object) != reinterpret_cast<PyTypeObject*>(last_type.ptr())) [[unlikely]] {
+    if (!PyObject_TypeCheck(object, group_type)) return false;
+    std::exchange(last_type, nb::handle(object).type().inc_ref()).dec_ref();
   }
+  return nb::inst_ready(object);
+}
+
+nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
+  if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
   const nb::handle self = args[0];
   Group& group = *nb::inst_ptr<Group>(self);
   group.check_open(self);

@@ -51,11 +51,12 @@ void bind_group(nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def("__init__",
            [](Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
-              std::size_t depth, std::size_t bytes, nb::handle timeout) {
+              std::size_t depth, std::size_t bytes, std::size_t tray_bytes, nb::handle timeout) {
              const Nanos limit = parse_timeout(timeout.ptr());
              // Another thread may have closed the parent since, and ended the world with it.
              if (origin.parent) nb::inst_ptr<Group>(origin.parent)->check_open(origin.parent);
-             new (self) Group(std::move(origin.world), id, std::move(ranks), {depth, bytes});
+             new (self)
+                 Group(std::move(origin.world), id, std::move(ranks), {depth, bytes, tray_bytes});
              self->timeout = limit;
            })
       .def("_origin",
@@ -90,7 +91,7 @@ void bind_pending(nb::module_& module) {
           throw std::logic_error("the result is not there");
         }
         Request request = std::exchange(self.request, {});
-        group(self).raise_for(self.owner, *self.task);
+        group(self).raise_for(self.owner, self.task->failure);
         return request.result(*self.task);
       });
 

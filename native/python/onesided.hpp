@@ -81,7 +81,7 @@ inline void complete(HeldCall& held, Self group) {
     end(*held.world, *held.thing);
     throw;
   }
-  group.p->raise_for(group.h, *held.thing);
+  group.p->raise_for(group.h, held.thing->failure);
 }
 
 // A blocking call gives None, and any other what Python needs to see it to its end.

@@ -32,7 +32,7 @@ Block block_from(nb::handle block) {
   return {field<Buffer>(block, "buffer"), field<int>(block, "number")};
 }
 
-Plan plan_from(nb::iterable steps, std::size_t stride) {
+Plan plan_from(nb::iterable steps, std::size_t stride, bool is_swap) {
   Plan plan;
   for (nb::handle each : steps) {
     Step step{field<Step::Verb>(each, "verb"), field<std::size_t>(each, "stage") * stride,
@@ -45,6 +45,7 @@ Plan plan_from(nb::iterable steps, std::size_t stride) {
     }
     plan.steps.push_back(std::move(step));
   }
+  plan.is_swap = is_swap;
   return plan;
 }
 
@@ -130,8 +131,8 @@ void fold_with(const std::string& set, nb::handle reduction, nb::list arrays, nb
 
 void bind_recipes(nb::module_& module) {
   nb::class_<PlanHandle>(module, "Plan")
-      .def("__init__", [](PlanHandle* self, nb::iterable steps, std::size_t stride) {
-        new (self) PlanHandle{std::make_shared<Plan>(plan_from(steps, stride))};
+      .def("__init__", [](PlanHandle* self, nb::iterable steps, std::size_t stride, bool is_swap) {
+        new (self) PlanHandle{std::make_shared<Plan>(plan_from(steps, stride, is_swap))};
       });
   nb::class_<PythonRecipe>(module, "Recipe")
       .def("__init__", [](PythonRecipe* self, nb::handle draft) {

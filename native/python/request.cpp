@@ -8,14 +8,6 @@
 namespace coterie {
 namespace {
 
-std::size_t size_of(PyArrayObject* array) {
-  std::size_t size = PyArray_ITEMSIZE(array);
-  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) size *= PyArray_DIM(array, axis);
-  return size;
-}
-
-std::byte* data_of(PyArrayObject* array) { return static_cast<std::byte*>(PyArray_DATA(array)); }
-
 // Python has checked the arguments. These checks keep a fault there from reaching memory.
 void require(bool condition) {
   if (!condition) throw std::logic_error("a prepared call does not fit its arrays");
@@ -38,11 +30,11 @@ Piece piece_from(nb::handle part) {
     for (nb::handle block : piece.in) require(is_dense(block));
   } else {
     require(!piece.in || is_dense(piece.in));
-    require(fits(recipe.blocks[kIn], piece.in ? size_of(as_array(piece.in)) : 0));
+    require(fits(recipe.blocks[kIn], piece.in ? size_of(piece.in) : 0));
   }
   if (piece.out) {
     require(is_dense(piece.out) && PyArray_ISWRITEABLE(as_array(piece.out)));
-    require(fits(recipe.blocks[kOut], size_of(as_array(piece.out))));
+    require(fits(recipe.blocks[kOut], size_of(piece.out)));
   }
   return piece;
 }
@@ -55,37 +47,22 @@ nb::list to_python(const std::vector<Extent>& blocks) {
 
 }  // namespace
 
-void Piece::bind(Part& part) {
-  part.recipe = native;
-  out_is_given = out.is_valid();
-  if (!out && native->dtype) {
-    std::optional<RecyclingResults> recycling;
-    if (native->result_size >= kLeastRecycledResult) [[unlikely]]
-      recycling.emplace();
-    out = checked(PyArray_NewFromDescr(
-        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(native->dtype.inc_ref().ptr()),
-        native->shape.size(), native->shape.data(), nullptr, nullptr, 0, nullptr));
-  }
-  part.out = out ? data_of(as_array(out)) : nullptr;
-  part.out_size = out ? size_of(as_array(out)) : 0;
-  part.in = nullptr;
-  part.in_size = 0;
-  part.scattered.clear();
-  if (in && PyList_Check(in.ptr())) [[unlikely]] {
-    for (nb::handle block : in) {
-      part.scattered.push_back(
-          {reinterpret_cast<std::uintptr_t>(data_of(as_array(block))), size_of(as_array(block))});
-    }
-  } else if (in) {
-    part.in = data_of(as_array(in));
-    part.in_size = size_of(as_array(in));
+void Piece::make_output() {
+  std::optional<RecyclingResults> recycling;
+  if (native->result_size >= kLeastRecycledResult) [[unlikely]]
+    recycling.emplace();
+  out = checked(PyArray_NewFromDescr(
+      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(native->dtype.inc_ref().ptr()),
+      native->shape.size(), native->shape.data(), nullptr, nullptr, 0, nullptr));
+}
+
+void Piece::bind_blocks(Part& part) const {
+  for (nb::handle block : in) {
+    part.scattered.push_back({reinterpret_cast<std::uintptr_t>(data_of(block)), size_of(block)});
   }
 }
 
-nb::object Piece::result(Task& task, Part& part) {
-  if (!part.own && !task.unfit && !native->always_settles) [[likely]] {
-    return out ? out : nb::none();
-  }
+nb::object Piece::settle(Task& task, Part& part) {
   Untraced untraced;
   untraced.begin();
   nb::object data = nb::none();
@@ -120,19 +97,12 @@ Request Request::from_python(nb::handle prepared) {
   return request;
 }
 
-void Request::bind(Task& task) {
+void Request::bind_rest(Task& task) {
   task.parts.resize(1 + rest.size());
-  task.lead = first.native;
-  first.bind(task.parts[0]);
   for (std::size_t i = 0; i < rest.size(); ++i) rest[i].bind(task.parts[i + 1]);
 }
 
-nb::object Request::result(Task& task) {
-  if (!finish) [[likely]] {
-    nb::object result = first.result(task, task.parts[0]);
-    if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
-    return result;
-  }
+nb::object Request::call_finish(Task& task) {
   // Python code that runs from here on may make the group's next call, and so reuse its task.
   Task own;
   own.parts = std::exchange(task.parts, std::vector<Part>(1));

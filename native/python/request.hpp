@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/task.hpp"
-#include "python/interpreter.hpp"
+#include "python/arrays.hpp"
 
 namespace coterie {
 
@@ -23,8 +23,28 @@ struct Piece {
   bool out_is_given = false;
 
   // Points `part` at the arrays, and makes the output if there is none.
-  void bind(Part& part);
-  nb::object result(Task& task, Part& part);
+  [[gnu::always_inline]] void bind(Part& part) {
+    part.recipe = native;
+    out_is_given = out.is_valid();
+    if (!out && native->dtype) make_output();
+    part.out = out ? data_of(out) : nullptr;
+    part.out_size = out ? size_of(out) : 0;
+    part.scattered.clear();
+    const bool is_array = in && !PyList_Check(in.ptr());
+    part.in = is_array ? data_of(in) : nullptr;
+    part.in_size = !is_array ? 0 : in.is(out) ? part.out_size : size_of(in);
+    if (in && !is_array) [[unlikely]]
+      bind_blocks(part);
+  }
+  [[gnu::always_inline]] nb::object result(Task& task, Part& part) {
+    if (part.own || task.unfit || native->always_settles) [[unlikely]]
+      return settle(task, part);
+    return out ? out : nb::none();
+  }
+
+  void make_output();
+  void bind_blocks(Part& part) const;
+  [[gnu::noinline]] nb::object settle(Task& task, Part& part);
 };
 
 struct Request {
@@ -37,8 +57,23 @@ struct Request {
 
   // From Python's (parts, finish), each part a (recipe, in, out).
   static Request from_python(nb::handle prepared);
-  void bind(Task& task);
-  nb::object result(Task& task);
+  [[gnu::always_inline]] void bind(Task& task) {
+    if (!rest.empty() || task.parts.size() != 1) [[unlikely]]
+      bind_rest(task);
+    task.lead = first.native;
+    first.bind(task.parts[0]);
+  }
+  [[gnu::always_inline]] nb::object result(Task& task) {
+    if (finish) [[unlikely]]
+      return call_finish(task);
+    nb::object result = first.result(task, task.parts[0]);
+    if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
+    return result;
+  }
+
+ private:
+  [[gnu::noinline]] void bind_rest(Task& task);
+  [[gnu::noinline]] nb::object call_finish(Task& task);
 };
 
 }  // namespace coterie

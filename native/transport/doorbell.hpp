@@ -33,7 +33,7 @@ class Doorbell {
     return page().sleepers.load(std::memory_order_relaxed) & both(lanes);
   }
 
-  void ring(std::uint32_t lanes) const {
+  [[gnu::noinline]] void ring(std::uint32_t lanes) const {
     const std::uint64_t woken = page().sleepers.fetch_and(~both(lanes)) & both(lanes);
     if (static_cast<std::uint32_t>(woken)) {
       ++page().rings;

@@ -7,9 +7,18 @@ namespace {
 
 constexpr std::size_t kRingAlignment = 4096;
 
-std::size_t ring_offset(std::size_t readers, std::size_t depth) {
-  return round_up(sizeof(Preamble) + readers * (sizeof(Receipt) + depth * sizeof(Slot)),
+// Large arrays begin near the start of a page, and copies are slow between places that lie close
+// together within their pages.
+constexpr std::size_t kTraySkew = kRingAlignment / 2;
+
+std::size_t ring_offset(const Dimensions& of) {
+  return round_up(sizeof(Preamble) + of.readers * (sizeof(Receipt) + of.depth * sizeof(Slot)),
                   kRingAlignment);
+}
+
+std::size_t trays_offset(const Dimensions& of, std::size_t reader) {
+  const std::size_t skew = of.tray_bytes ? kTraySkew : 0;
+  return ring_offset(of) + of.ring_bytes + skew + reader * Trays::kEach * of.tray_bytes;
 }
 
 }  // namespace
@@ -18,10 +27,14 @@ Layout::Layout(std::byte* segment)
     : preamble(reinterpret_cast<Preamble*>(segment)),
       receipts(reinterpret_cast<Receipt*>(preamble + 1)),
       slots(reinterpret_cast<Slot*>(receipts + preamble->readers)),
-      ring(segment + ring_offset(preamble->readers, preamble->depth)) {}
+      ring(segment + ring_offset(*preamble)) {}
 
-std::size_t Layout::size(std::size_t readers, std::size_t depth, std::size_t ring_bytes) {
-  return ring_offset(readers, depth) + ring_bytes;
+std::size_t Layout::size(const Dimensions& dimensions) {
+  return trays_offset(dimensions, dimensions.readers);
+}
+
+std::byte* Layout::trays(std::size_t reader) const {
+  return reinterpret_cast<std::byte*>(preamble) + trays_offset(*preamble, reader);
 }
 
 Inbox::Inbox(std::byte* segment, std::size_t reader) {
@@ -29,22 +42,23 @@ Inbox::Inbox(std::byte* segment, std::size_t reader) {
   preamble_ = layout.preamble;
   slots_ = layout.slots + reader * preamble_->depth;
   ring_ = layout.ring;
+  trays_ = layout.trays(reader);
   receipt_ = layout.receipts + reader;
   mask_ = preamble_->depth - 1;
 }
 
-Outbox::Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes, bool reserved)
-    : descriptor_(os::make_segment(Layout::size(readers, depth, ring_bytes), reserved)),
+Outbox::Outbox(const Dimensions& dimensions, bool reserved)
+    : descriptor_(os::make_segment(Layout::size(dimensions), reserved)),
       mapping_(*descriptor_),
-      depth_(depth),
-      ring_bytes_(ring_bytes),
-      queues_(readers),
-      holds_(readers * depth) {
+      depth_(dimensions.depth),
+      ring_bytes_(dimensions.ring_bytes),
+      queues_(dimensions.readers),
+      holds_(queues_.size() * depth_) {
   if (reserved) mapping_.populate();
-  new (segment()) Preamble{readers, depth, ring_bytes};
+  new (segment()) Preamble{dimensions};
   layout_ = Layout(segment());
-  for (std::size_t i = 0; i < readers; ++i) layout_.receipts[i].released = kFirstCount;
-  for (std::size_t i = 0; i < readers * depth; ++i) layout_.slots[i].header.stamp = kFirstCount;
+  for (std::size_t i = 0; i < queues_.size(); ++i) layout_.receipts[i].released = kFirstCount;
+  for (std::size_t i = 0; i < holds_.size(); ++i) layout_.slots[i].header.stamp = kFirstCount;
 }
 
 std::byte* Outbox::reserve(std::size_t size) {

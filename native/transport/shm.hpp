@@ -2,14 +2,16 @@
 //
 // An outbox is a segment with a queue of slots for each reader and one ring of bytes for them all.
 // A slot holds a header, whose stamp is the ready flag, and a small payload. A larger payload is
-// written to the ring once, however many read it.
+// written to the ring once, however many read it, or for a single reader to a tray.
 #pragma once
 
 #include <cstring>
 #include <vector>
 
+#include "kernels/copy.hpp"
 #include "os/os.hpp"
 #include "transport/message.hpp"
+#include "transport/trays.hpp"
 
 namespace coterie::shm {
 
@@ -22,8 +24,12 @@ struct alignas(kApart) Slot {
   std::byte payload[kInlineBytes];
 };
 
-struct alignas(kApart) Preamble {
-  std::uint64_t readers, depth, ring_bytes;
+// `depth`, the slots for each reader, and `ring_bytes` are powers of two. `tray_bytes` may be zero.
+struct Dimensions {
+  std::uint64_t readers, depth, ring_bytes, tray_bytes;
+};
+
+struct alignas(kApart) Preamble : Dimensions {
   std::atomic<bool> revoked;     // whatever was lent may have changed since
   std::atomic<bool> wants_room;  // the writer is going to sleep until a reader lets go
 };
@@ -35,7 +41,8 @@ struct alignas(kApart) Receipt {
 struct Layout {
   Layout() = default;
   explicit Layout(std::byte* segment);
-  static std::size_t size(std::size_t readers, std::size_t depth, std::size_t ring_bytes);
+  static std::size_t size(const Dimensions& dimensions);
+  std::byte* trays(std::size_t reader) const;
 
   Preamble* preamble = nullptr;
   Receipt* receipts = nullptr;
@@ -50,12 +57,16 @@ class Inbox {
   Inbox(std::byte* segment, std::size_t reader);
   explicit operator bool() const { return slots_; }
 
-  const Slot* peek() const {
+  const Slot* peek(int polls) const {
     Slot& slot = slots_[released_ & mask_];
-    const auto stamp = std::atomic_ref(slot.header.stamp).load(std::memory_order_acquire);
-    return stamp == released_ + 1 ? &slot : nullptr;
+    const std::atomic_ref stamp(slot.header.stamp);
+    for (const std::uint32_t next = released_ + 1;; os::relax()) {
+      if (stamp.load(std::memory_order_acquire) == next) return &slot;
+      if (--polls <= 0) return nullptr;
+    }
   }
   const std::byte* ring() const { return ring_; }
+  std::byte* trays() const { return trays_; }
   // Release order keeps the reads of the payload before the writer's next use of its place.
   void release() { receipt_->released.store(++released_, std::memory_order_release); }
 
@@ -69,6 +80,7 @@ class Inbox {
  private:
   Slot* slots_ = nullptr;
   const std::byte* ring_ = nullptr;
+  std::byte* trays_ = nullptr;
   Receipt* receipt_ = nullptr;
   Preamble* preamble_ = nullptr;
   std::uint32_t mask_ = 0;
@@ -77,11 +89,13 @@ class Inbox {
 
 class Outbox {
  public:
-  // `depth`, the slots for each reader, and `ring_bytes` are powers of two. Unless `reserved`,
-  // pages are taken only when they are used.
-  Outbox(std::size_t readers, std::size_t depth, std::size_t ring_bytes, bool reserved);
+  // Unless `reserved`, pages are taken only when they are used.
+  Outbox(const Dimensions& dimensions, bool reserved);
 
   std::byte* segment() const { return mapping_.data(); }
+  Trays trays(std::size_t reader) const {
+    return {layout_.trays(reader), layout_.preamble->tray_bytes};
+  }
   // For passing to the readers. The outbox itself doesn't keep it open.
   os::SharedFd take_descriptor() { return std::move(descriptor_); }
 
@@ -98,20 +112,28 @@ class Outbox {
   std::uint64_t reserved_offset() const { return start_ & (ring_bytes_ - 1); }
   void commit(std::size_t size) { head_ = start_ + round_up(size, kApart); }
 
-  // Needs `has_slot`. `trailer` is what goes behind the header: a payload, an offset or an offer.
+  // Needs `has_slot`. `trailer` is what goes behind the header: a payload, or where that is.
   void post(std::size_t reader, const Header& header, const void* trailer, std::size_t length) {
     Queue& queue = queues_[reader];
     const std::size_t index = reader * depth_ + (queue.posted & (depth_ - 1));
     holds_[index] = head_;
     Slot& slot = layout_.slots[index];
     // The reader polls this line. Stores in one burst take it from that core only once.
-    if (length <= 32) {
-      std::memcpy(slot.payload, trailer, 32);
-    } else {
-      std::memcpy(slot.payload, trailer, kInlineBytes);
-    }
-    std::memcpy(&slot.header, &header, offsetof(Header, stamp));
+    copy_short(slot.payload, trailer, length);
+    slot.header.call = header.call;
+    slot.header.form = header.form;
+    slot.header.signature = header.signature;
+    slot.header.total = header.total;
+    // Assigning to the bit fields would first read the line, which is a trip to the reader's core.
+    const std::uint32_t both = header.size | static_cast<std::uint32_t>(header.carriage) << 24;
+    std::memcpy(reinterpret_cast<std::byte*>(&slot) + offsetof(Header, stamp) - 4, &both, 4);
     std::atomic_ref(slot.header.stamp).store(++queue.posted, std::memory_order_release);
+  }
+
+  // Takes the next slot's line from the reader's cache ahead of time.
+  void claim_slot(std::size_t reader) const {
+    os::prefetch_to_write(
+        &layout_.slots[reader * depth_ + (queues_[reader].posted & (depth_ - 1))]);
   }
 
   void want_room(bool wanted) { layout_.preamble->wants_room = wanted; }

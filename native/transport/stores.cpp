@@ -18,7 +18,7 @@ void Stores::trial(std::byte* into, const std::byte* from, std::size_t size) {
   // Streaming costs the reader more, so it has to win clearly.
   const int before = votes_;
   votes_ = std::clamp(votes_ + (4 * cached > 5 * streamed ? 1 : -1), 1 - kMostVotes, kMostVotes);
-  until_trial_ = votes_ == before ? 32 : 4;
+  until_trial_ = votes_ == before ? 256 : 4;
 }
 
 }  // namespace coterie::shm

@@ -1,7 +1,7 @@
 // Chooses between ordinary and streaming stores for filling a ring.
 #pragma once
 
-#include "kernels/reduction.hpp"
+#include "kernels/copy.hpp"
 #include "os/os.hpp"
 
 namespace coterie::shm {
@@ -14,13 +14,11 @@ class Stores {
  public:
   static constexpr std::size_t kLeastStreamed = 4096;
 
-  bool streaming() const { return votes_ > 0; }
-
   void copy(std::byte* into, const std::byte* from, std::size_t size) {
     if (size < kLeastStreamed) {
       copy_bytes(into, from, size);
     } else if (--until_trial_ > 0) {
-      copy_bytes(into, from, size, streaming());
+      copy_bytes(into, from, size, votes_ > 0);
     } else {
       trial(into, from, size);
     }
@@ -29,7 +27,7 @@ class Stores {
  private:
   static constexpr int kMostVotes = 3;
 
-  void trial(std::byte* into, const std::byte* from, std::size_t size);
+  [[gnu::noinline]] void trial(std::byte* into, const std::byte* from, std::size_t size);
 
   int votes_ = 0;  // for streaming
   int until_trial_ = 1;

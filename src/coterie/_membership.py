@@ -52,7 +52,8 @@ class Membership(_native.Group):
         self._timeout = timeout
         self._planner = Planner.of(directory.topology(ranks), self._ranks.index(directory.rank))
         self._children: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
-        super().__init__(origin, identity, self._ranks, *self._planner.capacity[:2], timeout)
+        room = self._planner.capacity
+        super().__init__(origin, identity, self._ranks, room.depth, room.ring, room.tray, timeout)
         _journal.enrol(self, directory, self._ranks, identity, name)
         _open[next(_serials)] = self
 

@@ -11,6 +11,7 @@ if(SANITIZER STREQUAL address)
   list(APPEND flags -fsanitize=undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
 endif()
+add_compile_definitions(COTERIE_SANITIZED)
 add_compile_options(${flags})
 add_link_options(${flags})
 

@@ -154,7 +154,7 @@ class TestDeadlocks:
             plan.stage += 10_000
             plan.fold(plan.contributions(range(plan.size), IN.block()), OUT.block())
 
-        depth, ring, _, (_, most, _) = cost.capacity(topology)
+        depth, ring, _, (_, most, _), _ = cost.capacity(topology)
         long = Lengths.full(topology, 2 * max(depth, ring // most))
         endless = with_buffers(topology, depth=2**20, ring=2**40)
         specification = SPECIFICATIONS[all_reduce.everyone_folds]._replace(algorithm=eager)
@@ -172,7 +172,7 @@ class TestDeadlocks:
 
     def test_a_multicast_is_stored_once_in_a_ring_but_for_each_receiver_over_tcp(self):
         tcp = Topology.of("a" * 8, shared=False)
-        _, _, stride, chunking = cost.capacity(tcp)
+        _, _, stride, chunking, _ = cost.capacity(tcp)
         small = with_buffers(tcp, ring=(stride + 2) * chunking.most)
         long = Lengths.full(tcp, 20)
         specification = SPECIFICATIONS[all_reduce.everyone_folds]
@@ -188,7 +188,7 @@ class TestDeadlocks:
             if plan.rank == 0:
                 plan.wait([0])
 
-        _, ring, _, (_, most, _) = cost.capacity(FOUR)
+        _, ring, _, (_, most, _), _ = cost.capacity(FOUR)
         long = Lengths.full(FOUR, 2 * ring // most)
         message = verdict(all_reduce.everyone_folds, late_goodbye, lengths=long)
         assert message.endswith(f"waits for room in its ring of {ring} bytes, held by rank 0")

@@ -65,7 +65,7 @@ def test_several_hosts_tcp_and_crowded_cores(specification):
 def test_blocks_longer_than_the_buffers(specification):
     layouts = [one_host(3), Topology.of("abacac"), Topology.of("abc", shared=False)]
     for topology in filter(specification.suits, layouts):
-        depth, ring, _, (_, most, _) = cost.capacity(topology)
+        depth, ring, _, (_, most, _), _ = cost.capacity(topology)
         chunks = 2 * max(depth, ring // most)
         lopsided = [Lengths((0, 8, chunks * most), seed=seed) for seed in range(2)]
         check(one_variant(specification, 1), topology, [Lengths.full(topology, chunks), *lopsided])

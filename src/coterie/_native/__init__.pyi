@@ -11,9 +11,12 @@ PROTOCOL_VERSION: int
 LONGEST_FORM: int
 
 class Plan:
-    """Steps from coterie._plans.steps, with their stages `stride` rounds apart."""
+    """Steps from coterie._plans.steps, with their stages `stride` rounds apart.
 
-    def __init__(self, steps: Iterable[Any], stride: int, /) -> None: ...
+    A swap only sends its whole input and folds that with what arrives, and has a shorter path.
+    """
+
+    def __init__(self, steps: Iterable[Any], stride: int, is_swap: bool, /) -> None: ...
 
 class Recipe:
     """A coterie._calls.recipe.Draft, ready to run."""
@@ -38,7 +41,15 @@ class Group:
     """The base of coterie.Group, which must give it the hooks that are named in group.cpp."""
 
     def __init__(
-        self, origin: Origin, id: int, ranks: Sequence[int], depth: int, ring: int, limit: float, /
+        self,
+        origin: Origin,
+        id: int,
+        ranks: Sequence[int],
+        depth: int,
+        ring: int,
+        tray: int,
+        limit: float,
+        /,
     ) -> None: ...
     def _origin(self) -> Origin: ...
     def _is_closed(self) -> bool: ...

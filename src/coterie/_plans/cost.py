@@ -27,7 +27,7 @@ class Link(NamedTuple):
 SHARED_MEMORY = Link(0.2e-6, 0.05e-6, 1 / 20e9)
 CROWDED_MEMORY = SHARED_MEMORY._replace(latency=1.5e-6)  # A round needs every rank to get a core.
 NETWORK = Link(15e-6, 3e-6, 1 / 1.25e9)  # TCP at 10 Gbit/s
-MEMORY_PASS = SHARED_MEMORY.per_byte
+MEMORY_PASS = 1 / 80e9  # The chunk is in the cache by then.
 
 
 def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
@@ -83,12 +83,14 @@ class Capacity(NamedTuple):
     """What a rank can have under way: `depth` messages to each rank and `ring` bytes to all.
 
     It suffices for every plan when stages lie `stride` rounds apart, as the simulator shows.
+    Pairs on one host also share a few buffers of `tray` bytes, which only make them faster.
     """
 
     depth: int
     ring: int
     stride: int
     chunking: Chunking
+    tray: int = 0
 
 
 def capacity(topology: Topology) -> Capacity:
@@ -108,7 +110,7 @@ def capacity(topology: Topology) -> Capacity:
     elif topology.crowded:
         best = Chunking(64 * KiB, 64 * KiB, 1)  # Each may cost a turn on a core.
     else:
-        best = Chunking(16 * KiB, 128 * KiB, 4)  # One rank reads a chunk as the other writes one.
+        best = Chunking(32 * KiB, 128 * KiB, 2)  # One rank reads a chunk as the other writes one.
     budget = 8 * MiB if ranks <= 256 else 16 * MiB
     most = max(min(best.most, _floor_power(budget // chunks)), KiB)
     chunking = Chunking(min(best.least, most), most, best.pieces)
@@ -116,7 +118,10 @@ def capacity(topology: Topology) -> Capacity:
     carried = -(
         -ranks // min((len(host) for host in topology.hosts if len(host) > 1), default=ranks)
     )
-    return Capacity(max(_ceil_power((stride + 1) * (2 * carried + 4)), 32), ring, stride, chunking)
+    depth = max(_ceil_power((stride + 1) * (2 * carried + 4)), 32)
+    # With more ranks, a tray would have left the cache by the time that it is used again.
+    has_trays = topology.shared and 1 < max(map(len, topology.hosts)) <= 8
+    return Capacity(depth, ring, stride, chunking, most if has_trays else 0)
 
 
 def _floor_power(n: int) -> int:
