@@ -68,6 +68,11 @@ Nanos parse_timeout(PyObject* object) {
                                                           : std::llround(seconds * kSecond);
 }
 
+bool Vigil::is_due(const Task& task, Nanos waited) const {
+  // Early, so that the other ranks have time to say where they stand.
+  return task.timeout != kNever && waited >= warn_after - 5 * kTick && !warned;
+}
+
 class Group::Waiter final : public Caller {
  public:
   Waiter(Group& group, nb::handle self, const Task& task, Nanos patience = kNever)
@@ -76,12 +81,12 @@ class Group::Waiter final : public Caller {
   void step_aside() override { gil.drop(); }
 
   bool check(Nanos waited) override {
-    const bool warns = task_.timeout != kNever && waited >= warn_after - 5 * kTick && !warned_;
+    const bool warns = vigil_.is_due(task_, waited);
     // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
     if (warns || PyThread_get_thread_native_id() == static_cast<unsigned long>(getpid())) {
       gil.take();
       if (PyErr_CheckSignals() < 0) return false;
-      if (warns) warn(waited);
+      if (warns) group_.warn(self_, task_, vigil_, waited);
     }
     gil.drop();
     return waited < patience_;
@@ -90,32 +95,11 @@ class Group::Waiter final : public Caller {
   Gil gil;
 
  private:
-  void warn(Nanos waited) {
-    if (group_.closed_) return;
-    const bool asks = is_collective(task_);
-    if (!asked_) {
-      asked_ = os::now();
-      if (asks) group_.collectives_->call_roll(asked_);
-    }
-    if (waited < warn_after) return;
-    warned_ = true;
-    std::vector<Blame> blames;
-    if (asks) blames = group_.collectives_->absentees(task_, asked_);
-    const int awaited = asks ? group_.collectives_->awaited() : task_.recipe().member;
-    if (blames.empty() && awaited >= 0) blames = {{group_.roster_->ranks[awaited], Cause::kSlow}};
-    try {
-      self_.attr("_warn")(decode(task_.recipe().text), waited * 1e-9, to_python(blames));
-    } catch (nb::python_error& error) {
-      error.discard_as_unraisable(self_);
-    }
-  }
-
   Group& group_;
   const nb::handle self_;
   const Task& task_;
   const Nanos patience_;
-  Nanos asked_ = 0;
-  bool warned_ = false;
+  Vigil vigil_;
 };
 
 Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
@@ -311,6 +295,27 @@ bool Group::await(nb::handle self, Task& task, Nanos patience) {
   }
   if (!finished && PyErr_Occurred()) throw nb::python_error();
   return finished;
+}
+
+bool Group::warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited) {
+  if (closed_ || is_inherited() || !vigil.is_due(task, waited)) return task.timeout != kNever;
+  const bool asks = is_collective(task);
+  if (!vigil.asked) {
+    vigil.asked = os::now();
+    if (asks) collectives_->call_roll(vigil.asked);
+  }
+  if (waited < warn_after || os::now() < vigil.asked + 2 * kTick) return true;
+  vigil.warned = true;
+  std::vector<Blame> blames;
+  if (asks) blames = collectives_->absentees(task, vigil.asked);
+  const int awaited = asks ? collectives_->awaited() : task.recipe().member;
+  if (blames.empty() && awaited >= 0) blames = {{roster_->ranks[awaited], Cause::kSlow}};
+  try {
+    self.attr("_warn")(decode(task.recipe().text), waited * 1e-9, to_python(blames));
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(self);
+  }
+  return true;
 }
 
 bool Group::cancel(Task& task) {

@@ -12,6 +12,14 @@ constexpr std::size_t kLargeCall = 128 << 10;
 // How long a close lets stalled calls be. The other ranks must hear of it within a second.
 constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMillisecond;
 
+// What a wait remembers, in order to log one warning when it grows long.
+struct Vigil {
+  Nanos asked = 0;
+  bool warned = false;
+
+  bool is_due(const Task& task, Nanos waited) const;
+};
+
 class Group {
  public:
   Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
@@ -33,6 +41,8 @@ class Group {
 
   // Drives a queued task to its end. Returns false after `patience`, and throws for a signal.
   bool await(nb::handle self, Task& task, Nanos patience);
+  // For each tick of a wait: logs in due time whom the task waits for. False if it has no deadline.
+  bool warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited);
   // Leaves to the service thread whatever is still to do in the task's engine.
   void hand_over(World& world, const Task& task);
   bool cancel(Task& task);

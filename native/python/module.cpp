@@ -75,6 +75,7 @@ void bind_group(nb::module_& module) {
 
 void bind_pending(nb::module_& module) {
   const auto group = [](Pending& self) -> Group& { return *nb::inst_ptr<Group>(self.owner); };
+  nb::class_<Vigil>(module, "Vigil").def(nb::init<>());
   nb::class_<Pending>(module, "Pending")
       .def("done",
            [group](Pending& self) { return self.task->is_done() || group(self).is_inherited(); })
@@ -84,6 +85,10 @@ void bind_pending(nb::module_& module) {
       .def("wait",
            [group](Pending& self, nb::handle timeout) {
              return group(self).await(self.owner, *self.task, parse_timeout(timeout.ptr()));
+           })
+      .def("warn",
+           [group](Pending& self, Vigil& vigil, nb::handle waited) {
+             return group(self).warn(self.owner, *self.task, vigil, parse_timeout(waited.ptr()));
            })
       .def("result", [group](Pending& self) {
         if (group(self).is_inherited()) group(self).check_open(self.owner);

@@ -22,6 +22,10 @@ void bind_calls(nb::module_& module) {
            [](HeldCall& self, Self group, nb::handle timeout) {
              return group.p->await(group.h, *self.thing, parse_timeout(timeout.ptr()));
            })
+      .def("warn",
+           [](HeldCall& self, Self group, Vigil& vigil, nb::handle waited) {
+             return group.p->warn(group.h, *self.thing, vigil, parse_timeout(waited.ptr()));
+           })
       .def("complete", [](HeldCall& self, Self group) {
         if (self.is_inherited()) group.p->check_open(group.h);
         complete(self, group);

@@ -24,7 +24,7 @@ from coterie._calls.recipe import Draft, Planner, Request, cached
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
 from coterie._system.waiting import TICK
-from coterie._work import Work
+from coterie._work import Work, wait_for_calls
 
 T = TypeVar("T")
 END_OF_TURN: Final = None
@@ -37,24 +37,19 @@ _LONGEST_NAP = 0.002
 class Pause:
     """A wait for something outside the core. `is_over` keeps the deadline, by raising.
 
-    Unless it `polls`, it ends with the completion of some call in the background.
+    If it is for a `work`, it ends with the completion of some call, and needs no polling.
     """
 
     is_over: Callable[[], bool]
-    polls: bool = True
+    work: Work | None = None
     since: float = field(default_factory=time.monotonic)
 
-    @property
     def nap(self) -> float:
         """How long to sleep before the next look: a small part of the wait so far."""
-        return min((time.monotonic() - self.since) / 8, _LONGEST_NAP) if self.polls else TICK
+        return TICK if self.work else min((time.monotonic() - self.since) / 8, _LONGEST_NAP)
 
     def sit_out(self) -> None:
-        while True:
-            seen = _native.completions()
-            if self.is_over():
-                return
-            _native.await_completion(seen, self.nap)
+        wait_for_calls(self.is_over, math.inf, [self.work] if self.work else [], self.nap)
 
 
 Rounds = Generator[Request | Pause | None, Any, T]
@@ -207,7 +202,8 @@ class _Background:
         return self._done
 
     def wait(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
+        began, vigil = time.monotonic(), _native.Vigil()
+        deadline = began + timeout
         while True:
             seen, current = _native.completions(), self._round
             if self._done or (left := deadline - time.monotonic()) <= 0:
@@ -216,6 +212,13 @@ class _Background:
                 current.wait(left)
             else:
                 _native.await_completion(seen, min(left, TICK))
+                if self.pause is not None:  # In a round, the core's wait warns.
+                    self.warn(vigil, time.monotonic() - began)
+
+    def warn(self, vigil: _native.Vigil, waited: float) -> bool:
+        pause = self.pause
+        awaited = pause.work._pending if pause and pause.work else self._round
+        return awaited is not None and awaited.warn(vigil, waited)
 
     def result(self) -> Any:
         outcome, self._outcome = self._outcome, None
@@ -270,7 +273,9 @@ class _Stepper:
             seen = _native.completions()
             self._step_all()
             if calls := list(self._calls):
-                _native.await_completion(seen, min(c.pause.nap if c.pause else TICK for c in calls))
+                _native.await_completion(
+                    seen, min(c.pause.nap() if c.pause else TICK for c in calls)
+                )
 
     def _step_all(self) -> None:
         for call in list(self._calls):

@@ -7,14 +7,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
-from coterie._system.waiting import TICK
+from coterie._system.waiting import TICK, wait_until
 
 _IDLE_TICKS = 20
 
@@ -34,6 +34,7 @@ class Work:
         "_pending",
         "_result",
         "_settled",
+        "_vigil",
     )
 
     def __init__(self, pending: _native.Pending) -> None:
@@ -43,6 +44,7 @@ class Work:
         self._result: Any = None
         self._failure: Failure | None = None
         self._callbacks: list[Callable[[Work], object]] = []
+        self._vigil: Vigil | None = None  # While it is awaited.
         _watcher.watch(self, promptly=pending.finishes())
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -94,12 +96,15 @@ class Work:
                 with contextlib.suppress(RuntimeError):  # The loop may be closed by now.
                     loop.call_soon_threadsafe(finished.set)
 
+            self._vigil = Vigil([self])
             self.add_done_callback(wake)
             try:
                 yield from finished.wait().__await__()
             except asyncio.CancelledError:
                 self.cancel()  # Otherwise a receive would swallow a message that nobody reads.
                 raise
+            finally:
+                self._vigil = None
         return self.wait()
 
     def __repr__(self) -> str:
@@ -143,14 +148,45 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
 
 
 def _first_done(works: list[Work], deadline: float) -> Work | None:
-    while True:
+    def first() -> Work | None:
+        return next((work for work in works if work.done()), None)
+
+    if (work := first()) is None and wait_for_calls(first, deadline, works):
+        return first()
+    return work
+
+
+def wait_for_calls(
+    condition: Callable[[], object],
+    deadline: float,
+    works: Sequence[Work],
+    nap: Callable[[], float] = lambda: TICK,
+) -> bool:
+    """As `wait_until`, woken by any call that finishes. A long wait warns of one of `works`."""
+    seen, vigil = _native.completions(), Vigil(works)
+
+    def sleep(seconds: float) -> None:
+        nonlocal seen
+        _native.await_completion(seen, min(seconds, nap()))
         seen = _native.completions()
-        for work in works:
-            if work.done():
-                return work
-        if (left := deadline - time.monotonic()) <= 0:
-            return None
-        _native.await_completion(seen, min(left, TICK))
+        vigil.keep()
+
+    return wait_until(condition, sleep, deadline)
+
+
+class Vigil:
+    """Has a wait in Python log the one warning that the core's own does when it grows long."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        self._works, self._since, self._state = works, time.monotonic(), _native.Vigil()
+
+    def keep(self) -> None:
+        """For each tick. The warning is of the first call that has a deadline."""
+        if (waited := time.monotonic() - self._since) < TICK:
+            return
+        for work in self._works:
+            if not work._pending.done() and work._pending.warn(self._state, waited):
+                return
 
 
 class Failure:
@@ -221,6 +257,9 @@ class _Watcher:
     def _sweep(self) -> None:
         for work in list(self._works):
             work.done()
+        for work in list(self._prompt):
+            if (vigil := work._vigil) is not None:
+                vigil.keep()
 
     def _call_back(self) -> None:
         # Looked at from the newest, a call that is done shows all before it in its group as done.

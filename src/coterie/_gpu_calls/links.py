@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from coterie._errors import CoterieError
-from coterie._failures import Cause, Finding
+from coterie._failures import Cause, Finding, Found
 from coterie._membership import Membership
 from coterie._work import Work
 
@@ -37,7 +37,6 @@ class Link:
         owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
 
         def explain(finding: Finding) -> Exception:
-            """With ranks numbered as the user knows them."""
             station.heed_error()
             if (group := owner()) is None:
                 return CoterieError(f"the group of {words} is gone")
@@ -50,7 +49,12 @@ class Link:
                 group, finding._replace(call=None, found=found, during=words)
             )
 
-        vars(self.group)["_explain"] = explain
+        def warn(during: str, waited: float, found: Found) -> None:
+            if (group := owner()) is not None:
+                group._warn(words, waited, found)
+
+        # The link's own numbers for its two ranks would mean nothing to the user.
+        vars(self.group).update(_explain=explain, _warn=warn)
 
     @classmethod
     def between(cls, parent: Group, src: int, dst: int, generation: int) -> Link:

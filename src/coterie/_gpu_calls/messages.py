@@ -188,7 +188,7 @@ def _words(spec: Spec) -> Words:
 
 
 def _outcome(group: Group, work: Work) -> Rounds[Any]:
-    yield Pause(lambda: work.done() or _check_open(group), polls=False)
+    yield Pause(lambda: work.done() or _check_open(group), work)
     return work.wait()
 
 

@@ -63,6 +63,9 @@ class Group:
     def _statistics(self) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
         """(calls, bytes, waited) for each kind of call, and (sent, received, waited) by rank."""
 
+class Vigil:
+    """What a wait remembers, in order to log one warning when it grows long."""
+
 class Pending:
     """A call made with async_op=True. It must be kept until it is done."""
 
@@ -72,6 +75,8 @@ class Pending:
         """Whether `result` has work to do, such as filling a strided `out`."""
     def cancel(self) -> bool: ...
     def wait(self, timeout: float, /) -> bool: ...
+    def warn(self, vigil: Vigil, waited: float, /) -> bool:
+        """For each tick of a wait other than `wait`. Returns whether the call has a deadline."""
     def result(self) -> Any:
         """The result, or the error. Only once, and when done."""
 

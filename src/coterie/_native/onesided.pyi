@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._native import Group
+from coterie._native import Group, Vigil
 
 _Array = np.ndarray[Any, Any]
 _Keys = dict[str, bytes]
@@ -17,6 +17,7 @@ class Call:
     def cancelled(self) -> bool: ...
     def cancel(self) -> bool: ...
     def wait(self, group: Group, timeout: float, /) -> bool: ...
+    def warn(self, group: Group, vigil: Vigil, waited: float, /) -> bool: ...
     def complete(self, group: Group, /) -> None:
         """Wait for its end, and raise its error."""
 

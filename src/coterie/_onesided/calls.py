@@ -27,6 +27,9 @@ class _Pending:
     def wait(self, timeout: float) -> bool:
         return self._call.wait(self._group, timeout)
 
+    def warn(self, vigil: _native.Vigil, waited: float) -> bool:
+        return self._call.warn(self._group, vigil, waited)
+
     def result(self) -> Any:
         self._call.complete(self._group)
         return None if self._finish is None else self._finish()
