@@ -181,7 +181,7 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
       bind(request, direct_, limit);
       roster_->record(direct_, true);
       run_direct(self);
-      return request.result(direct_);
+      return request.result(self, direct_);
     }
   }
   const auto task = std::make_shared<Task>();
@@ -197,7 +197,7 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
   }
   submit(task);
   run_queued(self, *task);
-  return request.result(*task);
+  return request.result(self, *task);
 }
 
 void Group::submit(const std::shared_ptr<Task>& task) {

@@ -97,7 +97,7 @@ void bind_pending(nb::module_& module) {
         }
         Request request = std::exchange(self.request, {});
         group(self).raise_for(self.owner, self.task->failure);
-        return request.result(*self.task);
+        return request.result(self.owner, *self.task);
       });
 
   module.def("completions", Completions::count);

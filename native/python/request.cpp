@@ -62,7 +62,7 @@ void Piece::bind_blocks(Part& part) const {
   }
 }
 
-nb::object Piece::settle(Task& task, Part& part) {
+nb::object Piece::settle(nb::handle group, Task& task, Part& part) {
   Untraced untraced;
   untraced.begin();
   nb::object data = nb::none();
@@ -80,7 +80,7 @@ nb::object Piece::settle(Task& task, Part& part) {
   // If the data isn't in an array of its own, it is in `out`, whoever made that.
   const bool uses_out = out && (out_is_given || data.is_none());
   return native->settle(uses_out ? out : nb::none(), data, to_python(part.blocks), forms,
-                        task.member, task.tag);
+                        task.member, task.tag, group);
 }
 
 Request Request::from_python(nb::handle prepared) {
@@ -102,7 +102,7 @@ void Request::bind_rest(Task& task) {
   for (std::size_t i = 0; i < rest.size(); ++i) rest[i].bind(task.parts[i + 1]);
 }
 
-nb::object Request::call_finish(Task& task) {
+nb::object Request::call_finish(nb::handle group, Task& task) {
   // Python code that runs from here on may make the group's next call, and so reuse its task.
   Task own;
   own.parts = std::exchange(task.parts, std::vector<Part>(1));
@@ -110,9 +110,9 @@ nb::object Request::call_finish(Task& task) {
   Untraced untraced;
   untraced.begin();
   nb::list results;
-  results.append(first.result(own, own.parts[0]));
+  results.append(first.result(group, own, own.parts[0]));
   for (std::size_t i = 0; i < rest.size(); ++i)
-    results.append(rest[i].result(own, own.parts[i + 1]));
+    results.append(rest[i].result(group, own, own.parts[i + 1]));
   return finish(*results);
 }
 

@@ -36,15 +36,15 @@ struct Piece {
     if (in && !is_array) [[unlikely]]
       bind_blocks(part);
   }
-  [[gnu::always_inline]] nb::object result(Task& task, Part& part) {
+  [[gnu::always_inline]] nb::object result(nb::handle group, Task& task, Part& part) {
     if (part.own || task.unfit || native->always_settles) [[unlikely]]
-      return settle(task, part);
+      return settle(group, task, part);
     return out ? out : nb::none();
   }
 
   void make_output();
   void bind_blocks(Part& part) const;
-  [[gnu::noinline]] nb::object settle(Task& task, Part& part);
+  [[gnu::noinline]] nb::object settle(nb::handle group, Task& task, Part& part);
 };
 
 struct Request {
@@ -63,17 +63,17 @@ struct Request {
     task.lead = first.native;
     first.bind(task.parts[0]);
   }
-  [[gnu::always_inline]] nb::object result(Task& task) {
+  [[gnu::always_inline]] nb::object result(nb::handle group, Task& task) {
     if (finish) [[unlikely]]
-      return call_finish(task);
-    nb::object result = first.result(task, task.parts[0]);
+      return call_finish(group, task);
+    nb::object result = first.result(group, task, task.parts[0]);
     if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
     return result;
   }
 
  private:
   [[gnu::noinline]] void bind_rest(Task& task);
-  [[gnu::noinline]] nb::object call_finish(Task& task);
+  [[gnu::noinline]] nb::object call_finish(nb::handle group, Task& task);
 };
 
 }  // namespace coterie

@@ -373,7 +373,7 @@ class Group(OnGpus):
         """
         if _cuda.is_device(out):
             return _gpu_calls.messages.recv(self, src, tag, out, return_source)
-        return self._receiver.recv(src, tag, out, return_source)
+        return messages.recv(self._planner, src, tag, out, return_source, _arrivals.take)
 
     @_message
     def probe(

@@ -125,7 +125,7 @@ class Expectation(NamedTuple):
         return draft
 
     def _settle(
-        self, out: NDArray | None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: int
+        self, out: NDArray | None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: object
     ) -> Any:
         if out is not None:
             raise ValueError(f"out is {self.spec}, but what arrived is {in_words(forms[0])}")
@@ -137,7 +137,7 @@ Arrival = tuple[bytes, NDArray, int]
 
 
 def arrivals(
-    out: None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: int
+    out: None, data: NDArray, blocks: Blocks, forms: list[bytes], *_: object
 ) -> list[Arrival]:
     """The `settle` of a call that receives several described arrays."""
     return [(form, data, offset) for form, (offset, _) in zip(forms, blocks, strict=True)]

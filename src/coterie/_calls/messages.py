@@ -10,8 +10,8 @@ from coterie._calls import checks, forms, pickles
 from coterie._calls.arrays import Input, NDArray, Output, Spec
 from coterie._calls.recipe import Action, Blocks, Draft, Planner, Request, cached
 
-Take = Callable[[bytes, NDArray, int, NDArray | None], Any]
-"""Makes a receive's result from the form, the bytes, the sender, and `out` if there is one."""
+Take = Callable[[Any, bytes, NDArray, int, NDArray | None], Any]
+"""Makes a receive's result from the group, the form, the bytes, the sender and any `out`."""
 
 
 class Receipt(NamedTuple):
@@ -36,6 +36,7 @@ class Receipt(NamedTuple):
         arrived: list[bytes],
         source: int,
         tag: int,
+        group: object,
     ) -> Any:
         form = arrived[0]
         if not form[1:].startswith(self.expected_form):
@@ -44,28 +45,8 @@ class Receipt(NamedTuple):
                 f"{self.call} expects {wants}, but the next message from rank {source} with tag "
                 f"{tag} is {forms.in_words(form)}. It is still there to be received."
             )
-        value = out if data is None else self.take(form, data, source, out)
+        value = out if data is None else self.take(group, form, data, source, out)
         return (value, source) if self.with_source else value
-
-
-class Receiver:
-    """Prepares one group's receives of arrays. Their recipes hold its `take`, and go with it."""
-
-    def __init__(self, planner: Planner, take: Take) -> None:
-        self._planner, self._take = planner, take
-        self._recipe = cached(_recv.__wrapped__)
-
-    def recv(self, src: object, tag: object, out: object, sourced: object) -> Request:
-        planner, target = self._planner, None if out is None else Output(out)
-        spec = None if target is None else target.spec
-        receipt = Receipt("recv", spec, checks.flag(sourced, "return_source"), self._take)
-        recipe = self._recipe(planner, receipt, _sender(planner, src), checks.tag(tag))
-        if target is None:
-            return [(recipe, None, None)], None
-        finish: Callable[[Any], Any] | None = target.finisher()
-        if finish is not None and receipt.with_source:
-            finish = lambda pair: (target.take(pair[0]), pair[1])  # noqa: E731
-        return [(recipe, None, target.dense())], finish
 
 
 def send(planner: Planner, x: object, dst: object, tag: object) -> Request:
@@ -80,6 +61,21 @@ def send_object(planner: Planner, obj: object, dst: object, tag: object) -> Requ
         planner, forms.OBJECT, checks.rank(dst, "dst", planner.size), checks.tag(tag)
     )
     return [(recipe, pickles.pack(obj), None)], None
+
+
+def recv(
+    planner: Planner, src: object, tag: object, out: object, sourced: object, take: Take
+) -> Request:
+    target = None if out is None else Output(out)
+    spec = None if target is None else target.spec
+    receipt = Receipt("recv", spec, checks.flag(sourced, "return_source"), take)
+    recipe = _recv(planner, receipt, _sender(planner, src), checks.tag(tag))
+    if target is None:
+        return [(recipe, None, None)], None
+    finish: Callable[[Any], Any] | None = target.finisher()
+    if finish is not None and receipt.with_source:
+        finish = lambda pair: (target.take(pair[0]), pair[1])  # noqa: E731
+    return [(recipe, None, target.dense())], finish
 
 
 def recv_object(planner: Planner, src: object, tag: object, sourced: object) -> Request:
@@ -98,12 +94,17 @@ def probe(planner: Planner, src: object, tag: object) -> Request:
     return [(recipe, None, None)], None
 
 
-def _take_object(form: bytes, data: NDArray, *_: object) -> Any:
+def _take_object(group: object, form: bytes, data: NDArray, *_: object) -> Any:
     return pickles.unpack(data)
 
 
-def _take_raw(form: bytes, data: NDArray, source: int, _: object) -> tuple[bytes, NDArray, int]:
+def _take_raw(group: object, form: bytes, data: NDArray, source: int, out: object) -> Any:
     return form, data, source
+
+
+def _envelope(*arrival: Any) -> tuple[int, int]:
+    *_, source, tag, _group = arrival
+    return source, tag
 
 
 def _sender(planner: Planner, src: object) -> int | None:
@@ -131,7 +132,7 @@ def _recv(planner: Planner, receipt: Receipt, src: int | None, tag: int) -> _nat
 @cached
 def _probe(planner: Planner, src: int | None, tag: int | None) -> _native.Recipe:
     draft = _listening(planner, "probe", Action.PROBE, src, tag)
-    draft.settle, draft.always_settles = lambda *arrival: arrival[-2:], True
+    draft.settle, draft.always_settles = _envelope, True
     return draft.build()
 
 

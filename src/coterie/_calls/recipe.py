@@ -110,8 +110,8 @@ class Draft:
     tag: int | None = 0
 
     result: tuple[Shape, np.dtype[Any]] | None = None  # The array to make if there is no `out`.
-    # settle(out, data, blocks, forms, source, tag) makes the result when the data didn't simply
-    # fill the output. `data` has the bytes, or is None if they are in `out`.
+    # settle(out, data, blocks, forms, source, tag, group) makes the result when the data didn't
+    # simply fill the output. `data` has the bytes, or is None if they are in `out`.
     settle: Callable[..., Any] | None = None
     always_settles: bool = False
 

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from coterie import _arrivals, _gpu_calls
-from coterie._calls import forms
-from coterie._calls.arrays import NDArray
-from coterie._calls.messages import Receiver
 from coterie._errors import CoterieError
 from coterie._failures import Finding, Kind
 from coterie._onesided.group import OneSided
@@ -32,18 +27,6 @@ class OnGpus(OneSided):
                 weakref.finalize(self, station.release, False).atexit = False
         assert self._station_if_any is not None
         return self._station_if_any
-
-    @functools.cached_property
-    def _receiver(self) -> Receiver:
-        """Any receive may match an offer, whose array then comes through a link of this group."""
-        group = weakref.ref(self)  # The core's cache of recipes would keep it alive for ever.
-
-        def take(form: bytes, data: NDArray, source: int, out: NDArray | None) -> Any:
-            if forms.is_offer(form):
-                return _gpu_calls.messages.take_offer(group(), form, data, source, out)
-            return _arrivals.unpack(form, data)
-
-        return Receiver(self._planner, take)
 
     def stats(self) -> dict[str, Any]:
         """What this rank has done in the group so far.
