@@ -10,7 +10,7 @@ from driver.job import PATIENCE, Job, TooSlowError
 from driver.report import Result, figure, progress, size_label, times
 from driver.rounds import Pace, Samples, interleave
 from driver.settings import Settings
-from driver.targets import Target, ratio
+from driver.targets import NearBareLoop, Target, ratio
 
 SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 
@@ -25,7 +25,7 @@ HOPELESS_FACTOR = 100
 class Sweep:
     title: str
     collective: str
-    targets: Sequence[Target]
+    targets: Sequence[Target | NearBareLoop]
     contenders: Sequence[str] = ("coterie", *MPIS, "gloo")
     peers: Sequence[str] = MPIS
     """Ratios are to the fastest of these."""

@@ -26,8 +26,12 @@ def _against_allowance(row: Samples, peers: Sequence[str]) -> float | None:
     # Where a peer beats it, the bare loop is not the limit, and excuses no loss to that peer.
     if (ratio(row, "bare", peers) or 0) < 1:
         return ratio(row, "coterie", peers)
-    allowed = [max(t * ALLOWANCE_FACTOR, t + ALLOWANCE_SECONDS) for t in row["bare"]]
-    return speedup(row["coterie"], allowed)
+    return _within_bare_loop(row, ALLOWANCE_FACTOR, ALLOWANCE_SECONDS)
+
+
+def _within_bare_loop(row: Samples, factor: float, seconds: float) -> float:
+    """Return at least 1 if Coterie takes at most `factor` times as long, or `seconds` longer."""
+    return speedup(row["coterie"], [max(t * factor, t + seconds) for t in row["bare"]])
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,27 @@ class Target:
         whom = "".join(f" {CONTENDERS[name].label}" for name in self.peers)
         factor = f"{self.factor:g}\N{MULTIPLICATION SIGN}{whom}"
         return f"geometric mean {factor}" if self.mean else f"{factor} {where}"
+
+
+@dataclass(frozen=True)
+class NearBareLoop:
+    """At each size, Coterie is within `factor` times or `seconds` of the bare loop."""
+
+    factor: float
+    seconds: float
+    sizes: Sequence[int]
+
+    def judge(self, rows: Mapping[int, Samples], peers: Sequence[str]) -> Verdict:
+        margin = f"{self.seconds * 1e6:g} \N{MICRO SIGN}s"
+        name = f"within {times(self.factor)} or {margin} of the bare loop"
+        if not all({"coterie", "bare"} <= rows.get(size, {}).keys() for size in self.sizes):
+            return Verdict(name, "needs sizes or contenders left out", "not judged")
+        slack = {
+            size: _within_bare_loop(rows[size], self.factor, self.seconds) for size in self.sizes
+        }
+        worst = min(slack, key=slack.__getitem__)
+        measured = f"{1 / slack[worst]:.0%} of that limit at {size_label(worst)}"
+        return Verdict(name, measured, _outcome(slack[worst] >= 1, allowed=False))
 
 
 def _outcome(met: bool, allowed: bool) -> Outcome:

@@ -2,7 +2,7 @@
 
 from driver.contenders import MPIS
 from driver.sweep import SIZES, Sweep
-from driver.targets import Target
+from driver.targets import NearBareLoop, Target
 
 WITH_BARE_LOOP = ("coterie", *MPIS, "gloo", "bare")
 
@@ -15,6 +15,7 @@ SWEEPS = {
             Target(3, SIZES[-1:]),
             Target(1.8, SIZES, mean=True),
             Target(1, SIZES),
+            NearBareLoop(1.2, 0.15e-6, SIZES),
         ],
         WITH_BARE_LOOP,
     ),

@@ -229,7 +229,11 @@ bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
   const bool staged = room.needed || (room.data && borrowed);
   if (chunk.size) {
     if (staged) lane_.fill(room, data, chunk.size);
-    if (into && into != data) copy_bytes(into, data, chunk.size, total >= kLargerThanCache);
+    // A reduction in place has just read these lines, so they are in the cache anyway.
+    const bool just_read =
+        bases_[kIn] == bases_[kOut] && recipe_->aliasing == Aliasing::kOverwrites;
+    const bool past_cache = total >= kLargerThanCache && !just_read;
+    if (into && into != data) copy_bytes(into, data, chunk.size, past_cache);
   }
   if (borrowed && !lane_.still_lent(source.member)) return false;
   if (room.data) lane_.post(step.to, header_for(chunk.size, total), staged ? room.data : data);

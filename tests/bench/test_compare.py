@@ -41,6 +41,18 @@ def test_a_target_is_not_met_by_leaving_sizes_out(load, mean):
     assert target.judge({8: {"coterie": [1], "intel": [9]}}, ["intel"]).outcome == "not judged"
 
 
+@pytest.mark.parametrize(
+    ("small", "large", "outcome"),
+    [(0.24, 119, "met"), (0.26, 119, "missed"), (0.24, 121, "missed")],
+)
+def test_nearness_to_the_bare_loop_is_a_time_or_a_factor(load, small, large, outcome):
+    rows = {8: {"coterie": [small * 1e-6], "bare": [0.1e-6]}}
+    target = load("driver.targets").NearBareLoop(1.2, 0.15e-6, [8, 1024])
+    assert target.judge(rows, []).outcome == "not judged"
+    rows[1024] = {"coterie": [large * 1e-6], "bare": [100e-6]}
+    assert target.judge(rows, []).outcome == outcome
+
+
 def test_a_library_that_moves_nothing_is_caught_in_every_collective(load):
     class Idle(load("ranks.library").Library):
         rank, size = 0, 2

@@ -79,9 +79,9 @@ class Rank {
   Rank(int rank, std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
       : world_(rank, {1, 2}, std::move(addresses), std::move(listeners), true, {}),
         roster_(whole_group(world_.node())),
-        // So little room that slots and the ring are used again all the time.
+        // So little room that slots, trays and the ring are used again all the time.
         collectives_(
-            std::make_shared<Collectives>(world_.node(), roster_, Lane::Capacity{8, 8192})),
+            std::make_shared<Collectives>(world_.node(), roster_, Lane::Capacity{8, 8192, 512})),
         rank_(rank) {
     for (auto& window : windows_) {
       const bool mapped = &window == &windows_[1];

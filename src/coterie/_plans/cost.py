@@ -110,7 +110,8 @@ def capacity(topology: Topology) -> Capacity:
     elif topology.crowded:
         best = Chunking(64 * KiB, 64 * KiB, 1)  # Each may cost a turn on a core.
     else:
-        best = Chunking(32 * KiB, 128 * KiB, 2)  # One rank reads a chunk as the other writes one.
+        # One rank reads a chunk as another writes one. A round's chunks stay in a core's cache.
+        best = Chunking(32 * KiB, 256 * KiB if ranks == 2 else 128 * KiB, 2)
     budget = 8 * MiB if ranks <= 256 else 16 * MiB
     most = max(min(best.most, _floor_power(budget // chunks)), KiB)
     chunking = Chunking(min(best.least, most), most, best.pieces)
