@@ -77,7 +77,6 @@ struct Departure {
   std::uint64_t completed;  // collectives
   std::uint64_t messages;   // that it had put in the mail lane to this rank
   std::string error;
-  Nanos since;
 };
 
 // The reading end of a peer's outbox, or a stream's wire, until the lane picks it up.

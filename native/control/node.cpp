@@ -54,6 +54,15 @@ std::shared_ptr<Ledger> Node::ledger(std::uint64_t group) {
   return entry;
 }
 
+// A late frame must not begin a forgotten group's ledger anew, since nothing would ever end it.
+std::shared_ptr<Ledger> Node::ledger_unless_forgotten(std::uint64_t group) {
+  return !ledgers_.contains(group) && has_closed(group) ? nullptr : ledger(group);
+}
+
+std::shared_ptr<Ledger> Node::ledger_unless_closed(std::uint64_t group) {
+  return has_closed(group) ? nullptr : ledger(group);
+}
+
 bool Node::has_closed(std::uint64_t group) const {
   const auto found = ledgers_.find(group);
   if (found != ledgers_.end()) return found->second->closed;
@@ -198,34 +207,36 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
     }
     case Topic::kOutbox: {
       const os::Fd segment = take(passed);
-      const auto lane = ledger(fields.number());
-      if (!lane->closed) lane->endpoints[rank] = {os::Mapping(segment), fields.number()};
+      if (const auto lane = ledger_unless_closed(fields.number())) {
+        lane->endpoints[rank] = {os::Mapping(segment), fields.number()};
+      }
       return announce();
     }
     case Topic::kDial:
-      return request_stream(*ledger(fields.number()), rank);
+      if (const auto lane = ledger_unless_closed(fields.number())) request_stream(*lane, rank);
+      return;
     case Topic::kDrain:
       peer.wants_drain = true;
       drain_requested_ = true;
       return announce();
     case Topic::kReport:
-      return on_report(rank, *ledger(fields.number()), fields);
-    case Topic::kFailure: {
-      const auto group = ledger(fields.number());
-      return adopt(*group, Failure::read(fields, size()), false);
-    }
-    case Topic::kLeave: {
-      const auto group = ledger(fields.number());
-      group->departures.emplace(
-          rank, Departure{fields.number(), fields.number(), fields.text(), os::now()});
-      // Nothing in its outbox can complete a call, and this rank may be many groups behind.
-      if (peer.local && group->departures.at(rank).completed == 0) group->endpoints.erase(rank);
-      if (group->closed) return forget_if_over(*group);
-      return announce();
-    }
+      if (const auto group = ledger_unless_forgotten(fields.number())) {
+        on_report(rank, *group, fields);
+      }
+      return;
+    case Topic::kFailure:
+      if (const auto group = ledger_unless_closed(fields.number())) {
+        adopt(*group, Failure::read(fields, size()), false);
+      }
+      return;
+    case Topic::kLeave:
+      if (const auto group = ledger_unless_forgotten(fields.number())) {
+        on_departure(rank, *group, fields);
+      }
+      return;
     case Topic::kCouncil:
-      if (const std::uint64_t id = fields.number(); !has_closed(id)) {
-        hear_council(*ledger(id), rank, fields, size());
+      if (const auto group = ledger_unless_closed(fields.number())) {
+        hear_council(*group, rank, fields, size());
       }
       return announce();
     case Topic::kGoodbye:
@@ -271,9 +282,17 @@ void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
   doorbell_.ring(Doorbell::bit_of(ledger.id));
 }
 
+// It comes a second time if a question from this rank crossed the first.
+void Node::on_departure(int peer, Ledger& ledger, Fields& fields) {
+  ledger.departures.emplace(peer, Departure{fields.number(), fields.number(), fields.text()});
+  // Nothing in its outbox can complete a call, and this rank may be many groups behind.
+  if (peers_[peer].local && ledger.departures.at(peer).completed == 0) ledger.endpoints.erase(peer);
+  ledger.closed ? forget_if_over(ledger) : announce();
+}
+
 void Node::on_stream(int peer, std::uint64_t id, std::unique_ptr<Wire> wire) {
-  if (has_closed(id)) return;
-  const auto lane = ledger(id);
+  const auto lane = ledger_unless_closed(id);
+  if (!lane) return;
   lane->dialed.insert(peer);
   lane->endpoints[peer].wire = std::move(wire);
   announce();

@@ -89,6 +89,11 @@ class Node : Switchboard::Owner {
   void on_ending(int peer, Ending ending, const std::string& detail) override;
   void on_chore() override { wake_service(); }
   void on_report(int peer, Ledger& ledger, Fields& fields);
+  void on_departure(int peer, Ledger& ledger, Fields& fields);
+
+  // For what arrives. Each gives null otherwise.
+  std::shared_ptr<Ledger> ledger_unless_forgotten(std::uint64_t group);
+  std::shared_ptr<Ledger> ledger_unless_closed(std::uint64_t group);
 
   void tell_members(const Ledger& ledger, const Frame& frame, bool dial);
   void tell_departure(const Ledger& ledger, int peer, bool dial);
@@ -108,7 +113,7 @@ class Node : Switchboard::Owner {
   os::Poller poller_;
   std::optional<Switchboard> switchboard_;
   std::map<std::uint64_t, std::shared_ptr<Ledger>> ledgers_;
-  // The latest groups whose ledgers have ended. Their messages and streams may be on the way.
+  // The latest groups whose ledgers have ended. Their frames, messages and streams may yet come.
   std::deque<std::uint64_t> forgotten_;
   std::vector<Quit> quits_;
   std::atomic<std::uint64_t> news_ = 1;

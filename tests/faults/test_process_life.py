@@ -1,5 +1,6 @@
 """Forks, leaks, and the ways in which an interpreter ends."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -11,17 +12,28 @@ import textwrap
 
 import numpy as np
 import pytest
-from faulting import die, twin
-from harness import SHM, reserved_port
+from faulting import die, stop, twin
+from harness import SHM, Layout, reserved_port
 from polling import eventually
 
 import coterie
-from coterie import ClosedError, PeerLostError
+from coterie import ClosedError, DeadlineError, PeerLostError
 
 
 def descriptors():
     with os.scandir("/proc/self/fd") as entries:
         return [os.readlink(entry.path) for entry in entries]
+
+
+def allocated():
+    """The bytes that malloc has handed out, on all threads."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("_", ctypes.c_int * 2))
+
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = Totals
+    return mallinfo().in_use
 
 
 def test_forked_workers_harm_nothing_and_cannot_use_the_group(layout):
@@ -105,6 +117,53 @@ def test_a_thousand_groups_leave_memory_descriptors_and_threads_flat(layout):
         assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
 
     layout.run(ranks, 2)
+
+
+def test_a_departure_that_is_told_twice_leaves_nothing_behind(board):
+    """A rank tells it again if a question crossed it. Both wait here for the pair's first link."""
+    asker, leaver, count = 3, 7, 200
+
+    def ranks(world):
+        pids = world.gather_object(os.getpid())
+        pair = [asker, leaver]
+        if world.rank in pair:
+            first, last, *groups = (world.subgroup(pair) for _ in range(2 + count))
+            board.post(f"made.{world.rank}")
+        if world.rank == 0:
+            board.last("made", pair)
+            stop(pids[asker])
+            board.post("leave")
+            board.when("left")
+            stop(pids[leaver])
+            board.post("ask")
+            os.kill(pids[asker], signal.SIGCONT)
+            board.when("asked")
+            os.kill(pids[leaver], signal.SIGCONT)
+        elif world.rank == leaver:
+            board.when("leave")
+            while groups:
+                groups.pop().close()
+            board.post("left")
+            with pytest.raises(ClosedError):
+                first.recv(0)
+            last.abort()  # This follows the answers, as the first followed the questions.
+        elif world.rank == asker:
+            board.when("ask")
+            while groups:
+                with groups.pop() as group, pytest.raises(DeadlineError):
+                    group.recv(1, timeout=0)
+            first.abort()
+            gc.collect()
+            before = allocated()
+            board.post("asked")
+            with pytest.raises(ClosedError):
+                last.recv(1)
+            freed = before - allocated()
+        board.meet("end", world.rank, range(world.size))
+        return freed if world.rank == asker else None
+
+    # The frames that waited free about 250 bytes a group, and its ledger 700 more.
+    assert Layout(hosts="abc").run(ranks, 9)[asker] > 600 * count
 
 
 def test_closing_the_last_group_gives_everything_back(layout):
