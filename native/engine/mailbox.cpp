@@ -60,7 +60,7 @@ void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task)
   }
   try {
     if (!sends) {
-      ++(rank < 0 ? listening_to_all_ : peers_[rank].listeners);
+      ++listeners(rank);
       listening_.splice(listening_.end(), fresh);
       search(std::prev(listening_.end()));
     } else if (rank == node_.rank()) {
@@ -288,7 +288,7 @@ void Mailbox::on_retract(int rank, std::uint64_t transfer) {
   entry->task->parts[0].own.reset();
   entry->moved = 0;
   if (entry->task->recipe().member < 0) entry->peer = -1;
-  ++(entry->peer < 0 ? listening_to_all_ : peers_[rank].listeners);
+  ++listeners(entry->peer);
   listening_.splice(listening_.begin(), receiving, entry);
   search(entry);
 }
@@ -347,7 +347,7 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
   std::byte* const into = part.own ? part.own.get() : part.out;
   if (letter.transfer && !(accepted && letter.moved == letter.size)) {
     Peer& peer = peers_[letter.from];
-    --(entry->peer < 0 ? listening_to_all_ : peer.listeners);
+    --listeners(entry->peer);
     entry->peer = letter.from;
     entry->transfer = *letter.transfer;
     peer.receiving.splice(peer.receiving.end(), listening_, entry);
@@ -373,7 +373,7 @@ void Mailbox::repay(const Letter& letter) {
 }
 
 void Mailbox::finish(Entries& list, Entries::iterator entry, SharedFailure failure) {
-  if (&list == &listening_) --(entry->peer < 0 ? listening_to_all_ : peers_[entry->peer].listeners);
+  if (&list == &listening_) --listeners(entry->peer);
   Task& task = *entry->task;
   if (!failure && !task.cancelled) {
     const Recipe& recipe = task.recipe();

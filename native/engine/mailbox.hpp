@@ -98,6 +98,8 @@ class Mailbox final : public Engine {
   // mailbox.cpp: moving messages.
   std::unique_lock<std::mutex> enter();
   Progress advance_locked();
+  // The count of unmatched receives that name a rank, or for -1 anyone.
+  std::size_t& listeners(int rank) { return rank < 0 ? listening_to_all_ : peers_[rank].listeners; }
   bool listens_to(const Peer& peer) const;
   bool send_some(int rank);
   bool send_next(Peer& peer);

@@ -40,9 +40,7 @@ void write_ends(Frame& frame, Node& node) {
     if (const auto& end = node.peer(rank).end) ends.push_back(*end);
   }
   frame.number(ends.size());
-  for (const Blame& end : ends) {
-    frame.number(end.rank).number(static_cast<std::uint64_t>(end.cause)).text(end.text);
-  }
+  for (const Blame& end : ends) end.write(frame);
 }
 
 void write_groups(Frame& frame) {

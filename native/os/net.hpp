@@ -4,7 +4,6 @@
 #include <deque>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "os/os.hpp"
 

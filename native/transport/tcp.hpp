@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <vector>
 
 #include "transport/message.hpp"
 #include "transport/wire.hpp"
