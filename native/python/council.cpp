@@ -86,8 +86,7 @@ bool is_evicted(Group& group) {
 
 nb::tuple collect(Owner owner) {
   Sitting sitting(owner);
-  SharedFailure ending;
-  ending = sitting.ledger.ending;
+  const SharedFailure ending = sitting.ledger.ending;
   const std::uint64_t news = sitting.node.news();
   const bool broken = sitting.ledger.failure != nullptr;
   const auto notes = std::exchange(sitting.ledger.council.notes, {});

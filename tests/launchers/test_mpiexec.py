@@ -1,6 +1,6 @@
 import netns
 import pytest
-from jobs import COTERIE_RUN, ONCE, TWICE, census
+from jobs import COTERIE_RUN, ONCE, TWICE, Mpi, census
 
 
 def test_two_jobs_start_at_once_on_one_host_with_no_port(jobs, mpi):
@@ -58,6 +58,21 @@ def test_mpi4py_works_beside_it(jobs, mpi, hosts, first):
     command = mpi.across(jobs.folder, dict.fromkeys(hosts, 1))
     jobs.run(*command, *program.command, host=hosts[0], env=mpi.mpi4py)
     assert program.said() == census(mpi.name, 1, 1, times=2)
+
+
+def test_open_mpi_never_sees_a_ranks_helper_hang_up(jobs, hosts):
+    """Its daemon may take that for the rank's death, and then MPI_Init hangs now and then."""
+    source = """
+        port = int(os.environ["PMIX_SERVER_URI2"].rpartition(":")[2])
+        for _ in range(2):
+            coterie.init().close()
+            rows = [line.split() for line in open("/proc/net/tcp")][1:]
+            say(sum(row[2].endswith(f":{port:04X}") and row[3] == "01" for row in rows))
+    """
+    program = jobs.program(source)
+    command = Mpi("openmpi").across(jobs.folder, dict.fromkeys(hosts, 1))
+    jobs.run(*command, *program.command, host=hosts[0])
+    assert program.said() == [[1]] * 4
 
 
 def test_waiting_for_rank_0_ends_at_the_deadline_or_at_ctrl_c(jobs, mpi, hosts):

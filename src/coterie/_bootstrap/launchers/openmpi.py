@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -40,6 +41,7 @@ class _Names:
     def __init__(self, job: str) -> None:
         self._key = f"coterie-{job}"
         self._lock = threading.Lock()  # The server takes one client for a rank at a time.
+        self._line: socket.socket | None = None  # Holds the last child's connection open.
 
     def post(self, notice: str) -> None:
         if pmix := _running_client():
@@ -58,12 +60,20 @@ class _Names:
     def _delegate(self, *request: str) -> str:
         command = [sys.executable, "-IS", pmix_client.__file__, _library(), self._key, *request]
         pipe, both = subprocess.PIPE, subprocess.STDOUT
-        with self._lock, subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=both) as child:
+        ours, theirs = socket.socketpair()
+        with (
+            theirs,
+            self._lock,
+            subprocess.Popen(command, stdin=theirs, stdout=pipe, stderr=both) as child,
+        ):
             assert child.stdout is not None
-            dismiss = functools.partial(_dismiss, child)
+            dismiss = functools.partial(_dismiss, child, ours)
             atexit.register(dismiss)
             last_line = os.fsdecode(child.stdout.read()).removesuffix("\n").rpartition("\n")[2]
             atexit.unregister(dismiss)
+            if self._line is not None:
+                self._line.close()
+            self._line = ours
         if child.returncode:
             raise RuntimeError(last_line or f"its client ended with status {child.returncode}")
         return last_line
@@ -72,10 +82,9 @@ class _Names:
 _names = functools.cache(_Names)
 
 
-def _dismiss(child: subprocess.Popen[bytes]) -> None:
+def _dismiss(child: subprocess.Popen[bytes], line: socket.socket) -> None:
     """To mpiexec, a rank that exits before its client has left has failed."""
-    assert child.stdin is not None
-    child.stdin.close()
+    line.shutdown(socket.SHUT_WR)
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(FAREWELL_SECONDS)
 

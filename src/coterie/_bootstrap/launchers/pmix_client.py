@@ -4,14 +4,20 @@ It is also a program, and imports nothing of Coterie's so as to start quickly:
 
     pmix_client.py LIBRARY KEY post NOTICE
     pmix_client.py LIBRARY KEY read STALE SECONDS
+
+Its standard input is a Unix socket, which the caller keeps open afterwards: see `_leave`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import select
 import signal
+import socket
 import sys
+import threading
 import time
 
 _STRING = 3  # PMIX_STRING
@@ -19,6 +25,7 @@ _NOT_FOUND = -46  # PMIX_ERR_NOT_FOUND
 _NO_DIRECTIVES = (None, ctypes.c_size_t(0))
 _ONE = ctypes.c_size_t(1)
 _LIFETIME = 60
+_LONGER_THAN_A_REPLY = 4096
 
 
 # These layouts are part of the PMIx standard's ABI.
@@ -76,6 +83,38 @@ def _read_news(pmix: ctypes.CDLL, key: str, stale: str, seconds: float) -> str:
     return notice
 
 
+def _leave(pmix: ctypes.CDLL) -> None:
+    """PMIx_Finalize, but the connection stays open for as long as the caller's end of stdin does.
+
+    The server replies before it notes that a client has finalized. If it sees the connection end
+    in between, it counts the rank as dead, and a later MPI_Init on that host hangs. The library
+    hangs up as soon as it has the reply, so the reply is kept from it.
+    """
+    finalize = threading.Thread(target=pmix.PMIx_Finalize, args=_NO_DIRECTIVES, daemon=True)
+    connection = _connection()
+    if connection is None:
+        return finalize.run()
+    with contextlib.suppress(OSError):  # The caller may be gone.
+        socket.send_fds(socket.socket(fileno=os.dup(0)), [b"."], [connection.fileno()])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _LONGER_THAN_A_REPLY)
+    finalize.start()
+    while finalize.is_alive():
+        with contextlib.suppress(BlockingIOError):
+            connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return
+        finalize.join(0.001)
+
+
+def _connection() -> socket.socket | None:
+    """The library's, which is this program's only TCP socket."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            found = socket.socket(fileno=os.dup(descriptor))
+            if found.family != socket.AF_UNIX and found.type == socket.SOCK_STREAM:
+                return found
+    return None
+
+
 def _main(library: str, key: str, verb: str, notice: str, seconds: str = "0") -> None:
     # mpiexec fails the job if a client of its server ends without PMIx_Finalize.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -88,7 +127,7 @@ def _main(library: str, key: str, verb: str, notice: str, seconds: str = "0") ->
         else:
             notice = _read_news(pmix, key, notice, float(seconds))
     finally:
-        pmix.PMIx_Finalize(*_NO_DIRECTIVES)
+        _leave(pmix)
     print(notice)
 
 
