@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -10,6 +10,8 @@ class CoterieError(Exception):
     """The base of Coterie's own errors. They all pickle whole."""
 
     __module__ = "coterie"
+
+    _awaited_pids: Sequence[int] = ()  # Of the ranks that the call gave up waiting for.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle drops __cause__ unless it is in the state, which is restored by setattr.

@@ -165,6 +165,34 @@ def test_a_newcomer_that_dies_on_its_way_in_harms_nobody(job, fault):
     assert values(ranks) == [([0, 1, 2], 1, False)] * 2
 
 
+def test_a_newcomer_that_always_fails_gets_a_second_try_but_not_for_ever(job):
+    def fail_to_come(address, token):
+        tries = []
+
+        def fail(*_):
+            tries.append(time.sleep(0 if tries else 1.0))  # The first outlasts grow's timeout.
+            raise coterie.PeerLostError("no route")
+
+        growth.start_world = fail
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        yield
+        with pytest.raises(KeyboardInterrupt):
+            coterie.join(address, token=token)
+        yield len(tries)
+
+    def work(world):
+        yield
+        world.grow(min_size=2, timeout=1.0)
+
+    both = newcomer, member = job.start(fail_to_come, job.address, job.token), job.rank(0, 1, work)
+    values(both)
+    for each in both:
+        each.resume()
+    member.error(coterie.DeadlineError)
+    newcomer.signal(signal.SIGUSR1)
+    assert newcomer.value() > 1
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize(
     "fault",

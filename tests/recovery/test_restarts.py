@@ -2,25 +2,11 @@
 
 import os
 import signal
-import subprocess
 
 import pytest
-from jobs import COTERIE_RUN
 from ray_cluster import ray  # noqa: F401
 
 import coterie
-
-
-@pytest.fixture
-def run(jobs):
-    def finish(source, *flags):
-        program = jobs.program(source)
-        command = [*COTERIE_RUN, *map(str, flags), program.path]
-        done = subprocess.run(command, env=jobs.env, capture_output=True, text=True, timeout=90)
-        own = [line for line in done.stderr.splitlines() if line.startswith("coterie: ")]
-        return done.returncode, program.said(), "\n".join(own), done.stderr
-
-    return finish
 
 
 def test_a_killed_and_a_frozen_rank_are_replaced_and_the_others_are_not(run):

@@ -14,7 +14,7 @@ import traceback
 
 import msgspec
 
-from coterie._errors import ClosedError, MismatchError, PeerLostError
+from coterie._errors import ClosedError, CoterieError, MismatchError, PeerLostError
 from coterie._wire import FrameReader, frame, valid_text
 
 VARIABLE = "_COTERIE_TETHER"
@@ -58,7 +58,7 @@ class LeftOut(msgspec.Struct, tag=True):
 
 
 class Wanted(msgspec.Struct, tag=True):
-    """From a rank: its group waits for newcomers."""
+    """From a rank: its group looks for newcomers. Rank 0 repeats it as long as that lasts."""
 
 
 class Report(msgspec.Struct, tag=True):
@@ -70,6 +70,7 @@ class Report(msgspec.Struct, tag=True):
     disturbed: bool = False  # It follows from an error that another rank can cause.
     lost: list[int] = []  # The ranks of the PeerLostError that it follows from.
     lost_pid: int | None = None
+    awaited_pids: list[int] = []  # Of the ranks that it gave up waiting for.
     pickled: bytes | None = None
 
     @classmethod
@@ -85,6 +86,8 @@ class Report(msgspec.Struct, tag=True):
         while link is not None and id(link) not in seen:
             seen.add(id(link))
             report.disturbed |= isinstance(link, PeerLostError | MismatchError | ClosedError)
+            if isinstance(link, CoterieError):
+                report.awaited_pids += link._awaited_pids
             if isinstance(link, PeerLostError):
                 report.lost, report.lost_pid = [int(rank) for rank in link.ranks], link.pid
                 break

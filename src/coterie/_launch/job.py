@@ -72,7 +72,7 @@ class Job:
         self.ranks: dict[int, Rank] = {}
         self.history: list[Rank] = []  # Those that have been replaced too.
         self.has_started = False  # Its first world has, so any further rank is a newcomer.
-        self.wants_ranks = False  # Its group has said that it waits for newcomers.
+        self.wants_ranks = False  # Its group has said that it looks for newcomers.
         self._is_kept = min_ranks is not None
         self._relay = relay
         self._env = job_environment(size, min_ranks)
@@ -189,7 +189,7 @@ class Job:
                     case tether.Seated(is_seated):
                         rank.is_seated, rank.left_out, self.has_started = is_seated, False, True
                         # A group that takes in a newcomer has got over all failures so far.
-                        for each in self.history if rank.is_newcomer else ():
+                        for each in self.history if rank.is_newcomer and is_seated else ():
                             each.left_out |= each.status is not None
                     case tether.LeftOut(pids):
                         for each in self.history:

@@ -14,6 +14,9 @@ from coterie._launch.options import Allowance
 if TYPE_CHECKING:
     from coterie._launch.ray_job import ActorJob
 
+LAST_CHANCE_SECONDS = 30.0
+"""For ranks that all the others have given up on to show that they go on."""
+
 
 class Keeper:
     """`start(number)` starts a rank again, and `say` tells the user.
@@ -36,19 +39,51 @@ class Keeper:
     def follow(self, grace: float, unless: Callable[[], object] = bool) -> Rank | None:
         """Return at the job's end, or when `unless` holds. A rank is one whose failure is fatal."""
         job = self._job
+
+        def has_news() -> object:
+            return unless() or self._exits() or job.wants_ranks or not self._at_work()
+
         while not unless():
             if fatal := self._first_fatal():
                 return fatal
             if job.wants_ranks:
                 job.wants_ranks = False
-                self._lay_ghosts(SURVIVOR_SECONDS)
+                self._clear_the_way()
             elif not self._at_work():
                 return self._end(grace)
+            elif quitter := self._quitter():
+                job.signal(signal.SIGCONT, self._at_work())
+                if not job.wait_until(
+                    lambda: has_news() or not self._quitter(), LAST_CHANCE_SECONDS
+                ):
+                    return quitter
             else:
-                job.wait_until(
-                    lambda: unless() or self._exits() or job.wants_ranks or not self._at_work()
-                )
+                job.wait_until(has_news)
         return None
+
+    def _clear_the_way(self) -> None:
+        """For newcomers: they may be frozen, or a rank that was left out may have their place."""
+        job, allowance = self._job, self._allowance
+        waiting = [rank for rank in job.running() if rank.is_waiting]
+        job.signal(signal.SIGCONT, waiting)
+        if waiting or allowance.restarts or len(self._at_work()) < allowance.min_ranks:
+            self._lay_ghosts(SURVIVOR_SECONDS)
+
+    def _quitter(self) -> Rank | None:
+        """A rank that gave up waiting for those still at work, if they all have been given up on.
+
+        Nobody is then left to leave them out, and if they are frozen, nothing else ends the job.
+        """
+        awaited = {
+            rank: rank.report.awaited_pids
+            for rank in self._job.history
+            if rank.report is not None and rank.status is not None and not rank.left_out
+        }
+        quitters = [
+            next((rank for rank, pids in awaited.items() if worker.pid in pids), None)
+            for worker in self._at_work()
+        ]
+        return quitters[0] if quitters and all(quitters) else None
 
     def _first_fatal(self) -> Rank | None:
         while exits := self._exits():
@@ -69,15 +104,19 @@ class Keeper:
         """End the ranks that were left out. They first get to learn so, or to say what failed."""
         job = self._job
         ghosts = [rank for rank in job.running() if rank.left_out]
+
+        def remaining() -> list[Rank]:  # A newcomer that wakes may knock again instead.
+            return [rank for rank in ghosts if rank.left_out and rank.status is None]
+
         for number, seconds in [(signal.SIGCONT, grace), (signal.SIGKILL, GRACE_SECONDS)]:
-            job.signal(number, ghosts)
-            job.wait_until(lambda: all(rank.status is not None for rank in ghosts), seconds)
+            job.signal(number, remaining())
+            job.wait_until(lambda: not remaining(), seconds)
 
     def _outlasts(self, rank: Rank) -> bool:
         job, allowance = self._job, self._allowance
         news = f"rank {rank.number} (pid {rank.pid}) {rank.fate}"
         if rank.report is not None:
-            news += f": {rank.report.summary}"
+            news += f": {rank.report.summary.removesuffix('.')}"
         if not self._finished(rank) and allowance.restarts and self._can_be_replaced():
             self._say(f"{news}. {allowance.restart()}")
             self._start(rank.number)

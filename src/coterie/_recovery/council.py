@@ -245,16 +245,21 @@ class _Sitting:
             need += "that may be alive, or the others could form a second group"
         where = f"{request.call} in group {group._name!r}"
         words = f"That leaves {name_ranks(trusted - late)}, and {need}."
+        error: CoterieError
         if view.is_quorum(trusted):
             hold_ups = _failures.hold_ups(group._blames(self._hold_ups(late)))
             message = f"{where} timed out after {request.timeout:g} s: {hold_ups}\n{words}"
-            return DeadlineError(f"{message} Calling it again takes up the wait.", sorted(late))
-        lost = sorted(view.suspects)
-        if request.min_size is None:
-            words += " If they can't, pass min_size= to shrink."
-        first = self.gone.get(lost[0])
-        place = (first.host, first.pid, first.text or None) if first else ()
-        return PeerLostError(f"{where} has lost {name_ranks(lost)}\n{words}", lost, *place)
+            error = DeadlineError(f"{message} Calling it again takes up the wait.", sorted(late))
+        else:
+            lost = sorted(view.suspects)
+            if request.min_size is None:
+                words += " If they can't, pass min_size= to shrink."
+            first = self.gone.get(lost[0])
+            place = (first.host, first.pid, first.text or None) if first else ()
+            error = PeerLostError(f"{where} has lost {name_ranks(lost)}\n{words}", lost, *place)
+        members = group._directory.members
+        error._awaited_pids = [members[group._ranks[r]].pid for r in late.union(view.suspects)]
+        return error
 
 
 def _has_exited(group: Membership, end: _failures.Blame) -> bool:

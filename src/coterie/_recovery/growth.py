@@ -15,10 +15,11 @@ import math
 import secrets
 import socket
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
+from coterie._bootstrap.launchers.own import KeptSeat
 from coterie._bootstrap.rendezvous import SETTLING_TIME, WARN_AFTER
 from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
@@ -46,7 +47,12 @@ class _Word(enum.Enum):
 
     ENOUGH = enum.auto()
     WAIT = enum.auto()
-    OVERDUE = enum.auto()
+
+
+class _Overdue(NamedTuple):
+    """Its word when the time is up."""
+
+    missing: list[int]  # The job's first numbers that no member or newcomer has.
 
 
 def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
@@ -55,28 +61,36 @@ def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
     patience = min(timeout, group._timeout) + _ROUND_TIME
     warn_at = time.monotonic() + WARN_AFTER if timeout < math.inf else math.inf
     lack = f"it has {group.size} ranks and needs {least}, and too few newcomers came"
-    if group.size < least:
-        news.wanted()
+    has_failed = False
     while True:
+        is_spent = has_failed and time.monotonic() >= deadline
         with _Usher(group, seat, least, deadline) as usher:
-            word: Ticket | _Word = _Word.WAIT
+            word: Ticket | _Word | _Overdue = _Word.WAIT
             while word is _Word.WAIT:
                 if time.monotonic() >= warn_at:
                     logger().warning("%r has waited %.0f s in grow: %s", group, WARN_AFTER, lack)
                     warn_at = math.inf
-                plan = usher.plan() if group.rank == 0 else None
+                plan = usher.plan(is_spent) if group.rank == 0 else None
                 word = group.broadcast_object(plan, timeout=patience)
-            if word is _Word.OVERDUE:
+            if isinstance(word, _Overdue):
+                advice = "Start more, or pass a lower min_size."
+                if word.missing and isinstance(seat, KeptSeat):
+                    advice = f"No replacement for {name_ranks(word.missing)} got in."
                 raise DeadlineError(
                     f"grow in group {group._name!r} timed out after {timeout:g} s: {lack} to "
-                    f"{seat.venue}. Start more, or pass a lower min_size."
+                    f"{seat.venue}. {advice}"
                 )
             if not isinstance(word, Ticket):
                 return group
+            began = time.monotonic()
             if (grown := _move(group, word, seat, usher)) is not None:
                 return grown
         if group.size >= least:
             return group
+        # A frozen newcomer may have used up all the time. One that always fails must not stall it.
+        if not has_failed:
+            deadline += time.monotonic() - began
+        has_failed = True
 
 
 def start_world(
@@ -104,13 +118,16 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
         usher.close()
         flags = 0 if grown is None else Flag.HAS_GROWN
         outcome = group._decide("grow", flags, group._timeout + LAG)
+        succeeded = not outcome.absent and outcome.flags & Flag.HAS_GROWN
+        if grown is not None and not succeeded:
+            news.left_out(grown, range(group.size, grown.size), group.generation)
         if outcome.absent:
             raise PeerLostError(
                 f"grow in group {group._name!r} has lost {name_ranks(outcome.absent)}. "
                 "Call shrink, and then grow again.",
                 outcome.absent,
             )
-        if grown is None or not outcome.flags & Flag.HAS_GROWN:
+        if grown is None or not succeeded:
             return None
         on_failure.pop_all()
     news.admitted(grown, grown.generation)
@@ -132,13 +149,18 @@ class _Usher(contextlib.ExitStack):
         self._listener: socket.socket | None = None
         self._has_warned = False
 
-    def plan(self) -> Ticket | _Word:
-        size, wishes = self._group.size, self._attend()
+    def plan(self, is_spent: bool) -> Ticket | _Word | _Overdue:
+        """`is_spent` if those who wait have had their chance."""
+        if isinstance(self._seat, KeptSeat):
+            news.wanted()
+        size, wishes = self._group.size, [] if is_spent else self._attend()
         if wishes and size + len(wishes) >= self._least:
             return self._ticket(wishes)
         if size >= self._least:
             return _Word.ENOUGH
-        return _Word.WAIT if time.monotonic() < self._deadline else _Word.OVERDUE
+        if time.monotonic() < self._deadline:
+            return _Word.WAIT
+        return _Overdue(sorted(set(range(self._seat.size)).difference(self._group.ranks, wishes)))
 
     def let_in(self, ticket: Ticket) -> socket.socket | None:
         """Returns the listener at which they will all meet."""

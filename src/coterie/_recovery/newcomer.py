@@ -29,12 +29,14 @@ def enter(kind: type[Group], seat: Seat, timeout: float, token: str | bytes | No
             rank, ticket = door.ticket()
             place = dataclasses.replace(seat, size=ticket.first_size)
             lineage = Lineage(joined=True, seat=place, token=token)
-            news.seated(True)
             try:
                 with contextlib.ExitStack() as on_failure:
                     meeting = ticket.seat(rank, None)
                     world = growth.start_world(kind, ticket, meeting, lineage, timeout)
-                    on_failure.enter_context(world).barrier(timeout=timeout + growth.LAG)
+                    on_failure.enter_context(world)
+                    # No sooner: the members can say that they left it out only once they've met.
+                    news.seated(True)
+                    world.barrier(timeout=timeout + growth.LAG)
                     on_failure.pop_all()
                 return world
             except (PeerLostError, DeadlineError) as error:
