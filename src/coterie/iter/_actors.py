@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import marshal
 import os
 import pickle
 import queue
@@ -19,6 +20,11 @@ from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
 from coterie.iter._parcels import Parcel
 
+Message = bytes | tuple[Any, ...]
+"""A request or a reply. Ray passes bytes on as they are, which costs far less than its pickling."""
+
+_MOMENT = 0.005
+_SMALL_BYTES = 64 << 10
 _DISCONNECTED = Failure("lost its worker, since this process has left the Ray cluster", fatal=True)
 
 
@@ -55,8 +61,9 @@ class ActorLink(Link):
             try:
                 # A custom actor with threads runs calls in any order, unless each needs the last.
                 after = [self._replies[-1]] if self._replies and not self.batch_seconds else []
+                message = marshal.dumps(request) if request[0] == "pull" else request
                 self._callbacks.append(callback)
-                self._replies.append(self.handle._par_iter_serve.remote(request, *after))
+                self._replies.append(self.handle._par_iter_serve.remote(message, *after))
             except BaseException as error:
                 self._break(error)
                 raise
@@ -65,6 +72,10 @@ class ActorLink(Link):
         with self._lock:
             self._check_connected()
             return [(self._replies[0], self._receive)] if self._callbacks else []
+
+    def expect(self) -> None:
+        for reference, _ in self.signals():
+            self._receive(reference, _MOMENT)
 
     def stop(self) -> None:
         with self._lock:
@@ -78,13 +89,17 @@ class ActorLink(Link):
         if not self._ray.is_initialized():  # Any other call would start a new cluster.
             self._fail(_DISCONNECTED)
 
-    def _receive(self, reference: Any) -> None:
+    def _receive(self, reference: Any, timeout: float | None = None) -> None:
         with self._lock:
             if not self._callbacks or self._replies[0] is not reference:  # Another thread's work.
                 return
             try:
-                reply = self._ray.get(self._replies.popleft())
-                self._callbacks.popleft()(reply.failure, reply.value, memoryview(reply.data))
+                reply = self._ray.get(reference, timeout=timeout)
+                failure, value, data = marshal.loads(reply) if type(reply) is bytes else reply
+                self._replies.popleft()
+                self._callbacks.popleft()(failure, value, memoryview(data))
+            except self._ray.exceptions.GetTimeoutError:
+                return
             except self._ray.exceptions.RayError as error:
                 self._fail(Failure(f"lost its worker: {error}", fatal=True))
             except BaseException as error:
@@ -92,12 +107,18 @@ class ActorLink(Link):
                 raise
 
 
-class Answer:
-    """A reply as an actor returns it. Ray puts `data` in its object store without pickling it."""
+def read_request(message: Message) -> tuple[Any, ...]:
+    return marshal.loads(message) if isinstance(message, bytes) else message
 
-    def __init__(self, failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
-        self.failure, self.value = failure, value
-        self.data = pickle.PickleBuffer(b"".join(parts)) if parts else b""
+
+def answer(failure: Failure | None, value: Any, parts: Sequence[bytes]) -> Message:
+    """A reply as an actor returns it."""
+    data = b"".join(parts)
+    if failure is None and len(data) < _SMALL_BYTES:
+        with contextlib.suppress(ValueError):  # It holds references, which Ray must pickle itself.
+            return marshal.dumps((None, value, data))
+    # Ray puts such a buffer in its object store without pickling it.
+    return failure, value, pickle.PickleBuffer(data) if data else b""
 
 
 class Shard:
@@ -115,11 +136,11 @@ class Shard:
         parcels = [source]
         self._server = Server(lambda: load_source(parcels.pop(), []), watch=True)
         self._requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="coterie-shard", daemon=True).start()
 
-    def _par_iter_serve(self, request: tuple[Any, ...]) -> Answer:
-        self._requests.put(request)
+    def _par_iter_serve(self, request: Message) -> Message:
+        self._requests.put(read_request(request))
         return self._answers.get()
 
     def _work(self) -> None:
@@ -130,7 +151,7 @@ class Shard:
             os._exit(1)  # Only a dead actor ends the call that waits for this thread.
 
     def _reply(self, failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
-        self._answers.put(Answer(failure, value, parts))
+        self._answers.put(answer(failure, value, parts))
 
 
 def start(sources: Sequence[Parcel]) -> list[ActorLink]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from coterie.iter._actors import Answer
+from coterie.iter._actors import Message, answer, read_request
 from coterie.iter._local import LocalIterator
 from coterie.iter._server import Server, Source
 
@@ -31,11 +31,13 @@ class ParallelIteratorWorker:
             collections.deque
         )
 
-    def _par_iter_serve(self, request: tuple[Any, ...], _after: object = None) -> Any:
+    def _par_iter_serve(self, request: Message, _after: object = None) -> Message:
         """How pipelines read this actor."""
         answers = []
         with self.__lock:
-            self.__server.handle(request, lambda *reply: answers.append(Answer(*reply)))
+            self.__server.handle(
+                read_request(request), lambda *reply: answers.append(answer(*reply))
+            )
         return answers[0]
 
     def par_iter_init(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
