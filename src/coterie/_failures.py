@@ -80,9 +80,9 @@ def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) ->
         message = f"{where} timed out after {timeout:g} s: {hold_ups(blames)}"
         if call is not None:
             message += "\nLook at what that rank is doing, or raise timeout= or COTERIE_TIMEOUT."
-        error = DeadlineError(message, sorted(blame.rank for blame in blames))
-        error._awaited_pids = [blame.pid for blame in blames]
-        return error
+        overdue = DeadlineError(message, sorted(blame.rank for blame in blames))
+        overdue._awaited_pids = [blame.pid for blame in blames]
+        return overdue
     blames = sorted(blames, key=_guilt)
     first = blames[0]
     if first.cause == Cause.ABORTED:
