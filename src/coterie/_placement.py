@@ -92,9 +92,7 @@ def _hosts(slots_per_host: Any, size: int) -> NDArray:
     if isinstance(slots_per_host, Mapping | Set):
         raise TypeError("slots_per_host must be a number or a sequence with an entry for each host")
     if not isinstance(slots_per_host, Iterable):
-        each = checks.integer(slots_per_host, "slots_per_host")
-        if each < 1:
-            raise ValueError(f"slots_per_host must be at least 1, not {each}")
+        each = checks.count(slots_per_host, "slots_per_host")
         return np.arange(size) // min(each, size)
 
     entries = checks.items(slots_per_host, "slots_per_host")

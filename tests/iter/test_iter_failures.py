@@ -298,7 +298,7 @@ def test_bad_arguments_raise_at_their_call(local):
         (ValueError, "twice", lambda: local.from_iterators([iter([])], repeat=True)),
         (TypeError, "from_iterators", lambda: local.from_items(iter([]))),
         (ValueError, "num_shards", lambda: local.from_items([1], 0)),
-        (TypeError, "whole number", lambda: local.from_range(2.5)),
+        (TypeError, "must be an integer", lambda: local.from_range(2.5)),
         (ValueError, "engine", lambda: local.from_range(2, engine="mpi")),
         (TypeError, r"actors\[0\]", lambda: from_actors([object()])),
         (TypeError, "gather_sync", lambda: iter(it)),

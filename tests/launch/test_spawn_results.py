@@ -106,7 +106,7 @@ def test_a_fork_that_returns_gives_no_result():
     [
         ({"fn": 3}, TypeError, "fn must be"),
         ({"n": 0}, ValueError, "at least 1"),
-        ({"n": 2.0}, TypeError, "whole number"),
+        ({"n": 2.0}, TypeError, "must be an integer"),
         ({"args": "text"}, TypeError, r"args=\(x,\)"),
         ({"args": (1, threading.Lock())}, TypeError, r"args\[1\], a lock"),
         ({"fn": lambda _, lock=threading.Lock(): 0}, TypeError, "the function <lambda>"),  # noqa: B008

@@ -102,7 +102,7 @@ def test_bad_numbers_are_refused(run):
     for options in ({"min_ranks": 3}, {"min_ranks": 0}, {"max_restarts": -1}):
         with pytest.raises(ValueError, match="must be"):
             coterie.spawn(print, 2, **options)
-    with pytest.raises(TypeError, match="max_restarts must be a whole number"):
+    with pytest.raises(TypeError, match="max_restarts must be an integer"):
         coterie.spawn(print, 2, max_restarts=1.5)
 
 

@@ -1,16 +1,18 @@
-"""Checks of the arguments that are not arrays."""
+"""Checks of the arguments that are not arrays.
+
+The iterators use them too, whose workers start sooner if nothing imports NumPy.
+"""
 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
-import numpy as np
-
 
 def integer(value: Any, name: str) -> int:
-    if not isinstance(value, bool | np.bool_):
+    if not (isinstance(value, bool) or _is_numpy_bool(value)):
         try:
             return operator.index(value)
         except TypeError:
@@ -18,8 +20,15 @@ def integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
+def count(value: object, name: str, least: int = 1) -> int:
+    number = integer(value, name)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
 def flag(value: object, name: str) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+    if not (isinstance(value, int) or _is_numpy_bool(value)) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -89,3 +98,7 @@ def blocks(call: str, values: object, size: int, shape: tuple[int, ...] | None) 
     if shape == ():
         raise ValueError(f"{call} cuts axis 0, and a scalar has none")
     return counts(values, size, None if shape is None else shape[0])
+
+
+def _is_numpy_bool(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "bool_", ()))

@@ -45,8 +45,8 @@ def elastic(
         raise TypeError("elastic takes the functions setup(group), or None, and step(group, state)")
     if not isinstance(state, dict):
         raise TypeError(f"state must be a dict that steps change, not {type(state).__name__}")
-    if size is not None and checks.integer(size, "size") < 1:
-        raise ValueError(f"size must be at least 1, not {size}")
+    if size is not None:
+        checks.count(size, "size")
     return _Loop(world, setup, step, state, size).run()
 
 

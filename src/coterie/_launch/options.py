@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-import operator
 from typing import Any
 
 from coterie._bootstrap import TRANSPORTS
+from coterie._calls import checks
 
 START_SECONDS = 600.0
 """For the ranks of `spawn` to load its function. A longer `timeout` extends it."""
-
-
-def whole_number(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    return operator.index(value)
 
 
 def init_options(timeout: object, transport: object) -> dict[str, Any]:
@@ -45,8 +39,8 @@ class Allowance:
     @classmethod
     def of(cls, size: int, max_restarts: Any, min_ranks: Any) -> Allowance | None:
         """None if the first failure ends the job."""
-        restarts = whole_number("max_restarts", max_restarts)
-        least = size if min_ranks is None else whole_number("min_ranks", min_ranks)
+        restarts = checks.integer(max_restarts, "max_restarts")
+        least = size if min_ranks is None else checks.integer(min_ranks, "min_ranks")
         if restarts < 0:
             raise ValueError(f"max_restarts must be 0 or more, not {restarts}")
         if not 1 <= least <= size:

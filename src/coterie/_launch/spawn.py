@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from coterie._calls import checks
 from coterie._launch import local
-from coterie._launch.options import Allowance, init_options, whole_number
+from coterie._launch.options import Allowance, init_options
 from coterie._launch.task import Task
 
 _Result = TypeVar("_Result")
@@ -42,8 +43,7 @@ def spawn(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of (world, *args), not {type(fn).__name__}")
-    if (size := whole_number("n", n)) < 1:
-        raise ValueError(f"n must be at least 1, not {n}")
+    size = checks.count(n, "n")
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"args must be a tuple or a list, not {type(args).__name__}. "

@@ -130,9 +130,7 @@ class Recovery(Membership):
         """
         from coterie._recovery import door, growth
 
-        least = self._least() if min_size is None else checks.integer(min_size, "min_size")
-        if least < 1:
-            raise ValueError(f"min_size must be at least 1, not {least}")
+        least = self._least() if min_size is None else checks.count(min_size, "min_size")
         seat = self._lineage.seat
         if address is not None:
             venue = TcpVenue(*sockets.parse_address(address))

@@ -11,14 +11,6 @@ from typing import Any
 from coterie.iter import _parcels
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
-
-
 def amount(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
@@ -53,7 +45,7 @@ def seed(value: Any) -> Any:
         return value
     if hasattr(value, "__index__"):
         return operator.index(value)
-    raise TypeError(f"seed must be a whole number or None, not {value!r}")
+    raise TypeError(f"seed must be an integer or None, not {value!r}")
 
 
 def engine(value: object) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from coterie._calls import checks
 from coterie.iter import _checks, _parcels
 from coterie.iter._parallel import ParallelIterator, pipeline
 from coterie.iter._session import Actor, Shard
@@ -22,7 +23,7 @@ def from_items(
     items: Iterable[T], num_shards: int = 2, repeat: bool = False, *, engine: str | None = None
 ) -> ParallelIterator[T]:
     """Deal the items of a list, or the rows of an array, to the shards in turn."""
-    count = _checks.count("num_shards", num_shards)
+    count = checks.count(num_shards, "num_shards")
     if not hasattr(items, "__len__"):
         raise TypeError(
             f"items must be a list, an array or the like, not {type(items).__name__}. "
@@ -39,7 +40,7 @@ def from_range(
     n: int, num_shards: int = 2, repeat: bool = False, *, engine: str | None = None
 ) -> ParallelIterator[int]:
     """`range(n)` in blocks of `n // num_shards`. The last shard takes the rest."""
-    count, n = _checks.count("num_shards", num_shards), _checks.count("n", n, 0)
+    count, n = checks.count(num_shards, "num_shards"), checks.count(n, "n", 0)
     edges = [*(i * (n // count) for i in range(count)), n]
     blocks = itertools.starmap(range, itertools.pairwise(edges))
     return _from(blocks, repeat, f"from_range[{n}, {_shape(count, repeat)}]", engine)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
+from coterie._calls import checks
 from coterie._errors import ClosedError
 from coterie.iter import _actors, _checks, _metrics, _parcels, _stages, _steps
 from coterie.iter._copies import Copy, Tee
@@ -133,7 +134,7 @@ class LocalIterator(Generic[T]):
 
     def shuffle(self, shuffle_buffer_size: int, seed: int | None = None) -> LocalIterator[T]:
         """Draw each item at random from a buffer of the next `shuffle_buffer_size`."""
-        size = _checks.count("shuffle_buffer_size", shuffle_buffer_size)
+        size = checks.count(shuffle_buffer_size, "shuffle_buffer_size")
         stage = _stages.shuffle, size, _checks.seed(seed)
         shown = f"shuffle_buffer_size={size}, seed={seed}"
         return self._then(Step("shuffle", (stage,), shown=shown))
@@ -144,11 +145,11 @@ class LocalIterator(Generic[T]):
 
     def take(self, n: int) -> list[T]:
         """The next `n` items, or as many as are left."""
-        return list(itertools.islice(self, _checks.count("n", n, 0)))
+        return list(itertools.islice(self, checks.count(n, "n", 0)))
 
     def show(self, n: int = 20) -> None:
         """Print the next `n` items."""
-        for item in itertools.islice(self, _checks.count("n", n, 0)):
+        for item in itertools.islice(self, checks.count(n, "n", 0)):
             print(item)
 
     def for_shards(self, fn: Callable[[Any], U]) -> list[U]:
@@ -168,7 +169,7 @@ class LocalIterator(Generic[T]):
 
     def duplicate(self, n: int) -> list[LocalIterator[T]]:
         """`n` iterators that each give the remaining items. What one has yet to read is queued."""
-        _checks.count("the number of copies", n, 2)
+        checks.count(n, "the number of copies", 2)
         self._check_open()
         tee = Tee(self._node, self._reading)
         return [LocalIterator(Copy(tee), name=f"{self.name}.duplicate[{i}]") for i in range(n)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
+from coterie._calls import checks
 from coterie.iter import _actors, _checks, _parcels, _stages, _steps
 from coterie.iter._feeds import Pace
 from coterie.iter._local import LocalIterator
@@ -93,7 +94,7 @@ class ParallelIterator(Generic[T]):
         self, shuffle_buffer_size: int, seed: int | None = None
     ) -> ParallelIterator[T]:
         """Shuffle within each shard. Shard 0 uses `seed`, and the others seeds made from it."""
-        size = _checks.count("shuffle_buffer_size", shuffle_buffer_size)
+        size = checks.count(shuffle_buffer_size, "shuffle_buffer_size")
         first = _checks.seed(seed)
         shards = []
         for index, (source, stages) in enumerate(self._shards):
@@ -104,7 +105,7 @@ class ParallelIterator(Generic[T]):
 
     def repartition(self, num_partitions: int, batch_ms: float = 0) -> ParallelIterator[T]:
         """New shards. Item k of each present shard goes to shard k mod `num_partitions`."""
-        count = _checks.count("num_partitions", num_partitions)
+        count = checks.count(num_partitions, "num_partitions")
         pace = _pace(batch_ms, 1)
         shards = [Shard(Partition(self._shards, number, count, pace)) for number in range(count)]
         name = f"{self.name}.repartition[num_partitions={count}]"
@@ -143,12 +144,12 @@ class ParallelIterator(Generic[T]):
         No shard starts on a round before the consumer has finished with the last, unless
         `prefetch` lets it make that many items ahead.
         """
-        pace = Pace(_checks.count("prefetch", prefetch, 0))
+        pace = Pace(checks.count(prefetch, "prefetch", 0))
         return self._gather(pace, "turns", "gather_sync")
 
     def batch_across_shards(self, *, prefetch: int = 0) -> LocalIterator[list[T]]:
         """The rounds of `gather_sync`, each as a list."""
-        pace = Pace(_checks.count("prefetch", prefetch, 0))
+        pace = Pace(checks.count(prefetch, "prefetch", 0))
         return self._gather(pace, "rounds", "batch_across_shards")
 
     def gather_async(self, batch_ms: float = 0, num_async: int = 1) -> LocalIterator[T]:
@@ -212,7 +213,7 @@ class ParallelIterator(Generic[T]):
         return LocalIterator(node, name=f"{self}.{call}()")
 
     def _index(self, index: int) -> int:
-        if (index := _checks.count("a shard's index", index, 0)) >= len(self._shards):
+        if (index := checks.count(index, "a shard's index", 0)) >= len(self._shards):
             raise ValueError(f"there is no shard {index} among {len(self._shards)}")
         return index
 
@@ -223,7 +224,7 @@ def pipeline(shards: Iterable[Shard], engine: str | None, name: str) -> Parallel
 
 def _pace(batch_ms: float, num_async: int) -> Pace:
     seconds = _checks.amount("batch_ms", batch_ms) / 1000
-    return Pace(None, seconds, _checks.count("num_async", num_async))
+    return Pace(None, seconds, checks.count(num_async, "num_async"))
 
 
 def _restore(parcel: _parcels.Parcel, name: str) -> ParallelIterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from coterie._calls import checks
 from coterie.iter import _checks, _stages
 from coterie.iter._stages import Stage
 
@@ -25,7 +26,7 @@ def transform(fn: object) -> Step:
 
 def for_each(fn: object, max_concurrency: object, resources: object) -> Step:
     _checks.function("for_each", fn)
-    limit = _checks.count("max_concurrency", max_concurrency, 0)
+    limit = checks.count(max_concurrency, "max_concurrency", 0)
     return Step("for_each", ((_stages.for_each, fn, limit, _checks.resources(resources)),), fn)
 
 
@@ -35,7 +36,7 @@ def keep(fn: object) -> Step:
 
 
 def batch(n: object) -> Step:
-    return Step("batch", ((_stages.batch, _checks.count("n", n)),), shown=n)
+    return Step("batch", ((_stages.batch, checks.count(n, "n")),), shown=n)
 
 
 def flatten() -> Step:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from coterie._calls import checks
 from coterie._errors import MismatchError
 from coterie._group import Group
 
@@ -20,13 +19,6 @@ def group(value: object, name: str = "group") -> Group:
     if not isinstance(value, Group):
         raise TypeError(f"{name} must be a coterie.Group, not {type(value).__name__}")
     return value
-
-
-def count(value: object, name: str, least: int = 1) -> int:
-    number = checks.integer(value, name)
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    return number
 
 
 def real(value: object, name: str) -> float:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from coterie._calls import checks
 from coterie._calls.arrays import Input, Output
 from coterie._errors import CoterieError
 from coterie._group import Group
@@ -66,7 +67,7 @@ class ShardedOptimizer:
         _checks.group(group)
         if scaler is not None and not isinstance(scaler, LossScaler):
             raise TypeError(f"scaler must be a LossScaler, not {type(scaler).__name__}")
-        self._scaler, self._replicas = scaler, _checks.count(replicas, "replicas")
+        self._scaler, self._replicas = scaler, checks.count(replicas, "replicas")
         self._parameters, self._places, groups = grouped(params)
         _require_distinct_and_writable(self._parameters)
         _rules.check(optimizer, self._parameters.of_torch)
@@ -183,7 +184,7 @@ class ShardedOptimizer:
         it can be repeated on yet another group.
         """
         _checks.group(group)
-        steps = None if steps is None else _checks.count(steps, "steps", least=0)
+        steps = None if steps is None else checks.count(steps, "steps", least=0)
         shards, is_new = Shards(group, self._parameters, self._replicas), self._stage is _Stage.NEW
         dealt, before = deal(
             shards, self._parameters, self._description(), self._snapshots(), is_new, steps

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from coterie._calls import checks
 from coterie._group import Group
 from coterie.train import _checks
 from coterie.train._gradients import Gradient, collect
@@ -50,8 +51,8 @@ class LossScaler:
         self._state = _State(_checks.real(init_scale, "init_scale"), 0, 0)
         self._growth = _checks.real(growth, "growth")
         self._backoff = _checks.real(backoff, "backoff")
-        self._growth_interval = _checks.count(growth_interval, "growth_interval")
-        self._patience = _checks.count(patience, "patience")
+        self._growth_interval = checks.count(growth_interval, "growth_interval")
+        self._patience = checks.count(patience, "patience")
         if not 1 <= self._state.scale <= _LARGEST_SCALE:
             raise ValueError(f"init_scale must be from 1 to {_LARGEST_SCALE:.1e}, not {init_scale}")
         if not 1 <= self._growth < math.inf:

@@ -44,8 +44,8 @@ class GradientSync:
         if op not in ("avg", "sum"):
             raise ValueError(f"op must be 'avg' or 'sum', not {op!r}")
         self._op = op
-        cap = _checks.count(bucket_bytes, "bucket_bytes")
-        self._passes = _checks.count(accumulation_steps, "accumulation_steps")
+        cap = checks.count(bucket_bytes, "bucket_bytes")
+        self._passes = checks.count(accumulation_steps, "accumulation_steps")
         wire = _wire_name(wire_dtype)
         indices = sorted(parameters.index(key) for key in checks.items(sparse, "sparse"))
         self._rows: dict[int, list[SparseRows]] = {index: [] for index in indices}
