@@ -64,7 +64,7 @@ class _Names:
         with (
             theirs,
             self._lock,
-            subprocess.Popen(command, stdin=theirs, stdout=pipe, stderr=both) as child,
+            subprocess.Popen(command, stdin=theirs.fileno(), stdout=pipe, stderr=both) as child,
         ):
             assert child.stdout is not None
             dismiss = functools.partial(_dismiss, child, ours)
