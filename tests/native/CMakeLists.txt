@@ -12,7 +12,8 @@ if(SANITIZER STREQUAL address)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
 endif()
 add_compile_definitions(COTERIE_SANITIZED)
-add_compile_options(${flags})
+# With a timestamp in it, ccache would hand out a precompiled header that clang then refuses.
+add_compile_options(${flags} "SHELL:-Xclang -fno-pch-timestamp")
 add_link_options(${flags})
 
 add_subdirectory(${root} coterie)
@@ -40,5 +41,6 @@ if(SANITIZER STREQUAL address)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 else()
   add_program(threads threads.cpp)
-  target_link_options(threads PRIVATE -Wl,--wrap=mmap,--wrap=munmap,--wrap=__tsan_atomic32_store)
+  # Python's headers, which are precompiled into every file, turn mmap into mmap64.
+  target_link_options(threads PRIVATE -Wl,--wrap=mmap64,--wrap=munmap,--wrap=__tsan_atomic32_store)
 endif()

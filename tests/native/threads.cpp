@@ -25,17 +25,17 @@ std::ptrdiff_t weakened = -1;  // where in their 128 bytes the words lie
 
 extern "C" {
 
-void* __real_mmap(void*, std::size_t, int, int, int, off_t);
+void* __real_mmap64(void*, std::size_t, int, int, int, off_t);
 void __real___tsan_atomic32_store(void*, int, int);
 
-void* __wrap_mmap(void* at, std::size_t size, int access, int flags, int fd, off_t offset) {
+void* __wrap_mmap64(void* at, std::size_t size, int access, int flags, int fd, off_t offset) {
   struct stat file;
-  if (fstat(fd, &file) != 0) return __real_mmap(at, size, access, flags, fd, offset);
+  if (fstat(fd, &file) != 0) return __real_mmap64(at, size, access, flags, fd, offset);
   static std::mutex mutex;
   static std::map<ino_t, char*> segments;
   std::lock_guard lock(mutex);
   char*& start = segments[file.st_ino];
-  if (!start) start = static_cast<char*>(__real_mmap(nullptr, 64 << 20, access, flags, fd, 0));
+  if (!start) start = static_cast<char*>(__real_mmap64(nullptr, 64 << 20, access, flags, fd, 0));
   return start + offset;
 }
 
