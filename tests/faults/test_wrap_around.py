@@ -63,5 +63,6 @@ def test_the_count_of_completions(layout):
             assert never.cancel()
             counts.append(_native.completions())
         assert counts[-1] < counts[0]
+        world.barrier()  # A rank that left would end the other's last receive.
 
     layout.run(ranks, 2)
