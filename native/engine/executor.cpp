@@ -296,7 +296,7 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
 }
 
 // These two are `copy` and `fold` less all that can't happen in a brief call. That is the small
-// all_reduce, of whose time they save a tenth.
+// all_reduce, of whose time they save up to a tenth.
 [[gnu::flatten]] bool Executor::send_whole(const Step& step) {
   const std::size_t size = tables_[kIn][0].size;
   const Lane::Room room = lane_.reserve(step.to, size);
