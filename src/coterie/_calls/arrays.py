@@ -140,7 +140,8 @@ def wrap(array: NDArray, name: str, kind: Kind) -> Any:
         if not _jax_keeps(jax, array.dtype):
             return array
         return jax.device_put(array, jax.devices("cpu")[0])
-    if kind is Kind.SWAPPED and array.dtype.names is None:
+    # astype would widen strings of no length, and so make any amount of memory from no data.
+    if kind is Kind.SWAPPED and array.dtype.names is None and array.itemsize:
         return array.astype(array.dtype.newbyteorder())
     if array.ndim or kind not in (Kind.PYTHON_SCALAR, Kind.NUMPY_SCALAR):
         return array
