@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from coterie import _pickling
 from coterie._calls.arrays import NDArray
 
 # Every part starts at a multiple of this, so arrays can be used where they arrive.
@@ -16,11 +17,9 @@ _ALIGNMENT = 64
 
 
 def pack(value: object, what: str = "obj") -> NDArray:
-    import cloudpickle  # It takes as long to import as the rest of Coterie.
-
     buffers: list[pickle.PickleBuffer] = []
     try:
-        pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        pickled = _pickling.dumps(value, buffer_callback=buffers.append)
     except Exception as error:
         raise TypeError(f"{what} can't be pickled: {error}") from error
     parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
@@ -35,11 +34,12 @@ def pack(value: object, what: str = "obj") -> NDArray:
 
 
 def unpack(packed: NDArray) -> Any:
+    """The object, whose arrays are views of `packed`. It may be called again on the same."""
     memory = packed.data
     (count,) = struct.unpack_from("<Q", memory)
     lengths = struct.unpack_from(f"<{count}Q", memory, 8)
     parts = [memory[start : start + n] for start, n in zip(_starts(lengths), lengths, strict=False)]
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return _pickling.loads(parts[0], buffers=parts[1:])
 
 
 def _starts(lengths: list[int] | tuple[int, ...]) -> list[int]:

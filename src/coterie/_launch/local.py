@@ -67,7 +67,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
                 start_seconds = max(START_SECONDS, task.options.get("timeout", 0))
                 culprit = _supervise(job, keeper, start_seconds)
                 if culprit is not None:
-                    error = _rank_error(task, culprit)
+                    error = _rank_error(culprit)
                     if all(rank.ready for rank in job.history[:size]):
                         job.stop(signal.SIGTERM, GRACE_SECONDS)
                     raise error
@@ -77,7 +77,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
         finally:
             relay.close(patience)
         finished = (rank for rank in job.ranks.values() if rank.done)
-        return [outcome.result(task, rank.number, results[rank]) for rank in finished]
+        return [outcome.result(rank.number, results[rank]) for rank in finished]
 
 
 def _supervise(job: Job, keeper: Keeper | None, start_seconds: float) -> Rank | None:
@@ -113,9 +113,9 @@ def _failed(rank: Rank) -> bool:
     return not rank.done and (rank.report is not None or rank.status is not None)
 
 
-def _rank_error(task: Task, rank: Rank) -> RankError:
+def _rank_error(rank: Rank) -> RankError:
     who = f"rank {rank.number} (pid {rank.pid})"
     if (report := rank.report) is None:
         when = "before its function returned" if rank.ready else "while starting"
         return RankError(f"{who} {rank.fate} {when}", rank.number)
-    return outcome.raised(task, rank.number, who, report, loaded=rank.ready)
+    return outcome.raised(rank.number, who, report, loaded=rank.ready)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import pickle
 from typing import IO, Any
 
 from coterie._bootstrap.tether import Report
 from coterie._errors import RankError
-from coterie._launch.task import Task
 
 
-def raised(task: Task, rank: int, who: str, report: Report, *, loaded: bool) -> RankError:
+def raised(rank: int, who: str, report: Report, *, loaded: bool) -> RankError:
     what = "raised" if loaded else "could not load the function:"
     error = RankError(
         f"{who} {what} {report.summary}\n\n{report.traceback.rstrip()}",
@@ -21,15 +20,15 @@ def raised(task: Task, rank: int, who: str, report: Report, *, loaded: bool) -> 
     error.__cause__ = RuntimeError(f"{report.summary} (the exception itself can't be pickled)")
     if report.pickled is not None:
         with contextlib.suppress(Exception):  # Its class may exist only in the rank.
-            error.__cause__ = task.load(io.BytesIO(report.pickled))
+            error.__cause__ = pickle.loads(report.pickled)
     return error
 
 
-def result(task: Task, rank: int, file: IO[bytes]) -> Any:
+def result(rank: int, file: IO[bytes]) -> Any:
     with file:
         file.seek(0)
         try:
-            return task.load(file)
+            return pickle.load(file)
         except MemoryError:
             raise
         except Exception as error:

@@ -51,7 +51,7 @@ def run(
             reports = actors.gather([rank.load.remote(*work) for rank in ranks], patience)
             for rank, report in enumerate(reports):
                 if report is not None:
-                    raise outcome.raised(task, rank, f"rank {rank}", report, loaded=False)
+                    raise outcome.raised(rank, f"rank {rank}", report, loaded=False)
             invitation = actors.seat_all(
                 ranks, patience, allowance.min_ranks if allowance else None
             )
@@ -69,8 +69,8 @@ def run(
             endings = {n: rank.run.remote() for n, rank in enumerate(ranks)}
         else:
             endings = _keep(ActorJob(replace, invitation), ranks, allowance)
-        results = _follow(ray, task, endings)
-    return [outcome.result(task, rank, io.BytesIO(results.pop(rank))) for rank in sorted(results)]
+        results = _follow(ray, endings)
+    return [outcome.result(rank, io.BytesIO(results.pop(rank))) for rank in sorted(results)]
 
 
 def _keep(job: ActorJob, founders: list[Any], allowance: Allowance) -> dict[int, Any]:
@@ -151,7 +151,7 @@ def _start_actor(ray: Any, bundle: dict[str, float], group: Any, rank: int) -> A
     return ray.remote(Rank).options(**options, resources=custom, scheduling_strategy=place).remote()
 
 
-def _follow(ray: Any, task: Task, pending: dict[int, Any]) -> dict[int, bytes]:
+def _follow(ray: Any, pending: dict[int, Any]) -> dict[int, bytes]:
     """Each rank's pickled result, or else the RankError of the one that the others followed."""
     results: dict[int, bytes] = {}
     failures: dict[int, Report | Exception] = {}  # In the order of arrival: clocks differ.
@@ -185,7 +185,7 @@ def _follow(ray: Any, task: Task, pending: dict[int, Any]) -> dict[int, bytes]:
             break
     rank = min(failures, key=precedence)
     if isinstance(failure := failures[rank], Report):
-        raise outcome.raised(task, rank, f"rank {rank}", failure, loaded=True)
+        raise outcome.raised(rank, f"rank {rank}", failure, loaded=True)
     raise RankError(f"rank {rank} died before its function returned: {failure}", rank) from failure
 
 
@@ -202,7 +202,7 @@ class Rank:
     def load(self, pickled: bytes, files: dict[str, str]) -> Report | None:
         fall_back_on(files)
         try:
-            self._call = Call(pickled)
+            self._call = Call(io.BytesIO(pickled))
         except BaseException as error:
             self._failure = Report.of(error, dump_error(error, None))
         return self._failure

@@ -55,7 +55,6 @@ def _load(fd: int) -> Call:
         fall_back_on(files)
         loading = True
         try:
-            with memoryview(data)[data.tell() :] as pickled:
-                return Call(pickled)
+            return Call(data)
         finally:
             loading = False
