@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from coterie._calls import checks
+from coterie._elastic import gradients
 from coterie._elastic.snapshot import Snapshot
 from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
@@ -34,6 +35,7 @@ def elastic(
     Each step is committed by all ranks or by none. If it fails for a lost rank, the group shrinks,
     `state` is put back in place as it was before the step, and the step is run again. So `state` is
     a dict of all that a step changes: arrays, tensors, objects with `state_dict`, and other values.
+    The `grad` of their parameters is put back too, and that of a ShardedOptimizer's.
 
     While the group has fewer than `size` ranks, by default as many as the job began with, it takes
     in newcomers. Their `state` is overwritten by a survivor's. `setup(group)` runs at the start and
@@ -69,6 +71,7 @@ class _Loop:
         seat = world._lineage.seat
         self.wanted = (size or seat.size) if seat and has_door(seat) else 0
         self.committed = Snapshot(state)
+        self.outside: list[Any] = []  # Parameters whose gradients are put back with the state.
         self.has_state = not world.joined
         self.vain_tries = 0
         self._move_to(world)
@@ -84,6 +87,9 @@ class _Loop:
             self.committed = Snapshot(self.state)
             if self.is_set_up:
                 self.vain_tries = 0
+            else:  # `setup` may have made a model or an optimizer.
+                self.outside = gradients.outside_of(self.committed.tensors)
+            self.committed.keep_grads(self.outside)
             self.is_set_up = True
             self.looks = not outcome.flags & Flag.KEEPS_SHUT
             if outcome.absent:
