@@ -61,6 +61,30 @@ def test_buckets_keep_to_the_cap_and_leave_before_wait():
     SHM.run(job, 2)
 
 
+@pytest.mark.parametrize("wire_dtype", [None, "bfloat16"])
+def test_results_are_never_overwritten_and_free_memory_is_reused(wire_dtype):
+    def job(world):
+        sync = GradientSync(world, [np.zeros(4), np.zeros(2)], wire_dtype=wire_dtype)
+
+        def step(value):
+            sync.add(0, np.full(4, float(value)))
+            return sync.wait()[0]
+
+        assert len({step(0).ctypes.data for _ in range(4)}) == 1
+        holders = [lambda x: x, lambda x: x[1:].T, memoryview, np.from_dlpack] * 2
+        kept = [hold(step(value)) for value, hold in enumerate(holders)]
+        assert sync.wait() == [None, None]
+        assert [each[-1] for each in kept] == list(range(8))
+        kept.clear()
+        addresses = []
+        for value in range(6):
+            latest = step(value)
+            addresses.append(latest.ctypes.data)
+        assert len(set(addresses[2:])) == 2
+
+    SHM.run(job, 2)
+
+
 def test_accumulation_missing_gradients_and_sparse_ones(layout):
     def job(world):
         shapes = {"table": (1000, 2), "idle": (4, 2), "all": (3,), "some": (2,), "none": (2,)}

@@ -9,7 +9,7 @@ from harness import SHM
 import coterie
 from coterie.train import LossScaler
 
-FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.complex128]
+FLOATS = [ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.complex128]
 
 
 def scales_after(scaler, steps):
@@ -34,6 +34,23 @@ def test_every_element_is_unscaled_and_checked(dtype):
                 x[at] = complex(0, bad) if x.dtype.kind == "c" else bad
                 assert not LossScaler([], 8).unscale([x, values.copy()])
     assert LossScaler([], 1).unscale(np.full(100, ml_dtypes.finfo(dtype).max, dtype))
+
+
+def test_float16_is_refused_before_anything_changes():
+    scaler, x, half = LossScaler([], 2**16), np.ones(2), np.full(2, 2**-10, np.float16)
+    for bad in (half, coterie.SparseRows([0, 1], half, 2)):
+        with pytest.raises(ValueError, match=r"gradients\[1\] is float16.*ShardedOptimizer"):
+            scaler.unscale([x, bad])
+    assert x[0] == 1 and half[0] == 2**-10 and scaler.state_dict()["finite_in_a_row"] == 0
+
+
+def test_memory_that_is_listed_twice_is_never_unscaled_twice():
+    table = np.full((2, 4), 8.0)
+    with pytest.raises(ValueError, match=r"gradients\[0\] and gradients\[1\] share"):
+        LossScaler([], 2).unscale([table, table[1]])
+    assert LossScaler([], 2).unscale([table, table.T, table.reshape(-1)])
+    assert LossScaler([], 2).unscale([table[:, :2], table[:, 2:]])
+    assert (table == 2).all()
 
 
 def test_any_layout_is_unscaled_once():

@@ -6,11 +6,12 @@ import signal
 
 import pytest
 from faulting import die, others
-from harness import SHM
+from harness import SHM, Layout
 from training import adam, assert_same, gradients, model, serial
 
 import coterie
-from coterie.train import LossScaler, ShardedOptimizer
+from coterie._plans.topology import Topology
+from coterie.train import LossScaler, ShardedOptimizer, _replicas
 
 # For the three dtypes of the model: the gradients' presence, 3 reductions and 3 shifts, the
 # scaler's flag, and 3 gathers. A regroup makes an offer, an exchange and 3 gathers.
@@ -141,6 +142,27 @@ def test_the_first_regroup_copies_rank_0_and_needs_no_replicas_to_grow():
         run.until(world, 3)
 
     SHM.run(job, 3)
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "aaab"])
+def test_the_state_outlives_a_whole_host(hosts):
+    def job(world):
+        run = Run(world)
+        run.until(world, 2)
+        run.optimizer.regroup(rest := world.split(hosts[world.rank]))
+        run.until(rest, 3)
+
+    Layout(hosts=hosts).run(job, 4)
+
+
+def test_copies_lie_on_distinct_ranks_and_on_as_many_hosts_as_they_can():
+    for hosts, replicas in itertools.product(itertools.product("abc", repeat=5), (1, 2, 3, 9)):
+        holdings, copies = _replicas.place(Topology.of(hosts), replicas), min(replicas, 5)
+        for owner in range(5):
+            holders = [rank for rank, some in enumerate(holdings) for one in some if one == owner]
+            assert holdings[owner][0] == owner and len(holders) == len(set(holders)) == copies
+            assert len({hosts[rank] for rank in holders}) == min(copies, len(set(hosts)))
+    assert {len(some) for some in _replicas.place(Topology.of("aaabbbccc"), 2)} == {2}
 
 
 def test_state_that_is_gone_is_not_made_up():

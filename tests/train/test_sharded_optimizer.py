@@ -78,6 +78,16 @@ def test_bad_state_is_refused_whole():
             (lambda s: s["params"][4].update(name="narrow"), "narrow there and wide here"),
             (lambda s: s["params"][5]["state"].update(m=np.ones(8)), r"'half'.*shape \(8,\)"),
             (lambda s: s["params"][5].update(float32=None), "'half' is damaged"),
+            (lambda s: s["params"][5]["float32"].fill(0), "not what was saved"),
+            (lambda s: s["params"][0]["state"]["m"].put(20, 1), "not what was saved"),
+            (lambda s: s["params"][0]["state"].clear(), "not what was saved"),
+            (lambda s: s["params"][0]["state"].pop("v"), "lacks the entry 'v'"),
+            (lambda s: s["param_groups"][0].clear(), "'lr' is missing"),
+            (lambda s: s["param_groups"][0].update(lr="0.1"), "must be a number"),
+            (lambda s: s["param_groups"][0].update(lr=np.nan), "'lr' is NaN"),
+            (lambda s: s["param_groups"][0].update(lr=np.inf), "not finite"),
+            (lambda s: s["param_groups"][0].update(lr=None), "raised TypeError"),
+            (lambda s: s["param_groups"][0].update(rate=1), "unexpected keyword"),
         ]:
             damage(state := copy.deepcopy(other))
             with pytest.raises(ValueError, match=words):
@@ -86,6 +96,48 @@ def test_bad_state_is_refused_whole():
         assert_same(params, serial(3))
 
     SHM.run(job, 2)
+
+
+def test_a_state_without_checksums_is_examined():
+    def job(world):
+        good = train(world, 2).state_dict()
+        for param in good["params"]:
+            del param["checksum"]
+        optimizer = ShardedOptimizer(world, model(), adam, lr=0.1)
+        size = good["params"][0]["state"]["m"].size
+        for name, entry, words in [
+            ("m", None, "'m' is None, not a vector of float"),
+            ("m", 0.5, "'m' is a number"),
+            ("m", np.ones(size, int), "a vector of int"),
+            ("m", np.ones(size, object), "'table' is damaged"),
+            ("m", np.where(np.arange(size) == 9, np.nan, 0), "holds a NaN"),
+            ("m", np.where(np.arange(size) == 9, np.inf, 0), "not finite"),
+            ("v", np.where(np.arange(size) == 9, -1.0, 1), "not finite"),
+            ("t", -3, "counts steps"),
+            ("t", np.ones(size), "not a number"),
+        ]:
+            state = copy.deepcopy(good)
+            state["params"][0]["state"][name] = entry
+            with pytest.raises(ValueError, match=words):
+                optimizer.load_state_dict(state)
+        assert optimizer.steps == 0
+        good["param_groups"][0]["lr"] = 0
+        optimizer.load_state_dict(good)
+
+    SHM.run(job, 1)
+
+
+def test_a_saved_state_is_apart_from_the_optimizers():
+    def job(world):
+        first = train(world, 2)
+        state = first.state_dict()
+        saved = pickle.dumps(state)
+        first.step(gradients(2, world))
+        train(world, 4, state)
+        assert pickle.dumps(state) == saved
+
+    for size in (1, 2):
+        SHM.run(job, size)
 
 
 def test_the_scaler_and_clipping_see_the_whole_mesh(layout):
@@ -162,6 +214,8 @@ def test_misuse_is_refused():
         x = np.ones(4)
         for params, update, error, words in [
             ([x, x], descend, ValueError, "one and the same"),
+            ([x, x[2:]], descend, ValueError, "one and the same"),
+            ([np.ma.array(x)], descend, TypeError, "mask"),
             ([np.broadcast_to(1.0, 1)], descend, ValueError, "read-only"),
             ([{"lr": 1}], descend, ValueError, "no entry 'params'"),
             ([x], dict, TypeError, "or a function"),
@@ -179,6 +233,10 @@ def test_misuse_is_refused():
         ]:
             with pytest.raises(error, match=words):
                 optimizer.step(given, **options)
+        optimizer.param_groups[0]["params"].append(np.ones(1))
+        with pytest.raises(ValueError, match="parameters are fixed"):
+            optimizer.step([x])
+        optimizer.param_groups[0]["params"].pop()
         assert optimizer.step([np.ones(4)]) and not x.any()
         with pytest.raises(TypeError, match="state_dict"):
             pickle.dumps(optimizer)

@@ -6,6 +6,7 @@ import pathlib
 import warnings
 
 import pytest
+import training_with_torch
 from harness import SHM
 from manual import code_of
 
@@ -88,7 +89,7 @@ def tensors_travel_as_bfloat16(torch, world):
 
 
 def parameters_stand_for_their_gradients(torch, world):
-    dtypes = torch.float16, torch.bfloat16, torch.float32
+    dtypes = torch.float64, torch.bfloat16, torch.float32
     params = [torch.nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in dtypes]
     table = torch.nn.Embedding(5, 1, sparse=True)
     frozen = torch.nn.Parameter(torch.ones(1), requires_grad=False)
@@ -101,6 +102,8 @@ def parameters_stand_for_their_gradients(torch, world):
     assert table.weight.grad.to_dense()[2] == 2 and frozen == 1
     params[1].grad[2] = float("inf") if world.rank else 0
     assert not scaler.unscale(every)
+    with pytest.raises(ValueError, match="float16"):
+        scaler.unscale([torch.ones(1, dtype=torch.float16)])
 
 
 def optimizers_match_the_serial_run(torch, world):
@@ -207,6 +210,11 @@ def test_with_torch():
         sixteen_bit_parameters_step_in_float32(torch, world)
         state_loads_on_other_ranks_and_from_version_1(torch, world)
         misuse_is_refused(torch, world)
+        for check in training_with_torch.CHECKS:
+            check(torch, world)
         the_manual_runs(world)
+        training_with_torch.a_repeated_step_counts_its_gradients_once(torch, world)
 
-    SHM.run(job, 2, timeout=80, limit=110)
+    outcomes = SHM.outcomes(job, 2, timeout=80, limit=110)
+    assert not any(each.error for each in outcomes), "\n".join(each.trace for each in outcomes)
+    assert [each.exitcode for each in outcomes] == [None, 0]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
-from coterie._errors import MismatchError
 from coterie._group import Group
 
 T = TypeVar("T")
@@ -25,20 +23,6 @@ def real(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     return float(value)
-
-
-def alike(descriptions: list[list[str]], what: str, advice: str) -> None:
-    """Raise, on every rank, at the first line in which a rank differs from rank 0."""
-    for rank, description in enumerate(descriptions):
-        for first, other in itertools.zip_longest(
-            descriptions[0], description, fillvalue="no more"
-        ):
-            if first != other:
-                raise MismatchError(
-                    f"the {what} differs between ranks\n"
-                    f"  rank 0: {first}\n  rank {rank}: {other}\n{advice}",
-                    {0: first, rank: other},
-                )
 
 
 def header(owner: str, version: int) -> dict[str, Any]:

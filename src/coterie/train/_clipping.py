@@ -8,8 +8,8 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 from coterie._group import Group
-from coterie.train import _checks
-from coterie.train._gradients import Gradient, collect
+from coterie.train import _checks, _consistency
+from coterie.train._gradients import Gradient, collect, require_disjoint
 
 
 def clip_by_global_norm(
@@ -20,14 +20,15 @@ def clip_by_global_norm(
     Returns the norm before that. If it is not finite, nothing is changed. `sharded` maps each
     group over which the model is split to the gradients of which its ranks hold different parts.
     Those not listed under a group are copies on all its ranks, and count once. Every rank of these
-    groups makes the call, with the groups in the same order. A torch parameter stands for its
-    `grad`.
+    groups makes the call, with the same `max_norm` and the groups in the same order. A torch
+    parameter stands for its `grad`.
     """
     limit = norm_limit(max_norm)
     found = collect(gradients)
     parts = {group: collect(some, "sharded[group]") for group, some in axes(sharded).items()}
     for some in parts.values():
         found |= some
+    require_disjoint(found.values())
     return clip(found.items(), found.values(), limit, parts)
 
 
@@ -64,9 +65,10 @@ def clip(
     for key, gradient in measured:
         if all(group.rank == 0 or key in keys for group, keys in parts.items()):
             squares += gradient.sum_squares()
-    for group in parts:
-        squares = group.all_reduce(squares)
-    norm = math.sqrt(squares)
+    advice = "Every rank must pass the same max_norm."
+    description = [f"max_norm={_consistency.in_words(limit)}"]
+    totals = _consistency.checked_sum(list(parts), [squares], description, "clipping", advice)
+    norm = math.sqrt(totals[0])
     if limit < norm < math.inf:
         for gradient in scaled:
             gradient.multiply(limit / norm)

@@ -28,17 +28,22 @@ class Gradient:
         output = Output(value, what)
         _arrays.require_floats(output.spec, what)
         view, self._spec = output.view, output.spec
-        self.identity: Hashable = view.__array_interface__["data"][0], view.shape, view.strides
         if not output.is_dense:  # It may only be transposed, as with torch's channels_last.
             view = view.transpose(np.argsort(view.strides)[::-1])
-        self._view = view
+        self.view, self.what = view, what
+        layout = view.size if view.flags.c_contiguous else (view.shape, view.strides)
+        self.identity: Hashable = view.__array_interface__["data"][0], self._spec.name, layout
+
+    @property
+    def dtype(self) -> str:
+        return self._spec.name
 
     def multiply(self, factor: float) -> bool:
         """Returns whether every element was finite."""
         dense = self._dense()
         finite = loops.multiply(dense, self._spec.name, factor)
-        if dense is not self._view:
-            self._view[...] = dense
+        if dense is not self.view:
+            self.view[...] = dense
         return finite
 
     def sum_squares(self) -> float:
@@ -50,7 +55,7 @@ class Gradient:
         return loops.sum_squares(self._dense(), self._spec.name)
 
     def _dense(self) -> NDArray:
-        return np.require(self._view, self._spec.dtype, ["C", "A"])
+        return np.require(self.view, self._spec.dtype, ["C", "A"])
 
 
 def listed(values: Any, name: str) -> list[tuple[str, Any]]:
@@ -75,6 +80,16 @@ def collect(gradients: Any, name: str = "gradients") -> dict[Hashable, Gradient]
             gradient = Gradient(value, what)
             found[gradient.identity] = gradient
     return found
+
+
+def require_disjoint(gradients: Iterable[Gradient]) -> None:
+    """What two of them have in common would be counted and scaled twice."""
+    each = list(gradients)
+    if pair := _arrays.overlapping([gradient.view for gradient in each]):
+        raise ValueError(
+            f"{each[pair[0]].what} and {each[pair[1]].what} share a part of their memory; "
+            "list a buffer or its parts, but not both"
+        )
 
 
 def _is_parameter(value: Any) -> bool:

@@ -5,25 +5,29 @@ from __future__ import annotations
 import copy
 import enum
 import math
-import zlib
 from collections.abc import Mapping
 from typing import Any, Self
-
-import numpy as np
 
 from coterie._calls import checks
 from coterie._calls.arrays import Input, Output
 from coterie._errors import CoterieError
 from coterie._group import Group
-from coterie.train import _checks, _clipping, _rules
+from coterie.train import _arrays, _checks, _clipping, _consistency, _rules
 from coterie.train._checkpoint import Checkpoints
+from coterie.train._element_wise import Examiner, name_of
 from coterie.train._gradients import listed
 from coterie.train._parameters import Parameters, grouped
 from coterie.train._pieces import Piece, Span
-from coterie.train._regrouping import Snapshot, deal
+from coterie.train._regrouping import Snapshot, deal, loaded_in_words
 from coterie.train._rules import FunctionRule, Options, TorchRule, options_of
 from coterie.train._scaler import LossScaler
 from coterie.train._shards import Shards
+
+_WHAT = "ShardedOptimizer"
+_ADVICE = (
+    "Every rank must have the same parameters, options and state: seed them alike, load the same "
+    "files and change them alike. Before the first step, regroup(group) copies rank 0's."
+)
 
 
 class _Stage(enum.Enum):
@@ -40,6 +44,7 @@ class ShardedOptimizer:
     **options)` that changes the vector `param` and the dict `state` in place. `params` is a
     sequence or dict of arrays, or a list of parameter groups as in torch, and `defaults` are
     the options that a group doesn't set. `replicas` ranks hold each shard. Making one is local.
+    It tries the optimizer on small arrays, and refuses one that takes other steps on shards.
     """
 
     __module__ = "coterie.train"
@@ -73,11 +78,17 @@ class ShardedOptimizer:
         _rules.check(optimizer, self._parameters.of_torch)
         self._optimizer, self._defaults = optimizer, defaults
         self.param_groups = [defaults | options for options in groups]
-        name = optimizer.__name__ if _rules.is_torch_class(optimizer) else None
-        self._checkpoints = Checkpoints(name, self._parameters, self._places)
+        self._members = [[id(param) for param in group["params"]] for group in groups]
         self._shards = Shards(group, self._parameters, self._replicas)
         self._rule = self._new_rule(self._shards)
-        self._steps, self._stage, self._compared = 0, _Stage.NEW, False
+        if isinstance(self._rule, TorchRule):
+            self._rule.fill_in(self.param_groups)
+        self._examiner = Examiner(optimizer, defaults, self._parameters, self._places)
+        self._examiner.require_element_wise(self.param_groups)
+        self._checkpoints = Checkpoints(optimizer, self._examiner, self._parameters, self._places)
+        self._steps, self._stage = 0, _Stage.NEW
+        self._loaded: str | None = None  # The checksum of a state, until a step follows it.
+        self._is_same_model = self._is_same_code = False  # As far as is known of the other ranks.
         self._earlier: Snapshot | None = None  # For regroup to fall back on.
         self._grad_norm: float | None = None
         if scaler is not None:
@@ -105,18 +116,19 @@ class ShardedOptimizer:
         Returns False if the scaler or the norm found an infinity or a NaN, and nothing was updated.
         `gradients` is a sequence or dict like `params`, and by default each tensor's `grad`. They
         are left as they are. `max_norm` and `sharded` are those of clip_by_global_norm, but
-        `sharded` lists parameters, and only for groups other than the optimizer's.
+        `sharded` lists parameters, and only for groups other than the optimizer's. Ranks whose
+        parameters, options or state differ get a MismatchError, and nothing is updated.
         """
         self._require_whole()
         if self._scaler is not None:
             self._scaler._require_user(self)
         shards, group = self._shards, self._shards.group
+        self._require_same_parameters()
         given = self._parameters.gradients(gradients)
         limit = None if max_norm is None else _clipping.norm_limit(max_norm)
         parts = self._parts(sharded)
-        if not self._compared:
-            self._compare()
-        used = group.all_reduce(np.array([gradient is not None for gradient in given]), "any")
+        used = self._agree_on_step(given, limit, parts)
+        self._examiner.require_element_wise(self.param_groups)
         shards.reduce(given)
         finite = self._scaler is None or self._scaler._unscale(shards.gradients, group)
         norm = None
@@ -134,6 +146,7 @@ class ShardedOptimizer:
             self._scaler._update(finite)
         if finite:
             self._rule.step(self.param_groups, used)
+        self._loaded = None
         self._steps, self._grad_norm, self._stage = self._steps + 1, norm, _Stage.AHEAD
         # Also after a skipped step: once any rank returns, every rank has counted the step.
         shards.write_parameters()
@@ -155,7 +168,11 @@ class ShardedOptimizer:
         neither the parameters nor the scaler's state.
         """
         self._require_whole()
+        self._require_same_parameters()
         group = self._shards.group
+        _consistency.checked_sum(
+            [group], [], self._description() + self._progress(), _WHAT, _ADVICE
+        )
         self._shards.read_parameters()
         pairs = zip(self._shards.held, self._pieces(), strict=True)
         own = [piece.copy() for held, piece in pairs if held.own]
@@ -168,12 +185,18 @@ class ShardedOptimizer:
         return self._checkpoints.write(self._steps, self._options(), pieces)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take this rank's share of what `state_dict` returned. Every rank loads the whole."""
-        steps, options, whole = self._checkpoints.read(state, len(self.param_groups))
-        shards = self._shards
-        pieces = [whole[held.span.param].cut(held.span) for held in shards.held]
-        self._install(shards, Snapshot(steps, options, None, pieces))
-        self._stage, self._earlier, self._compared = _Stage.READY, None, False
+        """Take this rank's share of what `state_dict` returned. Every rank loads the whole.
+
+        A state that is damaged or another model's is a ValueError, and changes nothing.
+        """
+        shards, own = self._shards, [options_of(group) for group in self.param_groups]
+        needed = (
+            [self._rule.inner.defaults] * len(own) if isinstance(self._rule, TorchRule) else own
+        )
+        whole = self._checkpoints.read(state, own, needed)
+        pieces = [whole.pieces[held.span.param].cut(held.span) for held in shards.held]
+        self._install(shards, whole._replace(pieces=pieces))
+        self._stage, self._earlier = _Stage.READY, None
 
     def regroup(self, group: Group, steps: int | None = None) -> None:
         """Move to `group`, all of whose ranks call this. Any of them may be new, with no state.
@@ -196,7 +219,8 @@ class ShardedOptimizer:
             self._scaler.groups = [group if one is old else one for one in self._scaler.groups]
         self._install(shards, dealt)
         shards.write_parameters()
-        self._stage, self._earlier, self._compared = _Stage.READY, None, True
+        self._stage, self._earlier = _Stage.READY, None
+        self._is_same_model, self._is_same_code = True, False
 
     def __repr__(self) -> str:
         counts = f"{len(self._parameters)} parameters, {self._shards.group.size} ranks"
@@ -218,6 +242,18 @@ class ShardedOptimizer:
                 "call regroup or load_state_dict first"
             )
 
+    def _require_same_parameters(self) -> None:
+        """The shards were cut for the parameters as they were at the start."""
+        parameters = self._parameters
+        advice = "A ShardedOptimizer's parameters are fixed; make a new one"
+        if [list(map(id, group["params"])) for group in self.param_groups] != self._members:
+            raise ValueError(f"param_groups has other parameters than at the start. {advice}.")
+        for key, array, spec in zip(
+            parameters.keys, parameters.arrays, parameters.specs, strict=True
+        ):
+            if (now := Input.of(_arrays.plain(array)).spec) != spec:
+                raise ValueError(f"parameter {key!r} was {spec} and is now {now}. {advice}.")
+
     def _parts(self, sharded: Any) -> dict[Group, Any]:
         """For each group, the indices of the parameters whose gradients are split over it."""
         own = self._shards.group
@@ -234,20 +270,40 @@ class ShardedOptimizer:
     def _description(self) -> list[str]:
         settings = f"replicas={self._replicas}, {'a' if self._scaler else 'no'} scaler"
         sizes = [len(group["params"]) for group in self.param_groups]
-        return [settings, *self._parameters.in_words(), f"parameter groups of {sizes}"]
+        rule = f"the optimizer is {name_of(self._optimizer)}"
+        return [settings, rule, *self._parameters.in_words(), f"parameter groups of {sizes}"]
 
-    def _compare(self) -> None:
-        """Ranks that began apart would otherwise go on from a patchwork of their values."""
-        description = [*self._description(), f"it has taken {self._steps} steps"]
-        for index, key in enumerate(self._parameters.keys):
-            checksum = zlib.crc32(Input.of(self._parameters.flat(index)).dense().view("u1").data)
-            description.append(f"the values of parameter {key!r} have checksum {checksum:08x}")
-        advice = (
-            "Every rank must start with the same parameters and state: seed them alike, load the "
-            "same files, or call regroup(group), which copies rank 0's."
-        )
-        _checks.alike(self._shards.group.all_gather_object(description), "ShardedOptimizer", advice)
-        self._compared = True
+    def _progress(self) -> list[str]:
+        """What a schedule or a loaded state changes."""
+        lines = [f"it has taken {self._steps} steps", loaded_in_words(self._loaded)]
+        for place, group in enumerate(self.param_groups):
+            for name, value in sorted(options_of(group).items()):
+                lines.append(f"parameter group {place} has {name}={_consistency.in_words(value)}")
+        return lines
+
+    def _agree_on_step(
+        self, given: list[Any], limit: float | None, parts: dict[Group, Any]
+    ) -> list[bool]:
+        """For each parameter, whether some rank has a gradient.
+
+        Each rank steps its shard from its own copy of everything, so ranks that differ would go on
+        from a patchwork. The same call therefore compares them.
+        """
+        group, parameters = self._shards.group, self._parameters
+        if not self._is_same_model:  # First, since the length of `flags` depends on the model.
+            _consistency.checked_sum([group], [], self._description(), _WHAT, _ADVICE)
+            self._is_same_model = True
+        split = [sorted(indices) for axis, indices in parts.items() if axis is not group]
+        lines = [*self._progress(), f"max_norm={_consistency.in_words(limit)}, sharded={split}"]
+        for key, array in zip(parameters.keys, parameters.arrays, strict=True):
+            checksum = _consistency.checksum(array)
+            lines.append(f"the values of parameter {key!r} have checksum {checksum}")
+        if not self._is_same_code:
+            lines += self._examiner.behaviour(self.param_groups)
+        flags = [gradient is not None for gradient in given]
+        counts = _consistency.checked_sum([group], flags, lines, _WHAT, _ADVICE)
+        self._is_same_code = True
+        return [count > 0 for count in counts.tolist()]
 
     def _options(self) -> list[Options]:
         return copy.deepcopy([options_of(group) for group in self.param_groups])
@@ -259,7 +315,7 @@ class ShardedOptimizer:
 
     def _snapshot(self, pieces: list[Piece]) -> Snapshot:
         scaler = None if self._scaler is None else self._scaler.state_dict()
-        return Snapshot(self._steps, self._options(), scaler, pieces)
+        return Snapshot(self._steps, self._options(), scaler, pieces, self._loaded)
 
     def _snapshots(self) -> list[Snapshot]:
         """The whole states that this rank holds. Of two for one step, the later holds more."""
@@ -281,6 +337,7 @@ class ShardedOptimizer:
             group.update(options_of(copy.deepcopy(options)))
         if self._scaler is not None and snapshot.scaler is not None:
             self._scaler.load_state_dict(snapshot.scaler)
+        self._loaded = snapshot.loaded
         self._steps, self._grad_norm, self._stage = snapshot.steps, None, _Stage.AHEAD
 
 
@@ -290,8 +347,13 @@ def _initial_pieces(parameters: Parameters) -> list[Piece]:
 
 
 def _require_distinct_and_writable(parameters: Parameters) -> None:
-    first: dict[int, Any] = {}
-    for key, param in zip(parameters.keys, parameters.arrays, strict=True):
-        Output(param.data if parameters.of_torch else param, f"parameter {key!r}")
-        if first.setdefault(id(param), key) != key:
-            raise ValueError(f"parameters {first[id(param)]!r} and {key!r} are one and the same")
+    views = [
+        Output(param.data if parameters.of_torch else param, f"parameter {key!r}").view
+        for key, param in zip(parameters.keys, parameters.arrays, strict=True)
+    ]
+    if pair := _arrays.overlapping(views):
+        first, second = (parameters.keys[index] for index in pair)
+        raise ValueError(
+            f"parameters {first!r} and {second!r} are one and the same memory, in part or whole; "
+            "list a tied weight once, with the sum of its gradients"
+        )

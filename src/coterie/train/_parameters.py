@@ -67,7 +67,7 @@ class Parameters:
                 raise TypeError(
                     f"{what} is a {type(array).__name__}; all must be arrays, or all tensors"
                 )
-            self.specs.append(Input.of(_arrays.plain(array), what).spec)
+            self.specs.append(Input.of(_arrays.plain(array, what), what).spec)
             _arrays.require_floats(self.specs[-1], what)
         self.sizes = [math.prod(spec.shape) for spec in self.specs]
 
@@ -122,7 +122,7 @@ class Parameters:
             gradient = SparseRows(rows.rows, values, rows.height)
             shape = (rows.height, *values.shape[1:])
         elif hasattr(value, "shape") and tensors.is_tensor(value) == self.of_torch:
-            gradient = values = _arrays.plain(value)
+            gradient = values = _arrays.plain(value, what)
             shape = tuple(values.shape)
         else:
             wanted = "a tensor" if self.of_torch else "an array"

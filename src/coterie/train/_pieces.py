@@ -35,7 +35,7 @@ class Piece(NamedTuple):
         """A copy of a part."""
         part = span.within(self.span)
         state = {
-            name: _arrays.copy(entry[part]) if is_vector(entry) else _copy_scalar(entry)
+            name: _arrays.copy(entry[part]) if is_vector(entry) else copy_scalar(entry)
             for name, entry in self.state.items()
         }
         return Piece(span, _arrays.copy(self.values[part]), state)
@@ -44,7 +44,7 @@ class Piece(NamedTuple):
         return self.cut(self.span)
 
 
-def _copy_scalar(entry: Any) -> Any:
+def copy_scalar(entry: Any) -> Any:
     return _arrays.copy(entry) if _arrays.is_array(entry) else copy.copy(entry)
 
 

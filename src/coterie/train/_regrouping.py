@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._errors import CoterieError
+from coterie import _pickling
+from coterie._errors import CoterieError, MismatchError
 from coterie._group import Group
-from coterie.train import _checks
+from coterie.train import _consistency
 from coterie.train._parameters import Parameters
 from coterie.train._pieces import Piece, Span, by_parameter, cover, extract
 from coterie.train._rules import Options
@@ -23,6 +23,7 @@ class Snapshot(NamedTuple):
     options: list[Options]
     scaler: dict[str, Any] | None
     pieces: list[Piece]
+    loaded: str | None  # The checksum of the stored state that it is, if no step has followed.
 
 
 class _Offer(NamedTuple):
@@ -53,7 +54,7 @@ def deal(
     }
     offers = group.all_gather_object(_Offer([*description, f"steps={steps}"], is_new, outlines))
     advice = "Every rank must make it from the same arguments, and pass regroup the same steps."
-    _checks.alike([offer.description for offer in offers], "ShardedOptimizer", advice)
+    _consistency.alike(group, [offer.description for offer in offers], "ShardedOptimizer", advice)
     steps, ranks = _choose(offers, parameters, steps)
 
     sources = _sources(offers, steps, ranks)
@@ -81,9 +82,16 @@ def _choose(
         old = [rank for rank in ranks if not offers[rank].is_new]
         # New ranks may each have drawn other initial values, so they don't mix.
         new = [rank for rank in ranks if offers[rank].is_new][:1] if count >= latest - 1 else []
-        for chosen in (old, new):
+        # Nor does a loaded state mix with a live one, which may be of another run.
+        marks = {rank: mark for rank in old if (mark := offers[rank].held[count].loaded)}
+        live, loaded = [rank for rank in old if rank not in marks], list(marks)
+        for chosen in (live, loaded or new):
             if chosen and _is_whole(_sources(offers, count, chosen), parameters):
+                if chosen is loaded and len(set(marks.values())) > 1:
+                    raise _loaded_differently(offers, count)
                 return count, chosen
+        if loaded:
+            raise _loaded_differently(offers, count)
     if steps is not None and steps not in (latest, latest - 1):
         raise ValueError(
             f"the optimizer has taken {latest} steps, so it can't go on from step {steps}: "
@@ -95,6 +103,21 @@ def _choose(
         "or to undo a step, and one more replica for each further rank that is lost at once. Make "
         "a new ShardedOptimizer and load a saved state."
     )
+
+
+def _loaded_differently(offers: list[_Offer], steps: int) -> CoterieError:
+    marks = [offer.held[steps].loaded if steps in offer.held else None for offer in offers]
+    advice = "Every rank must load the same state; make a new ShardedOptimizer and do that."
+    if len(set(marks)) == 1:
+        return CoterieError(f"a rank that held a part of the loaded state is gone. {advice}")
+    calls = {rank: loaded_in_words(mark) for rank, mark in enumerate(marks)}
+    other = next(rank for rank in calls if marks[rank] != marks[0])
+    lines = "".join(f"  rank {rank}: {calls[rank]}\n" for rank in (0, other))
+    return MismatchError(f"the ShardedOptimizer differs between ranks\n{lines}{advice}", calls)
+
+
+def loaded_in_words(mark: str | None) -> str:
+    return f"it has just loaded a state with checksum {mark}" if mark else "it has loaded no state"
 
 
 def _sources(offers: list[_Offer], steps: int, ranks: list[int]) -> _Sources:
@@ -114,5 +137,5 @@ def _is_whole(sources: _Sources, parameters: Parameters) -> bool:
 
 def _exchange(group: Group, outgoing: list[list[Piece]]) -> list[Piece]:
     kept, outgoing[group.rank] = outgoing[group.rank], []
-    parcels = group.all_to_all([np.frombuffer(pickle.dumps(some), np.uint8) for some in outgoing])
-    return kept + [piece for parcel in parcels for piece in pickle.loads(parcel)]
+    pickles = [np.frombuffer(_pickling.dumps(some), np.uint8) for some in outgoing]
+    return kept + [piece for data in group.all_to_all(pickles) for piece in _pickling.loads(data)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from coterie._calls import tensors
 from coterie._calls.arrays import Input
 from coterie.train import _arrays
 from coterie.train._pieces import is_vector
@@ -18,6 +19,7 @@ from coterie.train._shards import Held
 
 Options = dict[str, Any]
 
+# A trial can't judge all of these, since some take no plain step on a dense vector at all.
 _NOT_ELEMENT_WISE = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
 
 
@@ -68,10 +70,7 @@ class FunctionRule:
             result = self._update(held.values, held.gradient, state, **options[place])
             if result is not None and result is not held.values:
                 raise TypeError("the optimizer must change its first argument in place")
-            for name, entry in state.items():
-                require_element_wise(name, entry, held.span.length)
-                if _overlaps(entry, held.gradient) or _overlaps(entry, held.values):
-                    state[name] = _arrays.copy(entry)  # The next step overwrites those.
+            _secure(state, held)
 
 
 class TorchRule:
@@ -91,22 +90,32 @@ class TorchRule:
             groups[place]["params"].append(one.values)
         self.inner = optimizer(groups, **defaults)
 
+    def fill_in(self, param_groups: list[Options]) -> None:
+        """Give `param_groups` the options as the inner optimizer has them, with its defaults."""
+        for outer, inner in zip(param_groups, self.inner.param_groups, strict=True):
+            outer.update(options_of(inner))
+
     @property
     def states(self) -> list[dict[str, Any]]:
         return [self.inner.state[held.values] for held in self._held]
 
     def step(self, param_groups: list[Options], used: Sequence[bool]) -> None:
-        pairs = list(zip(param_groups, self.inner.param_groups, strict=True))
-        for outer, inner in pairs:
+        for outer, inner in zip(param_groups, self.inner.param_groups, strict=True):
             inner.update(options_of(outer))
         for held in self._held:
             held.values.grad = held.gradient if used[held.span.param] else None
         self.inner.step()
-        for outer, inner in pairs:  # Some count their steps there.
-            outer.update(options_of(inner))
+        self.fill_in(param_groups)  # Some count their steps there.
         for held, state in zip(self._held, self.states, strict=True):
-            for name, entry in state.items():
-                require_element_wise(name, entry, held.span.length)
+            _secure(state, held)
+
+
+def _secure(state: dict[str, Any], held: Held) -> None:
+    """Check what a step left in `state`, and copy what the next step would overwrite."""
+    for name, entry in state.items():
+        require_element_wise(name, entry, held.span.length)
+        if is_vector(entry) and (_overlaps(entry, held.gradient) or _overlaps(entry, held.values)):
+            state[name] = _arrays.copy(entry)
 
 
 def require_element_wise(name: object, entry: Any, length: int) -> None:
@@ -132,5 +141,7 @@ def _require_callable_with(update: Any, options: Options) -> None:
         pass
 
 
-def _overlaps(entry: Any, array: Any) -> bool:
-    return is_vector(entry) and np.may_share_memory(Input.of(entry).view, Input.of(array).view)
+def _overlaps(entry: Any, vector: Any) -> bool:
+    if tensors.is_tensor(entry) and tensors.is_tensor(vector):
+        return bool(0 <= entry.data_ptr() - vector.data_ptr() < vector.nbytes)
+    return np.may_share_memory(Input.of(entry).view, Input.of(vector).view)

@@ -12,8 +12,8 @@ import numpy as np
 
 from coterie._calls import checks
 from coterie._group import Group
-from coterie.train import _checks
-from coterie.train._gradients import Gradient, collect
+from coterie.train import _checks, _consistency
+from coterie.train._gradients import Gradient, collect, require_disjoint
 
 _VERSION = 1
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
@@ -85,10 +85,20 @@ class LossScaler:
 
         That is False on all ranks if any has an infinity or a NaN. It also updates the scale, so
         every rank calls it once a step, with all of its gradients or with none. A torch parameter
-        stands for its `grad`.
+        stands for its `grad`. Float16 gradients are refused, and ranks whose scalers differ get a
+        MismatchError.
         """
         self._require_user(None)
-        finite = self._unscale(collect(gradients).values())
+        found = collect(gradients).values()
+        require_disjoint(found)
+        for gradient in found:
+            if gradient.dtype == "float16":
+                raise ValueError(
+                    f"{gradient.what} is float16, in which small gradients would vanish when they "
+                    "are unscaled. Keep the parameters in float32 and compute under autocast, or "
+                    "give the scaler to a ShardedOptimizer, which unscales float32 copies."
+                )
+        finite = self._unscale(found)
         self._update(finite)
         return finite
 
@@ -119,9 +129,19 @@ class LossScaler:
         found = 0
         for gradient in gradients:
             found |= not gradient.multiply(1 / self._state.scale)
-        for group in dict.fromkeys((*self._groups, *also)):
-            found = group.all_reduce(found, "max")
-        return not found
+        groups = list(dict.fromkeys((*self._groups, *also)))
+        advice = "Every rank must make it with the same settings, and load the same state."
+        totals = _consistency.checked_sum(groups, [found], self._in_words(), "LossScaler", advice)
+        return not totals[0]
+
+    def _in_words(self) -> list[str]:
+        state = self._state
+        return [
+            f"the scale is {state.scale}",
+            f"growth={self._growth}, backoff={self._backoff}, "
+            f"growth_interval={self._growth_interval}, patience={self._patience}",
+            f"{state.finite_in_a_row} finite and {state.skipped_in_a_row} skipped steps in a row",
+        ]
 
     def _update(self, finite: bool) -> None:
         scale = self._state.scale

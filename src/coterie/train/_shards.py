@@ -1,7 +1,7 @@
 """Which elements of the parameters each rank steps, and the buffers through which they travel.
 
 The parameters of one dtype lie end to end, and are cut into one shard for each rank. With replicas,
-a rank also steps the shards of the ranks before it, so no state need travel to keep the copies.
+a rank also steps some other ranks' shards, so no state need travel to keep the copies.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 from coterie._calls import checks
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows
-from coterie.train import _arrays
+from coterie.train import _arrays, _replicas
 from coterie.train._gradients import Gradient
 from coterie.train._parameters import Parameters
 from coterie.train._pieces import Span
@@ -32,11 +32,6 @@ class _Shard(NamedTuple):
     wire: Any
     values: Any
     gradient: Any
-
-
-def holders(rank: int, size: int, replicas: int) -> list[int]:
-    """Whose shards a rank steps, its own first."""
-    return [(rank - back) % size for back in range(min(replicas, size))]
 
 
 def spans_by_rank(parameters: Parameters, members: list[int], size: int) -> list[list[Span]]:
@@ -58,7 +53,7 @@ class _Pack:
     """The parameters of one dtype."""
 
     def __init__(
-        self, group: Group, parameters: Parameters, members: list[int], replicas: int
+        self, group: Group, parameters: Parameters, members: list[int], owners: list[int]
     ) -> None:
         name, of_torch = parameters.specs[members[0]].name, parameters.of_torch
         dtype = _arrays.dtype_named(name, of_torch)
@@ -68,7 +63,7 @@ class _Pack:
         self.slots = parameters.laid_out(members, self.flat)
         self.shards: list[_Shard] = []
         self.held: list[Held] = []
-        for rank in holders(group.rank, group.size, replicas):
+        for rank in owners:
             wire = group.zeros(counts[rank], dtype)
             if name in _arrays.HALF_FLOATS:
                 values, gradient = (_arrays.zeros(len(wire), "float32", of_torch) for _ in range(2))
@@ -81,6 +76,7 @@ class _Pack:
                 self.held.append(Held(span, values[part], gradient[part], rank == group.rank))
 
     def reduce(self, group: Group, gradients: list[Any]) -> None:
+        """Leaves the average in the `wire` of this rank's own shard."""
         for index, slot in self.slots.items():
             gradient = gradients[index]
             if isinstance(gradient, SparseRows):
@@ -88,11 +84,10 @@ class _Pack:
                 gradient.add_to(slot)
             else:
                 slot[...] = 0 if gradient is None else gradient
-        own = self.shards[0].wire
-        group.reduce_scatter(self.flat, "avg", out=own)
-        for back, shard in enumerate(self.shards):
-            if back:
-                group.shift(own, back, periodic=True, out=shard.wire)
+        group.reduce_scatter(self.flat, "avg", out=self.shards[0].wire)
+
+    def widen(self) -> None:
+        for shard in self.shards:
             if shard.gradient is not shard.wire:
                 shard.gradient[...] = shard.wire
 
@@ -108,18 +103,22 @@ class Shards:
     """This rank's part of all the parameters."""
 
     def __init__(self, group: Group, parameters: Parameters, replicas: int) -> None:
-        self.group, self._parameters, self._replicas = group, parameters, replicas
+        self.group, self._parameters = group, parameters
+        self._holdings = _replicas.place(group._planner.topology, replicas)
+        self._is_ring = self._holdings == _replicas.ring(group.size, replicas)
+        owners = self._owners = self._holdings[group.rank]
+        self._copiers = [rank for rank, some in enumerate(self._holdings) if group.rank in some[1:]]
         members: dict[str, list[int]] = {}
         for index, spec in enumerate(parameters.specs):
             members.setdefault(spec.name, []).append(index)
-        self._packs = [_Pack(group, parameters, some, replicas) for some in members.values()]
+        self._packs = [_Pack(group, parameters, some, owners) for some in members.values()]
         self.held = [held for pack in self._packs for held in pack.held]
         self.gradients = [Gradient(shard.gradient) for p in self._packs for shard in p.shards]
         self.own_gradients = [(h.span.param, Gradient(h.gradient)) for h in self.held if h.own]
 
     def spans_of(self, rank: int) -> list[Span]:
         """What a rank holds, in the order of its `held`."""
-        ranks = holders(rank, self.group.size, self._replicas)
+        ranks = self._holdings[rank]
         return [span for pack in self._packs for other in ranks for span in pack.spans[other]]
 
     def reduce(self, gradients: list[Any]) -> None:
@@ -127,6 +126,16 @@ class Shards:
         with np.errstate(all="ignore"):
             for pack in self._packs:
                 pack.reduce(self.group, gradients)
+                self._replicate(*(shard.wire for shard in pack.shards))
+                pack.widen()
+
+    def _replicate(self, own: Any, *copies: Any) -> None:
+        if self._is_ring:
+            for back, copy in enumerate(copies, 1):
+                self.group.shift(own, back, periodic=True, out=copy)
+        else:
+            out = dict(zip(self._owners[1:], copies, strict=True))
+            self.group.exchange(dict.fromkeys(self._copiers, own), list(out), out=out)
 
     def read_parameters(self) -> None:
         """Take up what the user has written to them, as by loading a model's weights."""

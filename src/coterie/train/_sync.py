@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from coterie._calls import checks, tensors
+from coterie._calls.arrays import NDArray
 from coterie._errors import ClosedError, CoterieError
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows
-from coterie.train import _arrays, _checks
+from coterie.train import _arrays, _checks, _consistency
 from coterie.train._buckets import Bucket, joined_rows, pack
 from coterie.train._parameters import Parameters, entries
 
@@ -40,33 +41,31 @@ class GradientSync:
         sparse: Iterable[Hashable] = (),
     ) -> None:
         _checks.group(group)
-        self._parameters = parameters = Parameters(entries(params))
+        parameters = Parameters(entries(params))
         if op not in ("avg", "sum"):
             raise ValueError(f"op must be 'avg' or 'sum', not {op!r}")
         self._op = op
-        cap = checks.count(bucket_bytes, "bucket_bytes")
+        self._cap = checks.count(bucket_bytes, "bucket_bytes")
         self._passes = checks.count(accumulation_steps, "accumulation_steps")
-        wire = _wire_name(wire_dtype)
-        indices = sorted(parameters.index(key) for key in checks.items(sparse, "sparse"))
-        self._rows: dict[int, list[SparseRows]] = {index: [] for index in indices}
+        self._wire = _wire_name(wire_dtype)
+        keys = checks.items(sparse, "sparse")
+        indices = sorted(parameters.index(key) for key in keys)
         if any(not parameters.specs[index].shape for index in indices):
             raise ValueError("a parameter without dimensions has no rows, and can't be sparse")
-        packs = pack(parameters, set(range(len(parameters))) - set(indices), cap)
-        self._buckets = [Bucket(group, parameters, members, wire) for members in packs]
-        self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.slots}
 
-        settings = f"op={op}, bucket_bytes={cap}, accumulation_steps={self._passes}"
-        description = [f"{settings}, wire_dtype={wire}, sparse={indices}", *parameters.in_words()]
+        settings = f"op={op}, bucket_bytes={self._cap}, accumulation_steps={self._passes}"
+        settings += f", wire_dtype={self._wire}, sparse={indices}"
+        found = group.all_gather_object([settings, *parameters.in_words()])
         advice = "Every rank must pass the same parameters, in the same order, and settings."
-        _checks.alike(group.all_gather_object(description), "GradientSync", advice)
+        _consistency.alike(group, found, "GradientSync", advice)
         # When a bucket leaves differs between ranks, so its call has no fixed place among those
         # that the backward pass itself may make in `group`.
         self._group = group.subgroup(range(group.size))
 
         self._pass = self._launched = 0
         self._added: set[int] = set()  # In this pass.
-        self._filled = np.zeros(len(parameters), bool)  # In any pass of this step.
         self._ended: str | None = None
+        self._lay_out(parameters, keys)
 
     @classmethod
     def attach(cls, group: Group, module: Any, **options: Any) -> GradientSync:
@@ -74,6 +73,7 @@ class GradientSync:
 
         It copies rank 0's parameters and buffers to the others, and replaces any that was attached
         to the module before. Call `wait` after each backward pass: it sets each parameter's `grad`.
+        Parameters that are unfrozen, replaced or added later are taken up, if all ranks' are equal.
         """
         from coterie.train._attached import Attached
 
@@ -95,7 +95,7 @@ class GradientSync:
 
         It returns None instead if the step has more passes to come, which `last=True` cuts short.
         A gradient that only some ranks added is zero on the others, and one that none added is
-        None. The arrays are the buckets' memory, which the next `add` overwrites.
+        None. The arrays are the caller's to keep.
         """
         self._require_open()
         if not (checks.flag(last, "last") or self._is_last_pass()):
@@ -129,6 +129,14 @@ class GradientSync:
     def __repr__(self) -> str:
         counts = f"{len(self._parameters)} parameters, {len(self._buckets)} buckets"
         return f"<coterie.train.GradientSync: {counts}, {self._group.size} ranks>"
+
+    def _lay_out(self, parameters: Parameters, sparse: Iterable[Hashable]) -> None:
+        self._parameters = parameters
+        self._rows: dict[int, list[SparseRows]] = {parameters.index(key): [] for key in sparse}
+        packs = pack(parameters, set(range(len(parameters))) - self._rows.keys(), self._cap)
+        self._buckets = [Bucket(self._group, parameters, some, self._wire) for some in packs]
+        self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.members}
+        self._filled = np.zeros(len(parameters), bool)  # In any pass of this step.
 
     def _is_last_pass(self) -> bool:
         return self._pass == self._passes - 1
@@ -169,19 +177,22 @@ class GradientSync:
                 self._launch_next()
 
     def _launch_next(self) -> None:
-        bucket = self._buckets[self._launched]
-        for index, slot in bucket.slots.items():
-            if not self._filled[index]:
-                slot[...] = 0
-        bucket.launch(self._group, self._op)
+        self._buckets[self._launched].launch(self._op, self._filled)
         self._launched += 1
+
+    def _used_anywhere(self) -> NDArray:
+        """For each parameter, whether some rank has a gradient."""
+        used: NDArray = self._group.all_reduce(self._filled, "any")
+        return used
 
     def _finish_step(self) -> list[Any]:
         while self._launched < len(self._buckets):
             self._launch_next()
-        used = self._group.all_reduce(self._filled, "any")
+        used = self._used_anywhere()
+        dense: dict[int, Any] = {}
         for bucket in self._buckets:
             bucket.finish()
+            dense |= bucket.results()
         gradients: list[Any] = [None] * len(used)
         for index in np.flatnonzero(used).tolist():
             if index in self._rows:
@@ -189,7 +200,7 @@ class GradientSync:
                 gradients[index] = self._group.all_reduce(rows, self._op)
                 self._rows[index].clear()
             else:
-                gradients[index] = self._bucket_of[index].slots[index]
+                gradients[index] = dense[index]
         self._pass = self._launched = 0
         self._added.clear()
         self._filled[:] = False

@@ -7,17 +7,14 @@ from typing import Any
 import torch
 
 from coterie.train._optimizer import ShardedOptimizer
-from coterie.train._rules import TorchRule, options_of
+from coterie.train._rules import TorchRule
 
 
 class TorchShardedOptimizer(ShardedOptimizer, torch.optim.Optimizer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         assert isinstance(self._rule, TorchRule)
-        inner, groups = self._rule.inner, self.param_groups
-        for group, filled in zip(groups, inner.param_groups, strict=True):
-            group.update(options_of(filled))
-        torch.optim.Optimizer.__init__(self, groups, inner.defaults)
+        torch.optim.Optimizer.__init__(self, self.param_groups, self._rule.inner.defaults)
         self._complete = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
