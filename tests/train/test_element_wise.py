@@ -74,12 +74,12 @@ def test_options_that_switch_a_norm_on_are_refused_when_they_do():
 
 def test_a_trial_leaves_no_trace_and_lets_noise_pass():
     def job(world):
-        rng, rates, calls = np.random.default_rng(1), itertools.count(1), 0
+        rng, rates, calls = np.random.default_rng(1), list(range(1, 99)), 0
 
         def noisy(param, grad, state):
             nonlocal calls
             calls += 1
-            param -= next(rates) * grad + rng.normal(size=len(grad))
+            param -= rates.pop(0) * grad + rng.normal(size=len(grad))
             param -= np.random.normal(size=len(grad))
 
         np.random.seed(2)

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import copy
 import functools
-import itertools
 import random
 import sys
 import types
@@ -25,7 +24,7 @@ LENGTH = 29
 # gradients grow, to cross any threshold for clipping without drowning the steps that follow.
 _GRADIENT_SCALES = (1e-5, 1e-5, 1e-2, 1e-2, 1.0, 1.0, 1.0, 1.0, 1e2, 1e2, 1e6, 1e6)
 
-_CONTAINERS = (list, dict, set, collections.deque, itertools.count)
+_CONTAINERS = (list, dict, set, collections.deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -162,6 +161,6 @@ def _private(value: Any) -> Any:
     torch_generator = getattr(sys.modules.get("torch"), "Generator", ())
     if _arrays.is_array(value) and not value.shape:
         return _arrays.copy(value)
-    if isinstance(value, (_GENERATORS, torch_generator)):
+    if isinstance(value, (_GENERATORS, torch_generator)) and type(value) is not random.SystemRandom:
         return copy.deepcopy(value)
     return copy.copy(value) if isinstance(value, _CONTAINERS) else value
