@@ -192,17 +192,6 @@ void Mapping::populate() const {
   madvise(data_, size_, kPopulateWrite);
 }
 
-void Mapping::make_private(std::size_t offset, std::size_t size) const {
-  const std::size_t begin = offset / page_size() * page_size();
-  const std::size_t length = round_up(offset + size, page_size()) - begin;
-  void* copy = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (copy == MAP_FAILED) fail("copying a shared array");
-  std::memcpy(copy, data_ + begin, length);
-  if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, data_ + begin) == MAP_FAILED) {
-    fail("remapping a shared array");
-  }
-}
-
 Memory allocate(std::size_t size) {
   constexpr std::size_t kHugePage = 2 << 20;
   const bool huge = size >= 2 * kHugePage;

@@ -130,8 +130,6 @@ class Mapping {
   std::size_t size() const { return size_; }
   // Fills the page table now rather than by one fault for each page.
   void populate() const;
-  // Swaps the pages under a range for a private copy that no other process can reach.
-  void make_private(std::size_t offset, std::size_t size) const;
 
  private:
   std::byte* data_ = nullptr;

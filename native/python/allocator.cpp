@@ -40,7 +40,6 @@ class Pool {
   struct Block {
     std::byte* data;
     std::size_t size;
-    unsigned born = os::fork_count;
   };
 
   static Pool& of(void* self) { return *static_cast<Pool*>(self); }
@@ -56,6 +55,7 @@ class Pool {
         block = *spare;
         spares_.erase(spare);
         spare_bytes_ -= size;
+        if (shared_) Arena::get().set_spare(block.data, false);
       } else {
         block.data = shared_ ? Arena::get().allocate(size) : os::allocate(size).release();
         zeroed &= !shared_;
@@ -83,7 +83,10 @@ class Pool {
     std::lock_guard lock(mutex_);
     const auto entry = live_.extract(data);
     if (!entry) return std::free(data);
-    if (entry.mapped().size > most_spare_bytes_) return release(entry.mapped());
+    if (entry.mapped().size > most_spare_bytes_ || !is_usable(entry.mapped())) {
+      return release(entry.mapped());
+    }
+    if (shared_) Arena::get().set_spare(entry.mapped().data, true);
     spares_.push_front(entry.mapped());
     spare_bytes_ += entry.mapped().size;
     for (; spares_.size() > kMostSpares || spare_bytes_ > most_spare_bytes_; spares_.pop_back()) {
@@ -92,9 +95,9 @@ class Pool {
     }
   }
 
-  // An inherited block is still the parent's, and one that a failed call retired is private.
+  // Peers can't reach a block that came with a fork, nor one that a failed call retired.
   bool is_usable(const Block& block) const {
-    return !shared_ || (block.born == os::fork_count && Arena::get().locate(block.data, 1));
+    return !shared_ || Arena::get().locate(block.data, 1);
   }
   void release(const Block& block) const {
     shared_ ? Arena::get().free(block.data) : os::Free()(block.data);

@@ -6,13 +6,13 @@
 #include <optional>
 #include <vector>
 
-#include "os/os.hpp"
+#include "os/pages.hpp"
 
 namespace coterie {
 
 class Arena {
  public:
-  // This process's. A forked child gets one of its own.
+  // This process's. A forked child gets one of its own, and a private copy of each array.
   static Arena& get();
 
   const os::SharedFd& segment() const { return segment_; }
@@ -20,12 +20,15 @@ class Arena {
   // Zeroed, and aligned to a page.
   std::byte* allocate(std::size_t size);
   void free(std::byte* data);
+  // A spare block is kept for reuse. No array lies in it, so a fork need not copy it.
+  void set_spare(const std::byte* data, bool spare);
 
   // Where peers find a range of this process's memory, if they can.
   std::optional<std::uint64_t> locate(const std::byte* data, std::size_t size);
   // Cuts peers off from a range that they were allowed to write: a frozen one might wake and do so
   // at any time. The array keeps its contents and address, but is private from here on.
-  void retire(const std::byte* data, std::size_t size);
+  // Returns false if the kernel refused. The block is never used for another array either way.
+  bool retire(const std::byte* data, std::size_t size) noexcept;
   // Like `locate`, for those that go on using the pages. Until `end_lease`, `cut_off` runs, under
   // the arena's lock, before any of them are swapped.
   std::optional<std::uint64_t> lease(const std::byte* data, std::size_t size, const void* holder,
@@ -36,7 +39,12 @@ class Arena {
   struct Block {
     os::Mapping mapping;
     std::uint64_t offset;
-    bool retired = false;
+    bool retired = false, spare = false, inherited = false;
+    std::vector<bool> is_private{};  // by page, once it is retired
+    os::Snapshot snapshot{};
+
+    std::span<std::byte> pages() const { return {mapping.data(), mapping.size()}; }
+    bool is_copied_by_forks() const { return !spare && !inherited; }
   };
 
   struct Lease {
@@ -44,6 +52,11 @@ class Arena {
     std::function<void()> cut_off;
   };
 
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
+  void expire_snapshots();
+  bool make_private(Block& block, std::size_t first_page, std::size_t end_page);
   Block* find(const std::byte* data, std::size_t size);
   std::uint64_t take(std::size_t size);
   void give_back(std::uint64_t offset, std::size_t size);
@@ -55,6 +68,7 @@ class Arena {
   std::map<std::uint64_t, std::size_t> holes_;
   std::map<const void*, Lease> leases_;
   std::uint64_t end_ = 0;
+  Nanos snapshots_expire_ = 0;  // or 0 if none are kept
 };
 
 // A peer's arena, mapped as far as it has been needed. Any thread may use it.
