@@ -44,10 +44,8 @@ namespace {
 
 constexpr std::int32_t kCpu = 1;
 constexpr std::uint8_t kFloat = 2, kComplex = 5;
-// No storage is this long, and most lie above it.
-constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 46;
 
-PyObject *dtype_name, *requires_grad_name, *is_neg_name, *is_conj_name, *storage_offset_name;
+PyObject *dtype_name, *requires_grad_name, *is_neg_name, *is_conj_name;
 PyObject *compiler_name, *set_eval_frame;
 
 nb::object ask(PyObject* tensor, PyObject* method) {
@@ -61,25 +59,30 @@ bool is_in_graph(PyObject* tensor) {
          is_true(checked(PyObject_CallNoArgs(torch.is_grad_enabled)));
 }
 
-// What the description leaves out: lazy signs, and a storage that has been freed.
-bool means_its_memory(PyObject* tensor, const Description& description, std::size_t itemsize) {
-  if (is_true(ask(tensor, is_neg_name))) return false;
-  if (description.code == kComplex && is_true(ask(tensor, is_conj_name))) return false;
-  const std::uintptr_t address =
-      reinterpret_cast<std::uintptr_t>(description.data) + description.byte_offset;
-  if (address % itemsize != 0) return false;
-  // A freed storage is at 0, which leaves the tensor at its offset.
-  return address >= kBeyondOffsets ||
-         address > nb::cast<std::size_t>(ask(tensor, storage_offset_name)) * itemsize;
+// The description leaves these out.
+bool has_lazy_sign(PyObject* tensor, const Description& description) {
+  return is_true(ask(tensor, is_neg_name)) ||
+         (description.code == kComplex && is_true(ask(tensor, is_conj_name)));
+}
+
+std::byte* address_in(const Description& description) {
+  return static_cast<std::byte*>(description.data) + description.byte_offset;
+}
+
+// A storage may have been freed or shortened under its tensor.
+bool covers(const StorageImpl* storage, std::size_t offset, std::size_t size) {
+  if (!storage || !storage->data) return false;
+  const auto length = static_cast<std::size_t>(storage->size);
+  return offset <= length && size <= length - offset;
 }
 
 // Each of torch's dtypes is one object for ever. DLPack has one name for several of them, but not
 // for the floats, so those are asked for only once.
-const PyObject* dtype_of(PyObject* tensor, const Description& description) {
+PyObject* dtype_of(PyObject* tensor, const Description& description) {
   const auto ask_tensor = [&] { return checked(PyObject_GetAttr(tensor, dtype_name)).ptr(); };
   if (description.code != kFloat || description.lanes != 1) return ask_tensor();
-  static const PyObject* floats[256];  // by bits
-  const PyObject*& known = floats[description.bits];
+  static PyObject* floats[256];  // by bits
+  PyObject*& known = floats[description.bits];
   return known ? known : known = ask_tensor();
 }
 
@@ -94,9 +97,9 @@ void bind(nb::module_& module) {
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
   is_neg_name = PyUnicode_InternFromString("is_neg");
   is_conj_name = PyUnicode_InternFromString("is_conj");
-  storage_offset_name = PyUnicode_InternFromString("storage_offset");
   compiler_name = PyUnicode_InternFromString("torch._dynamo.eval_frame");
 
+  TensorHold::bind(module);
   module.def("ignore_autograd", [](nb::object method) {
     if (Py_TYPE(method.ptr()) != method_type) throw nb::type_error("not a native method");
     reinterpret_cast<Method*>(method.ptr())->ignores_autograd = true;
@@ -133,6 +136,22 @@ const Submodule submodule("tensors", bind);
 
 }  // namespace
 
+std::optional<std::byte*> address_of(PyObject* tensor) {
+  Description description;
+  if (!is_tensor(tensor)) return std::nullopt;
+  if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), std::nullopt;
+  return address_in(description);
+}
+
+nb::object owner_of(nb::handle view) {
+  const TensorHold& hold = TensorHold::of(PyArray_BASE(as_array(view)));
+  if (!hold.has_moved()) [[likely]]
+    return nb::borrow(hold.tensor);
+  Untraced untraced;
+  untraced.begin();
+  return nb::handle(torch.owner)(view);
+}
+
 void Untraced::begin() {
   if (callback_) return;
   if (!set_eval_frame) {
@@ -163,13 +182,15 @@ bool Tensor::read(PyObject* tensor, bool heeds_autograd, Fingerprint& key) {
     if (shape_[axis] > 1 && description.strides && description.strides[axis] != count) return false;
     count *= shape_[axis];
   }
-  if (count == 0 || !means_its_memory(tensor, description, itemsize)) return false;
-  if (heeds_autograd && is_in_graph(tensor)) return false;
-
-  key.add_tensor(dtype_of(tensor, description), std::span(shape_, axes_));
-  object_ = tensor;
-  data_ = static_cast<std::byte*>(description.data) + description.byte_offset;
+  data_ = address_in(description);
   size_ = count * itemsize;
+  if (count == 0 || !data_ || reinterpret_cast<std::uintptr_t>(data_) % itemsize != 0) return false;
+  if (has_lazy_sign(tensor, description) || (heeds_autograd && is_in_graph(tensor))) return false;
+  const StorageImpl* const storage = inside(storage_ = storage_of(tensor));
+  if (!storage || !covers(storage, offset_ = data_ - storage->data, size_)) return false;
+
+  key.add_tensor(dtype_ = dtype_of(tensor, description), std::span(shape_, axes_));
+  object_ = tensor;
   return true;
 }
 
@@ -179,10 +200,14 @@ bool Tensor::is_all_of(nb::handle array) const {
 }
 
 nb::object Tensor::view(nb::handle dtype) const {
-  nb::object array = checked(
-      PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
-                           axes_, shape_, nullptr, data_, NPY_ARRAY_WRITEABLE, nullptr));
-  PyArray_SetBaseObject(as_array(array), Py_NewRef(object_));
+  nb::object hold = TensorHold::make(object_, storage_, dtype_, offset_);
+  if (!covers(inside(storage_), offset_, size_)) {
+    throw std::runtime_error("another thread freed a tensor's memory while it was being passed");
+  }
+  nb::object array = checked(PyArray_NewFromDescr(
+      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), axes_, shape_,
+      nullptr, TensorHold::of(hold).address, NPY_ARRAY_WRITEABLE, nullptr));
+  PyArray_SetBaseObject(as_array(array), hold.release().ptr());
   return array;
 }
 

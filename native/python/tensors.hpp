@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "python/interpreter.hpp"
+#include "python/holds.hpp"
 
 namespace coterie {
 
@@ -24,6 +24,12 @@ extern Torch torch;
 inline bool is_tensor(PyObject* object) {
   return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter;
 }
+
+// Where a tensor's first element is, unless only Python can tell.
+std::optional<std::byte*> address_of(PyObject* tensor);
+
+// The result of a call that wrote to a tensor's view: see `owner` in coterie/_calls/tensors.py.
+nb::object owner_of(nb::handle view);
 
 // From `begin` to its end, torch.compile leaves this thread's Python code alone. It would otherwise
 // take the functions that prepare and finish a call for the user's, and rewrite their NumPy as
@@ -51,7 +57,7 @@ class Tensor {
 
   // The rest is for one that was read.
   bool is_all_of(nb::handle array) const;
-  // An array over its memory, which keeps it alive.
+  // An array over its memory, whose base is a TensorHold.
   nb::object view(nb::handle dtype) const;
   // Autograd then refuses a backward pass that needs the old values.
   void mark_written() const;
@@ -60,7 +66,10 @@ class Tensor {
   static constexpr int kMostAxes = 8;
 
   PyObject* object_ = nullptr;
-  void* data_;
+  nb::object storage_;
+  PyObject* dtype_;
+  std::byte* data_;
+  std::size_t offset_;  // in the storage
   npy_intp size_;
   int axes_;
   npy_intp shape_[kMostAxes];

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ def describe_dtype(dtype: Any) -> tuple[str, dtypes.DType]:
 
 
 def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], str]:
-    """The tensor's elements and the name of its dtype."""
+    """The tensor's elements and the name of its dtype. The array keeps that memory valid."""
     torch = sys.modules["torch"]
     _introduce(torch)
     if not tensor.is_cpu:
@@ -48,7 +48,20 @@ def view(tensor: Any, what: str, writing: bool) -> tuple[np.ndarray[Any, Any], s
     if tensor.numel() == 0:
         return np.empty(tuple(tensor.shape), dtype), name
     # Tensor.numpy() would forbid resizing the tensor's storage for ever.
-    return _native.array_at(tensor, tensor.data_ptr(), dtype, tensor.shape, tensor.stride()), name
+    hold = native.hold_tensor(tensor)
+    return _native.array_at(hold, hold.address, dtype, tensor.shape, tensor.stride()), name
+
+
+def is_view_of(array: np.ndarray[Any, Any], value: object) -> bool:
+    """Whether `view` made the array from `value`."""
+    hold: object = array.base
+    return isinstance(hold, native.TensorHold) and hold.tensor is value
+
+
+def hold_under(array: np.ndarray[Any, Any]) -> native.TensorHold | None:
+    """For an array that lies in a tensor's memory."""
+    hold = native.hold_memory(array)
+    return hold if isinstance(hold, native.TensorHold) else None
 
 
 def plain(tensor: Any, what: str, writing: bool) -> Any:
@@ -74,6 +87,8 @@ def plain(tensor: Any, what: str, writing: bool) -> Any:
         raise TypeError(
             f"{what} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor"
         )
+    if _end_of(tensor) > tensor.untyped_storage().nbytes():
+        raise ValueError(f"{what} reaches beyond its storage, which has been made shorter")
     if writing:
         # Autograd then refuses a backward pass that needs the old values, as after `copy_`.
         torch.autograd.graph.increment_version(tensor)
@@ -98,6 +113,17 @@ def _has_memory(torch: Any, tensor: Any) -> bool:
         return False
 
 
+def _end_of(tensor: Any) -> int:
+    """In bytes from the start of its storage."""
+    if tensor.is_contiguous():
+        length = tensor.numel()
+    else:
+        length = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return int((tensor.storage_offset() + length) * tensor.itemsize)
+
+
 def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
     torch = sys.modules.get("torch") or importlib.import_module("torch")
     dtype = getattr(torch, name)
@@ -108,8 +134,23 @@ def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
 
 
 def owner(view: np.ndarray[Any, Any]) -> Any:
-    """Finishes a call that wrote straight into a tensor."""
-    return view.base
+    """Finishes a call that wrote to a tensor's `view`, and gives a tensor that has the result.
+
+    If the storage has moved meanwhile, the result follows it. A tensor that was given another
+    storage keeps the values of that one, and the result is then a new tensor.
+    """
+    hold = cast(native.TensorHold, view.base)
+    if not hold.has_moved():
+        return hold.tensor
+    torch = sys.modules["torch"]
+    now = native.hold_tensor(torch.empty(0, dtype=torch.uint8, device="cpu").set_(hold.storage))
+    offset, steps = hold.address - hold.start, [each // view.itemsize for each in view.strides]
+    length = 1 + sum((n - 1) * step for n, step in zip(view.shape, steps, strict=True))
+    if now.start != hold.start and offset + length * view.itemsize <= hold.storage.nbytes():
+        _native.array_at(now, now.start + offset, view.dtype, view.shape, steps)[...] = view
+        if hold.tensor.data_ptr() == now.start + offset:
+            return hold.tensor
+    return wrap(view.copy(), describe_dtype(hold.dtype)[0])
 
 
 class Wrapper:
