@@ -52,6 +52,7 @@ void Agency::close(Window& window) {
         Failure{Failure::Kind::kClosed, kNoCall, {blame}, "a call on a window"});
   }
   origin->close(window, ending);
+  for (const auto& [name, exposure] : window.exposures) window.is_sealed &= exposure->seal();
   window.exposures.clear();
 }
 

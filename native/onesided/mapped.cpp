@@ -111,19 +111,20 @@ class MappedExposure final : public Exposure {
     key_.assign(reinterpret_cast<const char*>(&key), sizeof key);
   }
 
-  ~MappedExposure() override {
+  ~MappedExposure() override { seal(); }
+
+  bool seal() override {
+    if (is_sealed_) return *is_sealed_;
+    is_sealed_ = true;
     ++latch_->closings;
     for (const Nanos end = os::now() + kPatience; latch_->inside && os::now() < end;) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     const bool vacant = latch_->inside == 0;
-    try {
-      if (!vacant && !key_.empty()) Arena::get().retire(memory_.data(), memory_.size());
-    } catch (const std::exception&) {
-      // With no memory for a copy there is no other way to keep that rank out.
-    }
+    if (!vacant && !key_.empty()) is_sealed_ = Arena::get().retire(memory_.data(), memory_.size());
     Arena::get().end_lease(this);
     if (vacant) latches_.give_back(latch_);
+    return *is_sealed_;
   }
 
   std::string key_for(int rank) override { return node_.peer(rank).local ? key_ : ""; }
@@ -144,6 +145,7 @@ class MappedExposure final : public Exposure {
   Latches& latches_ = Latches::get();
   Latch* const latch_ = latches_.take();
   std::string key_;
+  std::optional<bool> is_sealed_;
 };
 
 const Carrier mapped{

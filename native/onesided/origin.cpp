@@ -96,7 +96,8 @@ bool Origin::tend(int rank) {
     moved |= send_notes(peer);
   } catch (const std::exception& error) {
     for (const Use& use : peer.uses) {
-      break_link(rank, use, given_up(*use.link->channel->transfers().front(), error.what()));
+      break_link(rank, *use.window, *use.link,
+                 given_up(*use.link->channel->transfers().front(), error.what()));
     }
     peer.uses.clear();
     while (!peer.items.empty()) {
@@ -154,19 +155,22 @@ bool Origin::drive(int rank, const Use& use) {
   if (blame && !channel.transfers().empty()) {
     const Transfer& first = *channel.transfers().front();
     const SharedFailure known = verdict(first, {&rank, 1}, {});
-    break_link(rank, use, known ? known : first.failure_of(Failure::Kind::kLost, {*blame}));
+    break_link(rank, *use.window, *use.link,
+               known ? known : first.failure_of(Failure::Kind::kLost, {*blame}));
   }
   return moved;
 }
 
 // Later transfers count on earlier ones, so none can follow one that failed.
-void Origin::break_link(int rank, const Use& use, const SharedFailure& failure) {
-  use.link->failure = failure;
-  const auto transfers = use.link->channel->shut();
+void Origin::break_link(int rank, const Window& window, Window::Link& link,
+                        const SharedFailure& failure) {
+  link.failure = failure;
+  const auto transfers = link.channel->shut();
   {
     std::lock_guard lock(node_.mutex);
     const char* const fate = failure->kind == Failure::Kind::kDeadline ? " timed out" : " failed";
-    node_.quit(rank, use.window->id, Cause::kGaveUp, transfers.front()->about.text + fate, true);
+    const std::string& text = transfers.empty() ? failure->during : transfers.front()->about.text;
+    node_.quit(rank, window.id, Cause::kGaveUp, text + fate, true);
   }
   for (const auto& transfer : transfers) finish(*transfer, failure);
 }
@@ -219,7 +223,7 @@ void Origin::supervise_links(int rank, Nanos now) {
     if (failure->kind == Failure::Kind::kLost) drain(rank);
     if (transfers.empty()) continue;
     record(*transfers.front(), *failure);
-    break_link(rank, use, failure);
+    break_link(rank, *use.window, *use.link, failure);
     std::erase_if(peer.uses, [&](const Use& each) { return each.link == use.link; });
   }
 }
@@ -240,10 +244,29 @@ void Origin::abandon(Call& call, const std::string& why) {
     const int rank = call.roster->ranks[call.about.member];
     std::erase_if(peers_[rank].uses, [&](const Use& use) {
       if (&*use.link->channel != static_cast<Transfer&>(call).channel) return false;
-      return break_link(rank, use, given_up(call, why)), true;
+      return break_link(rank, *use.window, *use.link, given_up(call, why)), true;
     });
   }
   update_idle();
+}
+
+void Origin::give_up(Window& window, int member, const std::string& text, const std::string& why) {
+  const auto lock = enter();
+  Window::Link& link = *window.links.at(member);
+  if (window.ending || link.failure || !link.channel) return;
+  const int rank = window.roster->ranks[member];
+  const Blame blame{node_.rank(), Cause::kGaveUp, why};
+  break_link(rank, window, link,
+             std::make_shared<Failure>(Failure{Failure::Kind::kLost, kNoCall, {blame}, text}));
+  std::erase_if(peers_[rank].uses, [&](const Use& use) { return use.link == &link; });
+  update_idle();
+}
+
+void Origin::drop(const Window& window) {
+  const auto lock = enter();
+  if (window.ending) return;
+  std::lock_guard node_lock(node_.mutex);
+  for (const int rank : window.roster->ranks) node_.quit(rank, window.id, Cause::kLeft, "", true);
 }
 
 void Origin::close(Window& window, const SharedFailure& ending) {

@@ -21,6 +21,8 @@ struct Fetch : Call {
 
   std::vector<Item> items;
   std::size_t missing = 0;
+  // The owners hear of its success only at `confirm`, and until then it can be taken back.
+  bool awaits_confirmation = false;
 };
 
 class Origin final : public Station {
@@ -33,6 +35,12 @@ class Origin final : public Station {
   void submit(std::shared_ptr<Fetch> fetch);
 
   void abandon(Call& call, const std::string& why) override;
+  void take_back(Call& call) override;
+  void confirm(Fetch& fetch);
+  // Fails this rank's pending and later transfers to a member, as if `text` had been abandoned.
+  void give_up(Window& window, int member, const std::string& text, const std::string& why);
+  // Tells the other ranks that this one makes no more calls on a window.
+  void drop(const Window& window);
   void close(Window& window, const SharedFailure& ending);
   void forget(const Roster& roster, const SharedFailure& ending);
   bool is_transferring(const Roster& roster, const Window* window = nullptr);
@@ -74,7 +82,7 @@ class Origin final : public Station {
   bool receive(int rank);
   void drain(int rank);
   bool drive(int rank, const Use& use);
-  void break_link(int rank, const Use& use, const SharedFailure& failure);
+  void break_link(int rank, const Window& window, Window::Link& link, const SharedFailure& failure);
   void supervise_links(int rank, Nanos now);
   void update_idle();
 
@@ -83,6 +91,7 @@ class Origin final : public Station {
   bool send_notes(Peer& peer);
   bool receive_value(Peer& peer, const Header& header);
   bool collect_own();
+  void answer(Fetch& fetch, bool received);
   void end(Fetch& fetch, SharedFailure failure);
   void supervise_fetch(Fetch& fetch, Nanos now);
 

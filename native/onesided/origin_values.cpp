@@ -100,23 +100,42 @@ bool Origin::collect_own() {
 // Owners get receipts only for a fetch that returns, so one that fails has used nothing up.
 void Origin::end(Fetch& fetch, SharedFailure failure) {
   const auto held = fetches_.extract(&fetch);
-  const bool returns = !failure && !fetch.cancelled;
+  for (const Fetch::Item& item : fetch.items) peers_[item.rank].items.erase(item.ticket);
+  const bool succeeded = !failure && !fetch.cancelled;
+  if (!succeeded || !fetch.awaits_confirmation) answer(fetch, succeeded);
+  finish(fetch, std::move(failure));
+}
+
+void Origin::confirm(Fetch& fetch) {
+  const auto lock = enter();
+  if (fetch.awaits_confirmation && !fetch.failure) answer(fetch, true), update_idle();
+}
+
+void Origin::take_back(Call& call) {
+  Fetch* const fetch = dynamic_cast<Fetch*>(&call);
+  if (!fetch) return;
+  const auto lock = enter();
+  if (!fetch->awaits_confirmation || fetch->failure) return;
+  fetch->cancelled = true;
+  answer(*fetch, false), update_idle();
+}
+
+void Origin::answer(Fetch& fetch, bool received) {
+  fetch.awaits_confirmation = false;
+  if (peers_.empty()) return;  // the world has ended
   for (Fetch::Item& item : fetch.items) {
-    Peer& peer = peers_[item.rank];
-    peer.items.erase(item.ticket);
     // An owner that doesn't read must not make the notes pile up.
     const auto is_ask = [&](const Note& each) { return each.header.call == item.ticket; };
-    if (returns || std::erase_if(peer.notes, is_ask) == 0) {
-      note(item.rank, {item.ticket, returns ? kReceipt : kCancel});
+    if (received || std::erase_if(peers_[item.rank].notes, is_ask) == 0) {
+      note(item.rank, {item.ticket, received ? kReceipt : kCancel});
     }
-    if (!returns) item.parts.clear();
+    if (!received) item.parts.clear();
   }
   try {
     for (const Fetch::Item& item : fetch.items) send_notes(peers_[item.rank]);
   } catch (const std::exception&) {
     // They stay, and the next round tries again.
   }
-  finish(fetch, std::move(failure));
 }
 
 void Origin::supervise_fetch(Fetch& fetch, Nanos now) {

@@ -70,6 +70,8 @@ class Queue {
 class Exposure {
  public:
   virtual ~Exposure() = default;
+  // Called just before that. Returns false if a frozen rank can't be kept from writing after all.
+  virtual bool seal() { return true; }
   // What `rank` needs to reach this memory, or nothing if it is not to. Asked once for each.
   virtual std::string key_for(int rank) = 0;
   // With the key that `rank` made for this one, which may be empty. Null leaves it to the lanes.

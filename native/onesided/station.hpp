@@ -37,6 +37,8 @@ class Station : public Engine {
 
   // Ends a call, which is done when this returns. With no reason it is cancelled, if it can be.
   virtual void abandon(Call& call, const std::string& why) = 0;
+  // Undoes a call that has succeeded, if it can. It then counts as cancelled.
+  virtual void take_back(Call& call) = 0;
   // Why a group is over, if it is.
   SharedFailure ending_of(const Roster& roster) {
     std::lock_guard lock(node_.mutex);

@@ -35,7 +35,12 @@ void Target::take_news() {
     std::lock_guard lock(node_.mutex);
     for (const Node::Quit& quit : node_.take_quits()) {
       const auto window = windows_.find(quit.window);
-      if (window != windows_.end()) window->second->quits.emplace(quit.why.rank, quit.why);
+      if (window == windows_.end()) continue;
+      if (quit.why.cause == Cause::kLeft) {
+        window->second->dropped.insert(quit.why.rank);
+      } else {
+        window->second->quits.emplace(quit.why.rank, quit.why);
+      }
       stirred_ = true;
     }
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
@@ -165,6 +170,14 @@ void Target::abandon(Call& call, const std::string& why) {
   call.cancelled = why.empty();
   finish(call, why.empty() ? nullptr : given_up(call, why));
   watches_.remove_if([&](const auto& watch) { return watch.get() == &call; });
+}
+
+void Target::take_back(Call& call) {
+  const auto lock = enter();
+  Watch& watch = static_cast<Watch&>(call);
+  if (!watch.window || watch.failure || std::exchange(watch.cancelled, true)) return;
+  ++watch.window->notices[{watch.rank, watch.tag}], stirred_ = true;
+  settle_all();
 }
 
 void Target::forget(const Roster& roster, const SharedFailure& ending) {

@@ -43,6 +43,7 @@ class Target final : public Station {
 
   void watch(std::shared_ptr<Watch> watch);
   void abandon(Call& call, const std::string& why) override;
+  void take_back(Call& call) override;
   void forget(const Roster& roster, const SharedFailure& ending);
   bool delivered();
   void shut();
@@ -51,6 +52,8 @@ class Target final : public Station {
   void close(Window& window, const SharedFailure& ending);
   // What a rank has said, if that was that it has closed the window.
   std::optional<Blame> closing_of(const Window& window, int rank);
+  // Whether any other rank may still send requests to it.
+  bool has_users(const Window& window);
   std::vector<std::shared_ptr<Window>> windows_of(const Roster& roster);
   // This rank's requests to itself.
   void perform(Window& window, std::span<const Request> chain);

@@ -16,8 +16,10 @@ bool Target::publish(std::shared_ptr<Publication> publication) {
     if (publications_.contains(name)) return false;
   }
   if (ending_of(*publication->roster)) {
+    publication->snapshot.clear();
     publication->state = Publication::State::kWithdrawn;
   } else if (!publication->for_anyone && publication->missing.empty()) {
+    publication->snapshot.clear();
     publication->state = Publication::State::kDelivered;
   } else {
     publications_[name] = std::move(publication);
@@ -29,6 +31,12 @@ bool Target::publish(std::shared_ptr<Publication> publication) {
 void Target::withdraw(Publication& publication) {
   const auto lock = enter();
   if (publication.state != Publication::State::kLive) return;
+  const auto live = publications_.find({publication.roster->ledger->id, publication.name});
+  if (live == publications_.end() || live->second.get() != &publication) {  // never offered
+    publication.snapshot.clear();
+    publication.state = Publication::State::kWithdrawn;
+    return;
+  }
   retire(publication, Publication::State::kWithdrawn);
   settle_all();
 }

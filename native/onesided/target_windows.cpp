@@ -22,6 +22,17 @@ void Target::close(Window& window, const SharedFailure& ending) {
   settle_all();
 }
 
+bool Target::has_users(const Window& window) {
+  const auto lock = enter();
+  if (window.ending) return false;
+  if (news_ != node_.news()) take_news(), settle_all();
+  std::lock_guard node_lock(node_.mutex);
+  return std::ranges::any_of(window.roster->ranks, [&](int rank) {
+    return rank != node_.rank() && !window.dropped.contains(rank) && !window.quits.contains(rank) &&
+           !absence(node_, *window.roster->ledger, rank);
+  });
+}
+
 std::vector<std::shared_ptr<Window>> Target::windows_of(const Roster& roster) {
   const auto lock = enter();
   std::vector<std::shared_ptr<Window>> found;

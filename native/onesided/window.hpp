@@ -25,6 +25,7 @@ struct Window {
   // Held while it is being connected or closed.
   std::mutex changing;
   std::map<std::string, std::unique_ptr<Exposure>> exposures;
+  bool is_sealed = true;  // see Exposure::seal
 
   // Under the origin's lock.
   Policy policy;
@@ -33,6 +34,7 @@ struct Window {
   // Under the target's lock. Ranks are numbered as in the world.
   std::map<std::pair<int, std::int64_t>, std::uint64_t> notices;  // by rank and tag
   std::map<int, Blame> quits;
+  std::set<int> dropped;  // ranks that make no more calls on it, but still serve it
 
   // Set under both.
   SharedFailure ending;

@@ -8,15 +8,36 @@ namespace {
 
 void bind_calls(nb::module_& module) {
   nb::class_<HeldCall>(module, "Call")
+      .def("__init__",
+           [](HeldCall* self, Self group) {
+             group.p->check_open(group.h);
+             new (self) HeldCall(group, nullptr, {});
+           })
       .def("done", [](HeldCall& self) { return self.thing->is_done() || self.is_inherited(); })
       .def("cancelled",
            [](HeldCall& self) { return self.thing->is_done() && self.thing->cancelled; })
       .def("cancel",
            [](HeldCall& self) {
-             if (self.is_inherited()) return false;
+             if (!self.thing || self.is_inherited()) return false;
              static_cast<Station&>(*self.thing->engine).abandon(*self.thing, "");
              stir(*self.world);
              return self.thing->is_done() && self.thing->cancelled;
+           })
+      .def("take_back",
+           [](HeldCall& self) {
+             if (!self.thing || self.is_inherited() || !self.thing->is_done()) return false;
+             static_cast<Station&>(*self.thing->engine).take_back(*self.thing);
+             stir(*self.world);
+             return self.thing->cancelled;
+           })
+      .def("succeeded",
+           [](HeldCall& self) {
+             const Call* const call = self.thing.get();
+             return call && call->is_done() && !call->failure && !call->cancelled;
+           })
+      .def("let_go",
+           [](HeldCall& self) {
+             if (self.thing->is_done()) self.kept.reset();
            })
       .def("wait",
            [](HeldCall& self, Self group, nb::handle timeout) {
@@ -32,13 +53,13 @@ void bind_calls(nb::module_& module) {
       });
 }
 
-HeldPublication publish(Self group, std::string name, std::vector<nb::object> parts,
-                        std::optional<std::vector<int>> readers, bool copy) {
-  Agency& agency = agency_of(group);
+HeldPublication make_publication(Self group, std::string name, std::vector<nb::object> parts,
+                                 std::optional<std::vector<int>> readers, bool copy) {
+  agency_of(group);
   auto publication = std::make_shared<Publication>();
   publication->roster = group.p->shared_roster();
   publication->name = std::move(name);
-  HeldPublication held(group, nullptr, copy ? nb::object() : nb::cast(parts));
+  HeldPublication held(group, nullptr, copy ? nb::object() : keeping(nb::cast(parts)));
   publication->for_anyone = !readers;
   for (const int member : readers.value_or(std::vector<int>())) {
     publication->missing.insert(publication->roster->ranks.at(member));
@@ -54,30 +75,47 @@ HeldPublication publish(Self group, std::string name, std::vector<nb::object> pa
     part = {own, part.size()};
   }
   gil.take();
-  group.p->check_open(group.h);
-  const bool is_new = agency.target->publish(publication);
-  stir(*held.world);
-  if (!is_new) throw nb::key_error("the name is live");
   held.thing = publication;
   return held;
 }
 
-HeldCall fetch(Self group, std::vector<std::tuple<int, std::string, std::string>> wanted,
-               std::string text, nb::handle timeout, bool async) {
+bool offer(HeldPublication& self, Self group) {
+  const bool is_new = agency_of(group).target->publish(self.thing);
+  stir(*self.world);
+  return is_new;
+}
+
+// One that has ended no longer reads its arrays.
+bool is_live(HeldPublication& self) {
+  if (self.thing->state == Publication::State::kLive) return true;
+  return self.kept.reset(), false;
+}
+
+void fetch(HeldCall& held, Self group,
+           std::vector<std::tuple<int, std::string, std::string>> wanted, std::string text,
+           nb::handle timeout, bool async) {
   Agency& agency = agency_of(group);
   const int first = wanted.empty() ? -1 : std::get<0>(wanted[0]);
   const auto call = make_call<Fetch>(group, agency.origin, std::move(text), first, timeout, async);
   for (auto& [member, name, words] : wanted) {
     call->items.push_back({call->roster->ranks.at(member), std::move(name), std::move(words)});
   }
-  HeldCall held(group, call, {});
+  call->awaits_confirmation = !async;
+  held.thing = call;
   agency.origin->submit(call);
   if (async) group.p->hand_over(*held.world, *call);
-  return held;
 }
 
-nb::list take_values(HeldCall& held) {
+void confirm(HeldCall& held) {
   if (!held.thing->is_done()) throw std::logic_error("the values are not there");
+  if (PyErr_CheckSignals() < 0) throw nb::python_error();
+  held.world->agency().origin->confirm(dynamic_cast<Fetch&>(*held.thing));
+  stir(*held.world);
+}
+
+nb::object values_of(HeldCall& held) {
+  if (!held.thing->is_done()) throw std::logic_error("the values are not there");
+  if (held.kept) return held.kept;
   nb::list values;
   for (Fetch::Item& item : dynamic_cast<Fetch&>(*held.thing).items) {
     nb::list parts;
@@ -87,16 +125,16 @@ nb::list take_values(HeldCall& held) {
     }
     values.append(parts);
   }
-  return values;
+  return held.kept = values;
 }
 
 void bind_values(nb::module_& module) {
   nb::class_<HeldPublication>(module, "Publication")
-      .def("is_live",
-           [](HeldPublication& self) { return self.thing->state == Publication::State::kLive; })
+      .def("offer", offer)
+      .def("is_live", is_live)
       .def("withdraw",
            [](HeldPublication& self) {
-             if (!self.is_inherited()) end(*self.world, *self.thing);
+             if (!self.is_inherited()) end(*self.world, *self.thing), self.kept.reset();
            })
       .def(
           "wait",
@@ -110,9 +148,12 @@ void bind_values(nb::module_& module) {
             complete(held, group);
           },
           nb::arg(), nb::arg(), nb::arg().none());
-  module.def("publish", publish, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("fetch", fetch, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("take_values", take_values);
+  module.def("make_publication", make_publication, nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg());
+  module.def("fetch", fetch, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
+  module.def("values_of", values_of);
+  module.def("confirm", confirm);
 }
 
 const Submodule submodule{"onesided", [](nb::module_& module) {

@@ -8,6 +8,7 @@
 
 #include "python/arrays.hpp"
 #include "python/group.hpp"
+#include "python/holds.hpp"
 
 namespace coterie::onesided {
 
@@ -22,8 +23,11 @@ inline void stir(World& world) {
 
 // After each of these, the world no longer uses the thing's memory.
 inline void end(World& world, Call& call) {
-  if (call.is_done()) return;
-  static_cast<Station&>(*call.engine).abandon(call, "it was interrupted");
+  const bool is_fetch = typeid(call) == typeid(Fetch);
+  if (call.is_done() && !is_fetch) return;
+  Station& station = static_cast<Station&>(*call.engine);
+  station.abandon(call, "it was interrupted");
+  if (is_fetch) station.take_back(call);  // unless it has been confirmed
   stir(world);
 }
 inline void end(World& world, Window& window) { world.agency().close(window); }
@@ -55,6 +59,10 @@ struct Held {
   std::shared_ptr<Thing> thing;
   nb::object kept;
 };
+
+// For `kept`.
+inline nb::object keeping(nb::handle array) { return nb::make_tuple(array, hold_memory(array)); }
+
 using HeldCall = Held<Call>;
 using HeldWindow = Held<Window>;
 using HeldPublication = Held<Publication>;
@@ -82,13 +90,6 @@ inline void complete(HeldCall& held, Self group) {
     throw;
   }
   group.p->raise_for(group.h, held.thing->failure);
-}
-
-// A blocking call gives None, and any other what Python needs to see it to its end.
-inline nb::object conclude(HeldCall held, Self group, bool async) {
-  if (!async) return complete(held, group), nb::none();
-  group.p->hand_over(*held.world, *held.thing);
-  return nb::cast(std::move(held));
 }
 
 void bind_windows(nb::module_& module);

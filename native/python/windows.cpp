@@ -17,7 +17,9 @@ struct Draft {
     const std::span<std::byte> bytes = bytes_of(array, written);
     auto& arrays = edit().arrays;
     arrays.push_back({bytes, written});
-    kept.append(array);
+    const nb::object hold = hold_memory(array);
+    kept.append(array), kept.append(hold);
+    if (Py_TYPE(hold.ptr()) == TensorHold::type) tensors.push_back(&TensorHold::of(hold));
     return arrays.size() - 1;
   }
   void add(int verb, nb::handle array, std::int64_t offset, int op) {
@@ -45,12 +47,19 @@ struct Draft {
 
   std::shared_ptr<Batch> batch = std::make_shared<Batch>();
   nb::list kept;
+  std::vector<const TensorHold*> tensors;  // those in `kept`
+  std::uint64_t submissions = 0;
 };
 
 nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::string text,
                   nb::handle timeout, bool async) {
   Agency& agency = agency_of(group);
   const Window& window = *self.thing;
+  if (std::ranges::any_of(draft.tensors, &TensorHold::has_moved)) {
+    throw nb::value_error(
+        "a tensor has been given other memory since it was added to this batch, by `.data =`, "
+        "set_, resize_ or share_memory_; make a new batch");
+  }
   const auto transfer =
       make_call<Transfer>(group, agency.origin, std::move(text), member, timeout, async);
   const std::size_t size = draft.batch->validate(
@@ -58,12 +67,27 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
   transfer->batch = draft.batch;
   transfer->parts[0].in_size = size;
   HeldCall held(group, transfer, draft.kept);
+  ++draft.submissions;
   {
     Gil gil;
     if (size >= kLargeCall) gil.drop();
     agency.origin->submit(self.thing, member, transfer);
   }
-  return conclude(std::move(held), group, async);
+  if (!async) return complete(held, group), nb::none();
+  group.p->hand_over(*held.world, *transfer);
+  return nb::cast(std::move(held));
+}
+
+void wait_notify(HeldWindow& self, HeldCall& held, Self group, int member, std::int64_t tag,
+                 std::string text, nb::handle timeout, bool async) {
+  Agency& agency = agency_of(group);
+  const auto watch =
+      make_call<Watch>(group, agency.target, std::move(text), member, timeout, async);
+  watch->window = self.thing;
+  watch->rank = watch->roster->ranks.at(member), watch->tag = tag;
+  held.thing = watch;
+  agency.target->watch(watch);
+  if (async) group.p->hand_over(*held.world, *watch);
 }
 
 HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::optional<int> type,
@@ -79,7 +103,7 @@ HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::opti
                       type ? std::optional(static_cast<Type>(*type)) : std::nullopt,
                       PyArray_ISWRITEABLE(view));
   return {group, std::make_shared<Window>(id, group.p->shared_roster(), memory, depth),
-          nb::borrow(array)};
+          keeping(array)};
 }
 
 using PythonKeys = std::map<std::string, nb::bytes>;
@@ -104,8 +128,8 @@ std::vector<std::string> connect_window(HeldWindow& self, Self group,
   return agency_of(group).connect(*self.thing, lengths, keys);
 }
 
-void close_window(HeldWindow& self, bool patient) {
-  if (self.is_inherited()) return;
+bool close_window(HeldWindow& self, bool patient) {
+  if (self.is_inherited()) return true;
   Agency& agency = self.world->agency();
   Window& window = *self.thing;
   {
@@ -116,6 +140,20 @@ void close_window(HeldWindow& self, bool patient) {
     agency.close(window);
   }
   self.kept = nb::none();
+  return std::exchange(window.is_sealed, true);
+}
+
+void give_up(HeldWindow& self, int member, const std::string& text) {
+  if (self.is_inherited()) return;
+  self.world->agency().origin->give_up(*self.thing, member, text, "it was interrupted");
+  stir(*self.world);
+}
+
+bool has_users(HeldWindow& self) {
+  if (self.is_inherited()) return false;
+  const bool found = self.world->agency().target->has_users(*self.thing);
+  stir(*self.world);
+  return found;
 }
 
 }  // namespace
@@ -123,6 +161,7 @@ void close_window(HeldWindow& self, bool patient) {
 void bind_windows(nb::module_& module) {
   nb::class_<Draft>(module, "Draft")
       .def(nb::init<>())
+      .def_ro("submissions", &Draft::submissions)
       .def("add", &Draft::add)
       .def("add_blocks", &Draft::add_blocks)
       .def("fence", [](Draft& self) { self.edit().descriptors.push_back({.is_fence = true}); })
@@ -137,20 +176,15 @@ void bind_windows(nb::module_& module) {
       .def("close", close_window)
       .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg())
-      .def(
-          "wait_notify",
-          [](HeldWindow& self, Self group, int member, std::int64_t tag, std::string text,
-             nb::handle timeout, bool async) {
-            Agency& agency = agency_of(group);
-            const auto watch =
-                make_call<Watch>(group, agency.target, std::move(text), member, timeout, async);
-            watch->window = self.thing;
-            watch->rank = watch->roster->ranks.at(member), watch->tag = tag;
-            HeldCall held(group, watch, {});
-            agency.target->watch(watch);
-            return conclude(std::move(held), group, async);
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("wait_notify", wait_notify, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg())
+      .def("give_up", give_up)
+      .def("drop",
+           [](HeldWindow& self) {
+             if (!self.is_inherited()) self.world->agency().origin->drop(*self.thing);
+             return !self.is_inherited();
+           })
+      .def("has_users", has_users)
       .def("stats",
            [](HeldWindow& self) {
              std::unique_lock<std::mutex> lock;

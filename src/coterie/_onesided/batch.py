@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from coterie import _cuda
-from coterie._calls import checks
+from coterie._calls import checks, tensors
 from coterie._calls.arrays import NDArray
 from coterie._native import onesided
 from coterie._onesided import elements
@@ -28,13 +29,14 @@ class Batch:
     """
 
     __module__ = "coterie"
-    __slots__ = ("_draft", "_elements", "_mirrors", "_rank", "_window", "_writes")
+    __slots__ = ("_draft", "_elements", "_mirrors", "_rank", "_tensors", "_window", "_writes")
 
     def __init__(self, window: Window, rank: int) -> None:
         self._window, self._rank, self._elements = window, rank, window._elements
         self._draft = onesided.Draft()
         self._writes = False
         self._mirrors: list[Mirror] = []  # They stand for the arrays that are on a GPU.
+        self._tensors: list[NDArray] = []  # The views of those that it fills.
 
     def put(self, x: Any, offset: int = 0) -> None:
         self._write(Verb.WRITE, x, offset, 0)
@@ -70,6 +72,8 @@ class Batch:
         async_op: object,
         finish: Callable[[], Any] | None = None,
     ) -> Any:
+        if self._tensors:
+            finish = functools.partial(_follow, tuple(self._tensors))
         if self._mirrors:
             finish = _cuda.windows.begin(tuple(self._mirrors), finish)
         run = self._window._run
@@ -83,7 +87,10 @@ class Batch:
     def _target(self, out: Any) -> NDArray | Mirror:
         if _cuda.is_device(out):
             return self._elements.mirror(out, "out", writing=True, in_place=True)
-        return self._elements.target(out, in_place=True).view
+        view = self._elements.target(out, in_place=True).view
+        if tensors.is_view_of(view, out):
+            self._tensors.append(view)
+        return view
 
     def _add(self, verb: Verb, array: NDArray | Mirror, offset: object, op: int) -> None:
         if isinstance(array, np.ndarray):
@@ -113,3 +120,9 @@ class Batch:
     def _read_blocks(self, array: NDArray | Mirror, src: Any, dst: Any, lengths: Any) -> None:
         there, here, sizes = elements.columns(src_offsets=src, dst_offsets=dst, lengths=lengths)
         self._add_blocks(Verb.READ, array, here, there, sizes)
+
+
+def _follow(views: tuple[NDArray, ...]) -> None:
+    """Tensors whose memory moved while the batch ran get what it read."""
+    for view in views:
+        tensors.owner(view)

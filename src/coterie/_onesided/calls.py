@@ -1,4 +1,4 @@
-"""One-sided calls that go on in the background."""
+"""One-sided calls that have been started, as a Work needs them."""
 
 from __future__ import annotations
 
@@ -10,19 +10,43 @@ from coterie._native import onesided
 from coterie._work import Work
 
 
-class _Pending:
-    """What a Work needs of a call: see _native.Pending."""
+class Pending:
+    """See _native.Pending. `finish` makes the result, and `keep` lives until then."""
 
-    __slots__ = ("_call", "_finish", "_group", "cancel", "cancelled", "done")
+    __slots__ = ("_call", "_finish", "_group", "_keep", "_result")
 
     def __init__(
-        self, group: _native.Group, call: onesided.Call, finish: Callable[[], Any] | None
+        self,
+        group: _native.Group,
+        call: onesided.Call,
+        finish: Callable[[], Any] | None = None,
+        keep: object = None,
     ) -> None:
-        self._group, self._call, self._finish = group, call, finish
-        self.done, self.cancel, self.cancelled = call.done, call.cancel, call.cancelled
+        self._group, self._call, self._finish, self._keep = group, call, finish, keep
+        self._result: Any = None
+
+    def done(self) -> bool:
+        return self._call.done()
+
+    def cancelled(self) -> bool:
+        return self._call.cancelled()
 
     def finishes(self) -> bool:
         return self._finish is not None
+
+    def sends(self) -> bool:
+        return False
+
+    def cancel(self) -> bool:
+        return self._call.cancel()
+
+    def withdraw(self) -> bool:
+        """A wait for a notification puts that back. A transfer has to be seen to its end."""
+        return self._call.cancel() or self._call.take_back()
+
+    def claim(self) -> None:
+        self._finish = self._keep = None
+        self._call.let_go()
 
     def wait(self, timeout: float) -> bool:
         return self._call.wait(self._group, timeout)
@@ -31,14 +55,12 @@ class _Pending:
         return self._call.warn(self._group, vigil, waited)
 
     def result(self) -> Any:
+        """It can be asked for again after Ctrl-C."""
         self._call.complete(self._group)
-        return None if self._finish is None else self._finish()
+        if self._finish is not None:
+            self._result = self._finish()
+        Pending.claim(self)
+        return self._result
 
-
-def outcome(
-    group: _native.Group, call: onesided.Call | None, finish: Callable[[], Any] | None = None
-) -> Any:
-    """What `finish` gives, or if the call is still under way a Work for that."""
-    if call is not None:
-        return Work(cast(_native.Pending, _Pending(group, call, finish)))
-    return None if finish is None else finish()
+    def work(self) -> Work:
+        return Work(cast(_native.Pending, self))

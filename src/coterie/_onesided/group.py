@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -12,8 +11,10 @@ from coterie._failures import Cause, Finding
 from coterie._recovery.group import Recovery
 
 if TYPE_CHECKING:
+    from coterie._calls.arrays import NDArray
     from coterie._group import Group
     from coterie._native import onesided
+    from coterie._onesided.serving import OpenWindows
     from coterie._onesided.values import Publication
     from coterie._onesided.window import Window
 
@@ -44,9 +45,9 @@ class OneSided(Recovery):
         async_op: bool = False,
     ) -> Any:
         """The value for each `(owner, name)`, in a list. It waits for those not yet published."""
-        from coterie._onesided import values
+        from coterie._onesided import fetching
 
-        return values.fetch(self, requests, timeout, async_op)
+        return fetching.fetch(self, requests, timeout, async_op)
 
     def window(self, array: Any, *, queue_depth: int = 512, timeout: float | None = None) -> Window:
         """Open each rank's `array` to the others' reads and writes. Every rank calls this.
@@ -63,15 +64,20 @@ class OneSided(Recovery):
         return _Published()
 
     @functools.cached_property
-    def _windows(self) -> set[onesided.Window]:
-        """A rank that only serves a window need not hold on to it."""
-        return set()
+    def _unread(self) -> dict[tuple[int, str], list[list[NDArray]]]:
+        """The values that fetches have used up but not returned, by owner and name."""
+        return {}
+
+    @functools.cached_property
+    def _windows(self) -> OpenWindows:
+        from coterie._onesided.serving import OpenWindows
+
+        return OpenWindows()
 
     def _explain(self, finding: Finding) -> CoterieError:
         # Whoever learns of an abort may reuse the arrays, and a frozen rank hasn't heard of it.
         if any(cause == Cause.ABORTED for _, cause, _ in finding.found):
-            for window in list(self._windows):
-                window.close(False)
+            self._windows.close_all()
         return super()._explain(finding)
 
     def _close(self, error: str, /) -> None:
@@ -80,26 +86,25 @@ class OneSided(Recovery):
         finally:
             if self._is_closed():
                 vars(self).pop("_published", None)
-                vars(self).pop("_windows", None)
+                vars(self).pop("_unread", None)
+                if (windows := vars(self).pop("_windows", None)) is not None:
+                    windows.close_all()
 
 
 class _Published:
     """Holds on to the publications that may be live, and so to their arrays."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._by_name: dict[str, onesided.Publication] = {}
+        self._all: set[onesided.Publication] = set()
         self._sweep_at = 1
 
-    def keep(self, name: str, publication: onesided.Publication) -> None:
-        with self._lock:
-            if len(self._by_name) >= self._sweep_at:
-                self._by_name = {key: each for key, each in self._by_name.items() if each.is_live()}
-                self._sweep_at = 2 * len(self._by_name)
-            if publication.is_live():
-                self._by_name[name] = publication
+    def keep(self, publication: onesided.Publication) -> None:
+        if len(self._all) >= self._sweep_at:
+            for each in list(self._all):
+                self.forget(each)
+            self._sweep_at = 2 * len(self._all)
+        self._all.add(publication)
 
-    def forget(self, name: str) -> None:
-        with self._lock:
-            if name in self._by_name and not self._by_name[name].is_live():
-                del self._by_name[name]
+    def forget(self, publication: onesided.Publication) -> None:
+        if not publication.is_live():
+            self._all.discard(publication)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from coterie import _cuda, _failures, _native
+from coterie import _cuda, _failures, _native, _pickling
 from coterie._calls import checks, dtypes
 from coterie._calls.arrays import NUMBERS, Input, Kind, NDArray, Output
 from coterie._calls.recipe import digest
+from coterie._errors import CoterieError
 from coterie._native import onesided
 from coterie._onesided.elements import Elements
 
@@ -29,32 +29,31 @@ class Opened(NamedTuple):
 
 
 def open_window(group: Group, array: Any, queue_depth: object, timeout: float | None) -> Opened:
-    identity = digest(f"{group._identity}/{group._next_label('window')}")
+    native = None
     try:
+        identity = digest(f"{group._identity}/{group._next_label('window')}")
         source, depth = _own_part(array), checks.integer(queue_depth, "queue_depth")
         if not 1 <= depth <= _DEEPEST:
             raise ValueError(f"queue_depth must be from 1 to {_DEEPEST}, not {depth}")
         _native.check_timeout(0 if timeout is None else timeout)
         elements, view = Elements(source.spec), source.view
         native = onesided.make_window(group, identity, view, elements.native, depth)
-        keys = native.open(group)
-    except Exception as error:
-        group._refuse_for("window", error)
-        raise
-    try:
         own = elements.name, view.size, view.flags.writeable
-        notes = [np.frombuffer(pickle.dumps((*own, each)), np.uint8) for each in keys]
-        parts = map(pickle.loads, group.all_to_all(notes, timeout=timeout))
+        notes = [np.frombuffer(_pickling.dumps((*own, k)), np.uint8) for k in native.open(group)]
+        parts = map(_pickling.loads, group.all_to_all(notes, timeout=timeout))
         names, lengths, writable, their_keys = zip(*parts, strict=True)
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
             raise _failures.mismatch(f"a window of group {group._name!r}", calls)
         carriers = native.connect(group, lengths, their_keys)
         group.barrier(timeout=timeout)
-    except BaseException:
-        native.close(False)
+    except BaseException as error:
+        if native is not None:
+            native.close(False)
+        # The other ranks don't know of it, and would take this rank's next call for a part of this.
+        if not isinstance(error, CoterieError):
+            group._refuse_for("window", error)
         raise
-    group._windows.add(native)
     return Opened(native, elements, view, writable, carriers)
 
 

@@ -1,7 +1,8 @@
 """Values that one rank publishes under a name, and others fetch.
 
 A value travels as a list of byte arrays: an array's form and its data, or the form of an object,
-a pickle and the buffers that it keeps out of band.
+a pickle and the buffers that it keeps out of band. A last byte of the form says whether the value
+is for any reader.
 """
 
 from __future__ import annotations
@@ -11,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coterie import _cuda
+from coterie import _cuda, _pickling
 from coterie._calls import checks, forms
 from coterie._calls.arrays import NDArray
-from coterie._errors import name_ranks
 from coterie._native import onesided
-from coterie._onesided.calls import outcome
 from coterie._sparse.rows import SparseRows
 
 if TYPE_CHECKING:
@@ -47,12 +46,12 @@ class Publication:
                 "wait for; withdraw() ends it"
             )
         self._native.wait(self._group, f"the wait for the readers of {self._name!r}", timeout)
-        self._group._published.forget(self._name)
+        self._group._published.forget(self._native)
 
     def withdraw(self) -> None:
         """Free the name now. Fetches that don't have all of the value wait for its next one."""
         self._native.withdraw()
-        self._group._published.forget(self._name)
+        self._group._published.forget(self._native)
 
     def __repr__(self) -> str:
         state = "live" if self._native.is_live() else "ended"
@@ -62,7 +61,7 @@ class Publication:
 def publish(
     group: OneSided, name: object, value: object, readers: Any, copy: object
 ) -> Publication:
-    text = _name(name)
+    text = checked_name(name)
     if readers is None:
         readers = [rank for rank in range(group.size) if rank != group.rank]
     elif isinstance(readers, str):
@@ -71,40 +70,24 @@ def publish(
         readers = None
     else:
         readers = checks.ranks(readers, "readers", group.size)
+    parts, copies = _pack(value, for_anyone=readers is None), checks.flag(copy, "copy")
+    native = onesided.make_publication(group, text, parts, readers, copies)
+    handle = Publication(group, text, native, readers is None)
     try:
-        native = onesided.publish(group, text, _pack(value), readers, checks.flag(copy, "copy"))
-    except KeyError:
-        raise ValueError(
-            f"{text!r} is still published by this rank; wait() for its readers, or withdraw() it"
-        ) from None
-    group._published.keep(text, native)
-    return Publication(group, text, native, readers is None)
+        group._published.keep(native)
+        # Last, since a reader that is waiting may have the value at once.
+        if not native.offer(group):
+            raise ValueError(
+                f"{text!r} is still published by this rank; wait() for its readers, or "
+                "withdraw() it"
+            )
+    except BaseException:
+        handle.withdraw()
+        raise
+    return handle
 
 
-def fetch(group: OneSided, requests: object, timeout: float | None, async_op: object) -> Any:
-    pairs = [_request(each, group.size) for each in checks.items(requests, "requests")]
-    # A second request for a value would wait for its next publication.
-    wanted = [
-        (rank, name, f"{name!r} from {name_ranks([rank])}") for rank, name in dict.fromkeys(pairs)
-    ]
-    text = f"fetch of {wanted[0][2]}" if len(wanted) == 1 else f"fetch of {len(wanted)} values"
-    in_background = checks.flag(async_op, "async_op")
-    call = onesided.fetch(group, wanted, text, timeout, in_background)
-
-    def finish() -> list[Any]:
-        arrived = dict(zip(dict.fromkeys(pairs), onesided.take_values(call), strict=True))
-        last = {pair: index for index, pair in enumerate(pairs)}
-        return [
-            _unpack(arrived[pair] if last[pair] == index else list(map(np.copy, arrived[pair])))
-            for index, pair in enumerate(pairs)
-        ]
-
-    if not in_background:
-        call.complete(group)
-    return outcome(group, call if in_background else None, finish)
-
-
-def _name(name: object) -> str:
+def checked_name(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a name must be a string, not {name!r}")
     if (length := len(name.encode())) > _LONGEST_NAME:
@@ -112,24 +95,24 @@ def _name(name: object) -> str:
     return str(name)
 
 
-def _request(request: object, size: int) -> tuple[int, str]:
-    if not isinstance(request, tuple | list) or len(request) != 2:
-        raise TypeError(f"requests must be a list of (rank, name) pairs, but has {request!r}")
-    return checks.rank(request[0], "the rank of a request", size), _name(request[1])
-
-
-def _pack(value: object) -> list[NDArray]:
+def _pack(value: object, for_anyone: bool) -> list[NDArray]:
+    flag = bytes([for_anyone])
     if isinstance(value, SparseRows):
         buffers: list[pickle.PickleBuffer] = []
-        pickled = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-        parts: list[Any] = [forms.OBJECT, pickled, *(buffer.raw() for buffer in buffers)]
+        pickled = _pickling.dumps(value, buffer_callback=buffers.append)
+        parts: list[Any] = [forms.OBJECT + flag, pickled, *(buffer.raw() for buffer in buffers)]
         return [np.frombuffer(part, np.uint8) for part in parts]
     source = _cuda.on_host(value, "value")
-    return [np.frombuffer(forms.encode(source.spec, int(source.kind)), np.uint8), source.dense()]
+    form = forms.encode(source.spec, int(source.kind))
+    return [np.frombuffer(form + flag, np.uint8), source.dense()]
 
 
-def _unpack(parts: list[NDArray]) -> Any:
-    form = parts[0].tobytes()
+def is_for_anyone(parts: list[NDArray]) -> bool:
+    return bool(parts[0][-1])
+
+
+def unpack(parts: list[NDArray]) -> Any:
+    form = parts[0].tobytes()[:-1]
     if form == forms.OBJECT:
-        return pickle.loads(parts[1].data, buffers=parts[2:])
+        return _pickling.loads(parts[1].data, buffers=parts[2:])
     return _cuda.unpack(form, parts[1])

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from coterie import _cuda
-from coterie._calls import checks
+from coterie._calls import checks, tensors
 from coterie._calls.arrays import NDArray
+from coterie._errors import ClosedError, CoterieError
 from coterie._native import onesided
 from coterie._onesided import elements, opening
 from coterie._onesided.batch import Batch
-from coterie._onesided.calls import outcome
+from coterie._onesided.calls import Pending
 from coterie._onesided.elements import Verb
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ class Window:
         self._group, self._rank, self._size = group, group.rank, group.size
         opened = opening.open_window(group, array, depth, timeout)
         self._native, self._elements, self._view, self._writable, self._carriers = opened
+        self._hold = tensors.hold_under(self._view)
+        self._has_moved = False
+        self._open_windows = group._windows
+        self._open_windows.add(self, self._native, self._hold)
 
     def put(
         self,
@@ -154,6 +159,7 @@ class Window:
 
     def batch(self, rank: int) -> Batch:
         """An empty batch of transfers to `rank`."""
+        self._check_memory()
         return Batch(self, checks.rank(rank, "rank", self._size))
 
     def wait_notify(
@@ -162,11 +168,21 @@ class Window:
         """Take one notification from `src`. All that came before it is then done and visible."""
         src, tag = checks.rank(src, "src", self._size), checks.tag(tag)
         text, in_background = f"wait_notify({src=}, {tag=})", checks.flag(async_op, "async_op")
-        call = self._native.wait_notify(self._group, src, tag, text, timeout, in_background)
-        return outcome(self._group, call)
+        self._check_memory()
+        call = onesided.Call(self._group)
+        # What was put while it waited may have gone to memory that the tensor has left.
+        finish = None if self._hold is None else self._check_memory
+        pending = Pending(self._group, call, finish, keep=self)
+        try:
+            self._native.wait_notify(call, self._group, src, tag, text, timeout, in_background)
+            return pending.work() if in_background else pending.result()
+        except BaseException:
+            pending.withdraw()
+            raise
 
     def stats(self) -> dict[str, int]:
         """This rank's requests so far: `posted`, `signalled`, and `peak_outstanding` to a rank."""
+        self._check_memory()
         names = ("posted", "signalled", "peak_outstanding")
         return dict(zip(names, self._native.stats(), strict=True))
 
@@ -192,9 +208,34 @@ class Window:
         raise TypeError("a Window belongs to one process and can't be pickled or copied")
 
     def _close(self, patient: bool) -> None:
-        self._native.close(patient)
-        self._group._windows.discard(self._native)
+        """An impatient close is on the way to another error, and raises none of its own."""
+        hold, self._hold = self._hold, None
+        has_moved = hold is not None and hold.has_moved()
+        self._has_moved |= has_moved
+        is_sealed = self._open_windows.close(self._native, patient)
         self._view = np.empty(0)
+        if patient and has_moved:
+            raise self._moved_error()
+        if patient and not is_sealed:
+            raise CoterieError(
+                f"the window of rank {self._rank} is closed, but a rank that froze while it used "
+                "the array may still write to it: the kernel refused to make its pages private. "
+                "Go on with a copy of the array"
+            )
+
+    def _check_memory(self) -> None:
+        if (hold := self._hold) is not None and hold.has_moved():
+            self._close(patient=False)
+        if self._has_moved:
+            raise self._moved_error()
+
+    def _moved_error(self) -> ClosedError:
+        return ClosedError(
+            f"the tensor of rank {self._rank} has been given other memory since this window was "
+            "opened, by `.data =`, set_, resize_ or share_memory_, and lacks what was put there "
+            "since. The window is now closed; open a new one once the tensor has moved",
+            "its tensor has moved",
+        )
 
     def _is_own(self, array: NDArray, rank: object) -> bool:
         return rank == self._rank and np.may_share_memory(array, self._view)
@@ -235,8 +276,19 @@ class Window:
             raise ValueError(f"the array of rank {rank} in this window is read-only")
         in_background = async_op is not False and checks.flag(async_op, "async_op")
         text = f"{call} on the window of rank {rank}"
-        running = self._native.submit(self._group, draft, rank, text, timeout, in_background)
-        return outcome(self._group, running, finish)
+        if self._hold is not None or self._has_moved:
+            self._check_memory()
+        submissions = draft.submissions
+        try:
+            running = self._native.submit(self._group, draft, rank, text, timeout, in_background)
+            if running is not None:
+                return Pending(self._group, running, finish, keep=self).work()
+            return None if finish is None else finish()
+        except BaseException:
+            # It may have been applied, so making it again must not succeed. A finished read may be.
+            if draft.submissions != submissions and (in_background or writes):
+                self._native.give_up(rank, text)
+            raise
 
     # For tests.
 
