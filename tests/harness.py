@@ -1,6 +1,7 @@
 """Runs a function on real ranks, and tells what became of each, even of those that were killed.
 
 Ranks are forked from a server that has NumPy and Coterie loaded, so a job costs milliseconds.
+A job that uses TCP runs at Ethernet's MTU, if this user may make a network namespace.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import time
 import traceback
 
 import cloudpickle
+import netns
 import pytest
 
 import coterie
@@ -41,6 +43,10 @@ class Layout:
     transport: str = "auto"
     hosts: str = "a"
 
+    @property
+    def uses_tcp(self):
+        return self.transport == "tcp" or len(set(self.hosts)) > 1
+
     def run(self, fn, size, *args, **options):
         """The results of `fn(world, *args)` on `size` ranks, all of which must succeed."""
         outcomes = self.outcomes(fn, size, *args, **options)
@@ -58,7 +64,8 @@ class Layout:
         if module is not None:
             cloudpickle.register_pickle_by_value(module)
         task = cloudpickle.dumps((fn, args))
-        with reserved_port() as port:
+        network = netns.loopback() if self.uses_tcp else None
+        with reserved_port(network) as port:
             options = {"size": size, "address": f"127.0.0.1:{port}", "token": secrets.token_hex()}
             options |= {"transport": self.transport}
             ranks = []
@@ -66,7 +73,7 @@ class Layout:
                 for rank in range(size):
                     reader, writer = _context.Pipe(duplex=False)
                     host = self.hosts[rank % len(self.hosts)]
-                    work = (task, {**options, "rank": rank}, timeout, host, writer)
+                    work = (task, {**options, "rank": rank}, timeout, host, network, writer)
                     process = _context.Process(target=_rank, args=work)
                     process.start()
                     writer.close()
@@ -87,15 +94,18 @@ LAYOUTS = {"shm": SHM, "tcp": TCP, "mixed": MIXED}
 
 
 @contextlib.contextmanager
-def reserved_port():
+def reserved_port(network=None):
     """A port that a listener can take, and that nothing else gets meanwhile."""
-    with socket.socket() as holder:
+    with netns.visit(network):
+        holder = socket.socket()
+    with holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
 
 
-def _rank(task, options, timeout, host, writer):
+def _rank(task, options, timeout, host, network, writer):
+    netns.join(network)
     os.environ["_COTERIE_HOST"] = host
     try:
         fn, args = pickle.loads(task)

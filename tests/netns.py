@@ -12,15 +12,22 @@ one does, however that happens, so none is left behind. As on Debian, a host's o
 import contextlib
 import ctypes
 import dataclasses
+import fcntl
 import functools
 import os
 import pathlib
 import shutil
+import socket
+import struct
 import subprocess
 import tempfile
 
 import pytest
 
+ETHERNET_MTU = 1500
+
+_NEW_NETWORK = 0x40000000  # CLONE_NEWNET
+_SET_FLAGS, _SET_MTU, _UP = 0x8914, 0x8922, 1  # SIOCSIFFLAGS, SIOCSIFMTU and IFF_UP
 _KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
 _UNSHARE = ["unshare", *_KINDS.values()]
 _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
@@ -134,6 +141,49 @@ class Network(contextlib.ExitStack):
             if os.path.exists(f"/etc/{name}"):
                 script.append(f"mount --bind '{file}' /etc/{name}")
         host.shell("\n".join([*script, _ip(commands)]))
+
+
+@functools.cache
+def loopback():
+    """The path of a namespace whose only interface is a loopback with Ethernet's MTU, or None.
+
+    The usual MTU of 65536 makes socket buffers so large that they hide what a real network shows.
+    The namespace lasts as long as this process.
+    """
+    with open("/proc/thread-self/ns/net") as home:
+        if ctypes.CDLL(None).unshare(_NEW_NETWORK):
+            return None
+        try:
+            with socket.socket() as control:
+                fcntl.ioctl(control, _SET_MTU, struct.pack("16si20x", b"lo", ETHERNET_MTU))
+                fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sh22x", b"lo", _UP))
+            return f"/proc/{os.getpid()}/fd/{os.open('/proc/thread-self/ns/net', os.O_RDONLY)}"
+        finally:
+            _set_network(home)
+
+
+def join(path):
+    """Move this thread, and so those that it starts, to a network namespace. None stays here."""
+    if path is not None:
+        with open(path) as namespace:
+            _set_network(namespace)
+
+
+@contextlib.contextmanager
+def visit(path):
+    """As `join`, for a while. Sockets stay in the namespace in which they were made."""
+    with open("/proc/thread-self/ns/net") as home:
+        join(path)
+        try:
+            yield
+        finally:
+            if path is not None:
+                _set_network(home)
+
+
+def _set_network(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _NEW_NETWORK):
+        raise OSError(ctypes.get_errno(), "can't enter a network namespace")
 
 
 def _ip(commands):

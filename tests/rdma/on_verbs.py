@@ -10,6 +10,7 @@ import resource
 import subprocess
 
 import harness
+import netns
 import numpy.random  # noqa: F401
 import processes
 
@@ -20,6 +21,8 @@ import coterie._world  # noqa: F401
 
 harness.TCP = VERBS = harness.Layout("verbs")
 harness.LAYOUTS = {"verbs": VERBS, "mixed": harness.MIXED}
+# The device belongs to an interface of the guest's first network namespace.
+netns.loopback = lambda: None
 # The slowest, for which "mixed" would add little.
 _ONE_LAYOUT = ("test_batches.py", "test_window_faults.py")
 # A fork server would take the guest 20 s to start. So pytest itself must not use RDMA.
