@@ -19,19 +19,21 @@ Failure Failure::read(Fields& fields, int world_size) {
   failure.during = fields.text();
   failure.timeout = fields.number();
   for (auto count = fields.number_below(world_size + 1); count > 0; --count) {
-    failure.blames.push_back(Blame::read(fields, world_size, Cause::kClosed));
+    failure.blames.push_back(Blame::read(fields, world_size, Cause::kBusy));
+    if (failure.blames.back().cause == Cause::kRevoked) throw BadFrame();
   }
   if (failure.blames.empty()) throw BadFrame();
   return failure;
 }
 
 void Standing::write(Frame& frame) const {
-  frame.number(call).number(signature).number(form).text(text);
+  frame.number(call).number(signature).number(form).text(text).number(awaited + 1);
 }
 
 Standing Standing::read(Fields& fields) {
   return {fields.number(), fields.number(), static_cast<std::uint32_t>(fields.number()),
-          fields.text()};
+          fields.text(),
+          static_cast<int>(fields.number_below(std::numeric_limits<int>::max())) - 1};
 }
 
 void Ledger::note_refusal(std::uint64_t call, int rank, const std::string& text) {

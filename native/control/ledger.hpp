@@ -26,6 +26,8 @@ enum class Cause : std::uint8_t {
   kAborted,      // text: the reason
   kClosed,
   kRevoked,  // it closed a window, or won't serve it; text: why
+  kNoDescriptors,
+  kBusy,  // it is moving data, and waits for no rank that has yet to do its part
 };
 
 struct Blame {
@@ -60,6 +62,7 @@ struct Standing {
   std::uint64_t signature = 0;  // 0 if the rank refused the call's arguments
   std::uint32_t form = 0;
   std::string text;
+  int awaited = -1;  // the rank that it last had to wait for
 
   void write(Frame& frame) const;
   static Standing read(Fields& fields);
@@ -68,9 +71,10 @@ struct Standing {
 // The latest from one other member.
 struct Report {
   Standing standing;
-  std::uint64_t issued = 0;  // how many collectives it had made when it last answered
-  Nanos asked = 0;           // when this rank last asked,
-  Nanos answered = 0;        // and which asking it last answered
+  std::uint64_t issued = 0;     // how many collectives it had made when it last answered
+  std::uint64_t completed = 0;  // and how many it had finished
+  Nanos asked = 0;              // when this rank last asked,
+  Nanos answered = 0;           // and which asking it last answered
 };
 
 struct Departure {

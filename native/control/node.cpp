@@ -109,7 +109,8 @@ void Node::quit(int peer, std::uint64_t window, Cause cause, const std::string& 
 Frame Node::report(const Ledger& ledger, const Standing& standing, Nanos asking,
                    Nanos answering) const {
   Frame frame(Topic::kReport);
-  standing.write(frame.number(ledger.id).number(asking).number(answering).number(ledger.issued));
+  frame.number(ledger.id).number(asking).number(answering);
+  standing.write(frame.number(ledger.issued).number(ledger.completed));
   return frame;
 }
 
@@ -196,7 +197,7 @@ void Node::hang_up() {
 
 void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
   Peer& peer = peers_[rank];
-  switch (fields.choice(Topic::kGone)) {
+  switch (fields.choice(Topic::kShortage)) {
     case Topic::kHello: {
       if (peer.doorbell) throw BadFrame();
       auto segment = std::make_shared<os::Fd>(take(passed));
@@ -251,19 +252,24 @@ void Node::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
       if (end.rank != rank_ && !switchboard_->is_open(end.rank)) record_end(end);
       return;
     }
+    case Topic::kShortage: {
+      const int about = fields.number_below(size());
+      if (about != rank_) record_shortages(about, fields.number());
+      return;
+    }
   }
 }
 
 void Node::on_report(int peer, Ledger& ledger, Fields& fields) {
   const Nanos asking = fields.number(), answering = fields.number();
-  const std::uint64_t issued = fields.number();
+  const std::uint64_t issued = fields.number(), completed = fields.number();
   const Standing standing = Standing::read(fields);
   if (ledger.closed) {
     if (asking) tell_departure(ledger, peer, false);
     return;
   }
   Report& latest = ledger.reports[peer];
-  if (answering) latest.answered = answering, latest.issued = issued;
+  if (answering) latest.answered = answering, latest.issued = issued, latest.completed = completed;
   if (standing.signature) {
     latest.standing = standing;
   } else if (standing.call != kNoCall) {
@@ -322,6 +328,28 @@ void Node::record_end(Blame end) {
   link_to_next();
   for (auto next = ledgers_.begin(); next != ledgers_.end();) forget_if_over(*next++->second);
   announce();
+}
+
+// That rank can open no link, so the news spreads over those that there are. They include the ring.
+void Node::record_shortages(int rank, std::uint64_t count) {
+  if (count <= peers_[rank].shortages) return;
+  peers_[rank].shortages = count;
+  if (rank != rank_ && !spans_hosts_) return;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank) tell(peer, Frame(Topic::kShortage).number(rank).number(count), false);
+  }
+}
+
+std::vector<Blame> Node::blame_shortages(std::vector<Blame> blames) const {
+  if (is_out_of_descriptors(rank_)) {
+    // Only an answer tells this rank anything about another.
+    std::erase_if(blames, [](const Blame& blame) { return blame.cause != Cause::kAbsent; });
+    blames.push_back({rank_, Cause::kNoDescriptors, ""});
+  }
+  for (Blame& blame : blames) {
+    if (is_out_of_descriptors(blame.rank)) blame.cause = Cause::kNoDescriptors;
+  }
+  return blames;
 }
 
 void Node::link_to_next() {

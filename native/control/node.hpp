@@ -29,6 +29,7 @@ class Node : Switchboard::Owner {
     std::optional<Blame> end;
     Nanos ended_at = 0;
     std::optional<std::string> goodbye;
+    std::uint64_t shortages = 0;  // how often it has run out of descriptors or recovered
     // For a local peer, set once by its hello.
     std::unique_ptr<Doorbell> doorbell;
     std::unique_ptr<ArenaView> arena;
@@ -79,6 +80,11 @@ class Node : Switchboard::Owner {
   // `for_good` if it is this rank's last group, and so a goodbye follows.
   void leave(Ledger& ledger, const std::string& error, bool for_good);
 
+  bool is_out_of_descriptors(int rank) const { return peers_[rank].shortages % 2; }
+  // Corrects the blames of a call that has timed out. A rank that is out of descriptors seems slow
+  // or frozen to others, and they do to it.
+  std::vector<Blame> blame_shortages(std::vector<Blame> blames) const;
+
   void say_goodbye(const std::string& error);
   bool has_unsent() const;
   void hang_up();
@@ -87,6 +93,7 @@ class Node : Switchboard::Owner {
   void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) override;
   void on_stream(int peer, std::uint64_t lane, std::unique_ptr<Wire> wire) override;
   void on_ending(int peer, Ending ending, const std::string& detail) override;
+  void on_shortage() override { record_shortages(rank_, peers_[rank_].shortages + 1); }
   void on_chore() override { wake_service(); }
   void on_report(int peer, Ledger& ledger, Fields& fields);
   void on_departure(int peer, Ledger& ledger, Fields& fields);
@@ -100,6 +107,7 @@ class Node : Switchboard::Owner {
   Frame report(const Ledger& ledger, const Standing& standing, Nanos asking, Nanos answering) const;
   void adopt(Ledger& ledger, Failure failure, bool first_hand);
   void record_end(Blame end);
+  void record_shortages(int rank, std::uint64_t count);
   void link_to_next();
   void forget_if_over(const Ledger& ledger);
   void announce();

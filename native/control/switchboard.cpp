@@ -12,8 +12,18 @@ constexpr std::size_t kMostStrangers = 128;
 constexpr Nanos kStrangerPatience = 10 * kSecond;
 constexpr int kMostAttempts = 20;
 constexpr Nanos kRetryAfter = 10 * kMillisecond;
+// Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
+constexpr Nanos kShortageLasts = 500 * kMillisecond;
 
 std::string words_for(int error) { return std::generic_category().message(error); }
+
+os::SharedFd try_to_make_spare() {
+  try {
+    return os::make_event();
+  } catch (const std::system_error&) {
+    return nullptr;
+  }
+}
 
 }  // namespace
 
@@ -36,6 +46,22 @@ Switchboard::Switchboard(Owner& owner, os::Poller& poller, int rank, const Key& 
 void Switchboard::listen(bool listening) {
   for (std::size_t i = 0; i < listeners_.size(); ++i) {
     poller_.watch(listeners_[i], listening ? unsigned{os::Poller::kRead} : 0, kFirstTag + i);
+  }
+}
+
+void Switchboard::note_shortage() {
+  if (std::exchange(short_until_, os::now() + kShortageLasts)) return;
+  owner_.on_shortage();
+  owner_.on_chore();
+}
+
+void Switchboard::with_spare_descriptor(const std::function<void()>& take) {
+  if (std::exchange(spare_, nullptr)) owner_.on_chore();
+  try {
+    take();
+  } catch (const std::system_error& error) {
+    if (os::is_shortage(error.code().value())) note_shortage();
+    throw;
   }
 }
 
@@ -88,6 +114,14 @@ Nanos Switchboard::tend(Nanos now) {
     drop(strangers_.front());
   }
   if (deaf_until_ && deaf_until_ <= now) deaf_until_ = 0, listen(true);
+  std::erase_if(postponed_, [&](const auto& link) {
+    const auto [tag, until] = link;
+    if (until <= now) poller_.watch(connections_.at(tag).socket, os::Poller::kRead, tag);
+    return until <= now;
+  });
+  // Before dialing, since a link would keep the descriptor for good.
+  if (!spare_) spare_ = try_to_make_spare();
+  if (short_until_ && short_until_ <= now) short_until_ = 0, owner_.on_shortage();
   for (const Dial& dial : std::exchange(dials_, {})) {
     dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
   }
@@ -100,16 +134,19 @@ Nanos Switchboard::tend(Nanos now) {
   }
   for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
   if (!probing_.empty()) return now + kMillisecond;
-  if (congested_ || deaf_until_ || !dials_.empty()) return now + kRetryAfter;
-  return strangers_.empty() ? kNever : now + kSecond;
+  if (congested_ || short_until_ || deaf_until_ || !postponed_.empty() || !dials_.empty())
+    return now + kRetryAfter;
+  return strangers_.empty() && spare_ ? kNever : now + kSecond;
 }
 
 void Switchboard::accept(const os::Fd& listener) {
   os::Fd socket = os::accept(listener);
   if (!socket) {
     // The connection stays in the queue, and would wake the poller over and over.
-    if (errno == EMFILE || errno == ENFILE) deaf_until_ = os::now() + kRetryAfter, listen(false);
-    return;
+    if (!os::is_shortage(errno)) return;
+    deaf_until_ = os::now() + kRetryAfter;
+    listen(false);
+    return note_shortage();
   }
   if (!os::may_be_same_user(socket)) return;
   if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
@@ -128,9 +165,12 @@ void Switchboard::start(Dial dial, Nanos now) {
 }
 
 void Switchboard::retry(Dial dial, int error, Nanos now) {
-  // A full queue, or a hang-up in the handshake: the rank may only be short of room for strangers.
-  const bool passing = error == 0 || error == EAGAIN || error == ECONNRESET || error == EPIPE;
-  if (passing && (error == EAGAIN || ++dial.attempts < kMostAttempts)) {
+  // Neither a shortage here nor a full queue there says anything about that rank's health.
+  if (os::is_shortage(error)) note_shortage();
+  const bool waits = os::is_shortage(error) || error == EAGAIN;
+  // A hang-up in the handshake: the rank may only be short of room for strangers.
+  const bool passing = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (waits || (passing && ++dial.attempts < kMostAttempts)) {
     dial.not_before = now + kRetryAfter;
     return dials_.push_back(dial);
   }
@@ -197,7 +237,20 @@ void Switchboard::hand_over(std::uint64_t tag, Connection& connection) {
 
 void Switchboard::read_frames(std::uint64_t tag, Connection& connection) {
   std::byte buffer[16384];
-  const os::Transfer transfer = os::read(connection.socket, buffer, &connection.passed);
+  os::Transfer transfer;
+  const auto read = [&] { transfer = os::read(connection.socket, buffer, connection.passed); };
+  try {
+    read();
+  } catch (const std::system_error&) {
+    try {
+      with_spare_descriptor(read);
+    } catch (const std::system_error&) {
+      // The frame stays in the socket, and would wake the poller over and over.
+      poller_.forget(connection.socket);
+      postponed_.emplace(tag, os::now() + kRetryAfter);
+      return;
+    }
+  }
   connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
   std::string trouble;
   try {
@@ -237,6 +290,7 @@ void Switchboard::drop(std::uint64_t tag) {
   if (entry.mapped().socket) poller_.forget(entry.mapped().socket);
   std::erase(strangers_, tag);
   probing_.erase(tag);
+  postponed_.erase(tag);
 }
 
 }  // namespace coterie

@@ -29,6 +29,8 @@ class Switchboard {
     // A proven connection that is for a lane's data and not for control frames.
     virtual void on_stream(int peer, std::uint64_t lane, std::unique_ptr<Wire> wire) = 0;
     virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
+    // This process has begun or ceased to be held up for want of descriptors.
+    virtual void on_shortage() = 0;
     // `tend` has work that it didn't have when it was last called.
     virtual void on_chore() = 0;
 
@@ -58,6 +60,10 @@ class Switchboard {
   void report_trouble(int peer, std::string_view trouble) {
     owner_.on_ending(peer, Ending::kUnreachable, std::string(trouble));
   }
+
+  // Calls `take`, which has failed for want of a descriptor that it needs only for a moment, with
+  // one that was kept for this. If it throws all the same, the shortage is made known.
+  void with_spare_descriptor(const std::function<void()>& take);
 
   void on_ready(std::uint64_t tag);
   // Dials, retries and drops strangers. Returns when it wants to be called again.
@@ -108,6 +114,7 @@ class Switchboard {
   void drop(std::uint64_t tag);
   std::uint64_t add(Connection connection);
   void listen(bool listening);
+  void note_shortage();
 
   Owner& owner_;
   os::Poller& poller_;
@@ -123,6 +130,10 @@ class Switchboard {
   std::set<std::uint64_t> probing_;  // upgrades that wait for their device
   bool congested_ = false;           // some peer has frames that its socket didn't take
   Nanos deaf_until_ = 0;
+  os::SharedFd spare_ = os::make_event();
+  Nanos short_until_ = 0;  // while not 0, descriptors count as used up
+  // Links whose next frame has descriptors that don't fit, and when to read each again.
+  std::map<std::uint64_t, Nanos> postponed_;
 };
 
 }  // namespace coterie

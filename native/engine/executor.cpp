@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/agreed_form.hpp"
+
 namespace coterie {
 namespace {
 
@@ -29,7 +31,7 @@ void Executor::start(Task& task) {
   task_ = &task;
   part_ = task.parts.data();
   header_ = {.call = static_cast<std::uint32_t>(task.call + kFirstCount),
-             .form = task.recipe().form,
+             .form = agreed_form::of(task),
              .signature = task.recipe().signature};
   start_part();
 }
@@ -112,6 +114,9 @@ Executor::State Executor::advance() {
     if (!finish_part()) return stall();
     if (part_ == &task_->parts.back()) return State::kFinished;
     ++part_;
+    if (part_->recipe->number_flags && !agreed_form::needs_exact_part(header_.form)) {
+      return State::kFinished;
+    }
     start_part();
   }
 }
@@ -184,17 +189,16 @@ Header Executor::header_for(std::size_t size, std::size_t total) const {
   return header;
 }
 
-// A rank that doesn't know the form takes on the first it sees, and so passes it on.
 bool Executor::agrees(const Header& header) {
   if (header.call != header_.call || header.signature != header_.signature) return confuse();
-  if (!header_.form) header_.form = header.form;
-  return !header.form || header.form == header_.form || confuse();
+  return header.form == header_.form || agreed_form::merge(header_.form, header.form) || confuse();
 }
 
 const Header* Executor::next_header(int member, bool take_offer) {
   for (;;) {
     const Header* header = lane_.header(member);
     if (!header || !agrees(*header)) return nullptr;
+    lane_.note_heard(member, task_->call);
     if (header->carriage != Carriage::kOffer || take_offer) return header;
     lane_.release(member);  // that member will find that not all arrays are shared, and start over
   }

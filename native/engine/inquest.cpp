@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/agreed_form.hpp"
+
 namespace coterie {
 namespace {
 
@@ -21,8 +23,13 @@ std::optional<Failure> Inquest::examine(const Task& task, Symptoms symptoms, Nan
     return Failure{kind, task.call, std::move(blames), recipe.text};
   };
   if (ledger_.standing.call != task.call) {
-    ledger_.standing = {task.call, recipe.signature, recipe.form, recipe.text};
+    ledger_.standing = {task.call, recipe.signature, agreed_form::of(task), recipe.text};
     symptoms.moved = true;
+  }
+  ledger_.standing.awaited = roster_.ranks[symptoms.lane.awaited()];
+  heard_.resize(roster_.size());
+  for (int member = 0; member < roster_.size(); ++member) {
+    heard_[member] = symptoms.lane.has_heard(member, task.call);
   }
   if (symptoms.moved) stalled_since_ = now, next_question_ = now + kFirstQuestion;
 
@@ -59,8 +66,7 @@ std::vector<Blame> Inquest::disagreement(bool list_all) const {
     const Standing& theirs = report.standing;
     if (theirs.call != own.call) continue;
     calls.push_back({rank, Cause::kCalled, theirs.text});
-    if (!form) form = theirs.form;
-    differ |= theirs.signature != own.signature || (theirs.form && theirs.form != form);
+    differ |= theirs.signature != own.signature || !agreed_form::merge(form, theirs.form);
   }
   if (const auto refused = ledger_.refusals.find(own.call); refused != ledger_.refusals.end()) {
     for (const auto& [rank, text] : refused->second) calls.push_back({rank, Cause::kCalled, text});
@@ -104,16 +110,15 @@ std::vector<Blame> Inquest::losses(const Task& task, const Lane& lane, Nanos now
   // Silence shows nothing after a clean exit: at a job's end on a crowded host it is common.
   const bool late = is_death(gone.front()) && now >= std::max(since, stalled_since_) + kPatience;
   const auto shows_it = [&](const Blame& blame) { return blame.cause == Cause::kAbsent || late; };
-  return std::ranges::any_of(absentees(task, since), shows_it) ? gone : std::vector<Blame>();
+  return std::ranges::any_of(unaccounted(task, since), shows_it) ? gone : std::vector<Blame>();
 }
 
-std::optional<Failure> Inquest::overdue(const Task& task, int awaited, Nanos now) {
+std::optional<Failure> Inquest::overdue(const Task& task, int, Nanos now) {
   if (now < task.deadline) return {};
   if (task.noticed_late == 0) task.noticed_late = now;
   next_look_ = now + kSoon;
   if (!call_roll(task.noticed_late, now) && now < task.noticed_late + kPatience) return {};
-  std::vector<Blame> blames = absentees(task, task.noticed_late);
-  if (blames.empty()) blames.push_back({roster_.ranks[awaited], Cause::kSlow, ""});
+  const std::vector<Blame> blames = absentees(task, task.noticed_late);
   return Failure{Failure::Kind::kDeadline, task.call, blames, task.recipe().text, task.timeout};
 }
 
@@ -128,7 +133,8 @@ bool Inquest::call_roll(Nanos since, Nanos now) {
   return complete;
 }
 
-std::vector<Blame> Inquest::absentees(const Task& task, Nanos since) const {
+// The members that have not said that they made the call.
+std::vector<Blame> Inquest::unaccounted(const Task& task, Nanos since) const {
   std::vector<Blame> blames;
   for (const auto& [rank, report] : ledger_.reports) {
     if (absence(node_, ledger_, rank)) continue;
@@ -139,6 +145,81 @@ std::vector<Blame> Inquest::absentees(const Task& task, Nanos since) const {
     }
   }
   return blames;
+}
+
+std::vector<Blame> Inquest::absentees(const Task& task, Nanos since) const {
+  std::map<int, Blame> found;
+  const auto follow = [&](int rank) {
+    for (const Blame& blame : follow_waits(rank, task, since)) found.emplace(blame.rank, blame);
+  };
+  // No rank finishes a call before all have entered it.
+  const bool all_entered =
+      std::ranges::any_of(roster_.ranks, [&](int rank) { return has_finished(rank, task.call); });
+  for (const Blame& blame : unaccounted(task, since)) {
+    const bool heard =
+        ledger_.standing.call == task.call && heard_[roster_.member_of.at(blame.rank)];
+    // A silent rank that entered may have done its part. It counts only if a rank waits for it.
+    if (blame.cause == Cause::kAbsent || !(all_entered || heard)) follow(blame.rank);
+  }
+  follow(node_.rank());
+
+  std::vector<Blame> blames;
+  for (const auto& [rank, blame] : found) blames.push_back(blame);
+  const auto is_vague = [&](const Blame& blame) {
+    return (blame.cause == Cause::kSlow || blame.cause == Cause::kBusy) &&
+           !node_.is_out_of_descriptors(blame.rank);
+  };
+  if (!std::ranges::all_of(blames, is_vague)) std::erase_if(blames, is_vague);
+  return node_.blame_shortages(std::move(blames));
+}
+
+// Goes from each rank to the one that it waits for, and gives the last.
+std::vector<Blame> Inquest::follow_waits(int first, const Task& task, Nanos since) const {
+  std::vector<int> path{first};
+  for (int next; (next = awaited_by(path.back(), since)) >= 0; path.push_back(next)) {
+    const auto circle = std::ranges::find(path, next);
+    if (circle != path.end()) {
+      // Plans don't deadlock, so data is on its way between these ranks.
+      std::vector<Blame> blames;
+      for (const int rank : std::span(circle, path.end())) {
+        if (rank != node_.rank()) blames.push_back({rank, Cause::kSlow, ""});
+      }
+      if (blames.empty()) blames.push_back({next, Cause::kBusy, ""});
+      return blames;
+    }
+    if (has_finished(next, task.call)) return {{path.back(), Cause::kBusy, ""}};
+  }
+  const int last = path.back();
+  if (last == node_.rank()) return {{last, Cause::kBusy, ""}};
+  const auto report = ledger_.reports.find(last);
+  if (report == ledger_.reports.end() || absence(node_, ledger_, last)) {
+    return {{last, Cause::kSlow, ""}};
+  }
+  if (report->second.answered < since) return {{last, Cause::kSilent, ""}};
+  return {{last, report->second.issued <= task.call ? Cause::kAbsent : Cause::kSlow, ""}};
+}
+
+// The member that `rank` is known to wait for in one of the group's collectives, or -1.
+int Inquest::awaited_by(int rank, Nanos since) const {
+  if (node_.is_out_of_descriptors(rank)) return -1;  // which is why it waits, if it does
+  const Standing* standing = &ledger_.standing;
+  std::uint64_t completed = ledger_.completed;
+  if (rank != node_.rank()) {
+    const auto report = ledger_.reports.find(rank);
+    if (report == ledger_.reports.end() || report->second.answered < since) return -1;
+    standing = &report->second.standing;
+    completed = report->second.completed;
+  }
+  const bool waits = standing->call >= completed && roster_.member_of.contains(standing->awaited);
+  return waits ? standing->awaited : -1;
+}
+
+bool Inquest::has_finished(int rank, std::uint64_t call) const {
+  if (const auto left = ledger_.departures.find(rank); left != ledger_.departures.end()) {
+    return left->second.completed > call;
+  }
+  const auto report = ledger_.reports.find(rank);
+  return report != ledger_.reports.end() && report->second.completed > call;
 }
 
 }  // namespace coterie

@@ -27,9 +27,14 @@ class Inquest {
 
   // Asks each member that has not answered since then. Returns whether all have.
   bool call_roll(Nanos since, Nanos now);
+  // The ranks that hold a call up. None of them has finished its part, or waits for another.
   std::vector<Blame> absentees(const Task& task, Nanos since) const;
 
  private:
+  std::vector<Blame> unaccounted(const Task& task, Nanos since) const;
+  std::vector<Blame> follow_waits(int first, const Task& task, Nanos since) const;
+  int awaited_by(int rank, Nanos since) const;
+  bool has_finished(int rank, std::uint64_t call) const;
   std::vector<Blame> disagreement(bool list_all) const;
   std::vector<Blame> losses(const Task& task, const Lane& lane, Nanos now);
   void look_again(Nanos when) { next_look_ = std::min(next_look_, when); }
@@ -37,6 +42,7 @@ class Inquest {
   Node& node_;
   Roster& roster_;
   Ledger& ledger_;
+  std::vector<bool> heard_;  // by member: whether it has sent anything in the standing call
   Nanos stalled_since_ = 0, next_question_ = 0, next_look_ = 0;
 };
 

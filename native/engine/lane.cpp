@@ -1,6 +1,7 @@
 #include "engine/lane.hpp"
 
 #include <algorithm>
+#include <system_error>
 
 namespace coterie {
 
@@ -21,16 +22,27 @@ Lane::Lane(Node& node, std::shared_ptr<Ledger> ledger, const std::vector<int>& r
   }
 }
 
-void Lane::open() {
-  if (outbox_) return;
+void Lane::make_outbox() {
   // With no other rank to read it, the ring is scratch space, of which little is ever touched.
   const bool has_readers = std::ranges::any_of(
       readers_, [&](int member) { return routes_[member].rank != node_.rank(); });
   outbox_.emplace(
       shm::Dimensions{readers_.size(), capacity_.depth, capacity_.bytes, capacity_.tray_bytes},
       has_readers);
+}
+
+void Lane::open() {
+  if (outbox_) return;
+  std::unique_lock lock(node_.mutex, std::defer_lock);
+  try {
+    make_outbox();
+    lock.lock();
+  } catch (const std::system_error& error) {
+    if (!os::is_shortage(error.code().value())) throw;
+    lock.lock();
+    node_.switchboard().with_spare_descriptor([&] { make_outbox(); });
+  }
   const os::SharedFd segment = outbox_->take_descriptor();
-  std::lock_guard lock(node_.mutex);
   for (const int member : readers_) {
     Route& route = routes_[member];
     route.trays = outbox_->trays(route.reader);

@@ -166,6 +166,9 @@ class Lane {
   // Grows when bytes move within a message.
   std::uint64_t activity() const { return activity_; }
   std::uint64_t received(int member) const { return routes_[member].received; }
+  // A member that has sent something in a collective has entered it, even if it no longer answers.
+  void note_heard(int member, std::uint64_t call) { routes_[member].heard_in = call; }
+  bool has_heard(int member, std::uint64_t call) const { return routes_[member].heard_in == call; }
   // Whether a member's stream has ended under it.
   bool is_cut(int member) const;
   // For a member whose process ended `ago`: whether its last message can be taken to be here.
@@ -181,6 +184,7 @@ class Lane {
     const Doorbell* doorbell = nullptr;
     std::size_t reader = 0;  // the member's place in this rank's outbox
     std::uint64_t received = 0;
+    std::uint64_t heard_in = kNoCall;
     bool local = false;
     bool on_loan = false;
     bool requested = false;
@@ -208,6 +212,7 @@ class Lane {
     if (route.doorbell->has_sleeper(bell_)) [[unlikely]]
       route.doorbell->ring(bell_);
   }
+  void make_outbox();
   void attach(int member);
   // Inlined, these would crowd the registers of a small call on shared memory.
   [[gnu::noinline]] bool admit(int member, std::size_t size);

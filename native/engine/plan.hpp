@@ -62,6 +62,8 @@ struct Recipe {
 
   std::uint64_t signature = 0;
   std::uint32_t form = 0;
+  // Flags of engine/agreed_form.hpp. A later part with any runs only if they call for it.
+  std::uint32_t number_flags = 0;
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Plan> shared_plan;  // tried first by a rank whose arrays are shared
   Reduction reduction;

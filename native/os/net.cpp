@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 namespace coterie::os {
 namespace {
@@ -122,29 +123,39 @@ Transfer write(const Fd& socket, Bytes first, Bytes second, std::span<const Shar
   return outcome(sendmsg(socket.get(), &message, kFlags));
 }
 
-Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>* passed) {
-  if (!passed) {
-    const ssize_t result = recv(socket.get(), into.data(), into.size(), MSG_DONTWAIT);
-    return result == 0 ? Transfer{.ended = true} : outcome(result);
-  }
+Transfer read(const Fd& socket, std::span<std::byte> into) {
+  const ssize_t result = recv(socket.get(), into.data(), into.size(), MSG_DONTWAIT);
+  return result == 0 ? Transfer{.ended = true} : outcome(result);
+}
+
+// A plain read would discard the descriptors that don't fit. A peek gets copies of them.
+Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>& passed) {
   iovec part{into.data(), into.size()};
   Ancillary ancillary;
   msghdr message{.msg_iov = &part,
                  .msg_iovlen = 1,
                  .msg_control = ancillary.bytes,
                  .msg_controllen = sizeof ancillary.bytes};
-  const ssize_t result = recvmsg(socket.get(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  const ssize_t result =
+      recvmsg(socket.get(), &message, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (result <= 0) return result == 0 ? Transfer{.ended = true} : outcome(result);
+  std::vector<Fd> arrived;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message);
   if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
     for (std::size_t i = 0; i < (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int); ++i) {
       int fd;
       std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
-      passed->push_back(Fd::adopt(fd));
+      arrived.push_back(Fd::adopt(fd));
     }
   }
-  if (message.msg_flags & MSG_CTRUNC) return {.ended = true, .error = EMFILE};
-  return outcome(result);
+  if (message.msg_flags & MSG_CTRUNC) {
+    if (arrived.size() == kMostPassed) return {.ended = true, .error = EMSGSIZE};
+    errno = EMFILE;
+    fail("receiving shared memory");
+  }
+  const Transfer transfer = read(socket, into.first(result));
+  if (transfer.bytes) std::ranges::move(arrived, std::back_inserter(passed));
+  return transfer;
 }
 
 }  // namespace coterie::os

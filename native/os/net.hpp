@@ -1,6 +1,7 @@
 // Stream sockets, none of which ever blocks.
 #pragma once
 
+#include <cerrno>
 #include <deque>
 #include <span>
 #include <string>
@@ -15,6 +16,9 @@ struct Address {
   int port = 0;
   bool is_unix() const { return port == 0; }
 };
+
+// Whether an errno says that this process, or the whole system, has no descriptor left.
+inline bool is_shortage(int error) { return error == EMFILE || error == ENFILE; }
 
 // Starts to connect. The result is empty, with errno set, if that has failed already.
 Fd dial(const Address& address);
@@ -41,7 +45,9 @@ struct Transfer {
 using Bytes = std::span<const std::byte>;
 Transfer write(const Fd& socket, Bytes first, Bytes second = {},
                std::span<const SharedFd> passed = {});
-// Descriptors that came with the bytes are appended to `passed`.
-Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>* passed = nullptr);
+Transfer read(const Fd& socket, std::span<std::byte> into);
+// Descriptors that came with the bytes are appended to `passed`. If the process has no room for
+// them, this throws std::system_error and leaves them and the bytes to be read later.
+Transfer read(const Fd& socket, std::span<std::byte> into, std::deque<Fd>& passed);
 
 }  // namespace coterie::os

@@ -74,6 +74,7 @@ PythonRecipe recipe_from(nb::handle draft) {
   recipe.expected_form = bytes_field(draft, "expected_form");
   recipe.signature = field<std::uint64_t>(draft, "signature");
   recipe.form = field<std::uint32_t>(draft, "form");
+  recipe.number_flags = field<std::uint32_t>(draft, "number_flags");
   recipe.plan = plan_field(draft, "plan");
   recipe.shared_plan = plan_field(draft, "shared_plan");
   if (const nb::object reduction = draft.attr("reduction"); !reduction.is_none()) {

@@ -40,6 +40,8 @@ class Cause(IntEnum):
     ABORTED = 9
     CLOSED = 10
     REVOKED = 11
+    NO_DESCRIPTORS = 12
+    BUSY = 13
 
 
 Found = list[tuple[int, int, str]]
@@ -62,9 +64,26 @@ class Blame(NamedTuple):
     text: str
     host: str
     pid: int
+    world_rank: int | None = None
+
+    @property
+    def is_renumbered(self) -> bool:
+        return self.world_rank not in (None, self.rank)
 
     def __str__(self) -> str:
-        return f"rank {self.rank} (pid {self.pid} on {self.host})"
+        in_world = f"rank {self.world_rank} of the world, " if self.is_renumbered else ""
+        return f"rank {self.rank} ({in_world}pid {self.pid} on {self.host})"
+
+
+def _name(blames: Sequence[Blame]) -> str:
+    """Some ranks, with their numbers in the world if those differ, since logs go by them."""
+    words = name_ranks(blame.rank for blame in blames)
+    if not any(blame.is_renumbered for blame in blames):
+        return words
+    numbers = [blame.world_rank or 0 for blame in sorted(blames)]
+    if len(numbers) == 1 or len(numbers) > _MOST_LISTED:
+        return f"{words} ({name_ranks(numbers)} of the world)"
+    return f"{words} (ranks {', '.join(map(str, numbers[:-1]))} and {numbers[-1]} of the world)"
 
 
 def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) -> CoterieError:
@@ -75,10 +94,12 @@ def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) ->
         where = f"call {call} of group {group!r}, {during},"
     if kind == Kind.MISMATCH:
         calls = {blame.rank: blame.text for blame in sorted(blames)}
-        return mismatch(f"call {call} of group {group!r}", calls)
+        return mismatch(f"call {call} of group {group!r}", calls, blames)
     if kind == Kind.DEADLINE:
         message = f"{where} timed out after {timeout:g} s: {hold_ups(blames)}"
-        if call is not None:
+        if any(blame.cause == Cause.NO_DESCRIPTORS for blame in blames):
+            message += "\nClose files on that rank, or raise its limit (ulimit -n)."
+        elif call is not None:
             message += "\nLook at what that rank is doing, or raise timeout= or COTERIE_TIMEOUT."
         overdue = DeadlineError(message, sorted(blame.rank for blame in blames))
         overdue._awaited_pids = [blame.pid for blame in blames]
@@ -116,10 +137,12 @@ def hold_ups(blames: Sequence[Blame]) -> str:
         Cause.ABSENT: "{} had not made the call",
         Cause.SILENT: "{} did not answer, and may be frozen",
         Cause.SLOW: "it was waiting for {}",
+        Cause.NO_DESCRIPTORS: "{} had run out of file descriptors (too many open files)",
+        Cause.BUSY: "{} had yet to finish, though waiting for no other rank's part",
     }
     found = {cause: [blame for blame in blames if blame.cause == cause] for cause in phrases}
     words = [
-        phrases[cause].format(some[0] if len(some) == 1 else name_ranks(b.rank for b in some))
+        phrases[cause].format(some[0] if len(some) == 1 else _name(some))
         for cause, some in found.items()
         if some
     ]
@@ -148,11 +171,13 @@ def fate(blame: Blame) -> str:
     return f"left after {blame.text}" if blame.text else "closed the group or exited"
 
 
-def mismatch(where: str, calls: dict[int, str]) -> MismatchError:
-    callers: dict[str, list[int]] = {}
+def mismatch(where: str, calls: dict[int, str], blames: Sequence[Blame] = ()) -> MismatchError:
+    """`blames` give the ranks' numbers in the world."""
+    known = {blame.rank: blame for blame in blames}
+    callers: dict[str, list[Blame]] = {}
     for rank, text in calls.items():
-        callers.setdefault(text, []).append(rank)
-    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in callers.items()]
+        callers.setdefault(text, []).append(known.get(rank, Blame(rank, Cause.CALLED, text, "", 0)))
+    lines = [f"  {_name(some)}: {text}" for text, some in callers.items()]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more, which are in .calls"]
     advice = "Every rank must make the same collective calls in the same order."

@@ -94,6 +94,7 @@ class Draft:
     shared_plan: _native.Plan | None = None
     reduction: Reduction | None = None
     aliasing: Aliasing = Aliasing.NEEDS_COPY
+    number_flags: int = 0  # For Python's numbers: see numbers.py.
     balanced: bool = False  # A result other than zero means that the ranks disagree.
 
     in_sizes: Sequence[int] = ()  # The bytes in each block.
@@ -142,7 +143,8 @@ class Draft:
 
     @property
     def form(self) -> int:
-        return 0 if self.known is None else digest(self.known) % (2**32 - 1) + 1
+        """It leaves three bits for `number_flags`."""
+        return 0 if self.known is None else (digest(self.known) % (2**29 - 1) + 1) << 3
 
     @property
     def chunking(self) -> cost.Chunking:
