@@ -14,7 +14,7 @@ def differences(rank, size):
     for name in ("all_reduce", "reduce", "reduce_scatter", "scan"):
         yield name, {"x": x}, {"op": "avg"}
         yield name, {"x": x}, {"x": x[:, None]}
-    yield "all_reduce", {"x": 1}, {"x": 1.0}
+    yield "all_reduce", {"x": np.int64(1)}, {"x": 1.0}
     yield "all_reduce_many", {"xs": [x, x[:1]]}, {"xs": [x[:1], x]}
     yield "all_reduce_many", {"xs": []}, {"xs": [x[:0]]}
     yield "reduce_scatter", {"x": x, "counts": even}, {"counts": uneven}

@@ -107,7 +107,11 @@ def test_each_is_refused_and_nothing_is_sent(layout):
             ),
             (TypeError, "masked", [np.ma.array([1, 2], mask=[0, 1])]),
             (TypeError, "host memory", [OnGpu()]),
-            (TypeError, "64 bits", [2**64, [1, 2**70], [np.str_("a"), np.str_("b")]]),
+            (
+                TypeError,
+                "numbers.*_object",
+                [[np.str_("a"), np.str_("b")], [1, None]],
+            ),
             (ValueError, "rectangular", [[[1], [2, 3]]]),
         ]
         for _, call, _ in oracle.array_calls(world, [X, X], None)[:-1]:

@@ -105,7 +105,7 @@ def test_a_scalar_gives_a_scalar_of_its_kind_and_gathers_to_a_vector(layout):
             same(world.all_gather(x, out=np.zeros_like(vector)), vector)
         same(world.all_reduce(rank == 1, "any"), True)
         same(world.all_reduce(rank == 1, "all"), False)
-        same(world.all_reduce(2**62), 3 * 2**62 - 2**64)
+        same(world.all_reduce(np.int64(2**62)), np.int64(3 * 2**62 - 2**64))
         same(world.broadcast(None if rank else 2**64 - 1), 2**64 - 1)
         for x in (np.datetime64(5, "ns"), np.str_("abc"), np.bytes_(b"abc")):
             same(world.broadcast(None if rank else x), x)

@@ -85,7 +85,7 @@ def outcome(method, group, arguments, options):
     """Everything that a caller could see of a call."""
     try:
         result = method(group, *arguments, **options)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         result = repr(error)
     given = [*arguments, *options.values()]
     arrays = [each for each in given if isinstance(each, np.ndarray)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls import dtypes, tensors
+from coterie._calls import dtypes, lists, meaning, tensors
 
 NDArray = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -170,14 +170,13 @@ def _view(value: Any, what: str, writing: bool) -> tuple[NDArray, str, Kind]:
 
 
 def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
-    if isinstance(value, np.ndarray):
-        if hasattr(value, "_mask"):
-            raise TypeError(f"{what} is a masked array, whose mask would be lost; pass .filled()")
-        return np.asarray(value), Kind.NUMPY
     if isinstance(value, NUMBERS):
         if writing:
             raise _unwritable(value, what)
         return _from_numbers(value, what)
+    meaning.check(value, what)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value), Kind.NUMPY
     if hasattr(value, "__dlpack_device__"):
         _require_host(value, what)
     if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
@@ -195,7 +194,7 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
         if writing:
             raise _unwritable(value, what) from None
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-            return np.asarray(value), Kind.NUMPY
+            return _converted(value, what), Kind.NUMPY
         raise TypeError(
             f"{what} must be an array, a tensor, a buffer, a number or a list of numbers, not "
             f"{type(value).__name__}; other values travel by the calls that end in _object"
@@ -203,25 +202,48 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
     return np.asarray(buffer), Kind.NUMPY
 
 
+def _converted(value: Any, what: str) -> NDArray:
+    """What an object says that it is as an array, which may be a masked one or the like."""
+    interface = getattr(value, "__array_interface__", None)
+    if isinstance(interface, dict) and interface.get("mask") is not None:
+        raise TypeError(f"{what} is masked, and its mask would be lost; pass an array without one")
+    array = np.asanyarray(value)
+    if type(array) is not np.ndarray:
+        meaning.check(array, f"the array that {what} gives")
+    return np.asarray(array)
+
+
 def _unwritable(value: object, what: str) -> TypeError:
     return TypeError(f"{what} must be an array that can be written to, not {type(value).__name__}")
 
 
-def _from_numbers(value: Any, what: str) -> tuple[NDArray, Kind]:
+def contents_of(value: Any, what: str) -> lists.Contents:
+    """For one of NUMBERS."""
+    return lists.Contents(value, what, _view_inside)
+
+
+def kind_of_numbers(value: object) -> Kind:
     if isinstance(value, np.generic):
-        return np.asarray(value), Kind.NUMPY_SCALAR
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{what} is not a rectangular list of numbers: {error}") from error
-    except RuntimeError as error:  # From a tensor in the list.
-        raise TypeError(f"{what} must hold only numbers: {error}") from error
-    if array.dtype.kind in "OSU":
-        raise TypeError(
-            f"{what} must hold only numbers, of at most 64 bits; "
-            "other values travel by the calls that end in _object"
-        )
-    return array, Kind.NUMPY if array.ndim else Kind.PYTHON_SCALAR
+        return Kind.NUMPY_SCALAR
+    return Kind.NUMPY if isinstance(value, list | tuple | range) else Kind.PYTHON_SCALAR
+
+
+def _from_numbers(value: Any, what: str) -> tuple[NDArray, Kind]:
+    plain = type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
+    if plain or isinstance(value, np.generic):
+        return np.asarray(value), kind_of_numbers(value)
+    return contents_of(value, what).exact(), kind_of_numbers(value)
+
+
+def _view_inside(value: Any, what: str) -> NDArray:
+    """An array in a list, in its true dtype."""
+    if tensors.is_tensor(value):
+        try:
+            view, name = tensors.view(value, what, False)
+        except ValueError as error:
+            raise TypeError(f"a list must hold only numbers: {error}") from error
+        return view if dtypes.name_of(view.dtype) == name else view.view(dtypes.named(name))
+    return _view(value, what, writing=False)[0]
 
 
 def _require_host(value: Any, what: str) -> None:

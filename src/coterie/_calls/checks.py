@@ -10,6 +10,8 @@ import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
+from coterie._calls import meaning
+
 
 def integer(value: Any, name: str) -> int:
     if not (isinstance(value, bool) or _is_numpy_bool(value)):
@@ -74,6 +76,8 @@ def by_rank(values: object, name: str, size: int) -> list[Any]:
     """An entry for each rank, in order."""
     if isinstance(values, Mapping | Set):
         raise TypeError(f"{name} must be a sequence in rank order, not {type(values).__name__}")
+    if type(values) not in (list, tuple):
+        meaning.check_labels(values, name)
     entries = items(values, name)
     if len(entries) != size:
         raise ValueError(f"{name} has {len(entries)} entries, but the group has {size} ranks")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, forms, gathers
+from coterie._calls import checks, forms, gathers, numbers
 from coterie._calls.arrays import Input, NDArray, Output, Spec
 from coterie._calls.recipe import Draft, Part, Planner, Request, cached, digest
 from coterie._calls.reductions import all_reduce_draft
@@ -32,10 +32,11 @@ def all_to_all(
     if isinstance(x, list | tuple) and any(_is_array(each) for each in x):
         check_list(planner, x, counts, split_axis, concat_axis, out)
         return _of_list(planner, x, out, counted)
-    source = Input.of(x)
-    split, concat = axes(source.spec, split_axis, concat_axis)
+    given = numbers.read(x)
+    split, concat = axes(numbers.source_of(given).spec, split_axis, concat_axis)
     if split == concat:
-        return gathers.all_to_all(planner, source, counts, split, out, counted)
+        return gathers.all_to_all(planner, given, counts, split, out, counted)
+    source = given if isinstance(given, Input) else Input.of(x)
     return _transposing(planner, source, counts, split, concat, out, counted)
 
 

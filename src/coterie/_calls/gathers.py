@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, raw
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls import checks, lists, numbers, raw
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wrap
+from coterie._calls.numbers import Numbers
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft, Planner, Request, cached
 from coterie._plans import pairwise
 
 _COUNT = np.dtype(np.int64)
+
+_Share = tuple[Sequence[Any], Shape, tuple[int, ...]]
+"""A rank's Python numbers, their shape, and the rows in each block that it sends."""
 
 
 class Joining(NamedTuple):
@@ -75,27 +79,35 @@ class Joining(NamedTuple):
 
 
 def all_gather(planner: Planner, x: object, axis: object, out: object, counted: object) -> Request:
-    source, number = _rows_first(Input.of(x), axis)
+    given = numbers.read(x)
+    source, number = _rows_first(numbers.source_of(given), axis)
     joining = Joining("all_gather", source.spec, number, source.spec.shape[:1])
-    return _join(planner, joining, source, out, counted)
+    return _join(planner, joining, source, given, out, counted)
 
 
 def gather(
     planner: Planner, x: object, root: object, axis: object, out: object, counted: object
 ) -> Request:
-    source, number = _rows_first(Input.of(x), axis)
+    given = numbers.read(x)
+    source, number = _rows_first(numbers.source_of(given), axis)
     top = checks.rank(root, "root", planner.size)
     joining = Joining("gather", source.spec, number, source.spec.shape[:1], top)
-    return _join(planner, joining, source, out, counted)
+    return _join(planner, joining, source, given, out, counted)
 
 
 def all_to_all(
-    planner: Planner, source: Input, counts: object, axis: int, out: object, counted: object
+    planner: Planner,
+    given: Numbers | Input,
+    counts: object,
+    axis: int,
+    out: object,
+    counted: object,
 ) -> Request:
     """For one axis that is both cut and joined."""
-    source = source.axis_first(axis)
+    source = numbers.source_of(given).axis_first(axis)
     rows = checks.counts(counts, planner.size, source.spec.shape[0])
-    return _join(planner, Joining("all_to_all", source.spec, axis, rows), source, out, counted)
+    joining = Joining("all_to_all", source.spec, axis, rows)
+    return _join(planner, joining, source, given, out, counted)
 
 
 def checked_output(out: object, joining: Joining) -> Output | None:
@@ -130,13 +142,21 @@ def _rows_first(source: Input, axis: object) -> tuple[Input, int]:
 
 
 def _join(
-    planner: Planner, joining: Joining, source: Input, out: object, counted: object
+    planner: Planner,
+    joining: Joining,
+    source: Input,
+    given: Numbers | Input,
+    out: object,
+    counted: object,
 ) -> Request:
+    """`source` is `given` with the axis in front."""
     loose = checks.flag(counted, "return_counts")
     joining = joining._replace(loose=loose, with_counts=loose)
-    target = checked_output(out, joining)
     # Rows of no bytes can't be counted on arrival, so their number travels instead.
     data = source.dense() if joining.row_size else np.array(joining.rows, _COUNT)
+    if isinstance(given, Numbers):
+        return _join_numbers(planner, joining, data, given, out)
+    target = checked_output(out, joining)
     if joining.root not in (None, planner.rank):
         return [(_recipe(planner, joining), data, None)], _no_counts if loose else None
 
@@ -154,6 +174,43 @@ def _join(
     return [(_recipe(planner, joining._replace(with_counts=True)), data, into)], finish
 
 
+def _join_numbers(
+    planner: Planner, joining: Joining, data: NDArray, given: Numbers, out: object
+) -> Request:
+    target = None if out is None else Output(out)
+    if target is not None:
+        joining._replace(spec=given.spec_in(target, joining.spec)).check_output(target.spec)
+
+    def finish(joined: Any, everyone: list[_Share] | None) -> Any:
+        if everyone is not None:
+            joined = _join_exactly(planner.rank, joining, everyone)
+        if joining.root not in (None, planner.rank):
+            return (None, None) if joining.loose else None
+        rows, counts = joined
+        if target is not None:
+            rows = numbers.fit(rows, target)
+        return deliver(joining, rows, counts, Kind.NUMPY, target)
+
+    share = given.values, given.source.spec.shape, joining.rows
+    first = _recipe(planner, joining._replace(with_counts=True)), data, None
+    return [first, numbers.exact_part(planner, given.flags, share)], finish
+
+
+def _join_exactly(rank: int, joining: Joining, everyone: list[_Share]) -> tuple[NDArray, list[int]]:
+    """It converts every rank's numbers, so that all ranks raise if one does."""
+    values = [each for some, _, _ in everyone for each in some]
+    flat = lists.to_array(values, (len(values),), "the result", numbers.widest(values))
+    blocks = []
+    for some, shape, rows in everyone:
+        whole, flat = (
+            np.moveaxis(flat[: len(some)].reshape(shape or 1), joining.axis, 0),
+            flat[len(some) :],
+        )
+        start = sum(rows[:rank])
+        blocks.append(whole[start : start + rows[rank]] if joining.call == "all_to_all" else whole)
+    return np.concatenate(blocks), [len(block) for block in blocks]
+
+
 def _no_counts(_: None) -> tuple[None, None]:
     return None, None
 
@@ -162,6 +219,8 @@ def _no_counts(_: None) -> tuple[None, None]:
 def _recipe(planner: Planner, joining: Joining) -> _native.Recipe:
     call, spec, _, rows, root = joining[:5]
     draft = Draft(planner, call, joining.arguments(spec.shape[0]), joining.arguments("*"))
+    if spec.name in numbers.DTYPES:  # Ranks that all pass Python's numbers may differ in it.
+        draft.agreed, draft.known = joining.arguments("*").removeprefix(spec.name), spec.name
     draft.in_sizes = [count * joining.row_size if joining.row_size else 8 for count in rows]
     if call == "all_to_all":
         draft.plan = planner.plan(pairwise.all_to_all, False)

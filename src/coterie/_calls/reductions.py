@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import marshal
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, ops
-from coterie._calls.arrays import Input, NDArray, Output, Spec, wrap
+from coterie._calls import checks, exact, numbers, ops
+from coterie._calls.arrays import Input, NDArray, Output, Spec
+from coterie._calls.numbers import Numbers
 from coterie._calls.recipe import Aliasing, Draft, Part, Planner, Request, cached
 from coterie._plans import all_reduce as all_reduce_plans
 from coterie._plans import cost
@@ -21,32 +25,94 @@ from coterie._plans import scan as scan_plans
 # Above this, packing an array with others would cost more than the messages that it saves.
 _LARGEST_FUSED = 64 * 1024
 _CACHE_LINE = 64
+_SCALARS = frozenset({bool, int, float})
 
 
-def all_reduce(planner: Planner, x: object, op: object, out: object) -> Request:
-    source = Input.of(x)
-    recipe = _all_reduce(planner, source.spec, ops.op_name(op))
-    return with_result(recipe, source, out, source.spec)
+def all_reduce(planner: Planner, x: Any, op: object, out: object) -> Request:
+    kind: Any = type(x)
+    if kind in _SCALARS and out is None and type(op) is str:
+        # What `_request` does, with all that doesn't depend on the value worked out beforehand.
+        recipe, dtype, most, exact_recipe, finish = _for_scalars(planner, kind, op)
+        if kind is float or -most <= x <= most:
+            share = np.frombuffer(marshal.dumps([x]), numbers.BYTES)
+            return ((recipe, np.array(x, dtype), None), (exact_recipe, [share], None)), finish
+    name = ops.op_name(op)
+    given = exact.read(x, name)
+    return _request(planner, given, name, out, lambda spec: _all_reduce(planner, spec, name))
 
 
 def reduce(planner: Planner, x: object, op: object, root: object, out: object) -> Request:
-    source, top = Input.of(x), checks.rank(root, "root", planner.size)
-    recipe = _reduce(planner, source.spec, ops.op_name(op), top)
-    return with_result(recipe, source, out, source.spec, gets_it=planner.rank == top)
+    name, top = ops.op_name(op), checks.rank(root, "root", planner.size)
+    recipe = functools.partial(_reduce, planner, op=name, root=top)
+    return _request(planner, exact.read(x, name), name, out, recipe, gets_it=planner.rank == top)
 
 
 def scan(planner: Planner, x: object, op: object, exclusive: object, out: object) -> Request:
-    source, excludes = Input.of(x), checks.flag(exclusive, "exclusive")
-    recipe = scan_recipe(planner, source.spec, ops.op_name(op), excludes)
-    return with_result(recipe, source, out, source.spec, gets_it=planner.rank > 0 or not excludes)
+    name, excludes = ops.op_name(op), checks.flag(exclusive, "exclusive")
+    recipe = functools.partial(scan_recipe, planner, op=name, exclusive=excludes)
+    last = planner.rank - excludes
+    return _request(planner, exact.read(x, name), name, out, recipe, gets_it=last >= 0, last=last)
 
 
 def reduce_scatter(planner: Planner, x: object, op: object, counts: object, out: object) -> Request:
-    source = Input.of(x)
-    rows = checks.blocks("reduce_scatter", counts, planner.size, source.spec.shape)
-    recipe = reduce_scatter_recipe(planner, source.spec, ops.op_name(op), rows)
-    result = source.spec.shaped(rows[planner.rank], *source.spec.shape[1:])
-    return with_result(recipe, source, out, result)
+    name = ops.op_name(op)
+    given = exact.read(x, name)
+    shape = numbers.source_of(given).spec.shape
+    rows = checks.blocks("reduce_scatter", counts, planner.size, shape)
+    recipe = functools.partial(reduce_scatter_recipe, planner, op=name, rows=rows)
+    start = sum(rows[: planner.rank])
+    return _request(planner, given, name, out, recipe, own=slice(start, start + rows[planner.rank]))
+
+
+def _request(
+    planner: Planner,
+    given: Numbers | Input,
+    op: str,
+    out: object,
+    recipe_for: Callable[[Spec], _native.Recipe],
+    gets_it: bool = True,
+    last: int | None = None,
+    own: slice | None = None,
+) -> Request:
+    """In a scan, this rank's result goes up to rank `last`. Of a reduce_scatter it has `own`."""
+
+    def cut(spec: Spec) -> Spec:
+        return spec if own is None else spec.shaped(own.stop - own.start, *spec.shape[1:])
+
+    if isinstance(given, Input):
+        return with_result(recipe_for(given.spec), given, out, cut(given.spec), gets_it)
+    sent, flags = exact.carried(given, op, planner.size)
+    recipe = recipe_for(sent.spec)
+    target = None if out is None else Output(out)
+    if target is not None:
+        target.expect(given.spec_in(target, cut(exact.result_spec(given, sent, op))))
+
+    def finish(total: Any, everyone: list[exact.Values] | None) -> Any:
+        if everyone is not None and last is not None:
+            total = [exact.shaped(each, given, everyone) for each in exact.scan(op, everyone)][last]
+        elif everyone is not None:
+            total = exact.shaped(exact.reduce(op, planner.topology, everyone), given, everyone)
+            total = total if own is None else total[own].copy()
+        return exact.deliver(total, given, op, target) if gets_it else None
+
+    return [(recipe, sent.dense(), None), numbers.exact_part(planner, flags, given.values)], finish
+
+
+@cached
+def _for_scalars(planner: Planner, kind: type, op: str) -> tuple[Any, ...]:
+    given = exact.read(kind(), ops.op_name(op))
+    assert isinstance(given, Numbers)
+    sent, flags = exact.carried(given, op, planner.size)
+
+    def finish(total: NDArray, everyone: list[exact.Values] | None) -> Any:
+        if everyone is None and kind is not bool:
+            return total.item()
+        number = total if everyone is None else exact.reduce(op, planner.topology, everyone)[0]
+        return exact.deliver(number, given, op, None)
+
+    most = exact.limit(op, planner.size, sent.spec.name == "float64")
+    recipes = _all_reduce(planner, sent.spec, op), numbers.exact_recipe(planner, flags)
+    return recipes[0], sent.spec.dtype, most, recipes[1], finish
 
 
 def with_result(
@@ -65,48 +131,54 @@ def all_reduce_many(planner: Planner, xs: Any, op: object, out: Any) -> Request:
     """Small arrays of one dtype are packed into one. All parts run as a single call."""
     check_lists(xs, out)
     name = ops.op_name(op)
-    sources = [Input.of(x, f"xs[{i}]") for i, x in enumerate(xs)]
-    targets = None
-    if out is not None:
-        targets = [Output(out[i], f"out[{i}]").expect(x.spec) for i, x in enumerate(sources)]
-    arguments = f"[{', '.join(str(source.spec) for source in sources)}], op={name}"
+    batch = exact.Batch(xs, name, planner.topology)
+    sources = batch.sources
+    targets = None if out is None else [batch.target(i, each) for i, each in enumerate(out)]
+    recipe = functools.partial(_part_of_many, planner, words=batch.words())
 
     packs: dict[str | int, list[int]] = {}
     for i, source in enumerate(sources):
         alone = source.view.nbytes > _LARGEST_FUSED
-        packs.setdefault(i if alone else source.spec.name, []).append(i)
+        for key in [i] if alone else batch.packs_of(i):
+            packs.setdefault(key, []).append(i)
     parts: list[Part] = []
     for key, members in packs.items():
-        spec = sources[members[0]].spec
         if isinstance(key, int):
-            data, into = sources[key].dense(), targets[key].dense() if targets else None
+            spec, data = sources[key].spec, sources[key].dense()
+            into = targets[key].dense() if targets and key not in batch.numbers else None
         else:
-            flat = [sources[i].dense().reshape(-1).view(spec.dtype) for i in members]
+            own = sources[members[0]].spec
+            spec = own if own.name == key else Spec(key, np.dtype(key), ())
+            flat = [
+                sources[i].dense().reshape(-1).view(spec.dtype)
+                if sources[i].spec.name == key
+                else np.zeros(1, key)
+                for i in members
+            ]
             data = into = np.concatenate(flat)
-        parts.append(
-            (_part_of_many(planner, spec.shaped(*data.shape), name, arguments), data, into)
-        )
+        parts.append((recipe(spec.shaped(*data.shape), name), data, into))
     if not parts:
-        nothing = Spec("float32", np.dtype("float32"), (0,))
-        parts.append((_part_of_many(planner, nothing, "sum", arguments), None, None))
+        parts.append((recipe(Spec("float32", np.dtype("float32"), (0,)), "sum"), None, None))
 
-    def finish(*totals: NDArray) -> list[Any]:
+    def finish(*totals: Any) -> list[Any]:
         results: list[Any] = [None] * len(sources)
-        for members, total in zip(packs.values(), totals, strict=False):
+        for (key, members), total in zip(packs.items(), totals, strict=False):
             start = 0
             for i in members:
-                view, spec, kind = sources[i]
-                result = total
-                if total.shape != spec.shape or len(members) > 1:
-                    result = total[start : start + view.size].reshape(spec.shape)
+                view, spec, _ = sources[i]
+                if total.shape == spec.shape and len(members) == 1:
+                    results[i] = total
+                elif key in (i, spec.name):
+                    results[i] = total[start : start + view.size].reshape(spec.shape)
                 start += view.size
-                if targets:
-                    results[i] = targets[i].take(result)
-                else:
-                    results[i] = wrap(result.view(spec.dtype), spec.name, kind)
-        return results
+        if batch.numbers and totals[-1] is not None:
+            batch.correct(results, totals[-1])
+        return [
+            batch.deliver(i, each, targets[i] if targets else None)
+            for i, each in enumerate(results)
+        ]
 
-    return _untangled(parts), finish
+    return [*_untangled(parts), *batch.exact_parts(planner)], finish
 
 
 def check_lists(xs: object, out: object) -> None:
@@ -160,8 +232,10 @@ def _all_reduce(planner: Planner, spec: Spec, op: str) -> _native.Recipe:
 
 
 @cached
-def _part_of_many(planner: Planner, spec: Spec, op: str, arguments: str) -> _native.Recipe:
-    return all_reduce_draft(planner, spec, op, "all_reduce_many", arguments).build()
+def _part_of_many(planner: Planner, spec: Spec, op: str, words: exact.Words) -> _native.Recipe:
+    draft = all_reduce_draft(planner, spec, op, "all_reduce_many", words.arguments)
+    draft.agreed, draft.known = words.agreed, words.arguments
+    return draft.build()
 
 
 @cached
@@ -200,7 +274,7 @@ def reduce_scatter_recipe(
 
 
 def _draft(planner: Planner, spec: Spec, op: str, call: str, arguments: str) -> Draft:
-    return Draft(
+    draft = Draft(
         planner,
         call,
         arguments,
@@ -210,6 +284,9 @@ def _draft(planner: Planner, spec: Spec, op: str, call: str, arguments: str) -> 
         out_sizes=[spec.nbytes],
         result=(spec.shape, spec.dtype),
     )
+    if spec.name in exact.CARRIERS and arguments.startswith(spec.name):
+        draft.agreed, draft.known = arguments.removeprefix(spec.name), spec.name
+    return draft
 
 
 def _slices(spec: Spec, count: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Numbers as plain arrays, so that the native method can use a recipe it knows.
+"""Complex numbers as plain arrays, so that the native method can use a recipe it knows.
 
 This suits the calls in which the kind of a rank's input matters to that rank alone.
 """
@@ -12,15 +12,13 @@ import numpy as np
 
 from coterie._calls.arrays import NDArray
 
-_NUMBERS = frozenset({bool, int, float, complex})
-
 
 def simplify(x: Any) -> tuple[NDArray, Callable[[NDArray | None], Any]] | None:
     """A stand-in for `x`, and what turns the call's result back.
 
     None sends the call the long way round, as does a stand-in that isn't plain.
     """
-    return (np.array(x), _number) if type(x) in _NUMBERS else None
+    return (np.array(x), _number) if type(x) is complex else None
 
 
 def _number(result: NDArray | None) -> Any:

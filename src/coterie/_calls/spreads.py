@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from coterie import _native
-from coterie._calls import checks, forms
+from coterie._calls import checks, forms, numbers
 from coterie._calls.arrays import Input, Kind, Output, Spec
 from coterie._calls.forms import Expectation
 from coterie._calls.recipe import Aliasing, Draft, Planner, Request, cached
@@ -19,13 +19,13 @@ def broadcast(
     top = checked_root(planner, x, root)
     source = None if x is None else Input.of(x)
     if source is not None and planner.rank == top:
-        recipe = _broadcast_from(planner, source.spec, source.kind)
+        recipe = _broadcast_from(planner, source.spec, source.kind, _flags(x))
         return with_result(recipe, source, out, source.spec)
     target = None if out is None else Output(out)
     if source is not None and target is not None:
         target.expect(source.spec)
     expectation = Expectation.of(source, target, unpack)
-    recipe = _broadcast_to(planner, source and source.spec, top, expectation)
+    recipe = _broadcast_to(planner, source and source.spec, top, expectation, _flags(x))
     return _request(recipe, None, target)
 
 
@@ -39,9 +39,11 @@ def scatter(planner: Planner, x: object, root: object, counts: object, out: obje
         guess = source.spec.shaped(rows[planner.rank], *source.spec.shape[1:])
         expectation = expectation._replace(spec=guess)
     if source is None or planner.rank != top:
-        recipe = _scatter(planner, source and source.spec, Kind.NUMPY, top, (), expectation)
+        recipe = _scatter(
+            planner, source and source.spec, Kind.NUMPY, top, (), expectation, _flags(x)
+        )
         return _request(recipe, None, target)
-    recipe = _scatter(planner, source.spec, source.kind, top, rows, expectation)
+    recipe = _scatter(planner, source.spec, source.kind, top, rows, expectation, _flags(x))
     return _request(recipe, source, target)
 
 
@@ -72,14 +74,20 @@ def _request(recipe: _native.Recipe, source: Input | None, target: Output | None
     return [(recipe, data, target.dense())], target.finisher()
 
 
-def _rooted(planner: Planner, call: str, spec: Spec | None, root: int) -> Draft:
-    known = None if spec is None else str(spec)
-    return Draft(planner, call, f"{spec}, root={root}", agreed=f"root={root}", known=known)
+def _flags(x: object) -> int:
+    """Python's numbers have no dtype that must agree, unless some rank passes an array."""
+    return numbers.NUMBERS if x is None or isinstance(x, numbers.TYPES) else 0
+
+
+def _rooted(planner: Planner, call: str, spec: Spec | None, root: int, flags: int) -> Draft:
+    draft = Draft(planner, call, f"{spec}, root={root}", agreed=f"root={root}", number_flags=flags)
+    draft.known = None if spec is None else str(spec)
+    return draft
 
 
 @cached
-def _broadcast_from(planner: Planner, spec: Spec, kind: Kind) -> _native.Recipe:
-    draft = _rooted(planner, "broadcast", spec, planner.rank)
+def _broadcast_from(planner: Planner, spec: Spec, kind: Kind, flags: int) -> _native.Recipe:
+    draft = _rooted(planner, "broadcast", spec, planner.rank, flags)
     draft.plan = planner.plan(broadcast_plans.tree, planner.rank)
     draft.aliasing = Aliasing.LEAVES_ALONE
     draft.sent_forms = [forms.encode(spec, kind)]
@@ -90,9 +98,9 @@ def _broadcast_from(planner: Planner, spec: Spec, kind: Kind) -> _native.Recipe:
 
 @cached
 def _broadcast_to(
-    planner: Planner, spec: Spec | None, root: int, expectation: Expectation
+    planner: Planner, spec: Spec | None, root: int, expectation: Expectation, flags: int
 ) -> _native.Recipe:
-    draft = _rooted(planner, "broadcast", spec, root)
+    draft = _rooted(planner, "broadcast", spec, root, flags)
     draft.plan = planner.plan(broadcast_plans.tree, root)
     return expectation.apply(draft).build()
 
@@ -105,8 +113,9 @@ def _scatter(
     root: int,
     rows: tuple[int, ...],
     expectation: Expectation,
+    flags: int,
 ) -> _native.Recipe:
-    draft = _rooted(planner, "scatter", spec, root)
+    draft = _rooted(planner, "scatter", spec, root, flags)
     draft.plan = planner.plan(pairwise.scatter, root)
     if spec is not None:
         blocks = [spec.shaped(count, *spec.shape[1:]) for count in rows]

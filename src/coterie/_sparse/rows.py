@@ -10,8 +10,10 @@ import numpy as np
 
 from coterie import _cuda
 from coterie._calls import checks, dtypes, forms, ops, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
+from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, contents_of
 from coterie._sparse.entries import ROW, Entries, in_words, merge
+
+_LARGEST_SUMMAND = 2**43  # A world has at most 2**20 ranks.
 
 
 class SparseRows:
@@ -32,7 +34,7 @@ class SparseRows:
         if _cuda.is_device(values):
             spec = _cuda.places.Place.of(values, "values").read(values, "values").spec
         else:
-            view, spec, kind = Input.of(values, "values")
+            view, spec, kind = _checked_values(values)
             values = view if kind is Kind.NUMPY else values
         if indices.ndim != 1:
             raise ValueError(f"rows must have one dimension, but has shape {indices.shape}")
@@ -188,6 +190,20 @@ class SparseRows:
             data,
             self._height,
         )
+
+
+def _checked_values(values: Any) -> Input:
+    """A list becomes an array here, so Python's ints must be too small to wrap in any later sum."""
+    source = Input.of(values, "values")
+    if not isinstance(values, list | tuple | range) or source.view.dtype.kind not in "iu":
+        return source
+    largest = abs(source.view.astype(float)).sum(0).max(initial=0)
+    if largest >= _LARGEST_SUMMAND and int in contents_of(values, "values").types:
+        raise OverflowError(
+            "values has Python ints that could overflow 64 bits when the rows of many ranks are "
+            "added. Pass np.array(values) if they may wrap, or floats if they may be rounded"
+        )
+    return source
 
 
 def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
