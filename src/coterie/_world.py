@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 import os
 import threading
 from collections.abc import Sequence
 
 from coterie import _native
-from coterie._bootstrap import TRANSPORTS, environment, sockets
+from coterie._bootstrap import TRANSPORTS, children, environment, sockets, tether
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
 from coterie._calls import checks
-from coterie._errors import ClosedError
+from coterie._errors import ClosedError, CoterieError
 from coterie._founding import found
 from coterie._group import Group
 from coterie._log import logger
-
-_DEFAULT_TIMEOUT = 600.0
+from coterie._system import settings
 
 _lock = threading.RLock()
 _launchers_world: Group | None = None
@@ -57,7 +56,7 @@ def init(
                 "used in a forked child",
             )
         if _launchers_world is None or _launchers_world._is_closed():
-            seat, secret = _assigned or (environment.find_seat(), None)
+            seat, secret = _assigned or (_launchers_seat(way), None)
             _launchers_world = enter(seat, seconds, way, secret or token)
         directory = _launchers_world._directory
         if (timeout is not None and seconds != _launchers_world._timeout) or (
@@ -106,11 +105,31 @@ def assign(seat: Seat, token: str) -> None:
 
 def enter(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
     """Take a seat in a new world. A newcomer's is in a running job, whose transport it gets."""
+    if seat is not None and (seat.size > 1 or seat.newcomer):
+        children.refuse_if_importing()
+        if seat.launcher != "none":
+            children.claim(seat)
+    if seat is not None and seat.launcher != "none" and (link := tether.current()) is not None:
+        link.send(tether.Joining(timeout))
     if seat is not None and seat.newcomer:
         from coterie._recovery import newcomer
 
         return newcomer.enter(Group, seat, timeout, token)
     return found(Group, seat, timeout, transport, token)
+
+
+def _launchers_seat(transport: str) -> Seat | None:
+    try:
+        seat = environment.find_seat()
+    except (CoterieError, ValueError):
+        children.refuse_if_importing()  # Then that is the cause: a child lacks the descriptors.
+        raise
+    if seat is None:
+        return None
+    children.refuse_if_importing()  # In a job of one rank too, so that a trial shows it.
+    if transport == "shm" and isinstance(seat.venue, TcpVenue):  # No other host will come.
+        return dataclasses.replace(seat, venue=dataclasses.replace(seat.venue, everywhere=False))
+    return seat
 
 
 def _given_seat(rank: object, size: object, address: object, transport: str) -> Seat:
@@ -130,20 +149,13 @@ def chosen_timeout(timeout: float | None) -> float:
     if timeout is not None:
         _native.check_timeout(timeout)
         return float(timeout)
-    text = os.environ.get("COTERIE_TIMEOUT", "").strip()
-    try:
-        seconds = float(text or _DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise ValueError(f"COTERIE_TIMEOUT must be a number of seconds or 'inf', not {text!r}")
-    return seconds
+    return settings.default_timeout()
 
 
 def chosen_transport(transport: str | None) -> str:
     name = "COTERIE_TRANSPORT" if transport is None else "transport"
     if transport is None:
-        transport = os.environ.get("COTERIE_TRANSPORT", "").strip().lower() or "auto"
+        transport = settings.get("COTERIE_TRANSPORT", "auto").lower()
     if transport not in TRANSPORTS:
         raise ValueError(f"{name} is {transport!r}; use one of {', '.join(TRANSPORTS)}")
     return transport

@@ -153,7 +153,7 @@ def test_what_only_the_sender_defined_arrives_as_a_copy_and_returns_as_itself(ru
 
 def test_a_callers_definitions_keep_their_identity_among_ranks_and_back(python):
     source = """
-        import enum, coterie
+        import enum, functools, coterie
 
         class Order(enum.Enum):
             STOP = 1
@@ -169,8 +169,13 @@ def test_a_callers_definitions_keep_their_identity_among_ranks_and_back(python):
         def helper():
             return seen
 
+        @functools.cache
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
         def job(world, shared):
             global seen
+            assert world.broadcast_object(factorial)(4) == 24
             assert shared is seen
             seen = world
             order, probe, function = world.broadcast_object((Order.STOP, Probe(), helper))

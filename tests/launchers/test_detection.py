@@ -4,9 +4,10 @@ import os
 
 import pytest
 from harness import reserved_port
-from jobs import COTERIE_RUN, ONCE, census
+from jobs import COTERIE_RUN, ONCE, TWICE, census
 
 import coterie
+from coterie._bootstrap import environment
 from coterie._bootstrap.environment import find_seat
 from coterie._bootstrap.launchers.slurm import expand
 from coterie._bootstrap.venue import LocalVenue, TcpVenue
@@ -105,9 +106,56 @@ def test_a_batch_script_may_export_some_plain_variables(seat, exported):
     assert str(found.venue) == "Slurm step 7.0 on gpu09"
 
 
+@pytest.mark.parametrize("blank", ["", " "])
+@pytest.mark.parametrize("variables", [{}, PLAIN, STEP, TORCHRUN], ids=list("0PST"))
+def test_an_empty_variable_counts_as_unset(seat, variables, blank):
+    names = [*TORCHRUN, *STEP, *environment._SIZES, *environment._RANKS, "PMI_FD", "_COTERIE_JOB"]
+    names += ["OMPI_COMM_WORLD_RANK", "SLURM_STEPID", "SLURM_NTASKS", "SLURM_PTY_PORT"]
+
+    def place(found):
+        return found and (found.launcher, found.rank, found.size, str(found.venue))
+
+    assert place(seat(dict.fromkeys(names, blank) | variables)) == place(seat(variables))
+
+
+@pytest.mark.parametrize("address", ["::ffff:127.0.0.1", "[::FFFF:7f00:1]"])
+def test_an_ipv4_address_may_be_written_as_ipv6(jobs, address):
+    program = jobs.program(ONCE)
+    with reserved_port() as port:
+        env = {"WORLD_SIZE": 2, "MASTER_ADDR": address, "MASTER_PORT": port}
+        env |= {"COTERIE_TRANSPORT": "tcp", "COTERIE_TOKEN": " ", "LOCAL_WORLD_SIZE": ""}
+        jobs.finish(*[jobs.start(*program.command, env=env | {"RANK": rank}) for rank in (0, 1)])
+    assert program.said() == census("environment", 2)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "",
+        pytest.param(
+            "import torch.distributed as dist; dist.init_process_group('coterie')\n",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["alone", "after torch"],
+)
+def test_rank_0_alone_may_call_its_host_localhost(jobs, hosts, first):
+    program = jobs.program(first + TWICE)
+    jobs.env.pop("COTERIE_INTERFACE", None)
+    near, far = hosts
+    ranks = []
+    for rank, (host, master) in enumerate([(near, "localhost"), (near, "node0"), (far, "node0")]):
+        env = {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": master, "MASTER_PORT": 29500}
+        ranks.append(jobs.start(*program.command, host=host, env=env))
+    jobs.finish(*ranks)
+    assert program.said() == census("environment", 2, 1, times=2)
+
+
 def test_where_plain_variables_meet(seat):
     assert seat(PLAIN).venue == TcpVenue("trainer-0", 23456)
-    assert isinstance(seat(PLAIN | {"LOCAL_WORLD_SIZE": "4"}).venue, LocalVenue)
+    here = PLAIN | {"LOCAL_WORLD_SIZE": "4"}
+    assert isinstance(seat(here).venue, LocalVenue)
+    assert seat(here).venue == seat(here | {"MASTER_ADDR": "localhost"}).venue
 
 
 def test_torchrun_jobs_with_one_run_id_meet_apart(seat):

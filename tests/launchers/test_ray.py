@@ -177,3 +177,46 @@ def test_join_actors_then_the_survivors(ray):
     assert caught.value.ranks == [1]
     for actor in actors:
         ray.kill(actor)
+
+
+def test_spawn_names_a_frozen_rank_and_waits_for_a_busy_one(ray, tmp_path):
+    def work(world):
+        if world.rank == 0:
+            time.sleep(4)
+            (tmp_path / "finished").touch()
+        else:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    with pytest.raises(coterie.RankError, match="rank 1 was frozen for 2 s") as caught:
+        coterie.spawn(work, 2, engine="ray", timeout=2, resources={"CPU": 5})
+    assert caught.value.rank == 1 and (tmp_path / "finished").exists()
+    eventually(lambda: not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text()}"), LONG)
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_replaced(ray):
+    def work(group):
+        if not group.joined:
+            if group.agree(True) and group.rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            group = group.shrink(timeout=60).grow()
+        return group.rank, group.joined
+
+    results = coterie.spawn(work, 2, engine="ray", timeout=3, max_restarts=1)
+    assert results == [(0, False), (1, True)]
+
+
+def test_join_actors_names_a_frozen_actor(ray, monkeypatch, caplog):
+    actors = start_actors(ray, "first", "first")
+    coterie.join_actors(actors)
+    _, pid = gathered(ray, actors)
+    monkeypatch.setattr("coterie._launch.actors.WARN_AFTER", 0.5)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(coterie.DeadlineError, match="frozen") as caught:
+            coterie.join_actors(actors, timeout=1)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        ray.kill(actors[0])
+    assert caught.value.ranks == [1] and "for the Ray actor for rank 1" in caplog.text

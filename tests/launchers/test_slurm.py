@@ -129,3 +129,23 @@ def test_plain_variables_join_separate_steps(jobs, slurm):
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "node0", "MASTER_PORT": 12345}
     slurm("sh", "-ec", f"{step.format(0)} & {step.format(1)}; wait $!", env=env)
     assert program.said() == census("environment", 1, 1)
+
+
+def test_a_program_typed_into_an_interactive_step_does_not_wait_for_the_other_tasks(jobs, slurm):
+    source = """
+        try:
+            coterie.init()
+        except coterie.CoterieError as error:
+            say("srun --pty" in str(error))
+    """
+    program = jobs.program(source)
+    typist = f"""
+        import pty
+        pid, terminal = pty.fork()
+        if pid == 0:
+            os.execvp("srun", ["srun", "-n2", "--pty", "sh"])
+        os.write(terminal, b"{shlex.join(program.command)}; exit\\n")
+        sys.exit(os.waitpid(pid, 0)[1])
+    """
+    slurm(*jobs.program(typist, "typist").command)
+    assert program.said() == [[True]]

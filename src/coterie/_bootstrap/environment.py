@@ -6,14 +6,13 @@ variables appear last on the way down the process tree.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from coterie._bootstrap import tether
 from coterie._bootstrap.launchers import Launcher, mpich, openmpi, own, plain, slurm, torchrun
 from coterie._bootstrap.venue import Seat
 from coterie._errors import CoterieError
-from coterie._system import processes
+from coterie._system import processes, settings
 
 # In the order that decides where the process tree can't, as in a container.
 _LAUNCHERS = (own.LAUNCHER, torchrun.LAUNCHER, openmpi.LAUNCHER, mpich.LAUNCHER, slurm.LAUNCHER)
@@ -44,7 +43,7 @@ def find_seat() -> Seat | None:
         found.append(plain.LAUNCHER)  # Too few variables to meet by: an error, if they are newer.
     if found:
         return _innermost(found).seat()
-    if "RANK" in os.environ or os.environ.get("WORLD_SIZE", "1") != "1":
+    if settings.get("RANK") or settings.get("WORLD_SIZE", "1") != "1":
         return plain.seat()
     _refuse_strangers()
     return None
@@ -66,21 +65,21 @@ def _innermost(launchers: list[Launcher]) -> Launcher:
 
 
 def _agree(names: Sequence[str], inherited: dict[str, str]) -> bool:
-    return all(os.environ.get(name) == inherited.get(name) for name in names)
+    return all(settings.get(name) == inherited.get(name, "").strip() for name in names)
 
 
 def _refuse_strangers() -> None:
-    sizes = [name for name in _SIZES if name in os.environ]
+    sizes, ranks = list(filter(settings.get, _SIZES)), filter(settings.get, _RANKS)
     # Without a size, rank 0 can't know that it is alone.
-    signs = [name for name in sizes if os.environ[name] != "1"] or [
-        name for name in _RANKS if name in os.environ and (os.environ[name] != "0" or not sizes)
+    signs = [name for name in sizes if settings.get(name) != "1"] or [
+        name for name in ranks if settings.get(name) != "0" or not sizes
     ]
     # A batch script has SLURM_PROCID=0 and its allocation's number of tasks, and is alone.
-    if os.environ.get("SLURM_PROCID", "0") != "0":
+    if settings.get("SLURM_PROCID", "0") != "0":
         signs.append("SLURM_PROCID")
     if signs:
         raise CoterieError(
-            f"{signs[0]}={os.environ[signs[0]]} says that this process is one task of a job, but "
+            f"{signs[0]}={settings.get(signs[0])} says that this process is one task of a job, but "
             f"Coterie can't find the others under this launcher. {plain.ADVICE} To run alone, "
             "call init(rank=0, size=1)."
         )

@@ -44,6 +44,8 @@ class Host(Rendezvous):
         except BaseException:
             super().close()
             raise
+        own = self._listener.getsockname()
+        self._is_on_loopback = isinstance(own, tuple) and sockets.is_loopback(own[0])
         self._listener.setblocking(False)
         self.selector.register(self._listener, selectors.EVENT_READ)
         self._strangers: dict[Guest, None] = {}
@@ -215,6 +217,8 @@ class Host(Rendezvous):
         advice = "Check that all ranks were started with this address, or raise the timeout."
         if not self._members:
             advice += f" No other process may be rank 0; this one is {self.introduction.where}."
+        if self._is_on_loopback:
+            advice += " Rank 0 listens on the loopback alone, which no other host can reach."
         if self._denied:
             advice = f"A process with the wrong token was turned away. {token.ADVICE}"
         what = f"{name_ranks(missing)} had not joined {self.seat.venue} after {timeout:g} s"

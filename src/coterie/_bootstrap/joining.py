@@ -100,7 +100,9 @@ class Joiner(Rendezvous):
             return None
         self._channel = channel = protocol.Channel(sock)
         self.selector.register(channel, selectors.EVENT_READ)
-        self._obstacle = "what listens there doesn't answer, so the port may be taken"
+        self._obstacle = (
+            "what listens there doesn't answer, so it is frozen or the port may be taken"
+        )
         if not self._shake_hands(channel, deadline):
             return None
         channel.send(self.introduction)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from coterie._native import verbs
-from coterie._system import files
+from coterie._system import files, settings
 
 DEVICES = Path("/sys/class/infiniband")
 NOT_BUILT = (
@@ -104,7 +103,7 @@ def open_fabric(peers: int, own_address: str = "") -> tuple[verbs.Fabric, str]:
     if found and not verbs.BUILT:
         raise UnusableError(NOT_BUILT)
     failures = []
-    for port, gid in choices(found, own_address, os.environ.get("COTERIE_INTERFACE", "").strip()):
+    for port, gid in choices(found, own_address, settings.get("COTERIE_INTERFACE")):
         device, number = port.folder.parents[1].name, int(port.folder.name)
         try:
             fabric = verbs.open(device, number, gid.number, ring_size(peers))

@@ -9,7 +9,7 @@ import re
 import secrets
 import socket
 
-from coterie._system import network
+from coterie._system import network, settings
 
 BACKLOG = 4096
 _NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
@@ -29,6 +29,7 @@ def parse_address(text: object) -> tuple[str, int]:
             f'address must be "host:port" or "[ipv6]:port", with a port from 1 to 65535, '
             f"not {text!r}"
         )
+    host = _unmapped(host)
     if ":" in host and ipaddress.ip_address(host).is_link_local:
         raise ValueError(f"address is {text!r}, which is link-local; use another of that host's")
     return "localhost" if host.lower().rstrip(".") in _LOOPBACK_NAMES else host, int(port)
@@ -39,9 +40,14 @@ def resolve(host: str) -> list[str]:
     if host == "localhost":
         return ["127.0.0.1"]
     if is_numeric(host):
-        return [host]
+        return [_unmapped(host)]
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    return list(dict.fromkeys(_unmapped(str(entry[4][0])) for entry in found))
+
+
+def _unmapped(host: str) -> str:
+    """The IPv4 address in one such as "::ffff:10.0.0.1", at which an IPv6 socket can't listen."""
+    return str(ipaddress.IPv6Address(host).ipv4_mapped or host) if ":" in host else host
 
 
 def is_numeric(host: str) -> bool:
@@ -53,7 +59,7 @@ def is_numeric(host: str) -> bool:
 
 
 def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+    return ipaddress.ip_address(_unmapped(address)).is_loopback
 
 
 def family_of(address: str) -> socket.AddressFamily:
@@ -64,8 +70,7 @@ def local_address(sock: socket.socket) -> str:
     """The IP address of this end of a connection. For a Unix socket it is the loopback's."""
     if sock.family == socket.AF_UNIX:
         return "127.0.0.1"
-    address: str = sock.getsockname()[0]
-    return address.removeprefix("::ffff:") if "." in address else address
+    return _unmapped(sock.getsockname()[0])
 
 
 def stays_here(sock: socket.socket) -> bool:
@@ -80,7 +85,7 @@ def stays_here(sock: socket.socket) -> bool:
 
 def chosen_address() -> str | None:
     """The address of the interface that COTERIE_INTERFACE names, if it is set."""
-    if not (name := os.environ.get("COTERIE_INTERFACE", "").strip()):
+    if not (name := settings.get("COTERIE_INTERFACE")):
         return None
     if addresses := network.addresses_of(name):
         return addresses[0]
@@ -101,15 +106,22 @@ def listen_tcp(address: str | None, port: int) -> socket.socket:
     return socket.create_server((address, port), family=family_of(address), backlog=BACKLOG)
 
 
-def listen_unix(name: str | None = None) -> tuple[socket.socket, str]:
-    """A listener on an abstract socket, which leaves no file behind, and its name."""
-    name = name or f"coterie-{os.geteuid()}-rank-{secrets.token_hex(16)}"
+def listen_unix(name: str | None = None, *, tag: str = "") -> tuple[socket.socket, str]:
+    """A listener on an abstract socket, which leaves no file behind, and its name.
+
+    A name that is made up here starts with the hexadecimal digits of `tag`, and the rest is random.
+    """
+    name = name or rank_prefix(tag) + secrets.token_hex(16)[len(tag) :]
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
+
+
+def rank_prefix(tag: str = "") -> str:
+    return f"coterie-{os.geteuid()}-rank-{tag}"
 
 
 def is_like_a_ranks(name: str) -> bool:
     """Whether `listen_unix` may have made up this name for this user."""
-    return bool(re.fullmatch(f"coterie-{os.geteuid()}-rank-[0-9a-f]{{32}}", name))
+    return bool(re.fullmatch(f"{rank_prefix()}[0-9a-f]{{32}}", name))
 
 
 def reaches(name: str) -> bool:

@@ -8,7 +8,7 @@ import os
 import socket
 
 from coterie import _native
-from coterie._bootstrap import sockets, token
+from coterie._bootstrap import children, sockets, token
 from coterie._bootstrap.directory import NETWORKS, Directory, Member
 from coterie._bootstrap.hosting import Host
 from coterie._bootstrap.joining import Joiner
@@ -36,7 +36,7 @@ def start(
     chosen = sockets.chosen_address()
     files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * seat.size)
     with contextlib.ExitStack() as stack:
-        unix, name = sockets.listen_unix()
+        unix, name = sockets.listen_unix(tag=children.tag)
         listeners = [stack.enter_context(unix)]
         meeting = (Joiner if seat.rank else Host)(seat, secret, timeout)
         stack.callback(meeting.close)

@@ -42,6 +42,12 @@ class Done(msgspec.Struct, tag=True):
     """From a rank: its result is stored."""
 
 
+class Joining(msgspec.Struct, tag=True):
+    """From a rank: it has called `init`, with this timeout."""
+
+    timeout: float
+
+
 class Seated(msgspec.Struct, tag=True):
     """From a rank: it is in the job's world, so only a newcomer can take its place.
 
@@ -95,7 +101,7 @@ class Report(msgspec.Struct, tag=True):
         return report
 
 
-Message = Departed | Ready | Go | Done | Seated | LeftOut | Wanted | Report
+Message = Departed | Ready | Go | Done | Joining | Seated | LeftOut | Wanted | Report
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

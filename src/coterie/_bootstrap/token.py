@@ -6,11 +6,13 @@ import codecs
 import contextlib
 import hmac
 import os
+import pwd
 import secrets
 import struct
 import tempfile
 
 from coterie._errors import AuthError
+from coterie._system import settings
 
 FILE = "~/.coterie/token"
 ADVICE = (
@@ -27,7 +29,7 @@ def check(token: object) -> None:
 def find(token: str | bytes | None) -> bytes:
     """The argument, or else COTERIE_TOKEN, or else the user's own, which is made on first use."""
     if token is None:
-        token = os.environ.get("COTERIE_TOKEN") or _from_home()
+        token = os.environ["COTERIE_TOKEN"] if settings.get("COTERIE_TOKEN") else _from_home()
     if not (secret := _tidy(os.fsencode(token))):
         raise AuthError(f"the token is empty. {ADVICE}")
     return secret
@@ -59,6 +61,9 @@ def _tidy(token: bytes) -> bytes:
 
 def _from_home() -> bytes:
     path = os.path.expanduser(FILE)
+    if not settings.get("HOME"):  # `expanduser` takes an empty one for the root directory.
+        with contextlib.suppress(KeyError):
+            path = FILE.replace("~", pwd.getpwuid(os.getuid()).pw_dir)
     try:
         if not os.path.isabs(path):
             raise FileNotFoundError("this user has no home")

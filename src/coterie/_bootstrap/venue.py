@@ -82,6 +82,7 @@ def lone_seat(rank: int, launcher: str) -> Seat:
 class TcpVenue:
     host: str
     port: int
+    everywhere: bool = False  # Rank 0 listens on all its addresses, whatever `host` is.
 
     def listen(self) -> socket.socket:
         try:
@@ -116,7 +117,7 @@ class TcpVenue:
 
     def _own_address(self) -> str | None:
         """None, for all, if it is a name: other hosts may resolve that differently."""
-        if self.host == "localhost" or sockets.is_numeric(self.host):
+        if not self.everywhere and (self.host == "localhost" or sockets.is_numeric(self.host)):
             return sockets.resolve(self.host)[0]
         return None
 

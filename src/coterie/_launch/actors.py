@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from coterie import _world
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers.own import KeptSeat
+from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._launch.options import init_options
+from coterie._launch.watchdog import WARN_AFTER
+from coterie._log import logger
 from coterie._recovery.door import Doors
 from coterie._system.waiting import wait_until
 
 _LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.
+
+Meanwhile = Callable[[list[int]], None]
+"""Is called now and then during a wait, with the ranks that are awaited."""
 
 _reservation: socket.socket | None = None
 
@@ -47,7 +54,8 @@ def join_actors(
     seconds = _world.chosen_timeout(timeout)
     seat_all(actors, seconds)
     calls = [actor.__ray_call__.remote(_enter, options) for actor in actors]
-    gather(calls, seconds + _LAST_WORD)
+    # Start-up outlasts a short timeout, and the actors know better than this process who is late.
+    gather(calls, max(seconds, SETTLING_TIME) + _LAST_WORD)
 
 
 def import_ray() -> ModuleType:
@@ -70,14 +78,21 @@ class Invitation:
     doors: Sequence[TcpVenue] | None = None  # For its newcomers: where its rank 0 may listen.
 
 
-def seat_all(actors: Sequence[Any], timeout: float, min_size: int | None = None) -> Invitation:
+def seat_all(
+    actors: Sequence[Any],
+    timeout: float,
+    min_size: int | None = None,
+    meanwhile: Meanwhile | None = None,
+) -> Invitation:
     """Prepare each actor for a bare `init`, which so waits for none that is busy or unplaced."""
     job = os.urandom(16).hex()
     venue: Venue = LocalVenue(job)
-    if len(set(gather([actor.__ray_call__.remote(_node) for actor in actors], timeout))) > 1:
-        venue = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout)[0]
+    nodes = gather([actor.__ray_call__.remote(_node) for actor in actors], timeout, meanwhile)
+    if len(set(nodes)) > 1:
+        venue = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout, meanwhile)[0]
     invitation = Invitation(len(actors), venue, job, os.urandom(32).hex(), min_size)
-    gather([invite(actor, rank, invitation) for rank, actor in enumerate(actors)], timeout)
+    calls = [invite(actor, rank, invitation) for rank, actor in enumerate(actors)]
+    gather(calls, timeout, meanwhile)
     return invitation
 
 
@@ -85,11 +100,22 @@ def invite(actor: Any, rank: int, invitation: Invitation) -> Any:
     return actor.__ray_call__.remote(_sit, rank, invitation)
 
 
-def gather(calls: Sequence[Any], timeout: float) -> list[Any]:
+def gather(calls: Sequence[Any], timeout: float, meanwhile: Meanwhile | None = None) -> list[Any]:
     """The results of one call to each rank's actor. The first failure ends the wait."""
     ray = import_ray()
     results = {}
-    for rank in arrivals(dict(enumerate(calls)), timeout):
+    warn_at = time.monotonic() + WARN_AFTER if timeout < math.inf else math.inf
+
+    def look(awaited: list[int]) -> None:
+        nonlocal warn_at
+        if time.monotonic() >= warn_at:
+            warn_at = math.inf
+            words = "the start of a world has waited %.0f s for the Ray actor for %s"
+            logger().warning(words, WARN_AFTER, name_ranks(awaited))
+        if meanwhile is not None:
+            meanwhile(awaited)
+
+    for rank in arrivals(dict(enumerate(calls)), timeout, look):
         try:
             results[rank] = ray.get(calls[rank])
         except ray.exceptions.RayTaskError as error:
@@ -101,13 +127,15 @@ def gather(calls: Sequence[Any], timeout: float) -> list[Any]:
     if late := [rank for rank in range(len(calls)) if rank not in results]:
         raise DeadlineError(
             f"the Ray actor for {name_ranks(late)} did not answer within {timeout:g} s. It is busy "
-            "with another call, or waits for resources.",
+            "with another call, waits for resources, or is frozen.",
             late,
         )
     return [results[rank] for rank in range(len(calls))]
 
 
-def arrivals(calls: dict[int, Any], timeout: float) -> Iterator[int]:
+def arrivals(
+    calls: dict[int, Any], timeout: float, meanwhile: Meanwhile | None = None
+) -> Iterator[int]:
     """The ranks whose calls end in time, as they do."""
     ray = import_ray()
     pending = {call: rank for rank, call in calls.items()}
@@ -116,6 +144,8 @@ def arrivals(calls: dict[int, Any], timeout: float) -> Iterator[int]:
 
     def listen(seconds: float) -> None:
         ready.extend(ray.wait(list(pending), timeout=seconds)[0])
+        if meanwhile is not None and not ready:
+            meanwhile(list(pending.values()))
 
     while pending and wait_until(lambda: ready, listen, deadline):
         yield pending.pop(ready.pop())

@@ -9,6 +9,7 @@ import sys
 
 from coterie._bootstrap.launchers.own import JOB, MIN_RANKS, NEWCOMER
 from coterie._bootstrap.tether import FIRST_EXTRA_FD
+from coterie._system import settings
 from coterie._system.cores import usable_cores
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
@@ -32,9 +33,9 @@ def job_environment(size: int, min_ranks: int | None) -> dict[str, str]:
     """What all ranks of a new job have in common."""
     env = dict(os.environ)
     # Every library falls back on OMP_NUM_THREADS, so setting the others would overrule the user.
-    if not env.get("OMP_NUM_THREADS"):
+    if not settings.get("OMP_NUM_THREADS"):
         threads = str(max(1, usable_cores() // size))
-        env |= {name: env.get(name) or threads for name in _THREAD_COUNTS}
+        env |= {name: settings.get(name, threads) for name in _THREAD_COUNTS}
     return env | {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coterie._errors import CoterieError, DeadlineError
+from coterie._system import processes
 from coterie._wire import FrameReader, frame
 
 _PROGRAM = os.path.join(os.path.dirname(__file__), "guardian_main.py")
@@ -92,6 +93,11 @@ class Guardian:
         request = frame(marshal.dumps(("signal", list(pids), int(number))))
         with contextlib.suppress(ConnectionError):  # `exits` deals with a dead guardian.
             self._link.sendall(request, socket.MSG_NOSIGNAL)
+
+    def wake(self) -> None:
+        """Continue the guardian, if something has stopped it."""
+        if processes.is_stopped(self.pid):
+            self._process.send_signal(signal.SIGCONT)
 
     def exits(self) -> list[Exit]:
         """The processes that have ended since the last call. Never blocks."""

@@ -17,6 +17,8 @@ from coterie._bootstrap import tether
 from coterie._launch.environment import job_environment, rank_environment
 from coterie._launch.guardian import Guardian, socket_pair
 from coterie._launch.relay import Relay
+from coterie._launch.watchdog import Watchdog
+from coterie._system import processes
 from coterie._system.waiting import wait_until
 from coterie._wire import FrameReader
 
@@ -38,6 +40,7 @@ class Rank:
     report: tether.Report | None = None
     status: int | None = None  # The exit status, or minus the signal. None while it runs.
     exit_time: float = math.inf
+    frozen_for: float | None = None  # The timeout for which the launcher has killed it.
 
     @property
     def is_waiting(self) -> bool:
@@ -46,6 +49,8 @@ class Rank:
     @property
     def fate(self) -> str:
         """How it ended, in words that follow "rank 2"."""
+        if self.frozen_for is not None:
+            return f"was frozen for {self.frozen_for:g} s (as by SIGSTOP) and was killed"
         if self.status is None:
             return "is still running"
         if self.status >= 0:
@@ -65,14 +70,23 @@ class Job:
 
     `ranks` changes only inside `start` and the calls that wait. One thread uses a job at a time.
     With `min_ranks` the job may outlast a failure, and it is for a `Keeper` to tell ranks of exits.
+    With `watchdog`, the calls that wait kill ranks that are frozen, and warn of slow ones.
     """
 
-    def __init__(self, size: int, relay: Relay, min_ranks: int | None = None) -> None:
+    def __init__(
+        self,
+        size: int,
+        relay: Relay,
+        min_ranks: int | None = None,
+        watchdog: Watchdog | None = None,
+    ) -> None:
         self.size = size
         self.ranks: dict[int, Rank] = {}
         self.history: list[Rank] = []  # Those that have been replaced too.
         self.has_started = False  # Its first world has, so any further rank is a newcomer.
         self.wants_ranks = False  # Its group has said that it looks for newcomers.
+        self.uses_coterie = False  # A rank has called `init`.
+        self._watchdog = watchdog
         self._is_kept = min_ranks is not None
         self._relay = relay
         self._env = job_environment(size, min_ranks)
@@ -156,6 +170,24 @@ class Job:
     def _listen(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
             key.data()
+        if self._watchdog is not None and self._watchdog.is_due():
+            self._look_for_freezes(self._watchdog)
+
+    def _look_for_freezes(self, watchdog: Watchdog) -> None:
+        self._guardian.wake()  # While it is stopped, no exit is reported.
+        members = [rank for rank in self.running() if not (rank.is_waiting or rank.left_out)]
+        # Under `spawn` all ranks load, then all work, and then all exit.
+        awaited = (
+            [r for r in members if not r.ready] or [r for r in members if not r.done] or members
+        )
+        # While one rank runs, the job moves, and that rank's own deadlines deal with the others.
+        stopped = awaited if all(processes.is_stopped(rank.pid) for rank in awaited) else []
+        for rank in watchdog.frozen(stopped):
+            rank.frozen_for = watchdog.timeout
+            self.signal(signal.SIGKILL, [rank])
+        has_finished = any(rank.done or rank.status == 0 for rank in self.ranks.values())
+        slow = awaited if has_finished or stopped else []
+        watchdog.warn_of([rank.number for rank in slow], bool(stopped))
 
     def _note_exits(self) -> None:
         for pid, status, when in self._guardian.exits():
@@ -186,6 +218,11 @@ class Job:
                         rank.ready = True
                     case tether.Done():
                         rank.done = True
+                    case tether.Joining(timeout):
+                        if self._watchdog is not None:
+                            longest = max(timeout, self._watchdog.timeout)
+                            self._watchdog.timeout = longest if self.uses_coterie else timeout
+                        self.uses_coterie = True
                     case tether.Seated(is_seated):
                         rank.is_seated, rank.left_out, self.has_started = is_seated, False, True
                         # A group that takes in a newcomer has got over all failures so far.

@@ -24,11 +24,12 @@ from coterie._launch.options import START_SECONDS, Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
+from coterie._launch.watchdog import WARN_AFTER, Watchdog
 from coterie._log import logger
 from coterie._system.files import memory_file
 
 _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.
-_EXIT_SECONDS = 30.0  # For ranks that have returned to join their threads and flush their files.
+_EXIT_SECONDS = 30.0  # At least, for ranks that have returned to join threads and flush files.
 
 
 def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
@@ -55,19 +56,21 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
             job.tell_all(tether.Go())
 
         relay = Relay(*stream_sinks())
+        watchdog = Watchdog(task.options.get("timeout"), logger().warning)
         patience = keeper = None
         try:
-            with Job(size, relay, allowance.min_ranks if allowance else None) as job:
+            with Job(size, relay, allowance.min_ranks if allowance else None, watchdog) as job:
                 for rank in range(size):
                     start(rank)
                 if allowance is None:
                     task_file.close()
                 else:
                     keeper = Keeper(job, allowance, restart, lambda r: r.done, logger().warning)
-                start_seconds = max(START_SECONDS, task.options.get("timeout", 0))
-                culprit = _supervise(job, keeper, start_seconds)
+                culprit = _supervise(job, keeper, watchdog.timeout)
                 if culprit is not None:
                     error = _rank_error(culprit)
+                    if size > 1 and culprit.ready and not culprit.done and culprit.report is None:
+                        error.add_note(outcome.MIN_RANKS_ADVICE)
                     if all(rank.ready for rank in job.history[:size]):
                         job.stop(signal.SIGTERM, GRACE_SECONDS)
                     raise error
@@ -80,13 +83,19 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
         return [outcome.result(rank.number, results[rank]) for rank in finished]
 
 
-def _supervise(job: Job, keeper: Keeper | None, start_seconds: float) -> Rank | None:
+def _supervise(job: Job, keeper: Keeper | None, timeout: float) -> Rank | None:
     """Follow the job to its end, or to a failure: then return the rank at fault."""
     ranks = job.ranks.values()
-    if not job.wait_until(
-        lambda: all(rank.ready for rank in ranks) or any(map(_failed, ranks)), start_seconds
-    ):
-        late = [rank.number for rank in ranks if not rank.ready]
+    start_seconds = max(START_SECONDS, timeout)
+
+    def loading() -> list[int]:
+        return [] if any(map(_failed, ranks)) else [rank.number for rank in ranks if not rank.ready]
+
+    if not job.wait_until(lambda: not loading(), min(WARN_AFTER, start_seconds)):
+        words = "spawn has waited %.0f s for %s to load the function"
+        logger().warning(words, WARN_AFTER, name_ranks(loading()))
+    if not job.wait_until(lambda: not loading(), start_seconds - WARN_AFTER):
+        late = loading()
         raise DeadlineError(
             f"{name_ranks(late)} did not load the function within {start_seconds:g} s. "
             "Look for an import that hangs, or pass a longer timeout.",
@@ -102,11 +111,26 @@ def _supervise(job: Job, keeper: Keeper | None, start_seconds: float) -> Rank | 
                 return find_culprit(job, _failed)
         elif fatal := keeper.follow(GRACE_SECONDS):
             return find_culprit(job, since_recovery(job, _failed, fatal))
-        job.wait_until(lambda: not any(rank.done for rank in job.running()), _EXIT_SECONDS)
+        return _await_exits(job, max(_EXIT_SECONDS, timeout))
     except KeyboardInterrupt:
         job.stop(signal.SIGINT, _INTERRUPT_SECONDS)
         raise
-    return None
+
+
+def _await_exits(job: Job, seconds: float) -> Rank | None:
+    """A rank that is killed after it has returned may lose what it had still to write."""
+
+    def exiting() -> list[int]:
+        return [rank.number for rank in job.running() if rank.done]
+
+    if not job.wait_until(lambda: not exiting(), seconds):
+        raise DeadlineError(
+            f"{name_ranks(exiting())} returned from the function but did not exit within "
+            f"{seconds:g} s, and was killed. Look for a thread or an exit handler that doesn't "
+            "end, or pass a longer timeout.",
+            exiting(),
+        )
+    return next((r for r in job.ranks.values() if r.done and r.frozen_for is not None), None)
 
 
 def _failed(rank: Rank) -> bool:
@@ -115,6 +139,8 @@ def _failed(rank: Rank) -> bool:
 
 def _rank_error(rank: Rank) -> RankError:
     who = f"rank {rank.number} (pid {rank.pid})"
+    if rank.done:
+        return RankError(f"{who} {rank.fate} after its function returned", rank.number)
     if (report := rank.report) is None:
         when = "before its function returned" if rank.ready else "while starting"
         return RankError(f"{who} {rank.fate} {when}", rank.number)

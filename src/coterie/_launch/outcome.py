@@ -9,6 +9,11 @@ from typing import IO, Any
 from coterie._bootstrap.tether import Report
 from coterie._errors import RankError
 
+MIN_RANKS_ADVICE = (
+    "That ended the job. If the function can go on without a rank, pass min_ranks= with the fewest "
+    "that it needs."
+)
+
 
 def raised(rank: int, who: str, report: Report, *, loaded: bool) -> RankError:
     what = "raised" if loaded else "could not load the function:"

@@ -23,7 +23,9 @@ from coterie._launch.keeper import Keeper
 from coterie._launch.modules import fall_back_on, module_files
 from coterie._launch.options import START_SECONDS, Allowance
 from coterie._launch.ray_job import ActorJob
+from coterie._launch.ray_watchdog import ActorWatchdog
 from coterie._launch.task import Call, Task, dump_error
+from coterie._launch.watchdog import WARN_AFTER
 from coterie._log import logger
 from coterie._membership import close_groups
 from coterie._recovery import news
@@ -47,29 +49,42 @@ def run(
     with _placement(ray, bundle, size, max(timeout, _PLACEMENT_SECONDS)) as group:
         ranks = [_start_actor(ray, bundle, group, rank) for rank in range(size)]
         work = ray.put(pickled.getvalue()), ray.put(module_files())
+        watchdog = ActorWatchdog(timeout)
+        for rank in ranks:
+            watchdog.add(rank)
+
+        def look(awaited: list[int], others_have_finished: bool = False) -> None:
+            # While one rank runs, its own deadlines deal with the others.
+            subjects = {ranks[number]: number for number in awaited}
+            if frozen := watchdog.look(subjects, others_have_finished, only_if_all=True):
+                number = subjects[frozen[0]]
+                what = f"rank {number} was frozen for {timeout:g} s (as by SIGSTOP) and was killed"
+                raise RankError(what, number)
+
         try:
-            reports = actors.gather([rank.load.remote(*work) for rank in ranks], patience)
+            reports = actors.gather([rank.load.remote(*work) for rank in ranks], patience, look)
             for rank, report in enumerate(reports):
                 if report is not None:
                     raise outcome.raised(rank, f"rank {rank}", report, loaded=False)
             invitation = actors.seat_all(
-                ranks, patience, allowance.min_ranks if allowance else None
+                ranks, patience, allowance.min_ranks if allowance else None, look
             )
             if allowance is not None:
-                actors.gather([rank.enter.remote() for rank in ranks], patience)
+                actors.gather([rank.enter.remote() for rank in ranks], patience, look)
         except PeerLostError as error:
             raise RankError(str(error), error.ranks[0]) from error.__cause__
 
         def replace(number: int) -> Any:
             actor = _start_actor(ray, bundle, group, number)
+            watchdog.add(actor)
             actor.load.remote(*work)
             return actor
 
         if allowance is None:
             endings = {n: rank.run.remote() for n, rank in enumerate(ranks)}
+            results = _follow(ray, endings, lambda awaited: look(awaited, len(awaited) < size))
         else:
-            endings = _keep(ActorJob(replace, invitation), ranks, allowance)
-        results = _follow(ray, endings)
+            results = _follow(ray, _keep(ActorJob(replace, invitation, watchdog), ranks, allowance))
     return [outcome.result(rank, io.BytesIO(results.pop(rank))) for rank in sorted(results)]
 
 
@@ -80,6 +95,8 @@ def _keep(job: ActorJob, founders: list[Any], allowance: Allowance) -> dict[int,
     keeper = Keeper(job, allowance, job.start, lambda rank: rank.done, logger().warning)
     if (fatal := keeper.follow(GRACE_SECONDS)) is None:
         return {rank.number: rank.ending for rank in job.ranks.values() if rank.done}
+    if fatal.frozen_for is not None:
+        raise RankError(f"rank {fatal.number} {fatal.fate}", fatal.number)
     # The latest come first, since the job may have got over the others.
     suspects = [r for r in reversed(job.history) if r is fatal or (r.is_seated and not r.left_out)]
     endings: dict[int, Any] = {}
@@ -126,8 +143,13 @@ def _placement(ray: Any, bundle: dict[str, float], size: int, timeout: float) ->
     def is_placed() -> bool:
         return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
+    began = time.monotonic()
     try:
-        if not wait_until(is_placed, time.sleep, time.monotonic() + timeout):
+        if WARN_AFTER < timeout < math.inf and not wait_until(
+            is_placed, time.sleep, began + WARN_AFTER
+        ):
+            logger().warning("spawn has waited %.0f s for Ray to place its ranks", WARN_AFTER)
+        if not wait_until(is_placed, time.sleep, began + timeout):
             free = ray.available_resources()
             raise DeadlineError(
                 f"Ray did not place {size} ranks with {_words(bundle)} each within {timeout:g} s: "
@@ -151,7 +173,9 @@ def _start_actor(ray: Any, bundle: dict[str, float], group: Any, rank: int) -> A
     return ray.remote(Rank).options(**options, resources=custom, scheduling_strategy=place).remote()
 
 
-def _follow(ray: Any, pending: dict[int, Any]) -> dict[int, bytes]:
+def _follow(
+    ray: Any, pending: dict[int, Any], meanwhile: actors.Meanwhile | None = None
+) -> dict[int, bytes]:
     """Each rank's pickled result, or else the RankError of the one that the others followed."""
     results: dict[int, bytes] = {}
     failures: dict[int, Report | Exception] = {}  # In the order of arrival: clocks differ.
@@ -169,7 +193,7 @@ def _follow(ray: Any, pending: dict[int, Any]) -> dict[int, bytes]:
             return failure.disturbed, bool(failure.lost)
         return False, False
 
-    for rank in actors.arrivals(pending, math.inf):
+    for rank in actors.arrivals(pending, math.inf, meanwhile):
         hear(rank)
         if failures:
             break
@@ -186,7 +210,10 @@ def _follow(ray: Any, pending: dict[int, Any]) -> dict[int, bytes]:
     rank = min(failures, key=precedence)
     if isinstance(failure := failures[rank], Report):
         raise outcome.raised(rank, f"rank {rank}", failure, loaded=True)
-    raise RankError(f"rank {rank} died before its function returned: {failure}", rank) from failure
+    error = RankError(f"rank {rank} died before its function returned: {failure}", rank)
+    if pending or len(failures) > 1:
+        error.add_note(outcome.MIN_RANKS_ADVICE)
+    raise error from failure
 
 
 def _words(amounts: Mapping[str, float]) -> str:

@@ -15,6 +15,7 @@ from coterie._bootstrap.tether import Message, Report
 from coterie._bootstrap.venue import TcpVenue
 from coterie._launch import actors
 from coterie._launch.job import Rank
+from coterie._launch.ray_watchdog import ActorWatchdog
 from coterie._system.waiting import wait_until
 
 
@@ -27,6 +28,8 @@ class ActorRank(Rank):
 
     @property
     def fate(self) -> str:
+        if self.frozen_for is not None:
+            return super().fate
         return "died" if self.report is None else "failed"
 
 
@@ -34,16 +37,19 @@ class ActorJob:
     """`make(number)` returns a new actor, which is loading the task.
 
     A running actor can't speak, so whom the job has left out shows only when one returns.
+    So an actor that is frozen is killed at the timeout, when the others give up on it too.
     """
 
     has_started = True
     wants_ranks = False
 
-    def __init__(self, make: Callable[[int], Any], invitation: actors.Invitation) -> None:
+    def __init__(
+        self, make: Callable[[int], Any], invitation: actors.Invitation, watchdog: ActorWatchdog
+    ) -> None:
         self.ranks: dict[int, ActorRank] = {}
         self.history: list[ActorRank] = []
         self._ray = actors.import_ray()
-        self._make, self._invitation = make, invitation
+        self._make, self._invitation, self._watchdog = make, invitation, watchdog
         self._listeners: dict[Any, tuple[ActorRank, Callable[[Any], object]]] = {}
         self._roll: dict[tuple[str, int], tuple[int, bool]] = {}
 
@@ -87,6 +93,10 @@ class ActorJob:
                 listener(self._ray.get(call))
             except self._ray.exceptions.RayError:
                 rank.status = rank.status if rank.status is not None else 1
+        running = {rank.actor: rank.number for rank in self.running()}
+        for actor in self._watchdog.look(running, any(rank.done for rank in self.history)):
+            rank = self.ranks[running[actor]]
+            rank.frozen_for, rank.status = self._watchdog.timeout, 1
 
     def _expect(self, rank: ActorRank, call: Any, hear: Callable[[ActorRank, Any], object]) -> None:
         self._listeners[call] = rank, functools.partial(hear, rank)

@@ -18,11 +18,16 @@ from coterie._launch.keeper import Keeper
 from coterie._launch.options import Allowance
 from coterie._launch.relay import Relay
 from coterie._launch.sinks import descriptor_sinks
+from coterie._launch.watchdog import Watchdog
 from coterie._system import cores
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _READER_SECONDS = 2.0
+_ENDING = (
+    "ending the job, which has lost a rank. If the program can go on without it, pass "
+    "--min-ranks with the fewest that it needs."
+)
 
 
 class Tracer(Protocol):
@@ -60,16 +65,18 @@ def run_script(
         else:
             tracer.start(launch)
 
+    say = functools.partial(relay.say, "coterie: ")
     try:
         with (
-            Job(size, relay, allowance.min_ranks if allowance else None) as job,
+            Job(
+                size, relay, allowance.min_ranks if allowance else None, Watchdog(None, say)
+            ) as job,
             _forwarding_signals(job, stops),
         ):
             for rank in range(size):
                 start(rank)
             keeper = None
             if allowance is not None:
-                say = functools.partial(relay.say, "coterie: ")
                 keeper = Keeper(job, allowance, start, lambda rank: rank.status == 0, say)
             status, lines = _supervise(job, keeper, stops, grace)
     except (OSError, CoterieError) as error:
@@ -104,6 +111,8 @@ def _supervise(
         status, lines = _exit_status(culprit), [_explain(job, culprit)]
         if rest := [rank.number for rank in job.running() if rank is not culprit]:
             lines.append(f"stopped {name_ranks(rest)}")
+        if job.uses_coterie and (rest or any(lost_by(job, rank) for rank in ranks)):
+            lines.insert(0, _ENDING)
         job.stop(signal.SIGTERM, grace, unless=lambda: signal.SIGINT in stops)
     else:
         return 0, []

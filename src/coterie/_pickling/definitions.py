@@ -52,6 +52,8 @@ _classes = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
 def importable(obj: Any) -> bool:
     if obj.__module__ in _SCRIPT:
         return False
+    if not isinstance(obj, type | FunctionType):
+        return cloudpickle._lookup_module_and_qualname(obj) is not None
     return obj in cloudpickle._BUILTIN_TYPE_NAMES or cloudpickle._should_pickle_by_reference(obj)
 
 
@@ -63,7 +65,7 @@ def token_of(obj: Any) -> str | None:
     """None for a lambda or a local function, which is copied each time with its present state."""
     if type(obj) is not FunctionType:
         return str(cloudpickle._get_or_create_tracker_id(obj))
-    if obj not in _function_tokens and _in_script(obj.__qualname__) is obj:
+    if obj not in _function_tokens and in_script(obj.__qualname__) is obj:
         _functions[_function_tokens.setdefault(obj, os.urandom(16).hex())] = obj
     return _function_tokens.get(obj)
 
@@ -72,7 +74,7 @@ def identify(obj: Any, token: str) -> Identity:
     if origin := _copies.get(obj):
         return origin.identity
     name = obj.__qualname__
-    if type(obj) is FunctionType or _in_script(name) is obj:
+    if type(obj) is FunctionType or in_script(name) is obj:
         return Identity(token, name, fingerprints.of_source(obj))
     ancestor = obj
     descent: list[str] = []
@@ -133,7 +135,7 @@ def by_token(token: str) -> Any:
     return _functions.get(token) if found is None else found
 
 
-def _in_script(qualname: str) -> Any:
+def in_script(qualname: str) -> Any:
     found: Any = sys.modules.get("__main__")
     for name in qualname.split("."):
         found = getattr(found, name, None)
@@ -145,7 +147,7 @@ def _own(identity: Identity) -> Any:
     if identity.fingerprint is None:
         return None
     if identity.ancestor is None:
-        named = _in_script(identity.qualname)
+        named = in_script(identity.qualname)
         if not isinstance(named, type | FunctionType):
             return None
         return named if fingerprints.of_source(named) == identity.fingerprint else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import importlib
 import linecache
 import marshal
@@ -77,6 +78,10 @@ def fill(definition: Any, parts: tuple[Callable[[Any, Any], object], Any]) -> No
 
 def namespace(library: Library, number: int, names: dict[str, Any]) -> dict[str, Any]:
     return library.namespaces.setdefault(number, names)
+
+
+def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def load_code(marshalled: bytes, source: Any) -> Any:

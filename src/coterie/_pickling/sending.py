@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import linecache
 import marshal
@@ -25,6 +26,8 @@ _GLOBAL_GENERATORS = {
     "RandomState": ("numpy.random.mtrand", "_rand"),
     "Generator": ("torch", "default_generator"),
 }
+
+_CACHED = type(functools.cache(len))
 
 # A method that mentions a global data set must not make each message carry it, when every rank
 # has the class anyway.
@@ -61,6 +64,8 @@ class Reducer:
             return receiving.load_code, (marshal.dumps(obj), source)
         if kind is _Library:
             return (receiving.Library if spare is None else receiving.current_library), ()
+        if kind is _CACHED:
+            return self._reduce_cached(obj)
         if place := _GLOBAL_GENERATORS.get(kind.__name__):
             if getattr(sys.modules.get(place[0]), place[1], None) is obj:
                 return receiving.load_global, place
@@ -91,6 +96,14 @@ class Reducer:
             spare.needs.append((obj, identity))
             return receiving.resolve, (self._library, identity, {})
         return receiving.resolve, (self._library, identity, self._spares(obj, identity))
+
+    def _reduce_cached(self, obj: Any) -> Any:
+        """`functools.cache` pickles by name, which a process without the script can't look up."""
+        if definitions.importable(obj) or (
+            not self._complete and definitions.in_script(obj.__qualname__) is obj
+        ):
+            return NotImplemented
+        return receiving.cached, (obj.__wrapped__, obj.cache_parameters())
 
     def _by_value(self, obj: Any) -> tuple[Any, ...]:
         if type(obj) is not FunctionType:

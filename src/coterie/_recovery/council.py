@@ -35,13 +35,17 @@ _COURTESY = 1.0
 
 
 class Request(NamedTuple):
-    """`insists` if the caller has no more use for the group as it is."""
+    """`insists` if the caller has no more use for the group as it is.
+
+    `silent_timeout` is a shorter timeout for ranks that don't answer at all.
+    """
 
     call: str
     flags: int
     timeout: float
     insists: bool = False
     min_size: int | None = None
+    silent_timeout: float = math.inf
 
 
 class _Letter(msgspec.Struct, array_like=True):
@@ -192,7 +196,8 @@ class _Sitting:
             self._post(view, self.minutes.notes[view.me])
 
         lost = set(late) if self.minutes.overdue else set()
-        if self.troubled or self.request.insists or self.minutes.overdue:
+        impatient = self.request.insists or self.now >= self.request.silent_timeout
+        if self.troubled or impatient or self.minutes.overdue:
             lost |= {rank for rank, silence in silences.items() if silence >= SILENCE}
         # Some rank is there but doesn't go on, as after an interrupt.
         if stuck := min(overdue, self.now - self.changed) >= 2 * SILENCE:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import math
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, cast
@@ -164,10 +165,20 @@ class Recovery(Membership):
 
         return Council()
 
-    def _decide(self, call: str, flags: int, timeout: float, least: int | None = None) -> Outcome:
+    def _decide(
+        self,
+        call: str,
+        flags: int,
+        timeout: float,
+        least: int | None = None,
+        *,
+        silent_timeout: float = math.inf,
+    ) -> Outcome:
         from coterie._recovery.council import Request
 
-        request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least)
+        request = Request(
+            call, int(flags), timeout, bool(flags & Flag.SHRINKS), least, silent_timeout
+        )
         before = self._council.absent
         with _journal.calling(self, f"{call}()"):
             outcome = self._council.decide(self, request)

@@ -117,7 +117,9 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
             logger().warning("%r could not grow: %s", group, error)
         usher.close()
         flags = 0 if grown is None else Flag.HAS_GROWN
-        outcome = group._decide("grow", flags, group._timeout + LAG)
+        # A member that answers may still be waiting for the start. One that doesn't is frozen.
+        silent_timeout = 0 if grown is None else group._timeout
+        outcome = group._decide("grow", flags, group._timeout + LAG, silent_timeout=silent_timeout)
         succeeded = not outcome.absent and outcome.flags & Flag.HAS_GROWN
         if grown is not None and not succeeded:
             news.left_out(grown, range(group.size, grown.size), group.generation)

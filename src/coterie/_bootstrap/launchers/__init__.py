@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from coterie._bootstrap.venue import Seat
+from coterie._system import settings
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Launcher:
 
 
 def setting(name: str) -> str:
-    if not (value := os.environ.get(name, "").strip()):
+    if not (value := settings.get(name)):
         raise ValueError(
             f"{name} is not set, though the launcher's other variables are. Pass its whole "
             "environment on to each rank, or else pass rank=, size= and address= to init."

@@ -49,8 +49,10 @@ class BoardVenue:
         self._tried = ""
 
     def listen(self) -> socket.socket:
+        # Rank 0 may be the only one that calls its host "localhost".
+        address = None if self._host == "localhost" else doors.bound_to(self._host)
         with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(sockets.listen_tcp(doors.bound_to(self._host), 0))
+            listener = on_failure.enter_context(sockets.listen_tcp(address, 0))
             addresses = [] if self._host else _own_addresses()
             self._post(",".join([str(listener.getsockname()[1]), *addresses]))
             on_failure.pop_all()

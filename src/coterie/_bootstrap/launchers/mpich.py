@@ -20,7 +20,7 @@ from coterie._bootstrap.launchers import Launcher, number, plain
 from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, PATIENCE, BoardVenue
 from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
 from coterie._errors import CoterieError
-from coterie._system import processes
+from coterie._system import processes, settings
 
 _MARKS = ("PMI_FD", "PMI_RANK", "PMI_SIZE")
 _DAEMONS = ("hydra_pmi_proxy",)
@@ -28,16 +28,16 @@ _DAEMONS = ("hydra_pmi_proxy",)
 
 def _shows() -> bool:
     # `srun --mpi=pmi2` sets the same variables, and this one, but has no name service for PMI-1.
-    if "PMI_JOBID" in os.environ and "MPI_LOCALNRANKS" not in os.environ:
+    if settings.get("PMI_JOBID") and not settings.get("MPI_LOCALNRANKS"):
         return False
-    return all(name in os.environ for name in _MARKS)
+    return all(map(settings.get, _MARKS))
 
 
 def _seat() -> Seat:
     rank, size = number("PMI_RANK"), number("PMI_SIZE")
     if size == 1:
         return lone_seat(rank, "mpich")
-    if os.environ.get("MPI_LOCALNRANKS") == str(size) and (
+    if settings.get("MPI_LOCALNRANKS") == str(size) and (
         proxy := processes.nearest_ancestor(_DAEMONS)
     ):
         job = f"hydra {proxy.pid} {proxy.start}"

@@ -19,7 +19,7 @@ import threading
 from coterie._bootstrap.launchers import Launcher, number, pmix_client, setting
 from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, BoardVenue
 from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
-from coterie._system import processes
+from coterie._system import processes, settings
 
 _DAEMONS = ("prterun", "prted", "prte", "orterun", "orted")
 _LIBRARY = "libpmix.so.2"
@@ -32,7 +32,7 @@ def _seat() -> Seat:
     job = setting("PMIX_NAMESPACE")
     if number("OMPI_COMM_WORLD_LOCAL_SIZE") == size:
         # The name is made of a pid, which containers may repeat. The server's port they can't.
-        server = os.environ.get("PMIX_SERVER_URI2", "")
+        server = settings.get("PMIX_SERVER_URI2")
         return Seat(rank, size, LocalVenue(f"{job} {server}"), job, "openmpi")
     return Seat(rank, size, BoardVenue(_names(job), job), job, "openmpi")
 
@@ -103,13 +103,13 @@ def _library() -> str:
     if daemon := processes.nearest_ancestor(_DAEMONS):
         places += processes.libraries("libpmix.so", daemon.pid)
     for variable in ("PMIX_PREFIX", "OPAL_PREFIX"):
-        if prefix := os.environ.get(variable):
+        if prefix := settings.get(variable):
             places += [f"{prefix}/{folder}/{_LIBRARY}" for folder in ("lib", "lib/openmpi")]
     return next(filter(os.path.exists, places), _LIBRARY)
 
 
 LAUNCHER = Launcher(
-    lambda: "OMPI_COMM_WORLD_RANK" in os.environ,
+    lambda: bool(settings.get("OMPI_COMM_WORLD_RANK")),
     _seat,
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_FILE_LOCATION"),
     _DAEMONS,

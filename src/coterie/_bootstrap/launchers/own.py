@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from coterie._bootstrap.launchers import Launcher, number, setting
 from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._system import settings
 
 JOB = "_COTERIE_JOB"
 MIN_RANKS = "_COTERIE_MIN_RANKS"  # Set only if the job may outlast a failure.
@@ -23,9 +23,9 @@ class KeptSeat(Seat):
 def _seat() -> Seat:
     job = setting(JOB)
     place = number("RANK"), number("WORLD_SIZE"), LocalVenue(job), job, "coterie"
-    if not os.environ.get(MIN_RANKS):
+    if not settings.get(MIN_RANKS):
         return Seat(*place)
-    return KeptSeat(*place, newcomer=bool(os.environ.get(NEWCOMER)), min_size=number(MIN_RANKS))
+    return KeptSeat(*place, newcomer=bool(settings.get(NEWCOMER)), min_size=number(MIN_RANKS))
 
 
-LAUNCHER = Launcher(lambda: bool(os.environ.get(JOB)) and "RANK" in os.environ, _seat, (JOB,))
+LAUNCHER = Launcher(lambda: all(map(settings.get, (JOB, "RANK"))), _seat, (JOB,))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from coterie._bootstrap.launchers import Launcher, number
 from coterie._bootstrap.launchers.board import BoardVenue
 from coterie._bootstrap.launchers.torch_store import TorchStore, default_store
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, lone_seat
+from coterie._system import settings
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 ADVICE = (
@@ -34,7 +34,7 @@ def contradicts(find: Callable[[], Seat]) -> bool:
 def master() -> tuple[str, int]:
     if missing := _missing():
         raise ValueError(f"{missing[0]} is not set. {ADVICE}")
-    return sockets.parse_address(f"{os.environ['MASTER_ADDR'].strip()}:{number('MASTER_PORT')}")
+    return sockets.parse_address(f"{settings.get('MASTER_ADDR')}:{number('MASTER_PORT')}")
 
 
 def seat(launcher: str = "environment") -> Seat:
@@ -42,12 +42,13 @@ def seat(launcher: str = "environment") -> Seat:
         return lone_seat(number("RANK"), launcher)
     host, port = master()
     rank, size, job = number("RANK"), number("WORLD_SIZE"), str(port)
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        return Seat(rank, size, LocalVenue(f"{host}:{port}"), job, launcher)
+    if settings.get("LOCAL_WORLD_SIZE") == str(size):
+        return Seat(rank, size, LocalVenue(f"port {port}"), job, launcher)
     if _torch_has_met(rank, size):
         board = TorchStore(default_store, job, "the store of torch.distributed")
         return Seat(rank, size, BoardVenue(board, job, host), job, launcher)
-    return Seat(rank, size, TcpVenue(host, port), job, launcher)
+    # Some Kubernetes operators tell rank 0 "localhost", and the other hosts its real name.
+    return Seat(rank, size, TcpVenue(host, port, host == "localhost"), job, launcher)
 
 
 def _is_numbered() -> bool:
@@ -55,7 +56,7 @@ def _is_numbered() -> bool:
 
 
 def _missing() -> list[str]:
-    return [name for name in _VARIABLES if not os.environ.get(name, "").strip()]
+    return [name for name in _VARIABLES if not settings.get(name)]
 
 
 def _torch_has_met(rank: int, size: int) -> bool:

@@ -19,11 +19,12 @@ from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers import Launcher, doors, number, setting
 from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
 from coterie._errors import CoterieError
-from coterie._system import processes
+from coterie._system import processes, settings
 
 PORTS = range(20000, 30000)  # Below Kubernetes' node ports and the kernel's ephemeral ones.
 _TRIES = 8
 _DAEMONS = ("slurmstepd",)
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 # From here up, ids mark a batch script, salloc's shell, or a login adopted by the job.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
@@ -54,7 +55,7 @@ def is_one_task() -> bool:
 
 
 def _in_step() -> bool:
-    step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID", ""))
+    step = settings.get(_either("SLURM_STEP_ID", "SLURM_STEPID"))
     if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP:
         return False
     # A script that a task submitted inherits that task's variables.
@@ -62,25 +63,42 @@ def _in_step() -> bool:
     return daemon is None or ".batch]" not in processes.command_line(daemon.pid)
 
 
+def _in_interactive_shell() -> bool:
+    """Whether the step's task is a shell that was given a terminal, and no script or command."""
+    if not settings.get("SLURM_PTY_PORT"):
+        return False
+    inside = list(itertools.takewhile(lambda p: p.name not in _DAEMONS, processes.ancestors()))
+    if not inside or inside[-1].name not in _SHELLS:
+        return False
+    arguments = processes.command_line(inside[-1].pid).split("\0")[1:-1]
+    return all(each.startswith("-") for each in arguments)
+
+
 def _size() -> int:
     return number(_either("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
 
 
 def _either(name: str, older: str) -> str:
-    return older if name not in os.environ and older in os.environ else name
+    return older if settings.get(older) and not settings.get(name) else name
 
 
 def _seat() -> Seat:
     rank, size = number("SLURM_PROCID"), _size()
     if size == 1:
         return lone_seat(rank, "slurm")
+    if _in_interactive_shell():
+        raise CoterieError(
+            f"this program was typed into the shell of `srun --pty`, which is task {rank} of "
+            f"{size}, and no other task will run it. Start it on all of them with "
+            "`srun --overlap`, or start the shell with `-n 1`."
+        )
     step = setting(_either("SLURM_STEP_ID", "SLURM_STEPID"))
     job = f"Slurm step {setting(_either('SLURM_JOB_ID', 'SLURM_JOBID'))}.{step}"
     nodes = list(dict.fromkeys(expand(setting(_either("SLURM_STEP_NODELIST", "SLURM_NODELIST")))))
     if len(nodes) == 1:
         return Seat(rank, size, LocalVenue(f"{job} {nodes[0]}"), job, "slurm")
     # Every other distribution starts with the first node.
-    arbitrary = os.environ.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")
+    arbitrary = settings.get("SLURM_DISTRIBUTION").startswith("arbitrary")
     return Seat(rank, size, StepVenue(job, nodes if arbitrary else nodes[:1]), job, "slurm")
 
 
