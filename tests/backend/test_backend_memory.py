@@ -1,5 +1,6 @@
 """The backend, when the program moves a tensor's memory, exports it, or forks."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -42,6 +43,17 @@ def calls_keep_memory_that_is_freed_and_follow_that_which_moves(world, folder):
     x = torch.ones(LENGTH)
     while_under_way(world, lambda: dist.all_reduce(x, async_op=True), x.share_memory_)
     assert (x == 2).all()
+
+
+@scenario
+def an_output_that_is_freed_before_it_is_filled_is_an_error(world, folder):
+    outputs = [torch.zeros(4), torch.zeros(4)]
+    with pytest.raises(ValueError, match="freed") if world.rank == 0 else contextlib.nullcontext():
+        while_under_way(
+            world,
+            lambda: dist.all_gather(outputs, torch.ones(4), async_op=True),
+            lambda: outputs[1].untyped_storage().resize_(0),
+        )
 
 
 def linear():

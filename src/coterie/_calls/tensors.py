@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -58,9 +59,12 @@ def is_view_of(array: np.ndarray[Any, Any], value: object) -> bool:
     return isinstance(hold, native.TensorHold) and hold.tensor is value
 
 
+hold_memory = native.hold_memory
+
+
 def hold_under(array: np.ndarray[Any, Any]) -> native.TensorHold | None:
     """For an array that lies in a tensor's memory."""
-    hold = native.hold_memory(array)
+    hold = hold_memory(array)
     return hold if isinstance(hold, native.TensorHold) else None
 
 
@@ -87,8 +91,7 @@ def plain(tensor: Any, what: str, writing: bool) -> Any:
         raise TypeError(
             f"{what} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor"
         )
-    if _end_of(tensor) > tensor.untyped_storage().nbytes():
-        raise ValueError(f"{what} reaches beyond its storage, which has been made shorter")
+    require_room(tensor, what)
     if writing:
         # Autograd then refuses a backward pass that needs the old values, as after `copy_`.
         torch.autograd.graph.increment_version(tensor)
@@ -113,15 +116,18 @@ def _has_memory(torch: Any, tensor: Any) -> bool:
         return False
 
 
-def _end_of(tensor: Any) -> int:
-    """In bytes from the start of its storage."""
-    if tensor.is_contiguous():
-        length = tensor.numel()
-    else:
-        length = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    return int((tensor.storage_offset() + length) * tensor.itemsize)
+def require_room(tensor: Any, what: str) -> None:
+    """torch itself doesn't check that a storage is still long enough for its tensor."""
+    count = tensor.numel()
+    length = count if tensor.is_contiguous() else _span(tensor.shape, tensor.stride())
+    end = (tensor.storage_offset() + length) * tensor.itemsize
+    if count and end > tensor.untyped_storage().nbytes():
+        raise ValueError(f"{what} reaches beyond its storage, which has been freed or made shorter")
+
+
+def _span(shape: Sequence[int], steps: Sequence[int]) -> int:
+    """The number of elements from the first to the last."""
+    return 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
 
 
 def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
@@ -145,8 +151,8 @@ def owner(view: np.ndarray[Any, Any]) -> Any:
     torch = sys.modules["torch"]
     now = native.hold_tensor(torch.empty(0, dtype=torch.uint8, device="cpu").set_(hold.storage))
     offset, steps = hold.address - hold.start, [each // view.itemsize for each in view.strides]
-    length = 1 + sum((n - 1) * step for n, step in zip(view.shape, steps, strict=True))
-    if now.start != hold.start and offset + length * view.itemsize <= hold.storage.nbytes():
+    end = offset + _span(view.shape, steps) * view.itemsize
+    if now.start != hold.start and end <= hold.storage.nbytes():
         _native.array_at(now, now.start + offset, view.dtype, view.shape, steps)[...] = view
         if hold.tensor.data_ptr() == now.start + offset:
             return hold.tensor
