@@ -24,8 +24,10 @@ import json, os, pathlib, signal, socket, subprocess, sys, time
 import coterie
 from coterie._bootstrap.environment import find_seat
 
+SAID = f"{__file__}.said"  # Exit handlers no longer have __file__.
+
 def say(*values):
-    with open(f"{__file__}.said", "a") as file:
+    with open(SAID, "a") as file:
         file.write(json.dumps(values) + "\\n")
 
 def census(world):

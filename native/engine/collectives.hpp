@@ -41,9 +41,10 @@ class Collectives final : public Engine {
 
   Collectives(Node& node, std::shared_ptr<Roster> roster, Lane::Capacity capacity);
 
+  std::uint64_t next_call() const { return ledger_.issued.load(std::memory_order_relaxed); }
   // Takes the next sequence number.
   std::uint64_t issue() {
-    const std::uint64_t call = ledger_.issued.load(std::memory_order_relaxed);
+    const std::uint64_t call = next_call();
     ledger_.issued.store(call + 1, std::memory_order_relaxed);
     return call;
   }

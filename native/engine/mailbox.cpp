@@ -6,7 +6,6 @@
 namespace coterie {
 namespace {
 
-constexpr std::size_t kLargestWhole = 64 << 10;
 constexpr std::size_t kLetterOverhead = 256;
 constexpr int kPeer[] = {0};  // a peer's lane has one member
 
@@ -45,6 +44,9 @@ void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task)
   const bool sends = recipe.action == Recipe::Action::kSend;
   Entries fresh{{std::move(roster), std::move(task), rank, now}};
   Entry& entry = fresh.front();
+  // The caller has just looked for signals, so what can leave at once needs no commit.
+  const bool needs_commit = std::exchange(entry.task->needs_commit, false);
+  Task& submitted = *entry.task;
 
   const auto lock = enter();
   ++entries_;
@@ -64,11 +66,10 @@ void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task)
       listening_.splice(listening_.end(), fresh);
       search(std::prev(listening_.end()));
     } else if (rank == node_.rank()) {
-      const Part& part = entry.task->parts[0];
-      arrive({entry.roster->ledger->id, rank, recipe.tag, recipe.forms, part.in_size}, part.in);
-      finish(fresh, fresh.begin());
+      send_to_self(fresh, needs_commit);
     } else {
       Peer& peer = peers_[rank];
+      peer.expects_delivery = true;
       peer.unsent.splice(peer.unsent.end(), fresh);
       send_some(rank);
     }
@@ -76,8 +77,69 @@ void Mailbox::submit(std::shared_ptr<Roster> roster, std::shared_ptr<Task> task)
     if (!fresh.empty()) peers_[rank].unsent.splice(peers_[rank].unsent.end(), fresh);
     fail_all(error.what());
   }
+  if (needs_commit) submitted.needs_commit = true;
   update_idle();
   if (drivers > 0 && !is_idle()) node_.doorbell().ring(bell);  // they may have more to watch now
+}
+
+void Mailbox::send_to_self(Entries& fresh, bool needs_commit) {
+  Entry& entry = fresh.front();
+  const Part& part = entry.task->parts[0];
+  Letter letter{entry.roster->ledger->id, entry.peer,   part.recipe->tag,
+                part.recipe->forms,       part.in_size, ++arrivals_};
+  if (!needs_commit || part.in_size <= kLargestWhole) {
+    arrive(std::move(letter), part.in);
+    return finish(fresh, fresh.begin());
+  }
+  // A signal can come during the copying. So the data counts as on its way until the commit.
+  Peer& self = peers_[entry.peer];
+  letter.transfer = entry.transfer = ++self.transfers;
+  letter.data = os::allocate(letter.size);
+  letter.moved = letter.size;
+  std::byte* const data = letter.data.get();
+  copy_bytes(data, part.in, letter.size);
+  arrive(std::move(letter), data);
+  entry.task->awaits_commit = true;
+  self.uncommitted.splice(self.uncommitted.end(), fresh);
+}
+
+// Sets aside the first of `list` if it needs a commit. Later sends may pass it, since they were
+// made before it returned.
+bool Mailbox::holds_back(Peer& peer, Entries& list) {
+  Task& task = *list.front().task;
+  if (!task.needs_commit) return false;
+  peer.uncommitted.splice(peer.uncommitted.end(), list, list.begin());
+  task.awaits_commit = true;
+  count_move();
+  if (node_.doorbell().has_sleeper(bell)) node_.doorbell().ring(bell);
+  return true;
+}
+
+void Mailbox::commit(const Roster& roster, Task& task) {
+  const auto lock = enter();
+  task.awaits_commit = false;
+  if (task.is_done()) return;
+  const int rank = roster.ranks[task.recipe().member];
+  Peer& peer = peers_[rank];
+  const auto entry =
+      std::ranges::find(peer.uncommitted, &task, [](auto& each) { return each.task.get(); });
+  if (rank == node_.rank()) {
+    const auto receive = std::ranges::find(peer.receiving, entry->transfer, &Entry::transfer);
+    if (receive != peer.receiving.end()) finish(peer.receiving, receive);
+    if (Letter* const letter = find_envelope(rank, entry->transfer)) letter->filled = true;
+    finish(peer.uncommitted, entry);
+    return update_idle();
+  }
+  Entries& list = entry->announced ? peer.sending : peer.unsent;
+  list.splice(list.begin(), peer.uncommitted, entry);
+  task.needs_commit = false;
+  try {
+    while (!list.empty() && list.front().task.get() == &task && send_some(rank)) count_move();
+  } catch (const std::exception& error) {
+    fail_all(error.what());
+  }
+  task.needs_commit = true;
+  update_idle();
 }
 
 Progress Mailbox::advance() {
@@ -169,9 +231,12 @@ bool Mailbox::send_next(Peer& peer) {
   const std::uint32_t size = std::min(chunk_, part.in_size - entry.moved);
   const Lane::Room room = peer.lane.reserve(kPeer, size);
   if (!room.data) return false;
+  if (entry.moved + size == part.in_size && holds_back(peer, peer.sending)) return false;
   const std::byte* data = part.in + entry.moved;
   if (room.needed) peer.lane.fill(room, std::exchange(data, room.data), size);
-  peer.lane.post(kPeer, {.form = kData, .signature = entry.transfer, .size = size}, data);
+  peer.lane.post(kPeer,
+                 {.form = kData, .signature = entry.transfer, .total = entry.price, .size = size},
+                 data);
   if ((entry.moved += size) == part.in_size) finish(peer.sending, peer.sending.begin());
   return true;
 }
@@ -192,7 +257,7 @@ bool Mailbox::send_label(Peer& peer) {
       whole ? os::Bytes(part.in, part.in_size) : std::as_bytes(std::span(&entry.transfer, 1));
   const std::uint32_t size = sizeof(Label) + form.size() + rest.size();
   const Lane::Room room = peer.lane.reserve(kPeer, size);
-  if (!room.data) return false;
+  if (!room.data || (whole && holds_back(peer, peer.unsent))) return false;
 
   const Label label{part.recipe->tag, form.size()};
   std::memcpy(room.data, &label, sizeof label);
@@ -204,10 +269,37 @@ bool Mailbox::send_label(Peer& peer) {
   if (whole) {
     peer.spent += price;
     finish(peer.unsent, peer.unsent.begin());
-  } else {
-    peer.unaccepted.splice(peer.unaccepted.end(), peer.unsent, peer.unsent.begin());
+    return true;
+  }
+  entry.announced = true;
+  peer.unaccepted.splice(peer.unaccepted.end(), peer.unsent, peer.unsent.begin());
+  if (part.in_size <= kLargestWhole) {
+    // The credit may be held by messages that the peer would drop if it read its channel.
+    if (!std::exchange(peer.starved, true)) peer.reminder = {};
+    next_look_ = std::min(next_look_, os::now() + kMillisecond);
   }
   return true;
+}
+
+// The small messages that went as envelopes for lack of credit needn't wait for a receive any more.
+void Mailbox::on_credit(Peer& peer, std::size_t credit) {
+  peer.spent -= credit;
+  for (auto next = peer.unaccepted.begin(); peer.starved && next != peer.unaccepted.end();) {
+    const auto entry = next++;
+    const Part& part = entry->task->parts[0];
+    if (part.in_size > kLargestWhole) continue;
+    const std::size_t price = cost(part.recipe->forms.size(), part.in_size);
+    if (peer.spent + price > credit_) return;
+    peer.spent += entry->price = price;
+    peer.sending.splice(peer.sending.end(), peer.unaccepted, entry);
+  }
+  peer.starved = false;
+}
+
+Mailbox::Letter* Mailbox::find_envelope(int rank, std::uint64_t transfer) {
+  const auto letter = std::ranges::find_if(
+      letters_, [&](const Letter& each) { return each.from == rank && each.transfer == transfer; });
+  return letter == letters_.end() ? nullptr : &*letter;
 }
 
 bool Mailbox::receive_one(int rank) {
@@ -221,6 +313,7 @@ bool Mailbox::receive_one(int rank) {
 
   // Data that is for neither a receive nor a letter, as after a close, is read and dropped.
   const auto target = header.form == kData ? find(peer.receiving) : peer.receiving.end();
+  Letter* letter = nullptr;
   std::byte* into = nullptr;
   std::size_t* moved = nullptr;
   const auto aim = [&](std::byte* start, std::size_t size, std::size_t& count) {
@@ -230,11 +323,12 @@ bool Mailbox::receive_one(int rank) {
   if (target != peer.receiving.end()) {
     Part& part = target->task->parts[0];
     aim(part.own ? part.own.get() : part.out, part.size, target->moved);
-  } else if (header.form == kData && peer.filling) {
-    const auto letter = std::ranges::find_if(letters_, [&](const Letter& each) {
-      return each.from == rank && each.transfer == header.signature && each.data;
-    });
-    if (letter != letters_.end()) aim(letter->data.get(), letter->size, letter->moved);
+  } else if (header.form == kData && (peer.filling || header.total)) {
+    letter = find_envelope(rank, header.signature);
+    if (letter && !letter->data && letter->size == header.size) {
+      letter->data = os::allocate(letter->size);
+    }
+    if (letter && letter->data) aim(letter->data.get(), letter->size, letter->moved);
   }
   const std::byte* const payload = peer.lane.payload(0, into);
   if (!payload) return false;
@@ -255,7 +349,13 @@ bool Mailbox::receive_one(int rank) {
   } else if (header.form == kRetract) {
     on_retract(rank, header.signature);
   } else if (header.form == kCredit) {
-    peer.spent -= header.total;
+    on_credit(peer, header.total);
+  }
+  if (letter) {
+    letter->price = header.total;
+    letter->filled = letter->data && letter->moved == letter->size;
+  } else if (header.form == kData || header.form == kRetract) {
+    repay(rank, header.total);
   }
   peer.lane.release(0);
   return true;
@@ -271,8 +371,10 @@ void Mailbox::read_label(int rank, const Header& header, const std::byte* payloa
     throw BadFrame();
   }
   const std::byte* const form = payload + sizeof label;
-  Letter letter{header.signature, rank, label.tag,
-                std::string(reinterpret_cast<const char*>(form), label.form_size), header.total};
+  Letter letter{header.signature, rank,
+                label.tag,        std::string(reinterpret_cast<const char*>(form), label.form_size),
+                header.total,     ++arrivals_};
+  if (header.form == kWhole) letter.price = cost(label.form_size, letter.size);
   const std::byte* const rest = form + label.form_size;
   if (header.form == kEnvelope) std::memcpy(&letter.transfer.emplace(), rest, carried);
   arrive(std::move(letter), rest);
@@ -306,18 +408,17 @@ void Mailbox::arrive(Letter letter, const std::byte* data) {
     if (wants(*entry, letter) && match(entry, letter, data)) return;
   }
   std::unique_lock lock(node_.mutex);
-  if (node_.has_closed(letter.group)) return repay(letter);
+  if (node_.has_closed(letter.group)) return repay(letter.from, letter.price);
   lock.unlock();
-  auto place = letters_.end();
   if (!letter.transfer) {
     letter.data = os::allocate(letter.size);
     copy_bytes(letter.data.get(), data, letter.size);
-  } else if (letter.data) {
-    // It was the oldest with its sender and tag, and only another like it can be older.
-    place = std::ranges::find_if(letters_, [&](const Letter& each) {
-      return each.from == letter.from && each.group == letter.group && each.tag == letter.tag &&
-             !(each.transfer && *each.transfer < *letter.transfer);
-    });
+  }
+  // One that a receive has given back returns to its place.
+  auto place = letters_.end();
+  if (!letters_.empty() && letters_.back().arrival > letter.arrival) {
+    place =
+        std::ranges::find_if(letters_, [&](auto& each) { return each.arrival > letter.arrival; });
   }
   letters_.insert(place, std::move(letter));
 }
@@ -336,6 +437,7 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
   task.unfit = !probes && !task.recipe().expects(letter.form);
   task.member = entry->roster->member_of.at(letter.from);
   task.tag = letter.tag;
+  task.arrival = letter.arrival;
   part.forms = letter.form;
   if (probes || task.unfit) return finish(listening_, entry), false;
 
@@ -345,7 +447,7 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
     part.own = letter.data ? std::move(letter.data) : os::allocate(letter.size);
   }
   std::byte* const into = part.own ? part.own.get() : part.out;
-  if (letter.transfer && !(accepted && letter.moved == letter.size)) {
+  if (letter.transfer && !letter.filled) {
     Peer& peer = peers_[letter.from];
     --listeners(entry->peer);
     entry->peer = letter.from;
@@ -360,15 +462,14 @@ bool Mailbox::match(Entries::iterator entry, Letter& letter, const std::byte* da
     return true;
   }
   if (into != data) copy_bytes(into, data, letter.size);
-  repay(letter);
+  repay(letter.from, letter.price);
   finish(listening_, entry);
   return true;
 }
 
-void Mailbox::repay(const Letter& letter) {
-  if (letter.transfer || letter.from == node_.rank()) return;
-  Peer& peer = peers_[letter.from];
-  if ((peer.owed += cost(letter.form.size(), letter.size)) < credit_ / 4) return;
+void Mailbox::repay(int rank, std::size_t price) {
+  Peer& peer = peers_[rank];
+  if ((peer.owed += price) < credit_ / 4) return;
   peer.notes.push_back({.form = kCredit, .total = std::exchange(peer.owed, 0)});
 }
 

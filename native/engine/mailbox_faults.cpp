@@ -8,9 +8,8 @@ namespace {
 
 constexpr Nanos kBetweenLooks = 100 * kMillisecond;
 // Only a link shows a cut, or that a rank closed a large group. So a receive from anyone that has
-// waited this long opens one to every member, unless that would take too many descriptors.
+// waited this long opens one to every member.
 constexpr Nanos kBeforeLinkingAll = kSecond;
-constexpr int kMostLinked = 256;
 
 }  // namespace
 
@@ -22,7 +21,8 @@ void Mailbox::for_each_entry(Visit visit) {
   };
   visit_list(listening_);
   for (Peer& peer : peers_) {
-    for (Entries* list : {&peer.receiving, &peer.unsent, &peer.unaccepted, &peer.sending}) {
+    for (Entries* list :
+         {&peer.receiving, &peer.unsent, &peer.unaccepted, &peer.sending, &peer.uncommitted}) {
       visit_list(*list);
     }
   }
@@ -31,8 +31,10 @@ void Mailbox::for_each_entry(Visit visit) {
 void Mailbox::drop(Entries& list, Entries::iterator entry, SharedFailure failure) {
   if (entry->peer >= 0) {
     Peer& peer = peers_[entry->peer];
-    if (&list == &peer.unaccepted || &list == &peer.sending) {
-      peer.notes.push_back({.form = kRetract, .signature = entry->transfer});
+    if (entry->announced) {
+      peer.notes.push_back({.form = kRetract, .signature = entry->transfer, .total = entry->price});
+    } else if (&list == &peer.uncommitted && entry->peer == node_.rank()) {
+      on_retract(entry->peer, entry->transfer);
     }
     const bool gives_up = failure->kind == Failure::Kind::kDeadline ||
                           failure->blames.front().cause == Cause::kGaveUp;
@@ -47,8 +49,8 @@ void Mailbox::salvage(Entries::iterator entry, SharedFailure failure) {
   Peer& peer = peers_[entry->peer];
   Part& part = entry->task->parts[0];
   Letter letter{
-      entry->roster->ledger->id, entry->peer,         entry->task->tag, part.forms, part.size,
-      entry->transfer,           std::move(part.own), entry->moved};
+      entry->roster->ledger->id, entry->peer,     entry->task->tag,    part.forms,  part.size,
+      entry->task->arrival,      entry->transfer, std::move(part.own), entry->moved};
   try {
     if (!letter.data) {
       letter.data = os::allocate(letter.size);
@@ -86,6 +88,32 @@ void Mailbox::abandon(Task& task, const std::string& why) {
   update_idle();
 }
 
+void Mailbox::put_back(Roster& roster, const Task& task, const std::byte* data) {
+  const auto lock = enter();
+  if (task.failure) {
+    if (task.failure->kind != Failure::Kind::kLost || task.recipe().member >= 0) return;
+    for (const Blame& blame : task.failure->blames) roster.mourned.erase(blame.rank);
+  } else if (task.recipe().action == Recipe::Action::kReceive && !task.unfit) {
+    const Part& part = task.parts[0];
+    arrive({roster.ledger->id, roster.ranks[task.member], task.tag, part.forms, part.size,
+            task.arrival},
+           data);
+    roster.messages[task.member].received += -part.size;
+    update_idle();
+  }
+}
+
+std::vector<std::pair<int, std::int64_t>> Mailbox::waiting(const Roster& roster, std::size_t most) {
+  const auto lock = enter();
+  std::vector<std::pair<int, std::int64_t>> found;
+  for (auto letter = letters_.begin(); letter != letters_.end() && found.size() < most; ++letter) {
+    if (letter->group != roster.ledger->id) continue;
+    const std::pair envelope(roster.member_of.at(letter->from), letter->tag);
+    if (std::ranges::find(found, envelope) == found.end()) found.push_back(envelope);
+  }
+  return found;
+}
+
 void Mailbox::fail_all(const std::string& why) {
   for_each_entry([&](Entries& list, Entries::iterator entry) {
     drop(list, entry, std::make_shared<Failure>(gave_up(node_.rank(), *entry->task, why)));
@@ -104,16 +132,29 @@ bool Mailbox::is_sending(const Roster& roster) {
   return found;
 }
 
-bool Mailbox::delivered() {
+// Needs the node's lock.
+void Mailbox::remind(int rank, Nanos now) {
+  Reminder& reminder = peers_[rank].reminder;
+  if (now < reminder.due) return;
+  node_.request_drain(rank);
+  reminder.due = now + reminder.pause;
+  reminder.pause = std::min(reminder.pause + reminder.pause / 4, kSecond);
+}
+
+std::vector<Blame> Mailbox::undelivered(Nanos now) {
   const auto lock = enter();
   std::lock_guard node_lock(node_.mutex);
-  bool all = true;
+  std::vector<Blame> blames;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (node_.peer(rank).end || peers_[rank].lane.delivered()) continue;
-    node_.request_drain(rank);
-    all = false;
+    if (!peers_[rank].expects_delivery || peers_[rank].lane.delivered()) continue;
+    if (const std::optional<Blame>& end = node_.peer(rank).end; !end) {
+      remind(rank, now);
+      blames.push_back({rank, Cause::kSlow, ""});
+    } else if (end->cause == Cause::kUnreachable) {
+      blames.push_back(*end);
+    }
   }
-  return all;
+  return blames;
 }
 
 void Mailbox::forget(const Roster& roster) {
@@ -123,8 +164,15 @@ void Mailbox::forget(const Roster& roster) {
     if (entry->roster.get() == &roster) drop(list, entry, roster.ledger->ending);
   });
   letters_.remove_if([&](const Letter& letter) {
-    return letter.group == roster.ledger->id && (repay(letter), true);
+    return letter.group == roster.ledger->id && (repay(letter.from, letter.price), true);
   });
+  // Its messages that are still in a channel hold credit too.
+  for (Peer& peer : peers_) peer.draining = true;
+  std::lock_guard node_lock(node_.mutex);
+  for (const int rank : roster.ledger->missed) {
+    // The program knows that it is lost, or has gone on without it.
+    if (!roster.ledger->departures.contains(rank)) peers_[rank].expects_delivery = false;
+  }
   update_idle();
 }
 
@@ -157,6 +205,10 @@ Nanos Mailbox::supervise(Nanos now) {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
     peer.nudged = false;
+    if ((peer.starved &= !peer.unaccepted.empty())) {
+      remind(rank, now);
+      next_look_ = std::min(next_look_, peer.reminder.due);
+    }
     if (node_.peer(rank).end) peer.notes.clear(), peer.stuck = false;
     peer.filling = peer.filling && !peer.silent && std::ranges::any_of(letters_, [&](auto& each) {
                      return each.from == rank && each.is_filling();
@@ -221,7 +273,7 @@ SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
       if (rank == node_.rank()) continue;
       const auto end = silenced(ledger, rank);
       if (end && is_death(*end) && roster.mourned.insert(rank).second) return lost(entry, {*end});
-      if (now > entry.since + kBeforeLinkingAll && roster.size() <= kMostLinked) link(rank);
+      if (now > entry.since + kBeforeLinkingAll) link(rank);
       end ? gone.push_back(*end) : awaited.push_back({rank, Cause::kSlow, ""});
     }
     if (awaited.empty() && !gone.empty()) return lost(entry, gone);

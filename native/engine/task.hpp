@@ -40,6 +40,10 @@ struct Task {
   Nanos deadline = 0;  // set when the call first has to wait
   mutable Nanos noticed_late = 0;
   journal::Mark mark;
+  // A send that a signal may yet interrupt stops short of the step that delivers it, and says so
+  // in `awaits_commit`. Its caller looks for signals, and then has the mailbox commit it.
+  bool needs_commit = false;
+  std::atomic<bool> awaits_commit = false;
 
   // The outcome, published by `done`.
   std::atomic<bool> done = false;
@@ -48,6 +52,7 @@ struct Task {
   bool unfit = false;  // the message that a receive matched isn't what it expects, and still waits
   int member = -1;     // the sender of a message
   std::int64_t tag = 0;
+  std::uint64_t arrival = 0;  // the message's place among all that have come to this rank
 
   const Recipe& recipe() const { return *lead; }
   void finish(SharedFailure why = nullptr) {

@@ -129,9 +129,24 @@ void World::linger(const Engine& engine, Nanos patience, const std::function<boo
   }
 }
 
-void World::close_group(const std::string& error, const std::function<bool()>& may_wait) {
-  if (--groups_ > 0) return release_group();
-  linger(*mailbox_, kLingerStalled, [&] { return may_wait() && !mailbox_->delivered(); });
+std::vector<Blame> World::deliver(Nanos timeout, const std::function<bool()>& may_wait) {
+  for (const Nanos start = os::now();;) {
+    const std::uint32_t seen = Completions::count();
+    const Nanos now = os::now();
+    std::vector<Blame> blames = mailbox_->undelivered(now);
+    const bool hopeless = std::ranges::count(blames, Cause::kSlow, &Blame::cause) == 0;
+    if (hopeless || now - start > timeout || !may_wait()) return blames;
+    Completions::sleep(seen, now + std::clamp((now - start) / 16, kMillisecond, kTick));
+  }
+}
+
+bool World::close_group() {
+  if (--groups_ == 0) return true;
+  release_group();
+  return false;
+}
+
+void World::say_goodbye(const std::string& error, const std::function<bool()>& may_wait) {
   {
     std::lock_guard lock(node_.mutex);
     node_.say_goodbye(error);

@@ -29,12 +29,17 @@ class World {
   // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox has got anywhere
   // within `patience`.
   void linger(const Engine& engine, Nanos patience, const std::function<bool()>& busy);
+  // Waits until the other hosts have all messages that were sent, and returns the ranks that still
+  // lack some after `timeout`, or that can't be reached.
+  std::vector<Blame> deliver(Nanos timeout, const std::function<bool()>& may_wait);
   // A group is closed and is released, in either order: a thread that is still in one of its calls
   // releases it, and at the interpreter's exit may never get to. So the last close delivers what
   // was sent and says goodbye, and the world ends after the last of either.
   void add_group() { ++groups_, holds_ += 2; }
   bool has_one_group() const { return groups_ == 1; }
-  void close_group(const std::string& error, const std::function<bool()>& may_wait);
+  // Returns whether it was the last. Then `say_goodbye` must follow.
+  bool close_group();
+  void say_goodbye(const std::string& error, const std::function<bool()>& may_wait);
   void release_group();
 
  private:

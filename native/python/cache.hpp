@@ -37,8 +37,10 @@ class Fingerprint {
     return true;
   }
   bool add_value(PyObject* value, bool nested = false) {
-    if (value == Py_None || PyBool_Check(value) || PyUnicode_Check(value)) {
-      return add(value), !nested;
+    if (value == Py_None || PyBool_Check(value)) return add(value), !nested;
+    // The cache keeps its strings alive, so it takes names and not data.
+    if (PyUnicode_Check(value)) {
+      return add(value), !nested && PyUnicode_GET_LENGTH(value) <= kLongestName;
     }
     if (PyLong_CheckExact(value)) {
       int overflow;
@@ -59,6 +61,7 @@ class Fingerprint {
   // Odd, so that none is the address of an object.
   static constexpr std::uintptr_t kArray = 1, kInteger = 3, kSequence = 5, kTensor = 7, kSame = 9;
   static constexpr std::size_t kMost = 160;
+  static constexpr Py_ssize_t kLongestName = 32;
 
   std::uintptr_t words_[kMost];
   std::size_t size_ = 0;

@@ -4,6 +4,9 @@
 
 #include <cmath>
 
+#include "python/pending.hpp"
+#include "python/signals.hpp"
+
 namespace coterie {
 namespace {
 
@@ -19,6 +22,28 @@ bool is_large(const Task& task) {
   return std::max(part.in_size, part.out_size) >= kLargeCall || task.parts.size() > 1 ||
          !part.scattered.empty();
 }
+
+// Drives the mailbox for a blocking send, and commits the send with the GIL held. No signal can
+// then come between its delivery and its return, but for an instant.
+struct Committing {
+  Mailbox& mailbox;
+  const Roster& roster;
+  Task& task;
+  Gil& gil;
+  const std::uint32_t bell = mailbox.bell;
+  const std::atomic<std::uint64_t>& moves = mailbox.moves;
+
+  Progress advance() {
+    const Progress progress = task.awaits_commit ? Progress::kStalled : mailbox.advance();
+    if (!task.awaits_commit) return progress;
+    gil.take();
+    heed_signals();
+    mailbox.commit(roster, task);
+    return Progress::kMoved;
+  }
+  void arm() { mailbox.arm(); }
+  Nanos supervise(Nanos now) { return mailbox.supervise(now); }
+};
 
 // Gives `wait` what it needs beyond an engine: the account of who was waited for, and how long.
 template <class Base>
@@ -83,7 +108,7 @@ class Group::Waiter final : public Caller {
   bool check(Nanos waited) override {
     const bool warns = vigil_.is_due(task_, waited);
     // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
-    if (warns || PyThread_get_thread_native_id() == static_cast<unsigned long>(getpid())) {
+    if (warns || is_main_thread()) {
       gil.take();
       if (PyErr_CheckSignals() < 0) return false;
       if (warns) group_.warn(self_, task_, vigil_, waited);
@@ -121,15 +146,6 @@ Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ra
   world_->add_group();
 }
 
-Group::~Group() {
-  close("", false);
-  if (is_inherited()) {
-    // Their destructors would join a thread that this process doesn't have.
-    new auto(std::move(world_));
-    new auto(std::move(collectives_));
-  }
-}
-
 void Group::raise_closed(nb::handle self) const {
   raise(self.attr("_closed_error")(is_inherited()));
 }
@@ -147,6 +163,14 @@ void Group::refuse(const std::string& text) {
   if (closed_) return;
   std::lock_guard lock(world_->node().mutex);
   world_->node().refuse(*roster_->ledger, collectives_->issue(), text);
+}
+
+void Group::break_off(std::uint64_t call, const std::string& during, const std::string& why) {
+  if (closed_ || is_inherited()) return;
+  Node& node = world_->node();
+  std::lock_guard lock(node.mutex);
+  node.fail(*roster_->ledger,
+            {Failure::Kind::kLost, call, {{node.rank(), Cause::kGaveUp, why}}, during});
 }
 
 [[gnu::always_inline]] inline void Group::bind(Request& request, Task& task, Nanos limit) {
@@ -169,39 +193,116 @@ void Group::refuse(const std::string& text) {
 
 nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async) {
   check_open(self);
-  const bool collective = request.first.native->action == Recipe::Action::kCollective;
-  if (collective && !async) {
-    if (blocked_) [[unlikely]] {
-      refuse(request.first.native->text + ", refused as another thread was in a collective");
-      raise(self.attr("_busy_error")());
-    }
-    if (collectives_->is_idle()) [[likely]] {
-      direct_.done.store(false, std::memory_order_relaxed);
-      direct_.deadline = direct_.noticed_late = 0;
-      bind(request, direct_, limit);
-      roster_->record(direct_, true);
-      run_direct(self);
-      return request.result(self, direct_);
-    }
+  if (request.first.native->action != Recipe::Action::kCollective) {
+    return async ? start_message(self, request, limit) : run_message(self, request, limit);
   }
-  const auto task = std::make_shared<Task>();
-  bind(request, *task, limit);
-  roster_->record(*task, !async);
-  if (async) {
-    const nb::object pending = nb::cast(Pending{nb::borrow(self), std::move(request), task});
-    submit(task);
-    // A small call's first messages are worth sending before another thread has woken up.
-    if (collective && !is_large(*task) && collectives_->is_alone()) collectives_->advance();
-    hand_over(*world_, *task);
-    return self.attr("_track")(pending);
+  if (async) return start_collective(self, request, limit);
+  if (blocked_) [[unlikely]] {
+    refuse(request.first.native->text + ", refused as another thread was in a collective");
+    raise(self.attr("_busy_error")());
   }
-  submit(task);
-  run_queued(self, *task);
-  return request.result(self, *task);
+  if (!collectives_->is_idle()) [[unlikely]]
+    return run_queued(self, request, limit);
+  direct_.done.store(false, std::memory_order_relaxed);
+  direct_.deadline = direct_.noticed_late = 0;
+  bind(request, direct_, limit);
+  roster_->record(direct_, true);
+  run_direct(self);
+  return request.result(self, direct_, true);
 }
 
-void Group::submit(const std::shared_ptr<Task>& task) {
-  is_collective(*task) ? collectives_->submit(task) : world_->mailbox().submit(roster_, task);
+std::shared_ptr<Task> Group::make_task(Request& request, Nanos limit, bool blocks) {
+  auto task = std::make_shared<Task>();
+  bind(request, *task, limit);
+  roster_->record(*task, blocks);
+  return task;
+}
+
+nb::object Group::start_collective(nb::handle self, Request& request, Nanos limit) {
+  const auto task = make_task(request, limit, false);
+  const nb::object pending = nb::cast(Pending{nb::borrow(self), std::move(request), task});
+  collectives_->submit(task);
+  // A small call's first messages are worth sending before another thread has woken up.
+  if (!is_large(*task) && collectives_->is_alone()) collectives_->advance();
+  hand_over(*world_, *task);
+  try {
+    nb::object work = self.attr("_track")(pending);
+    heed_signals();
+    return work;
+  } catch (const std::exception&) {
+    collectives_->abandon(*task, kInterrupted);
+    throw;
+  }
+}
+
+nb::object Group::start_message(nb::handle self, Request& request, Nanos limit) {
+  const auto task = make_task(request, limit, false);
+  const nb::object pending = nb::cast(Pending{nb::borrow(self), std::move(request), task});
+  nb::object work;
+  try {
+    // First, since a send can't be taken back once it has left.
+    work = self.attr("_track")(pending);
+    heed_signals();
+    check_open(self);
+  } catch (const std::exception&) {
+    task->cancelled = true;
+    task->finish();
+    throw;
+  }
+  const std::shared_ptr<World> world = world_;
+  const bool sends = task->recipe().action == Recipe::Action::kSend;
+  task->needs_commit = sends && task->recipe().member == roster_->member;
+  world->mailbox().submit(roster_, task);
+  try {
+    // These two may have copied a message of any size.
+    if (!sends || task->awaits_commit) heed_signals();
+  } catch (const std::exception&) {
+    withdraw(nb::cast<Pending&>(pending).request, *task);
+    throw;
+  }
+  if (task->awaits_commit) world->mailbox().commit(*roster_, *task);
+  hand_over(*world, *task);
+  return work;
+}
+
+nb::object Group::run_message(nb::handle self, Request& request, Nanos limit) {
+  const bool sends = request.first.native->action == Recipe::Action::kSend;
+  if (sends) heed_signals(), check_open(self);
+  const auto task = make_task(request, limit, true);
+  const bool interruptible = is_main_thread();
+  task->needs_commit = sends && interruptible;
+  world_->mailbox().submit(roster_, task);
+  try {
+    await(self, *task, kNever, sends && interruptible);
+    raise_for(self, task->failure);
+    nb::object result = request.result(self, *task, false);
+    if (!sends) heed_signals();
+    const Part& part = task->parts[0];
+    if (interruptible && std::max(part.in_size, part.size) >= kLargeCall) {
+      destroy_after_return(std::move(request));
+    }
+    return result;
+  } catch (const std::exception& error) {
+    // A message that can't be unpickled is used up, or it would block those behind it for ever.
+    const auto undo = [&] { withdraw(request, *task); };
+    task->is_done() ? if_interrupted(error, undo) : undo();
+    throw;
+  }
+}
+
+bool Group::withdraw(const Request& request, Task& task) {
+  // A closed group has ended its tasks, and has no later receive.
+  if (closed_ || is_inherited()) return false;
+  if (task.is_done() && task.cancelled) return true;
+  Mailbox& mailbox = world_->mailbox();
+  if (!task.is_done()) mailbox.abandon(task, kInterrupted);
+  hand_over(*world_, task);
+  if (task.recipe().action != Recipe::Action::kSend) {
+    mailbox.put_back(*roster_, task, request.first.received(task.parts[0]));
+  } else if (!task.failure) {
+    return false;
+  }
+  return task.cancelled = true;
 }
 
 void Group::hand_over(World& world, const Task& task) {
@@ -225,7 +326,7 @@ void Group::run_direct(nb::handle self) {
     try {
       direct.start(world_->patience().spin > 0);
       finished = wait(driver, direct_, world_->node().doorbell(), world_->patience(), waiter);
-      if (!finished) direct.give_up("it was interrupted");
+      if (!finished) direct.give_up(kInterrupted);
     } catch (const std::exception& error) {
       direct.give_up(error.what());
       finished = true;
@@ -244,28 +345,29 @@ void Group::run_direct(nb::handle self) {
   const SharedFailure failure = direct_.failure;
   if (!finished || failure) direct_.parts[0].own.reset();
   if (closed_) release();
-  if (!finished) throw nb::python_error();
+  if (!finished) throw Interruption();
   raise_for(self, failure);
 }
 
-void Group::run_queued(nb::handle self, Task& task) {
-  const bool collective = is_collective(task);
+nb::object Group::run_queued(nb::handle self, Request& request, Nanos limit) {
   const std::shared_ptr<World> world = world_;
-  if (collective) blocked_ = true;
+  const auto task = make_task(request, limit, true);
+  collectives_->submit(task);
+  blocked_ = true;
   try {
-    await(self, task, kNever);
+    await(self, *task, kNever);
   } catch (const std::exception&) {
-    if (collective) blocked_ = false;
-    const std::string why = "it was interrupted";
-    collective ? collectives_->abandon(task, why) : world->mailbox().abandon(task, why);
-    hand_over(*world, task);
+    blocked_ = false;
+    collectives_->abandon(*task, kInterrupted);
+    hand_over(*world, *task);
     throw;
   }
-  if (collective) blocked_ = false;
-  raise_for(self, task.failure);
+  blocked_ = false;
+  raise_for(self, task->failure);
+  return request.result(self, *task, false);
 }
 
-bool Group::await(nb::handle self, Task& task, Nanos patience) {
+bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits) {
   if (is_inherited()) raise_closed(self);
   const std::shared_ptr<World> world = world_;
   if (!world) return true;  // closing has ended every task
@@ -275,25 +377,31 @@ bool Group::await(nb::handle self, Task& task, Nanos patience) {
     Engine& engine = task.engine  ? *task.engine
                      : collective ? static_cast<Engine&>(*collectives_)
                                   : world->mailbox();
-    Accounted<Engine> driver{engine, *roster_, collective ? collectives_.get() : nullptr,
-                             task.recipe().member};
     const journal::Wait blocked(task.mark, roster_->heading, task.recipe(), task.call);
     Waiter waiter(*this, self, task, patience);
+    const auto drive = [&]<class Base>(Base& base) {
+      Accounted<Base> driver{base, *roster_, collective ? collectives_.get() : nullptr,
+                             task.recipe().member};
+      finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+      return driver.waited;
+    };
+    Nanos waited;
     {
       struct Driving {
         Engine& engine;
         ~Driving() { --engine.drivers; }
       } driving{(++engine.drivers, engine)};
       if (is_large(task)) waiter.step_aside();
-      finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+      Committing committing{world->mailbox(), *roster_, task, waiter.gil};
+      waited = commits ? drive(committing) : drive(engine);
     }
     hand_over(*world, task);  // first, since the GIL may be long in coming
     waiter.gil.take();
-    roster_->tallies[task.recipe().tally].waited += driver.waited;
+    roster_->tallies[task.recipe().tally].waited += waited;
   } else {
     hand_over(*world, task);
   }
-  if (!finished && PyErr_Occurred()) throw nb::python_error();
+  if (!finished && PyErr_Occurred()) throw Interruption();
   return finished;
 }
 
@@ -326,77 +434,6 @@ void Group::start_counting() {
   uncounted_ = roster_->ledger->issued;
   roster_->tallies = {};
   for (std::atomic<Nanos>& time : roster_->waited) time = 0;
-}
-
-void Group::abort(const std::string& reason) {
-  if (closed_ || is_inherited()) return;
-  Node& node = world_->node();
-  {
-    std::lock_guard lock(node.mutex);
-    node.fail(*roster_->ledger,
-              {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
-  }
-  end_one_sided(*world_);
-}
-
-void Group::end_one_sided(World& world) {
-  onesided::Agency* const agency = world.agency_if_any();
-  if (!agency) return;
-  agency->forget(*roster_);
-  world.engage(agency->origin);
-}
-
-void Group::close(const std::string& error, bool heeds_signals) {
-  if (is_inherited() || std::exchange(closing_, true)) return;
-  const std::shared_ptr<World> world = world_;
-  Gil gil;
-  // A signal cuts the waiting short, and is raised once the group is closed.
-  std::optional<nb::python_error> interruption;
-  Nanos next_check = os::now() + kTick;
-  const auto may_wait = [&] {
-    if (heeds_signals && !interruption && os::now() >= next_check) {
-      gil.take();
-      if (PyErr_CheckSignals() < 0) interruption.emplace();
-      gil.drop();
-      next_check = os::now() + kTick;
-    }
-    return !interruption;
-  };
-  onesided::Agency* const agency = world->agency_if_any();
-  gil.drop();
-  if (agency) {
-    world->linger(*agency->origin, error.empty() ? kGrace : kGraceAfterError, [&] {
-      return may_wait() &&
-             ((error.empty() && agency->origin->is_transferring(*roster_)) || !agency->delivered());
-    });
-  }
-  world->linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
-    return may_wait() &&
-           ((error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_));
-  });
-  gil.take();
-  closed_ = true;
-  {
-    std::lock_guard lock(world->node().mutex);
-    world->node().leave(*roster_->ledger, error, world->has_one_group());
-  }
-  end_one_sided(*world);
-  world->mailbox().forget(*roster_);
-  if (!world->mailbox().is_idle()) world->engage_mailbox();
-  if (!collectives_->is_direct()) release();
-  cache.clear();
-  gil.drop();
-  world->close_group(error, may_wait);
-  gil.take();
-  if (interruption) throw std::move(*interruption);
-}
-
-void Group::release() {
-  collectives_->shut();
-  const std::shared_ptr<World> world = std::move(world_);
-  Gil gil;
-  gil.drop();
-  world->release_group();
 }
 
 std::vector<int> Group::lost() {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/collectives.hpp"
-#include "engine/world.hpp"
+#include "engine/deliveries.hpp"
 #include "python/cache.hpp"
 
 namespace coterie {
@@ -11,6 +11,8 @@ namespace coterie {
 constexpr std::size_t kLargeCall = 128 << 10;
 // How long a close lets stalled calls be. The other ranks must hear of it within a second.
 constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMillisecond;
+
+constexpr char kInterrupted[] = "it was interrupted";
 
 // What a wait remembers, in order to log one warning when it grows long.
 struct Vigil {
@@ -38,20 +40,29 @@ class Group {
   nb::object run(nb::handle self, Request& request, Nanos timeout, bool async);
   // Uses up a sequence number for a collective that can't be made.
   void refuse(const std::string& text);
+  // Fails the collectives from number `call` on, on all ranks, since this one is out of step.
+  void break_off(std::uint64_t call, const std::string& during, const std::string& why);
+  std::uint64_t next_call() const { return collectives_->next_call(); }
 
   // Drives a queued task to its end. Returns false after `patience`, and throws for a signal.
-  bool await(nb::handle self, Task& task, Nanos patience);
+  // It `commits` a send that needs that.
+  bool await(nb::handle self, Task& task, Nanos patience, bool commits = false);
   // For each tick of a wait: logs in due time whom the task waits for. False if it has no deadline.
   bool warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited);
   // Leaves to the service thread whatever is still to do in the task's engine.
   void hand_over(World& world, const Task& task);
   bool cancel(Task& task);
+  // Undoes a send, receive or probe. Returns false for a send that has left.
+  bool withdraw(const Request& request, Task& task);
   // Raises a failure, if there is one.
   void raise_for(nb::handle self, SharedFailure failure) const;
 
   void start_counting();
   void abort(const std::string& reason);
-  void close(const std::string& error, bool heeds_signals);
+  // These wait until the other hosts have the messages that were sent in this world: `close` only
+  // for its last group, and only for a while. See `Deliveries` for the rest.
+  Undelivered deliver(bool is_failing);
+  Undelivered close(const std::string& error);
   std::vector<int> lost();
 
   const std::shared_ptr<World>& world() const { return world_; }
@@ -59,6 +70,8 @@ class Group {
   const std::shared_ptr<Roster>& shared_roster() const { return roster_; }
   RecipeCache cache;
   Nanos timeout = kNever;
+  // Collectives whose `await` was cancelled, and whose results nobody has asked for since.
+  int unclaimed = 0;
 
  private:
   class Waiter;
@@ -67,8 +80,11 @@ class Group {
   [[noreturn]] void raise_closed(nb::handle self) const;
   void bind(Request& request, Task& task, Nanos limit);
   void run_direct(nb::handle self);
-  void run_queued(nb::handle self, Task& task);
-  void submit(const std::shared_ptr<Task>& task);
+  std::shared_ptr<Task> make_task(Request& request, Nanos limit, bool blocks);
+  [[gnu::noinline]] nb::object run_queued(nb::handle self, Request& request, Nanos limit);
+  [[gnu::noinline]] nb::object run_message(nb::handle self, Request& request, Nanos limit);
+  [[gnu::noinline]] nb::object start_collective(nb::handle self, Request& request, Nanos limit);
+  [[gnu::noinline]] nb::object start_message(nb::handle self, Request& request, Nanos limit);
   void end_one_sided(World& world);
   void release();
 
@@ -82,22 +98,10 @@ class Group {
   bool closing_ = false, closed_ = false;
 };
 
-// A call made with async_op=True. It keeps the call's arrays alive, and must outlive the call.
-struct Pending {
-  nb::object owner;
-  Request request;
-  std::shared_ptr<Task> task;
-  nb::object recipe = request.first.recipe;  // the task's, after the request has been used up
+// Waits for the `Deliveries`. Returns those that failed.
+std::vector<Undelivered> finish_deliveries();
 
-  Pending(nb::object group, Request call, std::shared_ptr<Task> running)
-      : owner(std::move(group)), request(std::move(call)), task(std::move(running)) {}
-  Pending(Pending&&) = default;
-  // If it doesn't, as when the interpreter is torn down, the arrays are leaked rather than freed.
-  ~Pending() {
-    if (task && !task->is_done()) new Request(std::move(request));
-  }
-};
-
+nb::object to_python(const Undelivered& left);
 // Each as (rank, cause, text).
 nb::list to_python(const std::vector<Blame>& blames);
 

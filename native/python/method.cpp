@@ -5,6 +5,7 @@
 #include <structmember.h>
 
 #include "python/group.hpp"
+#include "python/signals.hpp"
 #include "python/tensors.hpp"
 
 namespace coterie {
@@ -191,7 +192,8 @@ void refuse(const Method& method, Group& group, const std::exception& error) {
                                     .format(name, raised->type().attr("__name__"), raised->value())
                               : nb::str("{}(...), refused: {}").format(name, error.what());
     text = nb::bytes(words.attr("encode")("utf-8", "replace")).c_str();
-  } catch (const std::exception&) {
+  } catch (const std::exception& second) {
+    if (is_interruption(second)) throw;
   }
   group.refuse(text);
 }
@@ -206,12 +208,10 @@ bool is_group(PyObject* object) {
   return nb::inst_ready(object);
 }
 
-nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
-  if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
+[[gnu::always_inline]] inline nb::object make_call(Method& method, Group& group,
+                                                   PyObject* const* args, std::size_t count,
+                                                   PyObject* names) {
   const nb::handle self = args[0];
-  Group& group = *nb::inst_ptr<Group>(self);
-  group.check_open(self);
-
   Arguments arguments(method, group);
   Untraced untraced;
   Request request;
@@ -223,13 +223,43 @@ nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyOb
     if (!simplified) [[likely]]
       prepare(method, group, arguments, args, count, names, request, untraced);
   } catch (const std::exception& error) {
-    if (method.collective) refuse(method, group, error);
+    if (method.collective && !is_interruption(error)) refuse(method, group, error);
     throw;
   }
   if (!request.first.native) [[unlikely]] {
     return request.finish(self, arguments.timeout, arguments.async);
   }
   return group.run(self, request, arguments.timeout, arguments.async);
+}
+
+[[gnu::noinline]] void break_off(const Method& method, Group& group, std::uint64_t call,
+                                 const char* why) {
+  const nb::str name(nb::handle(method.prepare).attr("__name__"));
+  group.break_off(call, std::string(name.c_str()) + "(...)", why);
+}
+
+nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
+  if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
+  Group& group = *nb::inst_ptr<Group>(args[0]);
+  group.check_open(args[0]);
+  // A collective can't be undone. If the caller doesn't get its result and makes it again, that
+  // would pair with the other ranks' next call, so the group must fail instead.
+  const std::uint64_t number = group.next_call();
+  if (group.unclaimed && method.collective) [[unlikely]] {
+    break_off(method, group, number,
+              "the await of an earlier collective was cancelled. A collective can't be taken back, "
+              "so keep its Work, and wait for that before the next one");
+  }
+  try {
+    nb::object result = make_call(method, group, args, count, names);
+    if (method.collective) heed_signals();
+    return result;
+  } catch (const std::exception& error) {
+    if (method.collective) {
+      if_interrupted(error, [&] { break_off(method, group, number, kInterrupted); });
+    }
+    throw;
+  }
 }
 
 PyObject* call(PyObject* method, PyObject* const* args, std::size_t flags, PyObject* names) {

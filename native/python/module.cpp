@@ -7,7 +7,7 @@
 
 #include <system_error>
 
-#include "python/group.hpp"
+#include "python/pending.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
@@ -68,46 +68,23 @@ void bind_group(nb::module_& module) {
       .def("_start_counting", &Group::start_counting)
       .def("_refuse", &Group::refuse)
       .def("_abort", &Group::abort)
-      .def("_close", [](Group& self, const std::string& error) { self.close(error, true); })
+      .def("_break_off",
+           [](Group& self, const std::string& during) {
+             self.break_off(self.next_call(), during, kInterrupted);
+           })
+      .def("_count_unclaimed", [](Group& self, int change) { self.unclaimed += change; })
+      .def("_waiting",
+           [](Group& self, std::size_t most) {
+             using Envelopes = std::vector<std::pair<int, std::int64_t>>;
+             if (self.is_closed() || self.is_inherited()) return Envelopes();
+             return self.world()->mailbox().waiting(self.roster(), most);
+           })
+      .def("_deliver",
+           [](Group& self, bool is_failing) { return to_python(self.deliver(is_failing)); })
+      .def("_leave",
+           [](Group& self, const std::string& error) { return to_python(self.close(error)); })
       .def("_lost", &Group::lost)
       .def("_statistics", statistics);
-}
-
-void bind_pending(nb::module_& module) {
-  const auto group = [](Pending& self) -> Group& { return *nb::inst_ptr<Group>(self.owner); };
-  nb::class_<Vigil>(module, "Vigil").def(nb::init<>());
-  nb::class_<Pending>(module, "Pending")
-      .def("done",
-           [group](Pending& self) { return self.task->is_done() || group(self).is_inherited(); })
-      .def("cancelled", [](Pending& self) { return self.task->is_done() && self.task->cancelled; })
-      .def("finishes", [](Pending& self) { return self.request.finish.is_valid(); })
-      .def("cancel", [group](Pending& self) { return group(self).cancel(*self.task); })
-      .def("wait",
-           [group](Pending& self, nb::handle timeout) {
-             return group(self).await(self.owner, *self.task, parse_timeout(timeout.ptr()));
-           })
-      .def("warn",
-           [group](Pending& self, Vigil& vigil, nb::handle waited) {
-             return group(self).warn(self.owner, *self.task, vigil, parse_timeout(waited.ptr()));
-           })
-      .def("result", [group](Pending& self) {
-        if (group(self).is_inherited()) group(self).check_open(self.owner);
-        if (!self.task->is_done() || !self.request.first.native) {
-          throw std::logic_error("the result is not there");
-        }
-        Request request = std::exchange(self.request, {});
-        group(self).raise_for(self.owner, self.task->failure);
-        return request.result(self.owner, *self.task);
-      });
-
-  module.def("completions", Completions::count);
-  module.def("add_completion", Completions::add);
-  module.def("await_completion", [](std::uint32_t seen, nb::handle timeout) {
-    const Nanos deadline = os::now() + std::min(parse_timeout(timeout.ptr()), 3600 * kSecond);
-    Gil gil;
-    gil.drop();
-    Completions::sleep(seen, deadline);
-  });
 }
 
 nb::object shared_bytes(std::size_t size) {
@@ -163,6 +140,19 @@ NB_MODULE(_native, module) {
 
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("LONGEST_FORM") = Mailbox::kLongestForm;
+  module.def("finish_deliveries", [] {
+    nb::list failures;
+    for (const Undelivered& left : finish_deliveries()) failures.append(to_python(left));
+    return failures;
+  });
+  // After the interpreter's own end, so that its files are flushed.
+  module.def("fail_at_exit", [] {
+    static pid_t process;
+    process = getpid();
+    std::atexit([] {
+      if (getpid() == process) std::fflush(nullptr), _exit(1);
+    });
+  });
   module.def("array_at", array_at);
   module.def("shared_bytes", shared_bytes);
   module.def("is_shared", [](nb::handle array) {

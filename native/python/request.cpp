@@ -65,10 +65,11 @@ void Piece::bind_blocks(Part& part) const {
 nb::object Piece::settle(nb::handle group, Task& task, Part& part) {
   Untraced untraced;
   untraced.begin();
-  nb::object data = nb::none();
   if (part.own) {
-    data = byte_array(part.own.release(), part.size, [](void* own) noexcept { os::Free()(own); });
+    arrived =
+        byte_array(part.own.release(), part.size, [](void* own) noexcept { os::Free()(own); });
   }
+  const nb::object data = arrived ? arrived : nb::none();
   nb::list forms;
   if (native->action != Recipe::Action::kCollective) {
     forms.append(nb::bytes(part.forms.data(), part.forms.size()));
@@ -102,17 +103,21 @@ void Request::bind_rest(Task& task) {
   for (std::size_t i = 0; i < rest.size(); ++i) rest[i].bind(task.parts[i + 1]);
 }
 
-nb::object Request::call_finish(nb::handle group, Task& task) {
+nb::object Request::detach_and_finish(nb::handle group, Task& task) {
   // Python code that runs from here on may make the group's next call, and so reuse its task.
   Task own;
   own.parts = std::exchange(task.parts, std::vector<Part>(1));
   own.member = task.member, own.tag = task.tag, own.unfit = task.unfit;
+  return call_finish(group, own);
+}
+
+nb::object Request::call_finish(nb::handle group, Task& task) {
   Untraced untraced;
   untraced.begin();
   nb::list results;
-  results.append(first.result(group, own, own.parts[0]));
+  results.append(first.result(group, task, task.parts[0]));
   for (std::size_t i = 0; i < rest.size(); ++i)
-    results.append(rest[i].result(group, own, own.parts[i + 1]));
+    results.append(rest[i].result(group, task, task.parts[i + 1]));
   return finish(*results);
 }
 

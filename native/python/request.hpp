@@ -21,6 +21,7 @@ struct Piece {
   nb::object recipe, in, out;
   const PythonRecipe* native = nullptr;
   bool out_is_given = false;
+  nb::object arrived;  // the part's own memory, once it has been made an array
 
   // Points `part` at the arrays, and makes the output if there is none.
   [[gnu::always_inline]] void bind(Part& part) {
@@ -37,9 +38,14 @@ struct Piece {
       bind_blocks(part);
   }
   [[gnu::always_inline]] nb::object result(nb::handle group, Task& task, Part& part) {
-    if (part.own || task.unfit || native->always_settles) [[unlikely]]
+    if (part.own || arrived || task.unfit || native->always_settles) [[unlikely]]
       return settle(group, task, part);
     return out ? out : nb::none();
+  }
+
+  // Where the bytes of a receive are.
+  const std::byte* received(const Part& part) const {
+    return arrived ? data_of(arrived) : part.own ? part.own.get() : part.out;
   }
 
   void make_output();
@@ -63,9 +69,10 @@ struct Request {
     task.lead = first.native;
     first.bind(task.parts[0]);
   }
-  [[gnu::always_inline]] nb::object result(nb::handle group, Task& task) {
+  // It can be asked for again if it throws, unless the task `is_reused` by the group's next call.
+  [[gnu::always_inline]] nb::object result(nb::handle group, Task& task, bool is_reused) {
     if (finish) [[unlikely]]
-      return call_finish(group, task);
+      return is_reused ? detach_and_finish(group, task) : call_finish(group, task);
     nb::object result = first.result(group, task, task.parts[0]);
     if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
     return result;
@@ -73,6 +80,7 @@ struct Request {
 
  private:
   [[gnu::noinline]] void bind_rest(Task& task);
+  [[gnu::noinline]] nb::object detach_and_finish(nb::handle group, Task& task);
   [[gnu::noinline]] nb::object call_finish(nb::handle group, Task& task);
 };
 

@@ -1,7 +1,7 @@
 // coterie._native.rounds: a collective that Python makes in several rounds.
 #include <nanobind/stl/string.h>
 
-#include "python/group.hpp"
+#include "python/pending.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
@@ -34,7 +34,7 @@ class Turn {
     tally.bytes += bytes;
   }
   // A signal's exception can come between any two lines of Python.
-  ~Turn() { give_up("it was interrupted"); }
+  ~Turn() { give_up(kInterrupted); }
 
   nb::object submit(nb::handle prepared) {
     Request request = Request::from_python(prepared);

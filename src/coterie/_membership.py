@@ -5,34 +5,26 @@ Each further part derives from the last: Recovery, OneSided, OnGpus, and then Gr
 
 from __future__ import annotations
 
-import atexit
 import collections
 import itertools
 import math
-import os
-import sys
-import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from coterie import _failures, _journal, _native
-from coterie._bootstrap import tether
+from coterie import _delivery, _ending, _failures, _journal, _native
 from coterie._bootstrap.directory import Directory
 from coterie._calls import checks
 from coterie._calls.recipe import CALLS, Planner, digest
-from coterie._errors import ClosedError, CoterieError
+from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._failures import Finding, Found
 from coterie._log import logger
+from coterie._system.signals import is_interruption
 from coterie._wire import valid_text
 from coterie._work import Work
 
-_LONGEST_REASON = 2000
 _LONGEST_REFUSAL = 300
-
-_open: weakref.WeakValueDictionary[int, Membership] = weakref.WeakValueDictionary()
-_serials = itertools.count()
+_MOST_TAGS_LISTED = 8
 
 
 class Membership(_native.Group):
@@ -55,7 +47,7 @@ class Membership(_native.Group):
         room = self._planner.capacity
         super().__init__(origin, identity, self._ranks, room.depth, room.ring, room.tray, timeout)
         _journal.enrol(self, directory, self._ranks, identity, name)
-        _open[next(_serials)] = self
+        _ending.enrol(self)
 
     @property
     def rank(self) -> int:
@@ -124,7 +116,7 @@ class Membership(_native.Group):
 
     def abort(self, reason: object = "no reason was given") -> None:
         """Make every pending and later call of the group raise ClosedError, on all ranks."""
-        self._abort(_printable(str(reason)))
+        self._abort(_ending.printable(str(reason)))
 
     def close(self) -> None:
         self._close("")
@@ -138,7 +130,7 @@ class Membership(_native.Group):
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._close(_last_words(error))
+        self._close(_ending.last_words(error))
 
     def __repr__(self) -> str:
         state = ", closed" if self._is_closed() else ""
@@ -147,9 +139,21 @@ class Membership(_native.Group):
     def __reduce__(self) -> Any:
         raise TypeError("a Group belongs to one process and can't be pickled or copied")
 
+    def _close(self, error: str, /) -> None:
+        found, timeout, is_failing, goes_on = left = self._leave(error)
+        if found and not (is_failing or goes_on):
+            raise _delivery.error(found, timeout, self._ranks)
+        _delivery.report(left)
+
+    def _break_if_interrupted(self, call: str, error: BaseException) -> bool:
+        """For a collective that is partly Python code. Making it again would be out of step."""
+        if interrupted := is_interruption(error):
+            self._break_off(f"{call}(...)")
+        return interrupted
+
     def _refuse_for(self, call: str, error: BaseException) -> None:
         """Use up a refused call's place in the order, or this rank's next would be taken for it."""
-        if not self._is_closed():
+        if not self._break_if_interrupted(call, error) and not self._is_closed():
             reason = valid_text(str(error)[:_LONGEST_REFUSAL])
             self._refuse(f"{call}(...), refused with {type(error).__name__}: {reason}")
 
@@ -182,7 +186,17 @@ class Membership(_native.Group):
     _track: Callable[[_native.Pending], Work] = staticmethod(Work)
 
     def _error(self, *fields: Any) -> CoterieError:
-        return self._explain(Finding(*fields))
+        finding = Finding(*fields)
+        error = self._explain(finding)
+        if isinstance(error, DeadlineError) and finding.during.startswith(("recv", "probe")):
+            error.args = (f"{error}{self._list_waiting()}",)
+        return error
+
+    def _list_waiting(self) -> str:
+        waiting = self._waiting(_MOST_TAGS_LISTED + 1)
+        words = [f"tag {tag} from rank {rank}" for rank, tag in waiting[:_MOST_TAGS_LISTED]]
+        more = ", and more" * (len(waiting) > len(words))
+        return f"\nThese messages wait to be received: {', '.join(words)}{more}." if words else ""
 
     def _closed_error(self, forked: bool) -> ClosedError:
         return _failures.closed(self._name, forked)
@@ -214,40 +228,3 @@ def _mesh_sizes(axes: dict[str, int], size: int) -> dict[str, int]:
     if not sizes or min(sizes.values()) < 1 or math.prod(sizes.values()) != size:
         raise ValueError(f"a mesh of {axes} doesn't have the group's {size} ranks")
     return sizes
-
-
-def _printable(text: str) -> str:
-    return valid_text(text[:_LONGEST_REASON])
-
-
-def _last_words(error: BaseException | None) -> str:
-    if error is None or isinstance(error, GeneratorExit):
-        return ""
-    if isinstance(error, SystemExit) and not error.code:
-        return ""
-    return _printable("".join(traceback.format_exception_only(error)).strip())
-
-
-def _uncaught_error() -> BaseException | None:
-    """The exception that is ending the interpreter, if one is."""
-    # A prompt keeps old ones there. So does pytest, whose tracebacks stop short of the top.
-    trace = getattr(sys, "last_traceback", None)
-    if hasattr(sys, "ps1") or trace is None or trace.tb_frame.f_back is not None:
-        return None
-    return getattr(sys, "last_value", None)
-
-
-def close_groups(error: BaseException | None) -> None:
-    for group in reversed(list(_open.values())):
-        group._close(_last_words(error))
-
-
-@atexit.register
-def close_at_exit() -> None:
-    error = _uncaught_error()
-    if error is not None and (link := tether.current()) is not None:
-        link.report(error)
-    close_groups(error)
-
-
-os.register_at_fork(after_in_child=_open.clear)

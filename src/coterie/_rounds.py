@@ -12,8 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
-import threading
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -23,13 +21,13 @@ from coterie import _native
 from coterie._calls.recipe import Draft, Planner, Request, cached
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
+from coterie._stepper import stepper
 from coterie._system.waiting import TICK
 from coterie._work import Work, wait_for_calls
 
 T = TypeVar("T")
 END_OF_TURN: Final = None
 
-_IDLE = 1.0
 _LONGEST_NAP = 0.002
 
 
@@ -76,13 +74,15 @@ class Call:
     """What a native method's function may return instead of a request.
 
     `lead` comes from `lead_recipe`, and `size` is its input's, in bytes.
-    A call with no `lead` only pauses, and has no place in the order. `cancel` may withdraw it.
+    A call with no `lead` only pauses, and has no place in the order. It is a message, which
+    `cancel` and `withdraw` may undo as those of a Pending do.
     """
 
     lead: _native.Recipe | None
     size: int
     rounds: Rounds[Any]
     cancel: Callable[[], bool] = lambda: False
+    withdraw: Callable[[], bool] = lambda: False
 
     def __call__(self, group: Membership, nanos: int, in_background: bool) -> Any:
         turn = _NO_TURN
@@ -90,13 +90,14 @@ class Call:
             turn = Turn(group, self.lead, self.size, nanos, not in_background)
         try:
             if in_background:
-                call = _Background(group, turn, self.rounds, self.cancel)
-                _stepper.add(call)
-                return Work(cast(_native.Pending, call))
+                call = _Background(group, turn, self)
+                stepper.add(call)
+                return Work(call)
             outcome = _run(turn, self.rounds)
             turn.end()
         except BaseException as error:
             turn.give_up(_reason(error))
+            self.withdraw()
             raise
         return result_of(outcome)
 
@@ -151,25 +152,23 @@ def _reason(error: BaseException) -> str:
 
 
 class _Background:
-    """A call made with async_op=True, in the shape of a `_native.Pending`.
+    """A call made with async_op=True, as a `Pending`.
 
     Only the stepper runs its generator, so an interrupted wait leaves it unharmed.
     """
 
-    def __init__(
-        self, group: Membership, turn: Turn, rounds: Rounds[Any], cancel: Callable[[], bool]
-    ) -> None:
-        self._cancel, self._cancelled = cancel, False
+    def __init__(self, group: Membership, turn: Turn, call: Call) -> None:
+        self._call = call
+        self._cancelled = self._unclaimed = False
         self.pause: Pause | None = None
         self._group = group
         self._turn = turn
-        self._rounds = rounds
+        self._rounds = call.rounds
         self._round: _native.Pending | None = None
         self._outcome: Any = None
         self._done = False
 
-    def step(self) -> None:
-        """Go as far as is possible without waiting."""
+    def step(self) -> float | None:
         try:
             while self._round is None or self._round.done():
                 if self.pause is not None and not self.pause.is_over():
@@ -184,7 +183,7 @@ class _Background:
                 else:
                     self._round = self._turn.submit(step)
                     _native.add_completion()  # A thread that waits can now move this round along.
-            return
+            return self.pause.nap() if self.pause else TICK
         except StopIteration as stop:
             self._outcome, self._done = stop.value, True  # First, so that calls finish in order.
             self._turn.end()
@@ -193,9 +192,9 @@ class _Background:
             self._outcome, self._done = error, True
         self._rounds.close()
         _native.add_completion()
+        return None
 
     def disown(self) -> None:
-        """For a forked child, which has no stepper."""
         self._outcome, self._done = self._group._closed_error(forked=True), True
 
     def done(self) -> bool:
@@ -221,11 +220,10 @@ class _Background:
         return awaited is not None and awaited.warn(vigil, waited)
 
     def result(self) -> Any:
-        outcome, self._outcome = self._outcome, None
-        return result_of(outcome)
+        return result_of(self._outcome)
 
     def cancel(self) -> bool:
-        self._cancelled = self._cancelled or self._cancel()
+        self._cancelled = self._cancelled or self._call.cancel()
         _native.add_completion()
         return self._cancelled
 
@@ -235,53 +233,20 @@ class _Background:
     def finishes(self) -> bool:
         return False
 
+    def sends(self) -> bool:
+        return False
 
-class _Stepper:
-    """The thread that starts each round of the calls in the background. It ends when idle.
+    def withdraw(self) -> bool:
+        if self._call.lead is None:
+            self._cancelled = self._cancelled or self._call.withdraw()
+            _native.add_completion()
+            return self._cancelled
+        if not self._unclaimed:
+            self._unclaimed = True
+            self._group._count_unclaimed(1)
+        return True
 
-    It never waits for one call, so calls of different groups can't hold each other up. Nor is it
-    the callbacks' thread, since a callback may wait for such a call.
-    """
-
-    def __init__(self) -> None:
-        self._calls: list[_Background] = []
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        for call in self._calls:
-            call.disown()
-        self._calls = []
-        self._changed = threading.Condition()
-        self._running = False
-
-    def add(self, call: _Background) -> None:
-        with self._changed:
-            if not self._running:
-                threading.Thread(target=self._run, name="coterie-rounds", daemon=True).start()
-                self._running = True
-            self._calls.append(call)
-            self._changed.notify()
-        _native.add_completion()
-
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._calls, _IDLE):
-                    self._running = False
-                    return
-            seen = _native.completions()
-            self._step_all()
-            if calls := list(self._calls):
-                _native.await_completion(
-                    seen, min(c.pause.nap() if c.pause else TICK for c in calls)
-                )
-
-    def _step_all(self) -> None:
-        for call in list(self._calls):
-            call.step()
-            if call.done():
-                self._calls.remove(call)
-
-
-_stepper = _Stepper()
+    def claim(self) -> None:
+        if self._unclaimed:
+            self._unclaimed = False
+            self._group._count_unclaimed(-1)

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, Protocol
 
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
-from coterie._system.waiting import TICK, wait_until
+from coterie._system.signals import is_interruption
+from coterie._system.waiting import TICK, Bell, wait_until
 
 _IDLE_TICKS = 20
+
+
+class Pending(Protocol):
+    """What a Work needs of a call. `_native.Pending` says what each method does."""
+
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def finishes(self) -> bool: ...
+    def sends(self) -> bool: ...
+    def cancel(self) -> bool: ...
+    def wait(self, timeout: float, /) -> bool: ...
+    def warn(self, vigil: _native.Vigil, waited: float, /) -> bool: ...
+    def result(self) -> Any: ...
+    def withdraw(self) -> bool: ...
+    def claim(self) -> None: ...
 
 
 class Work:
@@ -29,22 +44,22 @@ class Work:
     __slots__ = (
         "__weakref__",
         "_callbacks",
+        "_claimed",
         "_failure",
         "_lock",
         "_pending",
         "_result",
         "_settled",
-        "_vigil",
     )
 
-    def __init__(self, pending: _native.Pending) -> None:
+    def __init__(self, pending: Pending) -> None:
         self._pending = pending
         self._lock = threading.RLock()
         self._settled = False
+        self._claimed = False  # The program has seen that it is done, so it can't be withdrawn.
         self._result: Any = None
         self._failure: Failure | None = None
         self._callbacks: list[Callable[[Work], object]] = []
-        self._vigil: Vigil | None = None  # While it is awaited.
         _watcher.watch(self, promptly=pending.finishes())
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -56,17 +71,14 @@ class Work:
             self._wait_for(timeout)
         elif not self._settled:
             self._pending.wait(math.inf)
-        self._settle()
-        if self._failure is not None:
-            self._failure.raised = True
-            raise self._failure.error
-        return self._result
+        self._settle(claims=True)
+        return self._peek()
 
     def done(self) -> bool:
         """Whether the call has finished, failed or been cancelled."""
         if not self._pending.done():
             return False
-        self._settle()
+        self._settle(claims=True)
         return True
 
     def cancel(self) -> bool:
@@ -87,25 +99,38 @@ class Work:
         _watcher.watch(self, promptly=True)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        import asyncio
+        """Cancelling it undoes a message's call. A collective goes on, and must be waited for."""
+        from coterie import _awaiting
 
-        if not self.done():
-            loop, finished = asyncio.get_running_loop(), asyncio.Event()
-
-            def wake(_: Work) -> None:
-                with contextlib.suppress(RuntimeError):  # The loop may be closed by now.
-                    loop.call_soon_threadsafe(finished.set)
-
-            self._vigil = Vigil([self])
-            self.add_done_callback(wake)
+        late = None
+        while not self._pending.done():
             try:
-                yield from finished.wait().__await__()
-            except asyncio.CancelledError:
-                self.cancel()  # Otherwise a receive would swallow a message that nobody reads.
-                raise
-            finally:
-                self._vigil = None
+                yield from self._future().__await__()
+            except BaseException as error:
+                if not self._outlasts(error, insists=late is not None):
+                    raise
+                late = error
+        if late is not None:
+            _awaiting.cancel_at_next_await(late)
         return self.wait()
+
+    # With these three, asyncio makes a task of the Work itself. One that it made of a wrapper could
+    # be cancelled before it ever ran, and the call would not hear of that.
+
+    def send(self, _: None, /) -> Any:
+        if self._pending.done():
+            raise StopIteration(self.wait())
+        return next(self._future().__await__())
+
+    def throw(self, error: BaseException, /, *_: object) -> Any:
+        from coterie import _awaiting
+
+        if not self._outlasts(error, insists=_awaiting.is_cancelled_again()):
+            raise error
+        return self.send(None)
+
+    def close(self) -> None:
+        self._withdraw()
 
     def __repr__(self) -> str:
         return f"<coterie.Work, {'done' if self._pending.done() else 'under way'}>"
@@ -119,18 +144,67 @@ class Work:
         if _first_done([self], deadline) is None:
             raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
 
-    def _settle(self) -> None:
+    def _future(self) -> Any:
+        from coterie import _awaiting
+
+        return _awaiting.future_of(self._pending.done, Vigil([self]).keep)
+
+    def _outlasts(self, error: BaseException, insists: bool) -> bool:
+        """Whether an await goes on after `error`, since its call can no longer be undone."""
+        from coterie import _awaiting
+
+        if self._withdraw() or not _awaiting.is_cancellation(error):
+            return False
+        return self._pending.done() or not insists
+
+    def _withdraw(self) -> bool:
+        """For when the waiter goes away. Returns False if the call has to be seen to its end."""
         with self._lock:
-            if self._settled:
-                return
-            try:
-                if self._pending.cancelled():
-                    raise CancelledError("the receive was cancelled")
-                self._result = self._pending.result()
-            except BaseException as error:
-                self._failure = Failure(error)
-            self._settled = True
+            if self._claimed:
+                return self._pending.cancelled()
+            if not self._pending.withdraw():
+                return False
+            if self._settled and self._pending.cancelled():
+                if self._failure is not None:
+                    self._failure.raised = True
+                self._result, self._failure = None, _cancelled()
+            return True
+
+    def _poll(self) -> bool:
+        """As `done`, for Coterie's own threads."""
+        if done := self._pending.done():
+            self._settle(claims=False)
+        return done
+
+    def _peek(self) -> Any:
+        """The outcome, once it is settled."""
+        if self._failure is not None:
+            self._failure.raised = True
+            raise self._failure.error
+        return self._result
+
+    def _settle(self, claims: bool) -> None:
+        with self._lock:
+            if not self._settled:
+                try:
+                    if self._pending.cancelled():
+                        self._failure = _cancelled()
+                    else:
+                        self._result = self._pending.result()
+                except BaseException as error:
+                    on_main = threading.current_thread() is threading.main_thread()
+                    if on_main and is_interruption(error):
+                        raise  # The result can be asked for again.
+                    self._failure = Failure(error, self._pending.sends())
+                self._settled = True
+            if claims:
+                self._claimed = True
+                self._pending.claim()
         _watcher.release(self)
+
+
+def _cancelled() -> Failure:
+    return Failure(CancelledError("the call was cancelled"))
 
 
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
@@ -192,13 +266,19 @@ class Vigil:
 class Failure:
     """A call's error, which is logged if the Work goes away without having raised it."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, of_send: bool = False) -> None:
         self.error = error
         self.raised = False
+        self._of_send = of_send
 
     def __del__(self) -> None:
-        # Closing and cancelling are how a program says that it wants no more of a call.
-        if not self.raised and not isinstance(self.error, ClosedError | CancelledError):
+        # Closing and cancelling are how a program says that it wants no more of a call. But one
+        # that ends with a send under way has more likely forgotten to wait for it.
+        if self.raised or isinstance(self.error, CancelledError):
+            return
+        if self._of_send and isinstance(self.error, ClosedError):
+            logger().warning("a send that nobody waited for was not delivered: %s", self.error)
+        elif not isinstance(self.error, ClosedError):
             logger().warning("a call that nobody waited for failed: %s", self.error)
 
 
@@ -216,18 +296,33 @@ class _Watcher:
         self._lock = threading.RLock()  # Finalizers and signal handlers may make calls.
         self._works: dict[Work, None] = {}
         self._prompt: dict[Work, None] = {}
-        self._stirred = threading.Event()
-        self._running = False
+        self._bell = Bell()
+        self._thread: threading.Thread | None = None
+        self._calling = False
+        self._is_ending = False
 
     def watch(self, work: Work, promptly: bool) -> None:
         with self._lock:
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="coterie-callbacks", daemon=True)
+                thread.start()
+                self._thread = thread
             (self._prompt if promptly else self._works)[work] = None
-            if not self._running:
-                threading.Thread(target=self._run, name="coterie-callbacks", daemon=True).start()
-                self._running = True
         if promptly:
-            self._stirred.set()
+            self._bell.ring()
             _native.add_completion()
+
+    def finish(self, timeout: float) -> bool:
+        def is_quiet() -> bool:
+            due = any(work._callbacks and work._pending.done() for work in list(self._prompt))
+            return not due and not self._calling
+
+        self._is_ending = True
+        if not wait_until(is_quiet, lambda s: time.sleep(s / 50), time.monotonic() + timeout):
+            logger().warning("a callback of a Work is still running after %g s, at exit", timeout)
+            return False
+        self._sweep()  # So that failures are logged.
+        return True
 
     def release(self, work: Work) -> None:
         with self._lock:
@@ -238,7 +333,9 @@ class _Watcher:
     def _run(self) -> None:
         idle, swept = 0, 0.0
         while True:
-            self._stirred.clear()
+            with self._lock:
+                if self._thread is not threading.current_thread():
+                    return  # Ctrl-C came as it was started, and the next call starts another.
             seen = _native.completions()
             self._call_back()
             if time.monotonic() >= swept + TICK:
@@ -247,29 +344,34 @@ class _Watcher:
             with self._lock:
                 idle = 0 if self._works or self._prompt else idle + 1
                 if idle > _IDLE_TICKS:
-                    self._running = False
+                    self._thread = None
                     return
             if self._prompt:
                 _native.await_completion(seen, TICK)
             else:
-                self._stirred.wait(TICK)
+                self._bell.wait(TICK)
 
     def _sweep(self) -> None:
         for work in list(self._works):
-            work.done()
-        for work in list(self._prompt):
-            if (vigil := work._vigil) is not None:
-                vigil.keep()
+            work._poll()
 
     def _call_back(self) -> None:
         # Looked at from the newest, a call that is done shows all before it in its group as done.
-        for work in reversed([work for work in reversed(list(self._prompt)) if work.done()]):
+        for work in reversed([work for work in reversed(list(self._prompt)) if work._poll()]):
+            self._calling = True
             while work._callbacks:
                 try:
                     work._callbacks.pop(0)(work)
-                except BaseException:
-                    logger().exception("a callback of a Work raised")
+                except BaseException as error:
+                    if not (self._is_ending and isinstance(error, ClosedError)):
+                        logger().exception("a callback of a Work raised")
+            self._calling = False
             self.release(work)
 
 
 _watcher = _Watcher()
+
+
+def finish_callbacks(timeout: float) -> bool:
+    """For the end of the process: wait for those that are due, and return whether they have run."""
+    return _watcher.finish(timeout)

@@ -213,3 +213,59 @@ def test_a_rank_killed_in_the_middle_of_a_message(layout, board, victim):
 
     outcome = layout.outcomes(ranks, 2)[1 - victim]
     assert outcome.value == [victim], outcome.trace
+
+
+@pytest.mark.parametrize("length", [1, 4000])
+def test_unread_messages_of_closed_groups_hold_no_credit(layout, length):
+    def ranks(world):
+        for _ in range(20):
+            with twin(world) as group:
+                for _ in range(20 if length > 1 else 1000):
+                    group.send(np.ones(length), 1 - world.rank, timeout=10)
+                group.barrier()
+
+    layout.run(ranks, 2)
+
+
+def test_a_send_that_lacks_credit_goes_on_when_a_group_with_unread_messages_is_closed(layout):
+    def ranks(world):
+        group, x = twin(world), np.arange(8000)
+        if world.rank == 1:
+            world.barrier()
+            group.close()
+            world.barrier()
+            assert [world.recv(0)[-1] for _ in range(3)] == [7999, 8000, 8001]
+            return
+        with pytest.raises(DeadlineError):
+            while True:
+                group.send(x, 1, timeout=0.2)
+        works = [world.send(x + i, 1, async_op=True) for i in range(3)]
+        assert not any(work.done() for work in works)
+        world.barrier()
+        for work in works:
+            work.wait()
+        world.barrier()
+
+    layout.run(ranks, 2)
+
+
+def test_a_receive_that_times_out_lists_the_tags_that_wait(layout):
+    def ranks(world):
+        if world.rank == 1:
+            for tag in (7, 7, -3):
+                world.send(0, 0, tag=tag)
+            world.send(np.ones(50_000), 0, tag=9)
+            for tag in range(20):
+                world.send(0, 0, tag=100 + tag)
+            return world.barrier()
+        world.probe(1, tag=9)
+        with pytest.raises(DeadlineError) as few:
+            world.recv(1, timeout=0.01)
+        world.recv(1, tag=9), world.probe(1, tag=119)
+        with pytest.raises(DeadlineError, match=r"tag 105 from rank 1, and more\.$"):
+            world.recv_object(timeout=0, async_op=True).wait()
+        world.barrier()
+        return str(few.value).splitlines()[-1]
+
+    listed = "tag 7 from rank 1, tag -3 from rank 1, tag 9 from rank 1"
+    assert layout.run(ranks, 2)[0] == f"These messages wait to be received: {listed}."

@@ -1,6 +1,7 @@
 """Matching, order and buffering of point-to-point messages."""
 
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -243,3 +244,13 @@ def test_threads_share_a_group_for_messages(layout):
             list(conversations)
 
     layout.run(ranks, 3)
+
+
+def test_a_string_that_is_passed_and_ignored_is_not_kept(layout):
+    def ranks(world):
+        text = str(world.rank) * 100_000
+        before = sys.getrefcount(text)
+        assert world.broadcast_object(text)[0] == "0"
+        assert sys.getrefcount(text) == before
+
+    layout.run(ranks, 2)

@@ -18,17 +18,20 @@ from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Request
 from coterie._cuda import mirrors
 from coterie._cuda.places import Array, Place
+from coterie._errors import ClosedError
 from coterie._gpu_calls import carriage
 from coterie._gpu_calls.links import SENDER, Link
 from coterie._gpu_calls.passage import Finish, Passage, Words
 from coterie._native import health
 from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
+from coterie._system.signals import is_interruption
 from coterie._work import Work
 
 if TYPE_CHECKING:
     from coterie._group import Group
 
 LARGEST_EAGER = 64 * 1024
+_ANSWERED = -1
 _NEVER = 2**62 - 1  # In nanoseconds, as the core has it.
 
 
@@ -80,7 +83,9 @@ def send(group: Group, x: object, dst: object, tag: object) -> Start:
                 link.break_off(error)
                 raise
 
-        return Call(None, 0, rounds())(group, nanos, in_background)
+        return Call(None, 0, rounds(), withdraw=lambda: _withdraw(posted))(
+            group, nanos, in_background
+        )
 
     return eagerly if array.spec.nbytes <= LARGEST_EAGER or peer == group.rank else by_offer
 
@@ -101,9 +106,15 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
 
         def rounds() -> Rounds[Any]:
             try:
-                form, data, source = yield from _outcome(group, arrival)
-            finally:
-                arrival.cancel()
+                # Unclaimed, the message can go back if this is broken off.
+                yield Pause(lambda: arrival._poll() or _check_open(group), arrival)
+                return (yield from take(*arrival._peek()))
+            except BaseException as error:
+                if is_interruption(error) or not arrival._poll():
+                    arrival._withdraw()
+                raise
+
+        def take(form: bytes, data: NDArray, source: int) -> Rounds[Any]:
             # What is left of a short timeout must not lose a message that has matched.
             deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
             if forms.is_offer(form):
@@ -116,7 +127,7 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
             finish: Finish = (lambda: (deliver(), source)) if with_source else deliver
             return (yield from passage.conclude(finish, in_background))
 
-        return Call(None, 0, rounds(), arrival.cancel)(group, nanos, in_background)
+        return Call(None, 0, rounds(), arrival.cancel, arrival.cancel)(group, nanos, in_background)
 
     return start
 
@@ -164,6 +175,14 @@ def _answer(
     group: Group, source: int, offer: NDArray, deadline: float, begin: Callable[[Link], Work]
 ) -> Rounds[None]:
     generation, ticket = offer.view(np.int64).tolist()
+    if generation == _ANSWERED:
+        raise ClosedError(
+            f"a receive was interrupted while it took an array from the GPU of rank {source}, "
+            "and that array is lost",
+            "it was interrupted",
+        )
+    # An interrupted receive puts the offer back, but it can be answered only once.
+    offer.view(np.int64)[0] = _ANSWERED
     link = Link.between(group, source, group.rank, generation)
     try:
         with link.lock:
@@ -190,6 +209,10 @@ def _words(spec: Spec) -> Words:
 def _outcome(group: Group, work: Work) -> Rounds[Any]:
     yield Pause(lambda: work.done() or _check_open(group), work)
     return work.wait()
+
+
+def _withdraw(work: Work) -> bool:
+    return work._withdraw() and work._pending.cancelled()
 
 
 def _check_open(group: _native.Group) -> bool:

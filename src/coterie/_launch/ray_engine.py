@@ -16,6 +16,7 @@ from typing import Any
 from coterie import _world
 from coterie._bootstrap.tether import Report
 from coterie._bootstrap.venue import TcpVenue
+from coterie._ending import close_groups
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankError
 from coterie._launch import actors, blame, outcome
 from coterie._launch.job import GRACE_SECONDS
@@ -27,7 +28,6 @@ from coterie._launch.ray_watchdog import ActorWatchdog
 from coterie._launch.task import Call, Task, dump_error
 from coterie._launch.watchdog import WARN_AFTER
 from coterie._log import logger
-from coterie._membership import close_groups
 from coterie._recovery import news
 from coterie._system.waiting import wait_until
 

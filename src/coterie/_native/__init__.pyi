@@ -10,6 +10,10 @@ from coterie._native import verbs as verbs
 PROTOCOL_VERSION: int
 LONGEST_FORM: int
 
+Undelivered = tuple[list[tuple[int, int, str]], float, bool, bool]
+"""Blames for the ranks that lack messages, the seconds that they had, whether this rank has another
+error to deal with, and whether delivery goes on in the background."""
+
 class Plan:
     """Steps from coterie._plans.steps, with their stages `stride` rounds apart.
 
@@ -58,7 +62,16 @@ class Group:
     def _refuse(self, call: str, /) -> None:
         """Use up the number of a collective that this rank can't make."""
     def _abort(self, reason: str, /) -> None: ...
-    def _close(self, error: str, /) -> None: ...
+    def _break_off(self, call: str, /) -> None:
+        """Fail the next collective and all later ones, on all ranks: this one was interrupted."""
+    def _count_unclaimed(self, change: int, /) -> None:
+        """See `Pending.withdraw`."""
+    def _waiting(self, most: int, /) -> list[tuple[int, int]]:
+        """The sender and tag of messages that nothing has received."""
+    def _deliver(self, is_failing: bool, /) -> Undelivered:
+        """Wait until the other hosts have all messages that were sent in this world."""
+    def _leave(self, error: str, /) -> Undelivered:
+        """Close the group. The last of its world also waits as `_deliver` does, for a while."""
     def _lost(self) -> list[int]: ...
     def _statistics(self) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
         """(calls, bytes, waited) for each kind of call, and (sent, received, waited) by rank."""
@@ -78,7 +91,16 @@ class Pending:
     def warn(self, vigil: Vigil, waited: float, /) -> bool:
         """For each tick of a wait other than `wait`. Returns whether the call has a deadline."""
     def result(self) -> Any:
-        """The result, or the error. Only once, and when done."""
+        """The result, or the error, when done. It can be asked for again if it was interrupted."""
+    def sends(self) -> bool: ...
+    def withdraw(self) -> bool:
+        """For when its waiter goes away. Returns False if it has taken effect, or is about to.
+
+        A message's call is undone, and is then `cancelled`. A collective goes on, and until
+        `claim` the group's next one breaks the group, since it may be meant as a second try.
+        """
+    def claim(self) -> None:
+        """The program knows the outcome. Frees what `withdraw` would need."""
 
 def method(
     prepare: Callable[..., Any], collective: bool, simplify: Callable[..., Any] | None, /
@@ -92,6 +114,12 @@ def array_at(
     owner: object, address: int, dtype: np.dtype[Any], shape: Any, strides: Any, /
 ) -> np.ndarray[Any, Any]:
     """An array over `owner`'s memory, which keeps it alive. Strides count elements."""
+
+def finish_deliveries() -> list[Undelivered]:
+    """Wait for the closes that go on in other threads. Returns those that lost messages."""
+
+def fail_at_exit() -> None:
+    """Make the exit status 1."""
 
 def completions() -> int:
     """A count that changes when any call finishes in the background."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import time
 from collections.abc import Callable
 
@@ -23,3 +24,22 @@ def wait_until(
         if left <= 0:
             return bool(condition())
     return True
+
+
+class Bell:
+    """Wakes one thread. Unlike an Event, it has no lock that a signal could find or leave held."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, timeout: float) -> bool:
+        """Whether it has rung since the last wait, or does in this time."""
+        try:
+            self._rings.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        return True

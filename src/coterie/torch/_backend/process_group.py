@@ -53,16 +53,20 @@ def _collective(
         except BaseException as error:
             self._refuse(prepare.__name__, error)
             raise
-        if blocking:
-            call.run(timeout)
-            return FINISHED
-        work = Work(call, timeout, sequencer)
-        if queues:
-            work.start_in_turn()
-        else:
-            work.start()
-        if call.endings:
-            work.finish_unasked()
+        try:
+            if blocking:
+                call.run(timeout)
+                return FINISHED
+            work = Work(call, timeout, sequencer)
+            if queues:
+                work.start_in_turn()
+            else:
+                work.start()
+            if call.endings:
+                work.finish_unasked()
+        except BaseException as error:
+            self.group._break_if_interrupted(prepare.__name__, error)
+            raise
         return work
 
     return method

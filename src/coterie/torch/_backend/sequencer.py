@@ -8,7 +8,6 @@ go first. They also do when the future is done before the callback is attached.
 
 from __future__ import annotations
 
-import atexit
 import collections
 import math
 import os
@@ -17,9 +16,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-from coterie import _membership
 from coterie._errors import ClosedError
 from coterie._log import logger
+from coterie._system.exit import after_exit_handlers
 from coterie._system.waiting import wait_until
 
 LINGER = 1.0
@@ -106,14 +105,15 @@ class Sequencer:
             self.jobs.popleft().over.set()
 
 
-@atexit.register
+@after_exit_handlers
 def _leave_torch() -> None:
-    """A thread that is still inside torch when the interpreter ends would abort the process."""
-    if busy := [each for each in _started if each.jobs]:
-        _membership.close_at_exit()
-        deadline = time.monotonic() + LINGER
-        for sequencer in busy:
-            sequencer.drain(deadline)
+    """A thread that is still inside torch when the interpreter ends would abort the process.
+
+    The groups are closed by now, so no job waits for a call.
+    """
+    deadline = time.monotonic() + LINGER
+    for sequencer in list(_started):
+        sequencer.drain(deadline)
 
 
 def _after_fork() -> None:
