@@ -160,7 +160,7 @@ Nanos Collectives::supervise(Nanos now) {
   const auto soonest = std::ranges::min_element(queue_, {}, &Task::deadline);
   if (soonest != queue_.end() && !is_broken(**soonest)) {
     std::lock_guard node_lock(node_.mutex);
-    if (auto failure = inquest_.overdue(**soonest, awaited(), now)) {
+    if (auto failure = inquest_.overdue(**soonest, now)) {
       node_.fail(ledger_, std::move(*failure));
     }
     next_look = std::min(next_look, std::max((*soonest)->deadline, now + 10 * kMillisecond));

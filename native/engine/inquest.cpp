@@ -53,7 +53,7 @@ std::optional<Failure> Inquest::examine(const Task& task, Symptoms symptoms, Nan
     return failure(Failure::Kind::kLost, std::move(blames));
   }
   if (auto summoned = summons(ledger_, task.call, recipe.text)) return summoned;
-  return overdue(task, symptoms.lane.awaited(), now);
+  return overdue(task, now);
 }
 
 // The calls of all ranks known to be in this one, if they differ or `list_all`.
@@ -113,7 +113,7 @@ std::vector<Blame> Inquest::losses(const Task& task, const Lane& lane, Nanos now
   return std::ranges::any_of(unaccounted(task, since), shows_it) ? gone : std::vector<Blame>();
 }
 
-std::optional<Failure> Inquest::overdue(const Task& task, int, Nanos now) {
+std::optional<Failure> Inquest::overdue(const Task& task, Nanos now) {
   if (now < task.deadline) return {};
   if (task.noticed_late == 0) task.noticed_late = now;
   next_look_ = now + kSoon;

@@ -21,7 +21,7 @@ class Inquest {
   // Why the running call can't finish, if that is known by now.
   std::optional<Failure> examine(const Task& task, Symptoms symptoms, Nanos now);
   // For any call past its deadline: who is to blame, once the members have had time to answer.
-  std::optional<Failure> overdue(const Task& task, int awaited, Nanos now);
+  std::optional<Failure> overdue(const Task& task, Nanos now);
   // When either may know more without any news arriving.
   Nanos next_look() const { return next_look_; }
 

@@ -282,8 +282,9 @@ SharedFailure Mailbox::verdict(const Entry& entry, Nanos now) {
     return std::make_shared<Failure>(std::move(*failure));
   }
   if (now < task.deadline) return nullptr;
-  return std::make_shared<Failure>(
-      Failure{Failure::Kind::kDeadline, kNoCall, awaited, task.recipe().text, task.timeout});
+  return std::make_shared<Failure>(Failure{Failure::Kind::kDeadline, kNoCall,
+                                           node_.blame_shortages(awaited), task.recipe().text,
+                                           task.timeout});
 }
 
 // Needs the node's lock.

@@ -100,12 +100,13 @@ bool Vigil::is_due(const Task& task, Nanos waited) const {
 
 class Group::Waiter final : public Caller {
  public:
-  Waiter(Group& group, nb::handle self, const Task& task, Nanos patience = kNever)
-      : group_(group), self_(self), task_(task), patience_(patience) {}
+  Waiter(Group& group, nb::handle self, const Task& task, Request* unheld, Nanos patience = kNever)
+      : group_(group), self_(self), task_(task), unheld_(unheld), patience_(patience) {}
 
-  void step_aside() override { gil.drop(); }
+  void step_aside() override { hold(), gil.drop(); }
 
   bool check(Nanos waited) override {
+    hold();
     const bool warns = vigil_.is_due(task_, waited);
     // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
     if (warns || is_main_thread()) {
@@ -120,9 +121,15 @@ class Group::Waiter final : public Caller {
   Gil gil;
 
  private:
+  // Before the first time that other Python code can run.
+  void hold() {
+    if (unheld_) std::exchange(unheld_, nullptr)->hold();
+  }
+
   Group& group_;
   const nb::handle self_;
   const Task& task_;
+  Request* unheld_;
   const Nanos patience_;
   Vigil vigil_;
 };
@@ -186,6 +193,8 @@ void Group::break_off(std::uint64_t call, const std::string& during, const std::
   Roster::Tally& tally = roster_->tallies[task.recipe().tally];
   ++tally.calls;
   for (const Part& part : task.parts) {
+    // A second part with these flags carries a copy of Python's numbers, and is no more input.
+    if (part.recipe->number_flags && &part != &task.parts.front()) continue;
     tally.bytes += part.in_size;
     for (const Extent& block : part.scattered) tally.bytes += block.size;
   }
@@ -207,11 +216,12 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
   direct_.deadline = direct_.noticed_late = 0;
   bind(request, direct_, limit);
   roster_->record(direct_, true);
-  run_direct(self);
+  run_direct(self, request);
   return request.result(self, direct_, true);
 }
 
 std::shared_ptr<Task> Group::make_task(Request& request, Nanos limit, bool blocks) {
+  if (!blocks) request.hold();
   auto task = std::make_shared<Task>();
   bind(request, *task, limit);
   roster_->record(*task, blocks);
@@ -273,7 +283,7 @@ nb::object Group::run_message(nb::handle self, Request& request, Nanos limit) {
   task->needs_commit = sends && interruptible;
   world_->mailbox().submit(roster_, task);
   try {
-    await(self, *task, kNever, sends && interruptible);
+    await(self, *task, kNever, sends && interruptible, &request);
     raise_for(self, task->failure);
     nb::object result = request.result(self, *task, false);
     if (!sends) heed_signals();
@@ -315,11 +325,11 @@ void Group::hand_over(World& world, const Task& task) {
   }
 }
 
-void Group::run_direct(nb::handle self) {
+void Group::run_direct(nb::handle self, Request& request) {
   blocked_ = true;
   bool finished = false;
   {
-    Waiter waiter(*this, self, direct_);
+    Waiter waiter(*this, self, direct_, &request);
     Collectives::Direct direct(*collectives_, direct_);
     if (is_large(direct_)) waiter.step_aside();
     Accounted<Collectives::Direct> driver{direct, *roster_, collectives_.get()};
@@ -355,7 +365,7 @@ nb::object Group::run_queued(nb::handle self, Request& request, Nanos limit) {
   collectives_->submit(task);
   blocked_ = true;
   try {
-    await(self, *task, kNever);
+    await(self, *task, kNever, false, &request);
   } catch (const std::exception&) {
     blocked_ = false;
     collectives_->abandon(*task, kInterrupted);
@@ -367,7 +377,7 @@ nb::object Group::run_queued(nb::handle self, Request& request, Nanos limit) {
   return request.result(self, *task, false);
 }
 
-bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits) {
+bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits, Request* unheld) {
   if (is_inherited()) raise_closed(self);
   const std::shared_ptr<World> world = world_;
   if (!world) return true;  // closing has ended every task
@@ -378,7 +388,7 @@ bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits) {
                      : collective ? static_cast<Engine&>(*collectives_)
                                   : world->mailbox();
     const journal::Wait blocked(task.mark, roster_->heading, task.recipe(), task.call);
-    Waiter waiter(*this, self, task, patience);
+    Waiter waiter(*this, self, task, unheld, patience);
     const auto drive = [&]<class Base>(Base& base) {
       Accounted<Base> driver{base, *roster_, collective ? collectives_.get() : nullptr,
                              task.recipe().member};

@@ -46,7 +46,8 @@ class Group {
 
   // Drives a queued task to its end. Returns false after `patience`, and throws for a signal.
   // It `commits` a send that needs that.
-  bool await(nb::handle self, Task& task, Nanos patience, bool commits = false);
+  bool await(nb::handle self, Task& task, Nanos patience, bool commits = false,
+             Request* unheld = nullptr);
   // For each tick of a wait: logs in due time whom the task waits for. False if it has no deadline.
   bool warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited);
   // Leaves to the service thread whatever is still to do in the task's engine.
@@ -79,7 +80,7 @@ class Group {
 
   [[noreturn]] void raise_closed(nb::handle self) const;
   void bind(Request& request, Task& task, Nanos limit);
-  void run_direct(nb::handle self);
+  void run_direct(nb::handle self, Request& request);
   std::shared_ptr<Task> make_task(Request& request, Nanos limit, bool blocks);
   [[gnu::noinline]] nb::object run_queued(nb::handle self, Request& request, Nanos limit);
   [[gnu::noinline]] nb::object run_message(nb::handle self, Request& request, Nanos limit);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "python/allocator.hpp"
-#include "python/tensors.hpp"
 
 namespace coterie {
 namespace {
@@ -96,6 +95,19 @@ Request Request::from_python(nb::handle prepared) {
   require(request.first.native);
   if (nb::object finish = prepared[1]; !finish.is_none()) request.finish = finish;
   return request;
+}
+
+void Request::hold() noexcept try {
+  if (holds) return;
+  nb::list arrays;
+  const auto add = [&](const Piece& piece) {
+    if (piece.in) arrays.append(piece.in);
+    if (piece.out && !piece.out.is(piece.in)) arrays.append(piece.out);
+  };
+  add(first), std::ranges::for_each(rest, add);
+  holds = hold_memory(arrays);
+} catch (const std::exception&) {
+  // The call has begun, and is right as long as the program leaves its arrays alone.
 }
 
 void Request::bind_rest(Task& task) {

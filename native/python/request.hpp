@@ -3,6 +3,7 @@
 
 #include "engine/task.hpp"
 #include "python/arrays.hpp"
+#include "python/tensors.hpp"
 
 namespace coterie {
 
@@ -60,9 +61,13 @@ struct Request {
   nb::object finish;
   // Without `finish`: the result is the tensor that `first.out` is a view of.
   bool gives_owner = false;
+  nb::object holds;
 
   // From Python's (parts, finish), each part a (recipe, in, out).
   static Request from_python(nb::handle prepared);
+  // Keeps the arrays from being resized or closed. A call that never lets other Python code run
+  // is spared the cost.
+  void hold() noexcept;
   [[gnu::always_inline]] void bind(Task& task) {
     if (!rest.empty() || task.parts.size() != 1) [[unlikely]]
       bind_rest(task);
@@ -74,7 +79,7 @@ struct Request {
     if (finish) [[unlikely]]
       return is_reused ? detach_and_finish(group, task) : call_finish(group, task);
     nb::object result = first.result(group, task, task.parts[0]);
-    if (gives_owner && result.is(first.out)) return nb::borrow(PyArray_BASE(as_array(result)));
+    if (gives_owner && result.is(first.out)) return owner_of(result);
     return result;
   }
 

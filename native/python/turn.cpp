@@ -40,6 +40,7 @@ class Turn {
     Request request = Request::from_python(prepared);
     if (over_ || !request.first.native) throw std::logic_error("this is not a round of a call");
     const auto task = std::make_shared<Task>();
+    request.hold();
     request.bind(*task);
     task->lead = call_.lead;
     task->call = call_.call;

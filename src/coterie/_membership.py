@@ -173,7 +173,7 @@ class Membership(_native.Group):
         members = self._directory.members
         return [
             _failures.Blame(
-                self._ranks.index(rank), cause, text, members[rank].host, members[rank].pid
+                self._ranks.index(rank), cause, text, members[rank].host, members[rank].pid, rank
             )
             for rank, cause, text in found
         ]

@@ -90,6 +90,7 @@ class Output:
         self.value = value
         self.what = what
         self.view, name, kind = _view(value, what, writing=True)
+        self._hold = tensors.hold_memory(self.view)  # `take` may write to it much later.
         self.spec = _spec(self.view, name)
         if not self.view.flags.writeable or kind is Kind.JAX:
             raise ValueError(f"{what} is read-only")
@@ -100,7 +101,7 @@ class Output:
     def first(self, length: int, axis: int) -> Any:
         """The start of `out` along an axis. Buffers can't all be sliced, so they give an array."""
         sliceable = isinstance(self.value, np.ndarray) or tensors.is_tensor(self.value)
-        return (self.value if sliceable else self.view)[(slice(None),) * axis + (slice(length),)]
+        return (self.filled() if sliceable else self.view)[(slice(None),) * axis + (slice(length),)]
 
     def expect(self, spec: Spec) -> Output:
         check_fit(self.what, self.spec, spec)
@@ -113,7 +114,7 @@ class Output:
     def finisher(self) -> Callable[[NDArray], Any] | None:
         if self.is_dense and self.view is self.value:
             return None
-        if self.is_dense and self.view.base is self.value and tensors.is_tensor(self.value):
+        if self.is_dense and tensors.is_view_of(self.view, self.value):
             return tensors.owner
         return self.take
 
@@ -121,7 +122,12 @@ class Output:
         """Make `result` the contents of `out`, and return that."""
         if result is not self.view:
             self.view[...] = result.view(self.spec.dtype)
-        return self.value
+        return self.filled()
+
+    def filled(self) -> Any:
+        """What holds the result, once that is in `view`. A tensor may have moved meanwhile."""
+        is_tensor = tensors.is_view_of(self.view, self.value)
+        return tensors.owner(self.view) if is_tensor else self.value
 
 
 def check_fit(what: str, out: Spec, result: Spec) -> None:

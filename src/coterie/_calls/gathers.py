@@ -132,7 +132,7 @@ def deliver(
             raise joining.misfit(len(room), counts)
         if not np.may_share_memory(rows, room):
             room[:total] = rows.view(target.spec.dtype)
-        result = target.value if total == len(room) else target.first(total, axis)
+        result = target.filled() if total == len(room) else target.first(total, axis)
     return (result, counts) if joining.loose else result
 
 

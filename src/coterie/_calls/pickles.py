@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import pickle
 import struct
@@ -34,12 +35,31 @@ def pack(value: object, what: str = "obj") -> NDArray:
 
 
 def unpack(packed: NDArray) -> Any:
-    """The object, whose arrays are views of `packed`. It may be called again on the same."""
+    """The object, whose arrays may be views of `packed`. That is left fit to be unpacked again."""
     memory = packed.data
     (count,) = struct.unpack_from("<Q", memory)
     lengths = struct.unpack_from(f"<{count}Q", memory, 8)
     parts = [memory[start : start + n] for start, n in zip(_starts(lengths), lengths, strict=False)]
-    return _pickling.loads(parts[0], buffers=parts[1:])
+    pickled, *buffers = parts
+    if not buffers:
+        return _pickling.loads(pickled)
+    try:
+        return _OnlyArrays(io.BytesIO(pickled), buffers=buffers).load()
+    except _RunsOtherCode:
+        pass
+    # A __setstate__ may write to the arrays that it is given.
+    return _pickling.loads(pickled, buffers=[np.array(buffer) for buffer in buffers])
+
+
+class _RunsOtherCode(Exception):
+    pass
+
+
+class _OnlyArrays(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in ("numpy", "ml_dtypes", "builtins", "collections"):
+            raise _RunsOtherCode
+        return super().find_class(module, name)
 
 
 def _starts(lengths: list[int] | tuple[int, ...]) -> list[int]:

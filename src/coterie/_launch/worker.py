@@ -6,9 +6,11 @@ import mmap
 import os
 import pickle
 import sys
+import threading
 
 import coterie
 from coterie._bootstrap import tether
+from coterie._ending import close_groups
 from coterie._launch.modules import fall_back_on
 from coterie._launch.task import Call, dump_error
 
@@ -44,7 +46,10 @@ def main(task_fd: int) -> None:
             world.__exit__(type(error), error, error.__traceback__)
         sys.exit(1)
     link.send(tether.Done())
-    world.__exit__(None, None, None)
+    # The exit closes the groups, after its handlers. But it first waits for the other threads,
+    # and those may be waiting in a group.
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        close_groups(None)
 
 
 def _load(fd: int) -> Call:

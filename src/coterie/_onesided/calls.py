@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from coterie import _native
 from coterie._native import onesided
@@ -63,4 +63,4 @@ class Pending:
         return self._result
 
     def work(self) -> Work:
-        return Work(cast(_native.Pending, self))
+        return Work(self)

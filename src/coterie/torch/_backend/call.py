@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from coterie._calls.tensors import require_room
+
 Tensor = Any
 
 _NO_STREAM = nullcontext()
@@ -52,6 +54,10 @@ class Call:
             self.finish(results)
 
     def finish(self, results: list[Any]) -> None:
+        # torch would write to a storage that has been freed since the call began.
+        for each in self.outputs:
+            if each.layout is torch.strided:
+                require_room(_alias(each), "an output of this call")
         # Whichever thread this is, it may then write to inference tensors too.
         with torch.inference_mode():
             for ending in self.endings:
