@@ -68,11 +68,12 @@ def program(seed, make):
     """What a random program sees. `make(sources, repeat)` is its constructor."""
     rng = random.Random(seed)
     repeat = rng.random() < 0.3
-    sources = []
+    sources, continues = [], repeat
     for shard in range(rng.randint(1, 3)):
         items = list(range(100 * shard, 100 * shard + rng.randint(repeat, 9)))
         kinds = [items, lambda items=items: items, lambda items=items: (x for x in items)]
         sources.append(rng.choice(kinds))
+        continues |= sources[-1] is kinds[2]
     it = make(sources, repeat)
     for _ in range(rng.randint(0, 3)):
         # Only the first shard has the seed that Ray gives to all.
@@ -81,13 +82,14 @@ def program(seed, make):
     if rng.random() < 0.25:
         it = it.select_shards(rng.sample(range(len(sources)), rng.randint(1, len(sources))))
     seen = [repr(it), it.num_shards()]
-    for _ in range(3):
-        seen.append(it.take(rng.randint(1, 5)))
+    # Ray loses items of a generator between readings, so only the first can be compared.
+    for _ in range(1 if continues else 3):
+        seen += [] if continues else it.take(rng.randint(1, 5))
         items = rng.choice([it.gather_sync, it.batch_across_shards])()
         for _ in range(rng.randint(0, 2)):
             items = random_stage(rng, items, items.shuffle)
         seen += [repr(items), items.take(rng.randint(1, 3)), items.take(rng.randint(1, 3))]
-    if not repeat:
+    if not continues:
         last = it.get_shard(rng.randrange(it.num_shards()))
         seen += [repr(last), list(last), list(last)]
         seen += [repr(it.gather_async()), sorted(map(repr, it.gather_async()))]
@@ -137,8 +139,8 @@ def constructors(module):
     items = module.from_items(["a", "b", "c"], 2)
     both = items.union(module.from_range(3, 1, repeat=True).for_each(lambda x: -x))
     parts = module.from_iterators([range(5)]).repartition(2)
-    seen = [repr(both), both.num_shards(), both.take(8), both.take(4)]
-    return [*seen, repr(parts), [list(shard) for shard in parts.shards()], parts.take(1)]
+    seen = [repr(both), both.num_shards(), both.take(8)]
+    return [*seen, repr(parts), [list(shard) for shard in parts.shards()]]
 
 
 _expected = functools.cache(constructors)

@@ -209,7 +209,7 @@ try:
     print(next(items), flush=True)
     next(items)
 except KeyboardInterrupt:
-    sys.stdin.read()
+    pass
 """
 
 

@@ -1,6 +1,8 @@
 import itertools
 import os
+import random
 
+import numpy as np
 import pytest
 from harness import SHM
 
@@ -45,13 +47,64 @@ def test_a_rank_keeps_nothing_for_the_partitions_of_others():
 
         source = from_iterators([lambda: ((n, bytes(100_000)) for n in itertools.count())])
         with source.repartition(2).for_each(lambda pair: pair[0]) as it:
-            items = it.for_rank(world)
+            items, before = it.for_rank(world), spill_files(None)
             assert items.take(300) == list(range(world.rank, 600, 2))
-            assert items.for_shards(spill_files) == [0]
-            (pid,) = items.for_shards(lambda _: os.getpid())
-        return os.path.exists(f"/proc/{pid}")
+            assert not any(items.for_shards(spill_files))
+            assert spill_files(None) == before
+            pids = items.for_shards(lambda _: os.getpid())
+        return [os.path.exists(f"/proc/{pid}") for pid in pids]
 
-    assert SHM.run(read, 2, timeout=60) == [False, False]
+    assert SHM.run(read, 2, timeout=60) == [[False], []]
+
+
+def test_random_stages_before_a_repartition_give_each_item_to_one_rank():
+    def shuffled(items):
+        return sorted(items, key=lambda _: random.random())
+
+    def read(world):
+        dealt = from_range(300, 3).transform(shuffled).repartition(2)
+        again = dealt.local_shuffle(20).repartition(2).batch(5).union(from_range(0))
+        return [list(it.for_rank(world)) for it in (dealt, dealt, again, again)]
+
+    first, second, *batched = ([*a, *b] for a, b in zip(*SHM.run(read, 2, timeout=60), strict=True))
+    assert sorted(first) == sorted(second) == list(range(300))
+    assert first != second
+    for epoch in batched:
+        assert sorted(itertools.chain(*epoch)) == list(range(300))
+
+
+def test_ranks_continue_a_repartitioned_generator_and_share_its_error():
+    def numbers():
+        yield from range(200)
+        raise KeyError("late")
+
+    def read(world):
+        it = from_iterators([numbers]).repartition(2).transform(lambda items: items)
+        seen = [x for _ in range(3) for x in it.for_rank(world).take(7)]
+        with pytest.raises(ShardError, match="shard 0, before repartition, raised KeyError"):
+            seen.extend(it.for_rank(world))
+        return seen
+
+    assert SHM.run(read, 2, timeout=60) == [list(range(rank, 200, 2)) for rank in range(2)]
+
+
+def test_padding_is_untouched_by_what_the_reader_does_to_its_items():
+    def read(world):
+        seen = []
+        for item in from_iterators([np.ones((4, 2)), np.ones((1, 2)), []]).for_rank(world, "pad"):
+            item += 1
+            seen.append(item)
+        return np.array(seen).tolist()
+
+    assert SHM.run(read, 3, timeout=60) == [[[2, 2]] * 4] * 3
+
+
+def test_stopping_at_the_shortest_generator_loses_nothing_of_the_others():
+    def read(world):
+        it = from_iterators([iter(range(4)), iter(range(2))])
+        return list(it.for_rank(world)), list(it.get_shard(world.rank))
+
+    assert SHM.run(read, 2, timeout=60) == [([0, 1], [2, 3]), ([0, 1], [])]
 
 
 @pytest.mark.slow
@@ -63,6 +116,8 @@ def test_ranks_read_actors(ray):
 
         ray.init(address=address, include_dashboard=False)
         pairs = from_iterators([range(2), []]).for_rank(world, "pad")
+        dealt = list(from_range(8, 1).local_shuffle(8).repartition(2).for_rank(world))
+        assert sorted(itertools.chain(*world.all_gather_object(dealt))) == list(range(8))
         return list(pairs), pairs.for_shards(lambda _: ray.is_initialized())
 
     assert coterie.spawn(read, 2) == [([0, 1], [True]), ([0, 0], [True])]

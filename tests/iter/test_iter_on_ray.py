@@ -125,3 +125,34 @@ def test_custom_actors(ray):
     ray.kill(actor)
     with pytest.raises(ShardError, match="shard 0 lost its worker"):
         list(mixed)
+
+
+def test_what_a_task_fetched_ahead_goes_to_the_next_reader(ray):
+    @ray.remote
+    def read(items, count, fail=False):
+        taken = items.take(count)
+        if fail:
+            raise KeyError(taken)
+        return taken
+
+    it = from_iterators([iter(range(500)), iter(range(500, 1000))])
+    seen = it.gather_async().take(30)
+    for gather in (it.gather_async, it.gather_sync, lambda: it.get_shard(1)):
+        seen += ray.get(read.remote(gather(), 31))
+    with pytest.raises(KeyError) as caught:
+        ray.get(read.remote(it.gather_async(), 30, fail=True))
+    seen += caught.value.cause.args[0]
+    assert sorted(seen + list(it.gather_async())) == list(range(1000))
+
+
+def test_a_task_that_dies_with_items_is_an_error(ray):
+    @ray.remote(max_retries=0)
+    def die(items):
+        next(items)
+        os._exit(1)
+
+    it = from_iterators([iter(range(100))])
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(die.remote(it.gather_async()))
+    with pytest.raises(ShardError, match="shard 0 may have lost items"):
+        list(it.gather_async())

@@ -12,9 +12,10 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from coterie._launch.modules import fall_back_on, module_files
+from coterie._system.processes import is_stopped
 from coterie.iter import _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
@@ -24,8 +25,17 @@ Message = bytes | tuple[Any, ...]
 """A request or a reply. Ray passes bytes on as they are, which costs far less than its pickling."""
 
 _MOMENT = 0.005
+_RETURN_SECONDS = 10.0  # A custom actor hears of a return only between its calls.
 _SMALL_BYTES = 64 << 10
 _DISCONNECTED = Failure("lost its worker, since this process has left the Ray cluster", fatal=True)
+
+
+class Actor(NamedTuple):
+    """A source in an actor that runs already: the caller's own, or another process's."""
+
+    handle: Any
+    batches: bool
+    classes: Sequence[type] = ()  # Those that its items may have, and leave out.
 
 
 def running_ray() -> Any:
@@ -44,6 +54,7 @@ def ray_is_pickling() -> bool:
 
 class ActorLink(Link):
     batch_bytes = 4 << 20
+    leases = True
 
     def __init__(self, actor: Any, *, batches: bool, owned: bool = False) -> None:
         super().__init__()
@@ -51,6 +62,8 @@ class ActorLink(Link):
         self.batch_seconds = 0.02 if batches else 0.0
         self._ray = sys.modules["ray"]
         self._replies: collections.deque[Any] = collections.deque()
+        self._probe: Any = None
+        self._stopped = False
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         with self._lock:
@@ -61,7 +74,7 @@ class ActorLink(Link):
             try:
                 # A custom actor with threads runs calls in any order, unless each needs the last.
                 after = [self._replies[-1]] if self._replies and not self.batch_seconds else []
-                message = marshal.dumps(request) if request[0] == "pull" else request
+                message = marshal.dumps(request) if request[0] in ("pull", "take") else request
                 self._callbacks.append(callback)
                 self._replies.append(self.handle._par_iter_serve.remote(message, *after))
             except BaseException as error:
@@ -71,6 +84,7 @@ class ActorLink(Link):
     def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
         with self._lock:
             self._check_connected()
+            self._check_frozen()
             return [(self._replies[0], self._receive)] if self._callbacks else []
 
     def expect(self) -> None:
@@ -85,6 +99,49 @@ class ActorLink(Link):
             with contextlib.suppress(ValueError):  # It belongs to an earlier `ray.init`.
                 self._ray.kill(self.handle)
 
+    def holder(self) -> str | None:
+        if not self._ray.is_initialized():
+            return None
+        context = self._ray.get_runtime_context()
+        return context.get_worker_id() if context.worker.mode == self._ray.WORKER_MODE else None
+
+    def give_back(self, cursor: str, taken: int) -> None:
+        self._check_connected()
+        if self.failure is None:
+            method = self.handle._par_iter_return
+            if self.batch_seconds:  # It overtakes the pulls, which may be held up by a slow item.
+                method = method.options(concurrency_group="returns")
+            self._ray.wait([method.remote(cursor, taken)], timeout=_RETURN_SECONDS)
+
+    def _place(self) -> tuple[int, str]:
+        """The actor's pid and node. The pid is 0 while it has no process."""
+        facts = self._ray._private.state.actors(self.handle._actor_id.hex())
+        if facts.get("State") not in ("ALIVE", "PENDING_CREATION"):
+            return 0, ""
+        return facts["Pid"], facts["Address"]["NodeID"]
+
+    def _describe(self) -> str:
+        pid, node = self._place()
+        where = f"pid {pid} on node {node[:8]}" if pid else "not running yet"
+        return f" (actor {self.handle._actor_id.hex()}, {where})"
+
+    def _is_stopped(self) -> bool:
+        pid, node = self._place()
+        if not pid or node == self._ray.get_runtime_context().get_node_id():
+            return bool(pid) and is_stopped(pid)
+        # A task looks on the other node, and a later call reads its answer. If the whole node has
+        # frozen, Ray gives it up, and the actor with it.
+        if self._probe is not None and self._ray.wait([self._probe], timeout=0)[0]:
+            try:
+                self._stopped = self._ray.get(self._probe)
+            except self._ray.exceptions.RayError:
+                self._stopped = False
+            self._probe = None
+        if self._probe is None:
+            there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False)
+            self._probe = _probe_task(self._ray).options(scheduling_strategy=there).remote(pid)
+        return self._stopped
+
     def _check_connected(self) -> None:
         if not self._ray.is_initialized():  # Any other call would start a new cluster.
             self._fail(_DISCONNECTED)
@@ -97,6 +154,7 @@ class ActorLink(Link):
                 reply = self._ray.get(reference, timeout=timeout)
                 failure, value, data = marshal.loads(reply) if type(reply) is bytes else reply
                 self._replies.popleft()
+                self._answered += 1
                 self._callbacks.popleft()(failure, value, memoryview(data))
             except self._ray.exceptions.GetTimeoutError:
                 return
@@ -129,24 +187,31 @@ class Shard:
 
     def __init__(self, source: Parcel, files: dict[str, str]) -> None:
         # These import this module.
+        from coterie.iter._inlet import load_source
         from coterie.iter._server import Server
-        from coterie.iter._session import load_source
 
         fall_back_on(files)
         parcels = [source]
-        self._server = Server(lambda: load_source(parcels.pop(), []), watch=True)
-        self._requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._server = Server(lambda: load_source(parcels.pop(), []), self._jobs.put)
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="coterie-shard", daemon=True).start()
 
-    def _par_iter_serve(self, request: Message) -> Message:
-        self._requests.put(read_request(request))
+    def _par_iter_serve(self, message: Message) -> Message:
+        request = read_request(message)
+        if self._server.needs_no_turn(request):
+            self._server.handle(request, self._reply)
+        else:
+            self._jobs.put(functools.partial(self._server.handle, request, self._reply))
         return self._answers.get()
+
+    def _par_iter_return(self, cursor: str, taken: int) -> None:
+        self._server.closing[cursor] = taken
 
     def _work(self) -> None:
         try:
             while True:
-                self._server.handle(self._requests.get(), self._reply)
+                self._jobs.get()()
         finally:
             os._exit(1)  # Only a dead actor ends the call that waits for this thread.
 
@@ -170,4 +235,14 @@ def start(sources: Sequence[Parcel]) -> list[ActorLink]:
 @functools.cache
 def _actor_class(ray: Any) -> Any:
     # Shards reserve no CPU, so any number fit, beside the tasks that read them.
-    return ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
+    return ray.remote(num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"returns": 1})(
+        Shard
+    )
+
+
+@functools.cache
+def _probe_task(ray: Any) -> Any:
+    def probe(pid: int) -> bool:  # `ray.remote` changes the function that it is given.
+        return is_stopped(pid)
+
+    return ray.remote(num_cpus=0)(probe)

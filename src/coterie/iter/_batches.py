@@ -14,12 +14,10 @@ from coterie.iter._records import Encoder, Record
 
 
 class Cursor:
-    """One reading of a shard. A partition's has records that were made already, and no `items`."""
+    """One reading of a shard."""
 
-    def __init__(
-        self, encoder: Encoder, records: Iterator[Record], items: Iterator[Any] | None = None
-    ) -> None:
-        self.encoder, self.records, self.items = encoder, records, items
+    def __init__(self, encoder: Encoder, items: Iterator[Any]) -> None:
+        self.encoder, self.records, self.items = encoder, map(encoder.record, items), items
         self.late: list[Record] = []  # Made after their batch had gone.
         self.ended = False
         self.failure: Failure | None = None
@@ -52,8 +50,8 @@ class Batch:
         """Take at least one item if there is one, and none after a look at the passed deadline."""
         cursor, clock, deadline = self._cursor, time.monotonic, self.deadline
         try:
-            records = cursor.records
-            if cursor.items is not None and (first := next(records, None)) is not None:
+            records: Iterator[Record] = cursor.records
+            if (first := next(records, None)) is not None:
                 if type(first[0]) is tuple and 4 * first[2] < room:
                     first = self._fill_block(first, cursor.items, count, room)
                     if first is None:

@@ -50,7 +50,7 @@ class Asker:
 
     def send(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
         header = _REQUEST.pack(self._read)
-        if request[0] == "pull":
+        if request[0] in ("pull", "take"):
             self.sock.send(header + _dump_pull(request), _NOSIGNAL)
             return
         with memory_file() as file:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from coterie._system.files import Bell
+from coterie.iter import _parcels
 from coterie.iter._actors import running_ray
-from coterie.iter._errors import Relayed
+from coterie.iter._errors import Failure, Relayed
 from coterie.iter._metrics import SharedMetrics, current
+from coterie.iter._snapshots import private
 from coterie.iter._waiting import Wait
 
 _END = object()
@@ -39,7 +41,7 @@ def concurrently(
                 if item is _END:
                     break
                 if type(item) is Wait:
-                    yield Wait([*item.causes, calls])
+                    yield Wait([*item.causes, calls], item.firm)
                 else:
                     calls.start(item)
                     running += 1
@@ -89,20 +91,36 @@ class _Threads:
         for _ in range(self._threads):
             self._items.put(_END)
 
+    def _call(self, item: object) -> Iterator[Any]:
+        yield self._fn(item)
+
     def _work(self) -> None:
         while (item := self._items.get()) is not _END:
             current.metrics = self._shared.metrics
             try:
-                self._outcomes.append((self._fn(item), None))
+                # The function may refill this thread's buffer before the result has been read.
+                result = next(private(self._call(item), local=True))
+                self._outcomes.append((result, None))
             except BaseException as error:
                 self._outcomes.append((None, error))
             self._bell.ring()
 
 
+class _CarriedError(Exception):
+    """Brings the `Failure` of an exception whose class Ray would replace with a copy."""
+
+
 class _Tasks:
+    """The function, items and results go in our own pickles, in which classes keep identity."""
+
     def __init__(self, ray: Any, fn: Callable[[Any], Any], resources: dict[str, Any]) -> None:
-        def for_each(item: Any) -> Any:  # Ray takes only plain functions.
-            return fn(item)
+        parcel = _parcels.wrap(fn, "the function given to for_each")
+        loaded: list[Any] = []
+
+        def for_each(item: Any, wrapped: bool, known: list[str]) -> Any:
+            if not loaded:
+                loaded.append(parcel.unwrap())
+            return _run_task(loaded[0], item.unwrap() if wrapped else item, known)
 
         self._ray = ray
         self._task = ray.remote(for_each).options(**resources)
@@ -110,7 +128,9 @@ class _Tasks:
         self._finished: collections.deque[Any] = collections.deque()
 
     def start(self, item: object) -> None:
-        self._running[self._task.remote(item)] = True
+        wrapped = not isinstance(item, self._ray.ObjectRef)  # Ray passes a reference's value.
+        argument = _parcels.wrap(item, "an item") if wrapped else item
+        self._running[self._task.remote(argument, wrapped, _parcels.known())] = True
 
     def ready(self) -> bool:
         return bool(self._finished)
@@ -120,9 +140,11 @@ class _Tasks:
 
     def result(self) -> Any:
         try:
-            return self._ray.get(self._finished.popleft())
+            pickled, buffers, references = self._ray.get(self._finished.popleft())
         except self._ray.exceptions.RayTaskError as error:
-            raise error.cause from error
+            carried = isinstance(error.cause, _CarriedError) and error.cause.args[0].cause()
+            raise carried or error.cause from error
+        return _parcels.load(pickled, map(bytearray, buffers), references)
 
     def close(self) -> None:
         if self._ray.is_initialized():
@@ -132,3 +154,13 @@ class _Tasks:
     def _note(self, reference: Any) -> None:
         if self._running.pop(reference, False):
             self._finished.append(reference)
+
+
+def _run_task(fn: Callable[[Any], Any], item: Any, known: list[str]) -> Any:
+    try:
+        result = fn(item)
+    except Exception as error:
+        if type(error) in _parcels.classes.values():
+            raise _CarriedError(Failure.of(error, known)) from error
+        raise
+    return _parcels.ItemPickler(known).snapshot(result)

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 from coterie._calls import checks
 from coterie.iter import _checks, _parcels
+from coterie.iter._actors import Actor
 from coterie.iter._parallel import ParallelIterator, pipeline
-from coterie.iter._session import Actor, Shard
+from coterie.iter._session import Shard
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import weakref
 from typing import Any
 
 from coterie._errors import ClosedError
-from coterie.iter._feeds import Feed
-from coterie.iter._nodes import Node, Reading
+from coterie.iter._nodes import Held, Node, Reading
+from coterie.iter._snapshots import snapshot
 from coterie.iter._spill import SpillQueue, footprint
 from coterie.iter._stages import Stream
 from coterie.iter._waiting import Wait, Yielding
@@ -35,8 +35,10 @@ class Tee:
             if type(item) is Wait:
                 return item
             size = footprint(item)
-            for copy in list(self.copies):
-                copy.queue.push(item, size)
+            for number, copy in enumerate(list(self.copies)):
+                # What one reader does to its item must not show in another's.
+                own = snapshot(item, local=not self.node.fresh) if number else item
+                copy.queue.push(own, size)
         except StopIteration:
             self.reading.release()
             return False
@@ -53,6 +55,8 @@ class Tee:
 
 
 class Copy(Node):
+    fresh = True
+
     def __init__(self, tee: Tee) -> None:
         self._tee, self.inputs, self.shared = tee, [tee.node], tee.node.shared
         self.queue = SpillQueue()
@@ -60,7 +64,7 @@ class Copy(Node):
         self._waiting = False
         tee.copies.add(self)
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
+    def open(self, held: list[Held], scope: object) -> Stream:
         self._check_open()
         self._scope = scope
         return self._read()
@@ -110,7 +114,7 @@ class Copy(Node):
             if not self.queue:
                 if isinstance(outcome := self._tee.advance(), Wait):
                     self._waiting = True
-                    return Wait([*outcome.causes, self])
+                    return Wait([*outcome.causes, self], outcome.firm)
                 if not outcome:
                     return _END
             return self.queue.pop()

@@ -10,7 +10,8 @@ from typing import Any
 
 from coterie.iter._actors import Message, answer, read_request
 from coterie.iter._local import LocalIterator
-from coterie.iter._server import Server, Source
+from coterie.iter._server import Server
+from coterie.iter._sources import GivenSource, Visit
 
 
 class ParallelIteratorWorker:
@@ -23,8 +24,8 @@ class ParallelIteratorWorker:
     __module__ = "coterie.iter"
 
     def __init__(self, item_generator: Any, repeat: bool) -> None:
-        source = self.__source = Source(item_generator, repeat)
-        self.__server = Server(lambda: source, watch=False, subject=self)
+        source = self.__source = GivenSource(item_generator, repeat)
+        self.__server = Server(lambda: source, None, subject=self)
         self.__lock = threading.Lock()  # For an actor with `max_concurrency`.
         self.__items: Iterator[Any] | None = None
         self.__slices: dict[int, collections.deque[Any]] = collections.defaultdict(
@@ -40,9 +41,12 @@ class ParallelIteratorWorker:
             )
         return answers[0]
 
+    def _par_iter_return(self, cursor: str, taken: int) -> None:
+        self.__server.closing[cursor] = taken
+
     def par_iter_init(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
         """Prepare to be read by hand. Each transform maps a `LocalIterator` to another."""
-        items: Any = LocalIterator(lambda _: self.__source.items(None))
+        items: Any = LocalIterator(lambda _: self.__source.open(None, Visit())[0])
         for transform in transforms:
             items = transform(items)
         self.__items = iter(items)

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from coterie._errors import CoterieError
-from coterie._launch.task import BareError
+from coterie._pickling import BareError
 from coterie.iter import _parcels
 
 
 class ShardError(CoterieError):
-    """A shard raised, or its worker died.
+    """A shard raised, or its worker died or froze.
 
     `shard` is its index, `traceback` its traceback as text, and its exception is `__cause__`.
     As with Ray's errors, `except` clauses for the class of that exception catch this one too.
@@ -84,16 +84,21 @@ class Failure(NamedTuple):
         summary = traceback.format_exception_only(error)[-1].strip()
         return cls(f"raised {summary}", "".join(traceback.format_exception(error)), tuple(pickles))
 
-    def error(self, shard: int) -> ShardError:
-        cause = None
+    def cause(self) -> Any:
         for snapshot in self.pickles:
             with contextlib.suppress(Exception):  # Its class may exist only in the worker.
-                cause = _parcels.load(*snapshot)
-                break
+                return _parcels.load(*snapshot)
+        return None
+
+    def error(self, shard: int) -> ShardError:
+        cause = self.cause()
         who = f"shard {shard}"
         if self.origin is not None:
             shard, who = self.origin, f"shard {self.origin}, before repartition,"
         return shard_error(f"{who} {self.words}\n\n{self.trace}".rstrip(), shard, self.trace, cause)
+
+
+FORGOTTEN = Failure("lost its place: its actor was restarted, or its pipeline closed", fatal=True)
 
 
 class Relayed(BaseException):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 from coterie.iter import _parcels, _records
 from coterie.iter._errors import Failure, Relayed
-from coterie.iter._link import Link
+from coterie.iter._link import STOPPED, Link
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._parcels import Parcel
-from coterie.iter._server import Lane
+from coterie.iter._sources import Visit
+from coterie.iter._splitter import Lane
 from coterie.iter._waiting import Wait, sleep
 
 _MOST_ITEMS = 4096
@@ -33,9 +34,7 @@ class Feed:
     A reply sets `items`, `failure`, `ended` and `_asked` in that order, so look at them in reverse.
     """
 
-    def __init__(
-        self, link: Link, shard: int, pipeline: Hashable, stages: Parcel, lane: Lane | None = None
-    ) -> None:
+    def __init__(self, link: Link, shard: int) -> None:
         self.link, self.shard = link, shard
         self.cursor = os.urandom(8).hex()
         self.items: collections.deque[Any] = collections.deque()
@@ -44,12 +43,47 @@ class Feed:
         self.continues: bool | None = None  # Whether the source is one that can't start again.
         self.released = self.ran_ahead = False
         self.signals = link.signals
-        self._relays = lane is not None
+        self._relays = False
+        self._received = 0
         self._asked: collections.deque[int] = collections.deque()  # Each open request's count.
         self._batches: collections.deque[int] = collections.deque()  # Lengths, within `items`.
         self._most = 1  # It grows, so that a short reading makes few items that no one wants.
-        request = ("open", self.cursor, pipeline, stages, lane, list(_parcels.classes))
-        link.post(request, self._opened)
+
+    def open(self, pipeline: Hashable, stages: Parcel, visit: Visit) -> Self:
+        request = ("open", self.cursor, pipeline, stages, visit, _parcels.known())
+        self.link.post(request, self._opened)
+        return self
+
+    def join(self, pipeline: Hashable, stages: Parcel, visit: Visit, lane: Lane) -> Self:
+        """Open it as a partition's share of the shard."""
+        self._relays = True
+        request = ("join", self.cursor, pipeline, stages, visit, lane, _parcels.known())
+        self.link.post(request, self._opened)
+        return self
+
+    @staticmethod
+    def openings(feeds: Sequence[Feed]) -> Iterator[Wait]:
+        """Waits until all workers have answered, or one has failed."""
+        while starting := [feed for feed in feeds if feed.continues is None and not feed.ended]:
+            if any(feed.failure for feed in feeds):
+                break
+            yield Wait(map(_Opening, starting))
+
+    def release(self) -> None:
+        """Leave what was fetched ahead to the next reading, in whichever process that is."""
+        self.released = True
+        if self.link.lent and self.continues is not False and self.failure is not STOPPED:
+            self.link.give_back(self.cursor, self.abandon())
+
+    def abandon(self) -> int:
+        """Take in no more items, and return how many were taken."""
+        with self.link._lock:
+            self.failure, self.ended = STOPPED, True
+            return self._received - len(self.items)
+
+    def is_starved(self) -> bool:
+        """Whether only an exchange between ranks can bring more items."""
+        return False
 
     def ready(self) -> bool:
         """Whether there is an item, the end, or room to ask again."""
@@ -59,11 +93,11 @@ class Feed:
         return self.ended and not self.items
 
     def resumable(self) -> bool:
-        """Whether the next reading should take over this one, so that no item is lost."""
+        """Whether the next reading should take over this one, since more is on its way."""
         while self.continues is None and not self.ended:
             sleep([self])
         coming = (self._asked or self.ran_ahead) and not self.ended
-        return bool(self.continues and (coming or self.failure or self.items))
+        return bool(self.continues and (coming or self.failure or (self.ended and self.items)))
 
     def ask(self, pace: Pace) -> None:
         """Keep the worker as far ahead as `pace` allows."""
@@ -92,8 +126,13 @@ class Feed:
         assert self.failure is not None
         if not self._relays:
             raise self.failure.error(self.shard)
+        raise Relayed(self.relayed())
+
+    def relayed(self) -> Failure:
+        """The failure, as a partition passes it on."""
+        assert self.failure is not None
         origin = self.shard if self.failure.origin is None else self.failure.origin
-        raise Relayed(self.failure._replace(origin=origin))
+        return self.failure._replace(origin=origin)
 
     def _whole_batches(self) -> int:
         """How many batches have arrived and are untouched."""
@@ -103,7 +142,9 @@ class Feed:
 
     def _pull(self, count: int, seconds: float) -> None:
         self._asked.append(count)
-        self.link.post(("pull", self.cursor, count, seconds, self.link.batch_bytes), self._pulled)
+        verb, link = "take" if self._relays else "pull", self.link
+        taken = self._received - len(self.items) if link.leases else 0
+        link.post((verb, self.cursor, count, seconds, link.batch_bytes, taken), self._pulled)
 
     def _opened(self, failure: Failure | None, continues: bool | None, _: Any) -> None:
         if failure is not None:
@@ -120,7 +161,7 @@ class Feed:
     def _take_in(self, failure: Failure | None, value: Any, data: Any) -> None:
         ended = True
         if value is not None:
-            runs, ended = value
+            runs, ended, skip = value
             items: list[Any] = []
             try:
                 _records.unpack(runs, data, items)
@@ -128,7 +169,9 @@ class Feed:
                 failure = Failure.of(error)._replace(
                     words=f"sent an item that can't be unpickled: {error!r}"
                 )
+            del items[:skip]
             self.items += items
+            self._received += len(items)  # After `items`, so that no count of those taken is high.
             if self.ran_ahead and items:
                 self._batches.append(len(items))
         self.failure = failure
@@ -143,14 +186,12 @@ class Call:
         self._shard = shard
         self._failure: Failure | None = None
         self._results: list[Any] = []
-        link.post(("call", fn, list(_parcels.classes)), self._answered)
+        link.post(("call", fn, _parcels.known()), self._answered)
 
     def ready(self) -> bool:
         return bool(self._results) or self._failure is not None
 
     def result(self) -> Any:
-        while not self.ready():
-            sleep([self])
         if self._failure is not None:
             raise self._failure.error(self._shard)
         return self._results[0]
@@ -167,10 +208,7 @@ class Call:
 def as_they_arrive(feeds: Sequence[Feed], pace: Pace, shared: SharedMetrics) -> Iterator[Any]:
     """Batches that arrive together are interleaved, so that the shards mix."""
     # Otherwise a short reading would see only the worker that started first.
-    while starting := [feed for feed in feeds if feed.continues is None and not feed.ended]:
-        if any(feed.failure for feed in feeds):
-            break
-        yield Wait(map(_Opening, starting))
+    yield from Feed.openings(feeds)
     while feeds:
         for feed in feeds:
             feed.ask(pace)
@@ -218,23 +256,25 @@ def in_rounds(
                     break
         while missing := _missing(feeds, pace):
             yield Wait(missing)
-        taken, failed = [], None
+        filled, failed = [], None
         for feed in feeds:
             if feed.items:
-                taken.append((feed, feed.items.popleft()))
+                filled.append(feed)
             elif feed.failure is not None:
                 failed = feed
                 break
-        feeds = [feed for feed, _ in taken]
-        if pace.items != 0:
-            for feed in feeds:
+        feeds = filled
+        items = []
+        # An item stays in its feed until its turn, for the next reading if this one is dropped.
+        for feed in feeds:
+            items.append(feed.items.popleft())
+            if pace.items != 0:
                 feed.ask(pace)
-        if flat:
-            for feed, item in taken:
+            if flat:
                 shared.metrics.current_actor = feed.link.handle
-                yield item
-        elif taken:
-            yield [item for _, item in taken]
+                yield items.pop()
+        if items:
+            yield items
         if failed is not None:
             failed.fail()
 

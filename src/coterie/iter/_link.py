@@ -5,13 +5,18 @@ from __future__ import annotations
 import abc
 import collections
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from coterie.iter._errors import Failure
+from coterie.iter._watch import Watch
 
 Callback = Callable[[Failure | None, Any, Any], None]
 """Gets a reply's failure, its value, and bytes that last only until it returns."""
+
+Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
+"""How a worker sends one: a failure or None, a value, and bytes that go with the value."""
 
 STOPPED = Failure("was stopped by close() while this iterator still read it", fatal=True)
 
@@ -24,9 +29,15 @@ class Link(abc.ABC):
     batch_seconds: float
     batch_bytes: int
     """Limits on a batch that make the cost of a request small. No time means single items."""
+    leases = False
+    """Whether the worker keeps a generator's items until it hears that they were taken."""
+    lent = False
+    """Whether other processes may read the same pipeline from this worker."""
 
     def __init__(self) -> None:
         self.failure: Failure | None = None
+        self.watch = Watch()
+        self._answered = 0
         self._callbacks: collections.deque[Callback] = collections.deque()
         self._lock = threading.RLock()
 
@@ -44,6 +55,29 @@ class Link(abc.ABC):
 
     def expect(self) -> None:  # noqa: B027
         """Take a reply that comes within a moment, if that is quicker than a sleep on `signals`."""
+
+    def holder(self) -> str | None:
+        """This process's id, if it is one of Ray's workers, whose death an actor can see."""
+        return None
+
+    def give_back(self, cursor: str, taken: int) -> None:
+        """Close a cursor of a `lent` worker, in time for a reader that comes after this one."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def _is_stopped(self) -> bool:
+        """Whether a signal or a debugger has stopped the worker's process."""
+
+    @abc.abstractmethod
+    def _describe(self) -> str:
+        """Words that follow "its worker"."""
+
+    def _check_frozen(self) -> None:
+        """Every wait for the worker calls this, over and over."""
+        if (now := time.monotonic()) >= self.watch.due and self._callbacks:
+            failure = self.watch.look(now, self._answered, self._is_stopped, self._describe)
+            if failure is not None:
+                self._fail(failure)
 
     def _break(self, error: BaseException) -> None:
         """A message may be lost, so later replies could go to the wrong readers."""

@@ -8,16 +8,19 @@ from typing import Any, Generic, Self, TypeVar
 
 from coterie._calls import checks
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _checks, _metrics, _parcels, _stages, _steps
+from coterie.iter import _actors, _checks, _interrupts, _metrics, _parcels, _stages, _steps
 from coterie.iter._copies import Copy, Tee
 from coterie.iter._errors import ShardError
 from coterie.iter._feeds import Call
+from coterie.iter._interrupts import pending
 from coterie.iter._nodes import Given, Node, Reading, Staged, Union
 from coterie.iter._steps import Step
 from coterie.iter._waiting import Wait
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_END: Any = object()
 
 
 class LocalIterator(Generic[T]):
@@ -69,22 +72,31 @@ class LocalIterator(Generic[T]):
     def __iter__(self) -> Self:
         return self
 
+    @_interrupts.guarded
     def __next__(self) -> T:
-        try:
-            for item in self._stream or self._open():
-                if type(item) is not Wait:
-                    return item  # type: ignore[no-any-return]
-                item.block()
-        except BaseException as error:
-            # A generator that raised looks finished, and this must not.
-            if self._ending is None:
-                self._end(error if isinstance(error, ShardError) else f"was stopped by {error!r}")
-                if isinstance(error, ShardError | KeyboardInterrupt):
-                    self._node.stop()
-            raise
-        if self._reading is not None:
-            self._reading.release()
-        raise StopIteration
+        while True:
+            try:
+                item = next(self._stream or self._open(), _END)
+            except BaseException as error:
+                self._stop_for(error)
+                _interrupts.deliver()
+                raise
+            if type(item) is Wait:
+                try:  # The stream is paused here, so an exception costs it nothing.
+                    item.block()
+                finally:
+                    _interrupts.deliver()
+            elif item is _END:
+                if self._reading is not None:
+                    self._reading.release()
+                _interrupts.deliver()
+                raise StopIteration
+            elif not pending:
+                return item  # type: ignore[no-any-return]
+            else:
+                self._put_back([item])
+                if not _interrupts.deliver():  # It is for another thread, or an outer reading.
+                    return next(self._stream or self._open())  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Stop the workers, except those that another iterator is reading."""
@@ -145,27 +157,40 @@ class LocalIterator(Generic[T]):
 
     def take(self, n: int) -> list[T]:
         """The next `n` items, or as many as are left."""
-        return list(itertools.islice(self, checks.count(n, "n", 0)))
+        items: list[T] = []
+        try:
+            items.extend(itertools.islice(self, checks.count(n, "n", 0)))
+        except BaseException:
+            self._put_back(items)
+            raise
+        return items
 
     def show(self, n: int = 20) -> None:
         """Print the next `n` items."""
         for item in itertools.islice(self, checks.count(n, "n", 0)):
             print(item)
 
+    @_interrupts.guarded
     def for_shards(self, fn: Callable[[Any], U]) -> list[U]:
         """Run `fn` on each shard's source object, between items, and return the results.
 
         Items made afterwards see its effect. Those that were read ahead don't.
         """
-        parcel = _checks.portable_function("for_shards", fn)
-        self._check_open()
-        workers = {worker: shard for shard, worker in self._node.roots()}
-        calls = [Call(worker.link, shard, parcel) for worker, shard in workers.items()]
+        guard = _interrupts.Guard()
         try:
-            return [call.result() for call in calls]
-        except KeyboardInterrupt:
-            self.close()
-            raise
+            parcel = _checks.portable_function("for_shards", fn)
+            self._check_open()
+            workers = {worker: shard for shard, worker in self._node.roots()}
+            results = []
+            for call in [Call(worker.link, shard, parcel) for worker, shard in workers.items()]:
+                while not call.ready():
+                    Wait([call]).block()
+                    _interrupts.deliver()
+                results.append(call.result())
+            return results
+        finally:
+            guard.release()
+            _interrupts.deliver()
 
     def duplicate(self, n: int) -> list[LocalIterator[T]]:
         """`n` iterators that each give the remaining items. What one has yet to read is queued."""
@@ -219,6 +244,18 @@ class LocalIterator(Generic[T]):
         self._reading = Reading(self._node)
         self._stream = self._reading.stream
         return self._stream
+
+    def _put_back(self, items: list[Any]) -> None:
+        if self._reading is not None and items:
+            self._stream = self._reading.put_back(items)
+
+    def _stop_for(self, error: BaseException) -> None:
+        """A generator that raised looks finished, and this must not."""
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if self._ending is None and not (interrupted and self._reading is None):
+            self._end(error if isinstance(error, ShardError) else f"was stopped by {error!r}")
+            if interrupted or isinstance(error, ShardError):
+                self._node.stop()
 
     def _end(self, ending: ShardError | str) -> None:
         self._ending = ending

@@ -2,44 +2,72 @@
 
 from __future__ import annotations
 
+import collections
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from coterie.iter import _parcels, _stages
-from coterie.iter._feeds import Feed, Pace, as_they_arrive, in_rounds
+from coterie.iter._feeds import Pace, as_they_arrive, in_rounds
+from coterie.iter._interrupts import Guard
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._session import Session, Worker
+from coterie.iter._snapshots import private
 from coterie.iter._stages import Stage, Stream
 from coterie.iter._waiting import Wait, Yielding
 
 _GREEDY_TURN = 100  # The most that an input of weight "*" gives in one turn.
 
 
+class Held(Protocol):
+    """What a reading has of a pipeline, such as a feed."""
+
+    def release(self) -> None: ...
+
+
 class Reading:
-    """One pass over a tree. Dropping it hands its feeds back to their pipelines."""
+    """One pass over a tree, whose items share no memory. Dropping it releases what it holds."""
 
     def __init__(self, node: Node) -> None:
-        self._feeds: list[Feed] = []
+        self._held: list[Held] = []
+        self._unread: collections.deque[Any] = collections.deque()
         try:
-            self.stream = node.open(self._feeds, object())
+            self._held.append(Guard())
+            stream = node.open(self._held, object())
+            self.stream = self._rest = stream if node.fresh else private(stream, local=True)
         except BaseException:
             self.release()  # The traceback would put off `__del__`.
             raise
 
+    def put_back(self, items: list[Any]) -> Stream:
+        """Have `stream`, which this returns, give these items first."""
+        self._unread.extendleft(reversed(items))
+        self.stream = _after(self._unread, self._rest)
+        return self.stream
+
     def release(self) -> None:
-        while self._feeds:
-            self._feeds.pop().released = True
+        while self._held:
+            self._held.pop().release()
 
     __del__ = release
+
+
+def _after(first: collections.deque[Any], rest: Stream) -> Stream:
+    while first:
+        yield first.popleft()
+    # `yield from` would close `rest` when this generator is replaced.
+    for item in rest:  # noqa: UP028
+        yield item
 
 
 class Node:
     inputs: Sequence[Node] = ()
     shared: SharedMetrics
+    fresh = False
+    """Whether each item is an object of its own, which nothing but its reader changes."""
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
-        """Feeds join `feeds` as they open. Streams of one `scope` can give way to each other."""
+    def open(self, held: list[Held], scope: object) -> Stream:
+        """Feeds join `held` as they open. Streams of one `scope` can give way to each other."""
         raise NotImplementedError
 
     def roots(self) -> Iterator[tuple[int, Worker]]:
@@ -58,22 +86,22 @@ class Given(Node):
     def __init__(self, make: Callable[[Any], Iterable[Any]], timeout: Any, shared: Any) -> None:
         self._make, self._timeout, self.shared = make, timeout, shared
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
+    def open(self, held: list[Held], scope: object) -> Stream:
         return iter(self._make(self._timeout))
 
 
 class Gather(Node):
     """Items from shards, in the `order` "arrival", "turns", or "rounds" for a list of each turn."""
 
+    fresh = True
+
     def __init__(self, session: Session, indices: Iterable[int], pace: Pace, order: str) -> None:
         self._session, self._indices = session, list(indices)
         self._pace, self._order = pace, order
         self.shared = SharedMetrics()
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
-        first = len(feeds)
-        self._session.open(self._indices, feeds)
-        ours = feeds[first:]
+    def open(self, held: list[Held], scope: object) -> Stream:
+        ours = self._session.open(self._indices, held)
         if self._order == "arrival":
             return as_they_arrive(ours, self._pace, self.shared)
         return in_rounds(ours, self._pace, self.shared, flat=self._order == "turns")
@@ -92,11 +120,14 @@ class Gather(Node):
 class Staged(Node):
     def __init__(self, node: Node, stage: Stage) -> None:
         self.inputs, self._stage, self.shared = [node], stage, node.shared
+        self.fresh = _stages.is_fresh_after(stage, node.fresh)
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
+    def open(self, held: list[Held], scope: object) -> Stream:
         if self._stage[0] is _stages.transform:  # The caller's loop can't be made to give way.
             scope = object()
-        return _stages.apply(self._stage, self.inputs[0].open(feeds, scope), self.shared)
+        (node,) = self.inputs
+        stream = node.open(held, scope)
+        return _stages.apply(self._stage, stream, self.shared, node.fresh, local=True)
 
 
 class Union(Node):
@@ -104,11 +135,12 @@ class Union(Node):
 
     def __init__(self, inputs: Sequence[Node], turns: Sequence[tuple[Any, bool]]) -> None:
         self.inputs, self._turns = inputs, turns
+        self.fresh = all(node.fresh for node in inputs)
         self.shared = SharedMetrics([node.shared for node in inputs])
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
+    def open(self, held: list[Held], scope: object) -> Stream:
         pairs = zip(self.inputs, self._turns, strict=True)
-        return _take_turns([(node.open(feeds, scope), *turn) for node, turn in pairs if turn[0]])
+        return _take_turns([(node.open(held, scope), *turn) for node, turn in pairs if turn[0]])
 
 
 def _take_turns(inputs: list[tuple[Stream, Any, bool]]) -> Stream:
@@ -129,7 +161,7 @@ def _take_turns(inputs: list[tuple[Stream, Any, bool]]) -> Stream:
                 if type(item) is not Wait:
                     turn, idle = turn - 1, False
                     yield item
-                elif patient and not any(isinstance(cause, Yielding) for cause in item.causes):
+                elif item.firm or (patient and not any(type(c) is Yielding for c in item.causes)):
                     yield item
                 elif not item.look():
                     waits.append(item)

@@ -189,10 +189,8 @@ class ParallelIterator(Generic[T]):
                 f"{group.size} ranks need a shard each, and this pipeline has {count}. "
                 f"Make it with num_shards={group.size}."
             )
-        ours = range(group.rank, count, group.size)
-        node = Gather(self._session.only(ours), ours, Pace(), "turns")
         name = f"{self}.for_rank({group.rank} of {group.size}, uneven={uneven!r})"
-        return LocalIterator(Together(node, group, uneven == "pad"), name=name)
+        return LocalIterator(Together(self._session, group, uneven == "pad"), name=name)
 
     def take(self, n: int) -> list[T]:
         """The first `n` items of a new `gather_sync`."""

@@ -1,8 +1,6 @@
-"""Pickling that keeps classes and Ray's references intact.
+"""Pickling, as `coterie._pickling` does it, for pipelines and their items.
 
-A class from a script travels by value. If it came back that way, each item would carry the whole
-class, and cloudpickle would overwrite the methods of the original. So it gets a token on the way
-out, and comes back as that token.
+A reader tells its workers which classes it has, so that no item carries a copy of one.
 
 Ray counts references to its objects and actors only where it pickles them itself, so those stay
 beside the pickle.
@@ -12,16 +10,12 @@ from __future__ import annotations
 
 import contextvars
 import io
-import linecache
-import os
 import pickle
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from coterie._launch.task import Recorder
+from coterie._pickling import Pickler
 
 classes: dict[str, type] = {}
 """By token, the classes that this process has sent or received by value."""
@@ -32,7 +26,6 @@ lending = contextvars.ContextVar("lending", default=False)
 unwrapping = contextvars.ContextVar("unwrapping", default=False)
 """Whether this thread is loading a parcel, and so importing what it needs."""
 
-_tokens: dict[int, str] = {}
 _APART_BYTES = 4096  # A smaller buffer is cheaper to leave in the pickle.
 
 
@@ -44,30 +37,39 @@ class Parcel(NamedTuple):
     def unwrap(self) -> Any:
         outer = unwrapping.set(True)
         try:
-            value, sent, sources = load(self.pickled, (), self.references)
+            value = load(self.pickled, (), self.references)
         finally:
             unwrapping.reset(outer)
-        linecache.cache.update(sources)
-        for token, cls in zip(self.tokens, sent, strict=False):
-            classes[token] = cls
-            _tokens.setdefault(id(cls), token)
+        if self.tokens:
+            from coterie._pickling.definitions import by_token  # It imports cloudpickle.
+
+            found = {token: by_token(token) for token in self.tokens}
+            classes.update({token: cls for token, cls in found.items() if cls is not None})
         return value
 
 
 def wrap(value: object, what: str) -> Parcel:
     """A snapshot of `value` for a worker, or a TypeError that names `what`."""
-    sent: list[type] = []
-    wrapper = _Wrapper(file := io.BytesIO(), sent)
+    wrapper = _Wrapper(file := io.BytesIO(), complete=True)
     wrapper.references = []
     try:
-        wrapper.dump((value, sent, wrapper.sources))  # The last two fill during the first.
+        wrapper.dump(value)
     except MemoryError:
         raise
     except Exception as error:
         raise TypeError(f"can't pickle {what}: {error}") from error
-    for cls in sent:
-        classes[_tokens.setdefault(id(cls), os.urandom(8).hex())] = cls
-    return Parcel(file.getvalue(), wrapper.references, [_tokens[id(cls)] for cls in sent])
+    sent = {token: each for token, each in wrapper.sent.items() if isinstance(each, type)}
+    classes.update(sent)
+    return Parcel(file.getvalue(), wrapper.references, list(sent))
+
+
+def known() -> list[str]:
+    """The tokens of the classes that need not come along with items for this process."""
+    return list(classes)
+
+
+def classes_of(tokens: Iterable[str]) -> list[type]:
+    return [classes[token] for token in tokens if token in classes]
 
 
 def wrap_iterator(value: object, what: str, lend: bool) -> Parcel:
@@ -79,15 +81,14 @@ def wrap_iterator(value: object, what: str, lend: bool) -> Parcel:
         lending.reset(token)
 
 
-class ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ItemPickler(Pickler):
     """Takes snapshots of many objects for a reader that has the classes of the `known` tokens."""
 
     def __init__(self, known: Iterable[str]) -> None:
         self._file = io.BytesIO()
         self._buffers: list[bytes] = []
-        self._known = {id(classes[token]): token for token in known if token in classes}
         self.references: list[Any] = []
-        super().__init__(self._file, 5, self._set_apart)
+        super().__init__(self._file, buffer_callback=self._set_apart, known=frozenset(known))
 
     def snapshot(self, item: object) -> tuple[bytes, list[bytes], list[Any]]:
         """The arguments for `load`."""
@@ -104,10 +105,8 @@ class ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind.__module__ == "numpy" and (reduced := _reduce_numbers(obj)):
             return reduced
-        if kind is type and obj.__module__ == "numpy":  # Cloudpickle is slow to find it importable.
+        if kind is type and obj.__module__ == "numpy":  # It is slow to be found importable.
             return NotImplemented
-        if id(obj) in self._known:
-            return _known_class, (self._known[id(obj)],)
         return _set_aside(obj, self.references) or super().reducer_override(obj)
 
     def _set_apart(self, buffer: pickle.PickleBuffer) -> bool:
@@ -130,7 +129,7 @@ def load(pickled: bytes, buffers: Iterable[Any], references: Sequence[Any]) -> A
     return Loader(io.BytesIO(pickled), buffers=buffers).load()
 
 
-class _Wrapper(Recorder):
+class _Wrapper(Pickler):
     references: list[Any]
 
     def reducer_override(self, obj: object) -> Any:
@@ -150,16 +149,19 @@ def _reduce_numbers(obj: Any) -> Any:
     return None
 
 
+def is_ray_reference(obj: object) -> bool:
+    # The names come first, since this is asked of every object that is pickled.
+    name = type(obj).__name__
+    if name not in ("ObjectRef", "ActorHandle") or (ray := sys.modules.get("ray")) is None:
+        return False
+    return isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle)
+
+
 def _set_aside(obj: object, references: list[Any]) -> Any:
-    if type(obj).__name__ in ("ObjectRef", "ActorHandle") and (ray := sys.modules.get("ray")):  # noqa: SIM102
-        if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
-            references.append(obj)
-            return _reference, (len(references) - 1,)
-    return None
-
-
-def _known_class(token: str) -> type:
-    return classes[token]
+    if not is_ray_reference(obj):
+        return None
+    references.append(obj)
+    return _reference, (len(references) - 1,)
 
 
 def _reference(index: int) -> Any:

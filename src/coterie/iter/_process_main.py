@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import queue
 import select
 import socket
 import sys
+import threading
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 from coterie._launch.modules import fall_back_on
 from coterie._system import cores
 from coterie.iter import _processes
 from coterie.iter._channel import Answerer
+from coterie.iter._inlet import load_source
 from coterie.iter._link import Link
 from coterie.iter._parcels import Parcel
-from coterie.iter._server import Server, Source
-from coterie.iter._session import load_source
+from coterie.iter._server import Server
+from coterie.iter._sources import Source
 
 
 def main(fd: int) -> None:
+    _to_the_end(lambda: _Worker(fd).run())
+
+
+def _to_the_end(work: Callable[[], None]) -> None:
     # An orderly exit would wait for the pipeline's threads, and free replies that are being read.
     try:
-        _serve(fd)
+        work()
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -29,51 +39,79 @@ def main(fd: int) -> None:
         os._exit(1)
 
 
-def _serve(fd: int) -> None:
-    _processes.in_worker = True
-    os.set_inheritable(fd, False)
-    cores.never_preempt()  # The consumer has other workers still to ask.
-    consumer = Answerer(socket.socket(fileno=fd))
-    clients = {fd: consumer}  # Partitions join later.
-    upstream: list[Link] = []
-    source: list[Parcel] = []
+class _Worker:
+    """The pipeline runs on the main thread. Once a partition joins, another reads the requests."""
 
-    def hang_up() -> None:
-        for client in clients.values():
-            client.sock.close()
+    def __init__(self, fd: int) -> None:
+        _processes.in_worker = True
+        os.set_inheritable(fd, False)
+        cores.never_preempt()  # The consumer has other workers still to ask.
+        self._consumer = Answerer(socket.socket(fileno=fd))
+        self._clients = {fd: self._consumer}
+        self._poller = select.poll()
+        self._poller.register(fd, select.POLLIN)
+        self._upstream: list[Link] = []
+        self._source: list[Parcel] = []
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._server = Server(self._load, self._jobs.put)
+        # A child that held the sockets open would hide this process's death from its readers.
+        os.register_at_fork(after_in_child=self._hang_up)
 
-    # A child that held these open would hide this process's death from its readers.
-    os.register_at_fork(after_in_child=hang_up)
-
-    def load() -> Source:
-        return load_source(source.pop(), upstream)
-
-    server = Server(load, watch=True)
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    while True:
-        for ready in [fd] if len(clients) == 1 else [ready for ready, _ in poller.poll()]:
-            client = clients[ready]
+    def run(self) -> None:
+        consumer, handle = self._consumer, self._server.handle
+        while len(self._clients) == 1:
             try:
-                request, fds = client.receive()
+                request, fds = consumer.receive()
             except EOFError:
-                if client is consumer:
-                    return
-                poller.unregister(ready)
-                clients.pop(ready).sock.close()
-                continue
-            match request[0]:
-                case "pull" | "open" | "call" | "close":
-                    server.handle(request, client.reply)
-                case "settle":
-                    _settle(*request[1:])
-                case "load":
-                    source.append(request[1])
-                case "read":
-                    upstream.append(_processes.SocketLink(socket.socket(fileno=fds[0])))
-                case "serve":
-                    clients[fds[0]] = Answerer(socket.socket(fileno=fds[0]))
-                    poller.register(fds[0], select.POLLIN)
+                return
+            if request[0] == "pull" or not self._set_up(request, fds):
+                handle(request, consumer.reply)
+        threading.Thread(
+            target=_to_the_end, args=(self._listen,), name="coterie-requests", daemon=True
+        ).start()
+        while True:
+            self._jobs.get()()
+
+    def _listen(self) -> None:
+        while True:
+            for ready, _ in self._poller.poll():
+                client = self._clients[ready]
+                try:
+                    request, fds = client.receive()
+                except EOFError:
+                    if client is self._consumer:
+                        return
+                    self._poller.unregister(ready)
+                    self._clients.pop(ready).sock.close()
+                    continue
+                if self._server.needs_no_turn(request):
+                    self._server.handle(request, client.reply)
+                elif not self._set_up(request, fds):
+                    self._jobs.put(functools.partial(self._server.handle, request, client.reply))
+
+    def _set_up(self, request: tuple[Any, ...], fds: list[int]) -> bool:
+        """Act on a request that has no reply. False means that it is one for the server."""
+        match request[0]:
+            case "settle":
+                _settle(*request[1:])
+            case "load":
+                self._source.append(request[1])
+            case "read":
+                sock = socket.socket(fileno=fds[0])
+                self._upstream.append(_processes.SocketLink(sock, request[1]))
+            case "serve":
+                self._clients[fds[0]] = Answerer(socket.socket(fileno=fds[0]))
+                self._poller.register(fds[0], select.POLLIN)
+            case _:
+                return False
+        return True
+
+    def _load(self) -> Source:
+        return load_source(self._source.pop(), self._upstream)
+
+    def _hang_up(self) -> None:
+        for client in self._clients.values():
+            client.sock.close()
 
 
 def _settle(argv: list[str], files: dict[str, str], environment: dict[str, str]) -> None:

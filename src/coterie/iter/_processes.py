@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._launch.modules import module_files
+from coterie._system.processes import is_stopped
 from coterie.iter import _channel, _parcels, _records
 from coterie.iter._errors import Failure
 from coterie.iter._link import STOPPED, Callback, Link
@@ -40,9 +41,9 @@ class SocketLink(Link):
     batch_seconds = 0.004
     batch_bytes = 1 << 20
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, pid: int) -> None:
         super().__init__()
-        self.handle = None
+        self.handle, self._pid = None, pid
         self._asker = _channel.Asker(sock)
         self._signals = [(sock.fileno(), self.expect)]
         _links.add(self)
@@ -50,6 +51,7 @@ class SocketLink(Link):
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         while len(self._callbacks) >= _MOST_OPEN:
             self.expect()
+            self._check_frozen()
         with self._lock:
             if self.failure is not None:
                 callback(self.failure, None, b"")
@@ -70,6 +72,7 @@ class SocketLink(Link):
                 pass
 
     def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
+        self._check_frozen()
         return self._signals
 
     def stop(self) -> None:
@@ -87,6 +90,7 @@ class SocketLink(Link):
                 return
             try:
                 reply = self._asker.receive()
+                self._answered += 1
                 self._callbacks.popleft()(*reply)
             except BlockingIOError:
                 return
@@ -96,8 +100,14 @@ class SocketLink(Link):
                 self._break(error)
                 raise
 
+    def _is_stopped(self) -> bool:
+        return is_stopped(self._pid)
+
+    def _describe(self) -> str:
+        return f" (pid {self._pid})"
+
     def _fate(self) -> str:
-        return ""
+        return self._describe()
 
 
 _links: weakref.WeakSet[SocketLink] = weakref.WeakSet()
@@ -163,7 +173,7 @@ class _Crew:
 
 class ProcessLink(SocketLink):
     def __init__(self, sock: socket.socket, crew: _Crew, rank: Rank) -> None:
-        super().__init__(sock)
+        super().__init__(sock, rank.pid)
         self.handle = Process(rank.number, rank.pid)
         self._crew, self._rank = crew, rank
 
@@ -179,10 +189,10 @@ class ProcessLink(SocketLink):
         ours, theirs = _channel.pair()
         with ours, theirs, upstream._lock:
             upstream.tell(("serve",), [theirs.fileno()])
-            self.tell(("read",), [ours.fileno()])
+            self.tell(("read", upstream._pid), [ours.fileno()])
 
     def _fate(self) -> str:
-        return f" (pid {self._rank.pid}), which {self._crew.fate(self._rank)}"
+        return f"{self._describe()}, which {self._crew.fate(self._rank)}"
 
 
 def start(shards: Sequence[int]) -> list[ProcessLink]:

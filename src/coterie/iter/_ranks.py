@@ -3,45 +3,83 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from coterie._errors import name_ranks
+from coterie._errors import CoterieError, name_ranks
+from coterie.iter import _exchange
 from coterie.iter._errors import ShardError
-from coterie.iter._feeds import Feed
-from coterie.iter._nodes import Node
+from coterie.iter._exchange import Exchange, Share
+from coterie.iter._feeds import Feed, Pace, in_rounds
+from coterie.iter._metrics import SharedMetrics
+from coterie.iter._nodes import Held, Node
+from coterie.iter._session import Partition, Session, Worker
+from coterie.iter._snapshots import snapshot
 from coterie.iter._stages import Stream
-from coterie.iter._waiting import blocking
+from coterie.iter._waiting import Wait, Yielding
 
 if TYPE_CHECKING:
     from coterie._group import Group
 
-_EMPTY, _ENDED, _ITEM, _FAILED = range(4)
+_EMPTY, _ENDED, _ITEM, _FAILED, _STARVED = range(5)
+_SHORT = 8  # Added to a state if one of the rank's partitions has no inputs in store.
 _REPEATED = 8  # Padding goes round this many of a rank's last items.
 _NOTHING = object()
+_PAUSE = Wait([Yielding(bool)], firm=True)  # It is over at once, and lets Ctrl-C in.
 
 
 class Together(Node):
-    def __init__(self, node: Node, group: Group, pad: bool) -> None:
-        self.inputs, self.shared = [node], node.shared
-        self._group, self._pad = group, pad
+    fresh = True
 
-    def open(self, feeds: list[Feed], scope: object) -> Stream:
-        group = self._group
-        recent: collections.deque[Any] = collections.deque(maxlen=_REPEATED if self._pad else 0)
-        items = None
+    def __init__(self, session: Session, group: Group, pad: bool) -> None:
+        self.shared = SharedMetrics()
+        self._session, self._group, self._pad = session, group, pad
+        self._ours = range(group.rank, len(session.shards), group.size)
+        self._share: Share | None = None
+        shards = list(session.shards.values())
+        if group.size > 1 and any(isinstance(shard.source, Partition) for shard in shards):
+            share = Share(shards, session.engine, group.rank, group.size)
+            self._share = session.parts.setdefault((group.rank, group.size), share)
+
+    def roots(self) -> Iterator[tuple[int, Worker]]:
+        return self._share.roots() if self._share else self._session.roots(self._ours)
+
+    def stop(self) -> None:
+        if self._share:
+            self._share.stop()
+        else:
+            self._session.stop(self._ours)
+
+    def open(self, held: list[Held], scope: object) -> Stream:
+        group, pad = self._group, self._pad
+        recent: collections.deque[Any] = collections.deque(maxlen=_REPEATED)
+        feeds, exchanges = self._connect(held)
+        all_exchanges = [each for exchange in exchanges for each in exchange.tree()]
+        items = in_rounds(feeds, Pace(), self.shared, flat=True)
+        state, item = _STARVED, _NOTHING
         while True:
-            item = error = None
+            error = None
             try:
-                items = items or blocking(self.inputs[0].open(feeds, scope))
-                item = next(items, _NOTHING)
-                state = _ITEM if item is not _NOTHING else _ENDED if recent else _EMPTY
+                if state == _STARVED:
+                    item = next(items, _NOTHING)
+                    while type(item) is Wait and not any(feed.is_starved() for feed in feeds):
+                        yield Wait(item.causes, firm=True)
+                        item = next(items, _NOTHING)
+                    if type(item) is not Wait:
+                        state = _ITEM if item is not _NOTHING else _ENDED if recent else _EMPTY
             except Exception as caught:
                 state, error = _FAILED, caught
-            states = group.all_gather(state).tolist()
-            if _FAILED in states:
-                raise _shared_error(group, states, error)
-            if _ITEM not in states or (not self._pad and min(states) != _ITEM):
-                return
+            states = self._gather(
+                state + _SHORT * any(map(Exchange.is_short, all_exchanges)), error
+            )
+            if max(states) >= _SHORT:
+                states = [each % _SHORT for each in states]
+                _exchange.run(all_exchanges, group, waiting=_STARVED in states)
+            if _STARVED in states:
+                yield _PAUSE
+                continue
+            if _ITEM not in states or (not pad and min(states) != _ITEM):
+                break
             if _EMPTY in states:  # Such a rank has nothing of its own to repeat.
                 root = states.index(_ITEM)
                 lent = group.broadcast_object(item if group.rank == root else None, root=root)
@@ -49,8 +87,44 @@ class Together(Node):
                     recent.append(lent)
             if state != _ITEM:
                 item = recent.popleft()
-            recent.append(item)
+            if pad:
+                recent.append(snapshot(item))  # The reader may change the one that it gets.
+            state = _STARVED
             yield item
+        for feed in feeds:
+            if state == _ITEM and feed.link.handle is self.shared.metrics.current_actor:
+                feed.items.appendleft(item)  # A generator's next reading begins with it.
+                break
+        for exchange in exchanges:
+            exchange.was_read = True
+
+    def _connect(self, held: list[Held]) -> tuple[list[Feed], list[Exchange]]:
+        """Start this rank's workers. If any rank can't, all raise."""
+        share, timeout = self._share, self._group._timeout
+        resumed = share.agree(self._group) if share else []
+        try:
+            if share:
+                opened = share.open(held, timeout, resumed)
+            else:
+                opened = self._session.open(self._ours, held, timeout), []
+        except Exception as error:
+            self._gather(_FAILED, error)
+            raise
+        self._gather(_ITEM, None)
+        return opened
+
+    def _gather(self, state: int, error: Exception | None) -> list[int]:
+        """The states of all ranks, unless one has failed."""
+        try:
+            states: list[int] = self._group.all_gather(state).tolist()
+        except CoterieError:
+            if error is None:
+                raise
+            # While this rank waited for a frozen worker, the others gave up waiting for it.
+            raise error from error.__cause__
+        if _FAILED in states or _FAILED + _SHORT in states:
+            raise _shared_error(self._group, [each % _SHORT for each in states], error)
+        return states
 
 
 def _shared_error(group: Group, states: list[int], error: Exception | None) -> Exception:

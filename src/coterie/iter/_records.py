@@ -72,6 +72,11 @@ def pack(records: list[Record]) -> tuple[list[Any], list[Any]]:
     return runs, parts
 
 
+def length(runs: list[Any]) -> int:
+    """How many items `unpack` would give."""
+    return sum(len(values) if type(form) is str else form[0] for form, values in runs)
+
+
 def unpack(runs: list[Any], data: Any, items: list[Any]) -> None:
     """Append to `items`. They are copied out of `data`, so they last as long as they are held."""
     start = 0

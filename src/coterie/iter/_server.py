@@ -7,97 +7,59 @@ failure or None, a value, and bytes that go with the value.
 from __future__ import annotations
 
 import collections
-import inspect
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
-from coterie.iter import _records, _stages
+from coterie.iter import _leases, _records, _splitter
 from coterie.iter._batches import Batch, Cursor
-from coterie.iter._errors import Failure, Relayed
-from coterie.iter._metrics import SharedMetrics
+from coterie.iter._errors import FORGOTTEN, Failure, Relayed
+from coterie.iter._leases import Lease, Sent
+from coterie.iter._link import Reply
 from coterie.iter._parcels import Parcel
-from coterie.iter._records import Encoder, Record
-from coterie.iter._spill import SpillQueue
-from coterie.iter._waiting import blocking
-
-Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
+from coterie.iter._pump import Pump
+from coterie.iter._records import Encoder
+from coterie.iter._sources import Source, Visit
 
 _WATCH_SECONDS = 0.01  # About how far past its deadline a batch waits for the item in the making.
-_FORGOTTEN = Failure("lost its place: its actor was restarted, or its pipeline closed", fatal=True)
-
-
-class Lane(NamedTuple):
-    """One partition's share of a shard."""
-
-    partition: int
-    partitions: int
-    wanted: frozenset[int]
-
-
-class Source:
-    """An iterable or a function that returns one, and each pipeline's place in it."""
-
-    def __init__(self, given: Any, repeat: bool) -> None:
-        self._given, self._repeat = given, repeat
-        self._latest: Any = None
-        self._unclaimed = [self._begin()]
-        self._places: dict[Hashable, Iterable[Any]] = {}
-
-    def items(self, pipeline: Hashable) -> Iterable[Any]:
-        if pipeline not in self._places:
-            self._places[pipeline] = self._unclaimed.pop() if self._unclaimed else self._begin()
-        return self._places[pipeline]
-
-    def forget(self, pipeline: Hashable) -> None:
-        self._places.pop(pipeline, None)
-
-    def subject(self) -> Any:
-        """What `for_shards` is about: the object that has the state."""
-        if callable(self._given) and inspect.isgenerator(self._latest):
-            return self._given.__self__ if inspect.ismethod(self._given) else self._given
-        return self._latest
-
-    def _make(self) -> Any:
-        self._latest = self._given() if callable(self._given) else self._given
-        return self._latest
-
-    def _begin(self) -> Any:
-        return self._cycle(self._make()) if self._repeat else self._make()
-
-    def _cycle(self, items: Any) -> Iterator[Any]:
-        while True:
-            if items is self._given and isinstance(items, Iterator):
-                raise ValueError(
-                    f"repeat=True can't read {items!r} twice. Pass a function that makes it."
-                )
-            empty = True
-            for item in items:
-                empty = False
-                yield item
-            if empty and not callable(self._given):
-                return
-            items = self._make()
 
 
 class Server:
-    """One thread calls `handle`. With `watch`, a second sends batches that a slow item holds up."""
+    """One thread calls `handle`, and runs the pipeline and the jobs given to `submit`.
 
-    def __init__(self, source: Callable[[], Source], *, watch: bool, subject: Any = None) -> None:
-        self._load, self._watch, self._subject = source, watch, subject
+    Another may call it for requests that need no turn, and a third sends the batches that a slow
+    item holds up. Without `submit` there are no such threads: all runs within `handle`.
+    """
+
+    def __init__(
+        self, source: Callable[[], Source], submit: _splitter.Submit | None, subject: Any = None
+    ) -> None:
+        self.closing: dict[str, int] = {}
+        """Cursors to close, with how many items their readers took. Any thread may add one."""
+        self._load, self._watch, self._subject = source, submit is not None, subject
         self._source: Source | Failure | None = None
-        self._cursors: dict[Hashable, Cursor] = {}
-        self._splitters: dict[Hashable, _Splitter] = {}
+        self._cursors: dict[str, Cursor] = {}
+        self._pumps: dict[str, Pump] = {}
+        self._leases: dict[str, Lease] = {}
+        self._returned: dict[Hashable, collections.deque[Sent]] = {}
+        self._splitter = _splitter.Splitter(self._loaded, submit or (lambda job: job()))
         self._watched: tuple[Batch, Reply] | None = None
-        if watch:
+        if self._watch:
             _records.keep_freed_memory()
             self._lock, self._filling = threading.Lock(), threading.Event()
             threading.Thread(target=self._send_stalled, name="coterie-batches", daemon=True).start()
 
+    def needs_no_turn(self, request: tuple[Any, ...]) -> bool:
+        """Whether it can be answered while an item is in the making."""
+        return request[0] in _splitter.VERBS
+
     def handle(self, request: tuple[Any, ...], reply: Reply) -> None:
         if request[0] == "pull":
             self._pull(reply, *request[1:])
+            return
+        if self.needs_no_turn(request):
+            getattr(self._splitter, request[0])(reply, *request[1:])
             return
         try:
             value, parts = getattr(self, f"_{request[0]}")(*request[1:])
@@ -117,49 +79,75 @@ class Server:
         return self._source
 
     def _open(
-        self, cursor: str, pipeline: Hashable, stages: Parcel, lane: Lane | None, known: list[str]
+        self, cursor: str, pipeline: Hashable, stages: Parcel, visit: Visit, known: list[str]
     ) -> tuple[bool, Sequence[bytes]]:
         """Returns whether the next reading would continue this one."""
-        items = self._loaded().items(pipeline)
-        encoder = Encoder(known)
+        self._settle()
+        if self._has_lost(pipeline):
+            raise Relayed(_leases.LOST)
+        stream, continues = self._loaded().read(pipeline, stages.unwrap(), visit)
+        self._cursors[cursor] = Cursor(Encoder(known), stream)
+        if continues and visit.leased:
+            self._leases[cursor] = Lease(pipeline, visit.holder)
+        return continues, ()
 
-        def outputs() -> Iterator[Any]:
-            stream, shared = iter(items), SharedMetrics()
-            for stage in stages.unwrap():
-                stream = _stages.apply(stage, stream, shared)
-                if stage[0] is _stages.for_each and stage[2] != 1:  # No other stage waits.
-                    stream = blocking(stream)
-            return stream
+    def _start(self, cursor: str, stages: Parcel, known: list[str]) -> tuple[None, tuple[()]]:
+        self._pumps[cursor] = Pump(stages, known)
+        return None, ()
 
-        if lane is None:
-            stream = outputs()
-            self._cursors[cursor] = Cursor(encoder, map(encoder.record, stream), stream)
-        else:
-            if pipeline not in self._splitters:
-                records = map(encoder.record, outputs())
-                self._splitters[pipeline] = _Splitter(records, lane, known)
-            self._splitters[pipeline].cursors.append(cursor)
-            self._cursors[cursor] = Cursor(encoder, self._splitters[pipeline].read(lane))
-        return isinstance(items, Iterator), ()
+    def _push(self, cursor: str, items: Parcel, end: Failure | bool, _: Any) -> tuple[Any, Any]:
+        return self._pumps[cursor].push(items.unwrap(), end)
 
-    def _close(self, cursors: list[str], pipeline: Hashable, _: Any) -> tuple[None, tuple[()]]:
-        if (splitter := self._splitters.pop(pipeline, None)) is not None:
-            cursors = cursors + splitter.cursors
-        for cursor in cursors:
-            self._cursors.pop(cursor, None)
+    def _close(
+        self, cursors: Mapping[str, int], pipeline: Hashable, _: Any
+    ) -> tuple[None, tuple[()]]:
+        for name in cursors.keys() & self._pumps.keys():
+            self._pumps.pop(name).close()
+        self.closing.update(cursors)
+        self._settle()
+        for name in cursors:
+            self.closing.pop(name, None)
         if pipeline is not None:
+            self._returned.pop(pipeline, None)
+            self._splitter.forget(pipeline)
             self._loaded().forget(pipeline)
         return None, ()
+
+    def _settle(self) -> None:
+        """Close the cursors in `closing`. One that is still on its way to being opened stays."""
+        for name in self.closing.copy().keys() & self._cursors.keys():
+            cursor, taken = self._cursors.pop(name), self.closing.pop(name)
+            if (lease := self._leases.pop(name, None)) is not None:
+                lease.acknowledge(taken)
+                runs, parts = _records.pack(cursor.late)
+                lease.keep(Sent(cursor.failure, runs, b"".join(parts), 0))
+                returned = self._returned.setdefault(lease.pipeline, collections.deque())
+                returned.extendleft(reversed(lease.batches))
+
+    def _has_lost(self, pipeline: Hashable) -> bool:
+        leases = [each for name, each in self._leases.items() if name not in self.closing]
+        return _leases.orphaned([each for each in leases if each.pipeline == pipeline]) is not None
 
     def _call(self, fn: Parcel, known: list[str]) -> tuple[Any, Sequence[bytes]]:
         subject = self._loaded().subject() if self._subject is None else self._subject
         return _records.pack([Encoder(known).record(fn.unwrap()(subject))])
 
-    def _pull(self, reply: Reply, name: str, count: int, seconds: float, room: int) -> None:
+    def _pull(
+        self, reply: Reply, name: str, count: int, seconds: float, room: int, taken: int
+    ) -> None:
         """Reply with the items made within `seconds`: at least one, and at most `count`."""
+        if self.closing:
+            self._settle()
         if (cursor := self._cursors.get(name)) is None:
-            reply(_FORGOTTEN, None, ())
+            reply(FORGOTTEN, None, ())
             return
+        if (lease := self._leases.get(name)) is not None:
+            lease.acknowledge(taken)
+            reply = lease.recording(reply)
+            if returned := self._returned.get(lease.pipeline):
+                sent = returned.popleft()
+                reply(sent.failure, (sent.runs, False, sent.skip), [sent.data])
+                return
         if cursor.late or cursor.ended:
             runs, parts = _records.pack(cursor.late)
             cursor.late = []
@@ -171,7 +159,12 @@ class Server:
                 cursor.late = batch.rest()
                 return
             runs, parts = batch.pack()
-        reply(cursor.failure, (runs, cursor.ended), parts)
+        failure, ended = cursor.failure, cursor.ended
+        if ended and lease is not None and failure is None:
+            self._settle()  # Items may have come back meanwhile.
+            ended = not self._returned.get(lease.pipeline)
+            failure = _leases.LOST if ended and self._has_lost(lease.pipeline) else None
+        reply(failure, (runs, ended, 0), parts)
 
     def _fill(self, batch: Batch, reply: Reply, count: int, room: int) -> bool:
         """False means that the other thread has replied meanwhile."""
@@ -201,37 +194,5 @@ class Server:
                     self._watched = None
                     runs, parts = watched[0].pack()
                     if runs:
-                        watched[1](None, (runs, False), parts)
+                        watched[1](None, (runs, False, 0), parts)
                         self._replied = True
-
-
-class _Splitter:
-    """Deals a shard's records to partitions. Those of a partition that lags wait in its queue."""
-
-    def __init__(self, records: Iterator[Record], lane: Lane, known: Sequence[str]) -> None:
-        self.cursors: list[str] = []
-        self._records, self._known = records, known
-        self._queues = {partition: SpillQueue() for partition in lane.wanted}
-        self._turns = collections.deque(range(lane.partitions))
-        self._failure: Failure | None = None
-
-    def read(self, lane: Lane) -> Iterator[Record]:
-        queue = self._queues[lane.partition]
-        while True:
-            if queue:
-                yield queue.pop()
-            elif not self._deal():
-                return
-
-    def _deal(self) -> bool:
-        if self._failure is not None:
-            raise Relayed(self._failure)
-        try:
-            if (record := next(self._records, None)) is None:
-                return False
-            if (queue := self._queues.get(self._turns[0])) is not None:
-                queue.push(record, record[2])
-            self._turns.rotate(-1)
-        except BaseException as error:
-            self._failure = Failure.of(error, self._known)
-        return True

@@ -9,25 +9,22 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _parcels, _processes
-from coterie.iter._feeds import Feed, Pace, as_they_arrive
+from coterie.iter import _actors, _parcels, _processes, _stages
+from coterie.iter._actors import Actor
+from coterie.iter._feeds import Feed, Pace
+from coterie.iter._inlet import Inlet
 from coterie.iter._link import Link, ignore
-from coterie.iter._metrics import SharedMetrics
 from coterie.iter._parcels import Parcel
-from coterie.iter._server import Lane, Source
+from coterie.iter._sources import Visit
+from coterie.iter._splitter import Lane
 from coterie.iter._stages import Stage
-from coterie.iter._waiting import blocking
+from coterie.iter._watch import default_timeout
 
-
-class Actor(NamedTuple):
-    """A source in an actor that runs already: the caller's own, or another process's."""
-
-    handle: Any
-    batches: bool
+T = TypeVar("T")
 
 
 class Partition(NamedTuple):
@@ -48,34 +45,73 @@ class Shard(NamedTuple):
 class Worker:
     """Ends the shard's worker when dropped. Nothing that the link holds refers back to this."""
 
-    def __init__(self, link: Link, pipeline: Hashable, tokens: Sequence[str] = ()) -> None:
-        self.link, self.pipeline, self.tokens = link, pipeline, tokens
+    def __init__(self, link: Link, pipeline: Hashable, classes: Sequence[type] = ()) -> None:
+        self.link, self.pipeline, self.classes = link, pipeline, classes
         self.feeds: list[Feed] = []
         self.forget: list[Hashable] = []  # What an actor that outlives us should then drop.
         self.stop = weakref.finalize(self, _stop, os.getpid(), link, self.feeds, self.forget)
 
-    def feed(self, shard: int, stages: tuple[Stage, ...]) -> Feed:
+    def feed(self, shard: int, stages: tuple[Stage, ...], visit: Visit) -> Feed:
+        """A reading, which begins with what earlier ones fetched from a generator and left."""
+        link = self.link
+        left: list[Any] = []
+        link.watch.timeout, link.watch.shard = visit.timeout, shard
         for feed in [feed for feed in self.feeds if feed.released]:
-            if feed.resumable():
+            if not link.leases and feed.resumable():
+                feed.items.extendleft(reversed(left))
                 feed.released = False
                 return feed
             self.feeds.remove(feed)
-            self.link.post(("close", [feed.cursor], None, ()), ignore)
-        self.feeds.append(Feed(self.link, shard, self.pipeline, _wrap_stages(stages)))
-        return self.feeds[-1]
+            left += feed.items if feed.continues and not link.leases else ()
+            link.post(("close", {feed.cursor: feed.abandon()}, None, ()), ignore)
+        if link.leases:
+            visit = visit._replace(leased=True, holder=link.holder())
+        self.feeds.append(feed := Feed(link, shard))
+        feed.items += left
+        return feed.open(self.pipeline, wrap_stages(stages), visit)
+
+    def lend(self) -> None:
+        """From now on other processes read it too, and Ray ends it once none has a handle."""
+        assert isinstance(self.link, _actors.ActorLink)
+        self.link.owned, self.link.lent = False, True
+        self.forget.clear()
+        for feed in self.feeds:
+            if feed.released:
+                feed.release()
 
 
 def _stop(owner: int, link: Link, feeds: list[Feed], forget: list[Hashable]) -> None:
     if os.getpid() != owner:
         return
     if isinstance(link, _actors.ActorLink) and not link.owned and _actors.running_ray():
-        cursors = [feed.cursor for feed in feeds]
+        for feed in feeds:
+            feed.release()
+        cursors = {feed.cursor: feed.abandon() for feed in feeds}
         link.post(("close", cursors, forget[0] if forget else None, ()), ignore)
     link.stop()
 
 
-def _wrap_stages(stages: tuple[Stage, ...]) -> Parcel:
+def wrap_stages(stages: tuple[Stage, ...]) -> Parcel:
     return _parcels.wrap(stages, "the functions of this pipeline")
+
+
+def _seeded(shard: Shard, seed: str, before_repartition: bool = False) -> Shard:
+    """Copies of a pipeline may each read one partition, so they must shuffle alike."""
+    source, stages = shard
+    if isinstance(source, Partition):
+        upstream = (
+            _seeded(each, f"{seed}/{source.branch}/{index}", True)
+            for index, each in enumerate(source.upstream)
+        )
+        source = source._replace(upstream=tuple(upstream))
+    if before_repartition:
+        stages = tuple(
+            (*stage[:2], _stages.PassSeed(f"{seed}:{number}"))
+            if stage[0] is _stages.shuffle and stage[2] is None
+            else stage
+            for number, stage in enumerate(stages)
+        )
+    return Shard(source, stages)
 
 
 class Session:
@@ -86,26 +122,27 @@ class Session:
         self._owner = os.getpid()
         self._workers: dict[int, Worker] = {}
         self._upstream: dict[int, Session] = {}
-        self._parts: dict[tuple[int, ...], Session] = {}
+        self.parts: dict[Hashable, Any] = {}  # What `for_rank` keeps, to be closed with this.
         self._on_ray = False
         self._lock = threading.RLock()
 
-    def open(self, indices: Sequence[int], feeds: list[Feed]) -> None:
-        """Add a feed of each shard to `feeds`, whose owner releases them even if this fails."""
+    def open(
+        self, indices: Sequence[int], held: list[Any], timeout: float | None = None
+    ) -> list[Feed]:
+        """A feed of each shard. They join `held`, whose owner releases them even if this fails."""
+        timeout = default_timeout() if timeout is None else timeout
+        visit, first = Visit(timeout, os.urandom(8).hex()), len(held)
         with self._lock:
             for index, worker in zip(indices, self.start(indices), strict=True):
-                feeds.append(worker.feed(index, self.shards[index].stages))
-
-    def only(self, indices: Sequence[int]) -> Session:
-        """A session for a reader of just these shards. It queues nothing for other partitions."""
-        if not any(isinstance(shard.source, Partition) for shard in self.shards.values()):
-            return self
-        part = Session({index: self.shards[index] for index in indices}, self.engine)
-        return self._parts.setdefault(tuple(indices), part)
+                source, stages = self.shards[index]
+                ours = visit._replace(partitions=self._siblings(source, indices))
+                held.append(worker.feed(index, stages, ours))
+        return held[first:]
 
     def close(self) -> None:
-        for session in (self, *self._parts.values()):
-            session.stop(session.shards, force=True)
+        self.stop(self.shards, force=True)
+        for part in self.parts.values():
+            part.close()
 
     def start(self, indices: Sequence[int]) -> list[Worker]:
         with self._lock:
@@ -119,7 +156,8 @@ class Session:
                     continue
                 if isinstance(source := self.shards[index].source, Actor):
                     link = _actors.ActorLink(source.handle, batches=source.batches)
-                    worker = self._workers[index] = Worker(link, (self._key, index))
+                    link.lent = self._borrowed
+                    worker = self._workers[index] = Worker(link, (self._key, index), source.classes)
                     worker.forget += [] if self._borrowed else [worker.pipeline]
                 else:
                     new.append(index)
@@ -138,6 +176,7 @@ class Session:
                 upstream = self._upstream[source.branch]
                 yield from upstream.roots(list(upstream.shards))
             else:
+                worker.link.watch.shard = index
                 yield index, worker
 
     def stop(self, indices: Iterable[int], *, force: bool = False) -> None:
@@ -158,10 +197,11 @@ class Session:
         """
         shards = {index: self.shards[index] for index in indices}
         if lend and (self._on_ray if self._workers else self._wants_ray()):
-            for index, worker in zip(indices, self._start_aside(indices), strict=True):
-                actor = Actor(worker.link.handle, bool(worker.link.batch_seconds))
-                shards[index] = Shard(actor, shards[index].stages)
-            self._disown(indices)
+            for index, worker in zip(indices, _aside(lambda: self._lend(indices)), strict=True):
+                batches, classes = bool(worker.link.batch_seconds), worker.classes
+                shards[index] = Shard(
+                    Actor(worker.link.handle, batches, classes), shards[index].stages
+                )
             return Session(shards, "ray", self._key)
         for index in self._workers.keys() & indices:
             if any(feed.continues for feed in self._workers[index].feeds):
@@ -169,6 +209,7 @@ class Session:
                     "this pipeline has been read, and its place is in its workers, so a copy "
                     "would repeat items. Pickle it before first use, or after close()."
                 )
+        shards = {index: _seeded(shard, self._key) for index, shard in shards.items()}
         return Session(shards, self.engine, self._key if self._borrowed else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -177,28 +218,32 @@ class Session:
     def _wants_ray(self) -> bool:
         return self.engine == "ray" or (self.engine is None and bool(_actors.running_ray()))
 
-    def _start_aside(self, indices: Sequence[int]) -> list[Worker]:
-        from concurrent.futures import ThreadPoolExecutor
-
-        # Ray's pickler keeps its state per thread, and a call from within it would reset that.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self.start, indices).result()
-
-    def _disown(self, indices: Iterable[int]) -> None:
-        """Leave it to Ray to end these actors, once no process has a handle."""
-        for index in indices:
-            worker = self._workers[index]
-            assert isinstance(worker.link, _actors.ActorLink)
-            worker.link.owned = False
-            worker.forget.clear()
+    def _lend(self, indices: Sequence[int]) -> list[Worker]:
+        workers = self.start(indices)
+        for worker in workers:
+            worker.lend()
         for upstream in self._upstream.values():
-            upstream._disown(upstream.shards)
+            upstream._lend(list(upstream.shards))
+        return workers
+
+    def _siblings(self, source: object, indices: Iterable[int]) -> frozenset[int]:
+        """The numbers of the partitions among these shards that come from the same repartition."""
+        if not isinstance(source, Partition):
+            return frozenset()
+        others = (self.shards[index].source for index in indices)
+        return frozenset(
+            each.number
+            for each in others
+            if isinstance(each, Partition) and each.branch == source.branch
+        )
 
     def _start_new(self, indices: list[int]) -> None:
         sources = [self._source(self.shards[index].source) for index in indices]
         links = _actors.start(sources) if self._on_ray else _processes.start(indices)
         for index, link, source in zip(indices, links, sources, strict=True):
-            self._workers[index] = Worker(link, (self._key, index), source.tokens)
+            self._workers[index] = Worker(
+                link, (self._key, index), _parcels.classes_of(source.tokens)
+            )
         for index, link, source in zip(indices, links, sources, strict=True):
             if isinstance(link, _processes.ProcessLink):
                 link.tell(("load", source))
@@ -216,43 +261,21 @@ class Session:
             self._upstream[source.branch] = Session(dict(enumerate(source.upstream)), engine)
         upstream = self._upstream[source.branch]
         upstream.start(list(upstream.shards))
-        siblings = [shard.source for shard in self.shards.values()]
-        wanted = frozenset(
-            s.number for s in siblings if isinstance(s, Partition) and s.branch == source.branch
-        )
-        lane = Lane(source.number, source.partitions, wanted)
-        inputs, tokens = [], set()
+        lane = Lane(source.number, source.partitions, self._siblings(source, self.shards))
+        # The partition needs the classes of the items that pass through it.
+        inputs, classes = [], set()
         for index, worker in upstream._workers.items():
-            stages = _wrap_stages(upstream.shards[index].stages)
+            stages = wrap_stages(upstream.shards[index].stages)
             actor = Actor(worker.link.handle, bool(worker.link.batch_seconds))
             inputs.append((index, worker.pipeline, stages, actor if self._on_ray else None))
-            tokens |= {*worker.tokens, *stages.tokens}
-        # The partition needs the classes of the items that pass through it.
-        classes = [_parcels.classes[token] for token in tokens & _parcels.classes.keys()]
-        return _parcels.wrap(_Inlet(inputs, lane, source.pace, classes), "a partition's inputs")
+            classes |= {*worker.classes, *_parcels.classes_of(stages.tokens)}
+        inlet = Inlet(inputs, lane, source.pace, list(classes))
+        return _parcels.wrap(inlet, "a partition's inputs")
 
 
-class _Inlet(NamedTuple):
-    """What a partition's worker reads."""
+def _aside(work: Callable[[], T]) -> T:
+    from concurrent.futures import ThreadPoolExecutor
 
-    inputs: list[tuple[int, Hashable, Parcel, Actor | None]]
-    lane: Lane
-    pace: Pace
-    classes: list[type]
-
-    def items(self, sockets: list[Link]) -> Iterator[Any]:
-        feeds = []
-        for number, (index, pipeline, stages, actor) in enumerate(self.inputs):
-            link = (
-                sockets[number]
-                if actor is None
-                else _actors.ActorLink(actor.handle, batches=actor.batches)
-            )
-            feeds.append(Feed(link, index, pipeline, stages, self.lane))
-        yield from blocking(as_they_arrive(feeds, self.pace, SharedMetrics()))
-
-
-def load_source(parcel: Parcel, sockets: list[Link]) -> Source:
-    """In a worker: its source. A local partition reads the shards before it through `sockets`."""
-    source = parcel.unwrap()
-    return Source(source.items(sockets), False) if isinstance(source, _Inlet) else Source(*source)
+    # Ray's pickler keeps its state per thread, and a call from within it would reset that.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

@@ -38,7 +38,7 @@ class SpillQueue:
             self._files = [tempfile.TemporaryFile(prefix="coterie-spill") for _ in range(2)]  # noqa: SIM115
             for file in self._files:
                 weakref.finalize(self, file.close)
-            self._pickler = _parcels.ItemPickler(list(_parcels.classes))
+            self._pickler = _parcels.ItemPickler(_parcels.known())
         stored = None
         try:
             pickled, buffers, references = self._pickler.snapshot(item)

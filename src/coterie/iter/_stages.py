@@ -7,11 +7,12 @@ StopIteration from the caller's function is an error and not the end of the data
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from coterie.iter._concurrency import concurrently
 from coterie.iter._metrics import SharedMetrics, current
+from coterie.iter._snapshots import private
 from coterie.iter._waiting import Wait, blocking
 
 Stream = Iterator[Any]
@@ -19,9 +20,49 @@ Stage = tuple[Any, ...]
 """One of the functions below, and its arguments after the first two."""
 
 
-def apply(stage: Stage, stream: Stream, shared: SharedMetrics) -> Stream:
+class PassSeed(str):
+    """A seed that copies of a pipeline share, and that gives another order in each pass."""
+
+
+def apply(
+    stage: Stage, stream: Stream, shared: SharedMetrics, fresh: bool, *, local: bool
+) -> Stream:
+    """`fresh` says that each input is an object of its own, which its maker never changes."""
+    if not fresh and (stage[0] in (batch, shuffle, transform) or _is_concurrent(stage)):
+        stream = private(stream, local=local)  # These ask for an item while they hold the last.
     result: Stream = stage[0](stream, shared, *stage[1:])
     return result
+
+
+def is_fresh_after(stage: Stage, fresh: bool) -> bool:
+    return fresh if stage[0] in (keep, with_source) else stage[0] in (batch, shuffle)
+
+
+def in_worker(
+    stages: Sequence[Stage], stream: Stream, shared: SharedMetrics, fresh: bool
+) -> tuple[Stream, bool]:
+    """`stream` after `stages`, with no waits in it, and whether its items are fresh."""
+    for stage in stages:
+        stream = apply(stage, stream, shared, fresh, local=False)
+        fresh = is_fresh_after(stage, fresh)
+        if _is_concurrent(stage):  # No other stage waits.
+            stream = blocking(stream)
+    return stream, fresh
+
+
+def buffers(stage: Stage) -> bool:
+    """Whether it may hold items from one of its outputs to the next."""
+    return stage[0] in (shuffle, flatten, transform) or _is_concurrent(stage)
+
+
+def for_pass(stage: Stage, number: int) -> Stage:
+    if stage[0] is shuffle and isinstance(stage[2], PassSeed):
+        return shuffle, stage[1], f"{stage[2]}/{number}"
+    return stage
+
+
+def _is_concurrent(stage: Stage) -> bool:
+    return stage[0] is for_each and stage[2] != 1
 
 
 def for_each(

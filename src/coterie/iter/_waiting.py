@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import select
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Protocol
 
 from coterie._system.waiting import TICK
@@ -39,12 +39,15 @@ class Yielding:
 
 
 class Wait:
-    """Stands in for an item until one of its `causes` is ready."""
+    """Stands in for an item until one of its `causes` is ready.
 
-    __slots__ = ("causes",)
+    A `firm` one is passed on and never skipped: the ranks must read their inputs in one order.
+    """
 
-    def __init__(self, causes: Iterable[Waitable]) -> None:
-        self.causes = list(causes)
+    __slots__ = ("causes", "firm")
+
+    def __init__(self, causes: Iterable[Waitable], firm: bool = False) -> None:
+        self.causes, self.firm = list(causes), firm
 
     def over(self) -> bool:
         for cause in self.causes:  # noqa: SIM110  Quicker than `any`, once for each lock step.
@@ -91,7 +94,7 @@ def sleep(causes: Iterable[Waitable], seconds: float = TICK) -> None:
         descriptors[descriptor](descriptor)
 
 
-def blocking(stream: Iterable[Any]) -> Iterator[Any]:
+def blocking(stream: Iterable[Any]) -> Generator[Any, None, None]:
     """The stream's items alone."""
     for item in stream:
         if type(item) is Wait:
