@@ -90,7 +90,7 @@ class Station : public Engine {
     }
     if (*now < call.deadline) return nullptr;
     for (const int rank : ranks) blames.push_back({rank, Cause::kSlow, ""});
-    return call.failure_of(Failure::Kind::kDeadline, blames);
+    return call.failure_of(Failure::Kind::kDeadline, node_.blame_shortages(blames));
   }
   // For `Group.lost`, once a loss has been believed.
   void record(const Call& call, const Failure& failure) {

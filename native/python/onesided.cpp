@@ -23,6 +23,10 @@ void bind_calls(nb::module_& module) {
              stir(*self.world);
              return self.thing->is_done() && self.thing->cancelled;
            })
+      .def("interrupt",
+           [](HeldCall& self) {
+             if (self.thing && !self.is_inherited()) end(*self.world, *self.thing);
+           })
       .def("take_back",
            [](HeldCall& self) {
              if (!self.thing || self.is_inherited() || !self.thing->is_done()) return false;
@@ -41,6 +45,7 @@ void bind_calls(nb::module_& module) {
            })
       .def("wait",
            [](HeldCall& self, Self group, nb::handle timeout) {
+             if (!self.thing || self.is_inherited()) return true;
              return group.p->await(group.h, *self.thing, parse_timeout(timeout.ptr()));
            })
       .def("warn",

@@ -99,13 +99,6 @@ def _flush() -> None:
         sys.exit(1)
 
 
-@atexit.register
-def _report_at_exit() -> None:
-    error = _uncaught_error()
-    if error is not None and (link := tether.current()) is not None:
-        link.report(error)
-
-
 @after_exit_handlers
 def _close_at_exit() -> None:
     try:
@@ -113,3 +106,13 @@ def _close_at_exit() -> None:
     except CoterieError as failure:
         logger().error("%s", failure)
         _native.fail_at_exit()
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    """A rank that has raised is out of step, and the others must not wait for its handlers."""
+    if (error := _uncaught_error()) is None:
+        return
+    if (link := tether.current()) is not None:
+        link.report(error)
+    _close_at_exit()

@@ -70,7 +70,9 @@ def fetch(world):
 def test_await_and_wait_any_name_whom_they_wait_for(board, way, kind):
     def ranks(world):
         call, words, release = kind(world)
-        return words, warnings_of(world, board, lambda: way(world, call(async_op=True)), release)
+        found = warnings_of(world, board, lambda: way(world, call(async_op=True)), release)
+        world.barrier()  # If rank 1 left, the receive from anyone would end too.
+        return words, found
 
     (words, (warning,)), _ = SHM.run(ranks, 2)
     assert words in warning and "rank 1" in warning

@@ -86,6 +86,9 @@ def test_every_rooted_call_names_only_the_rank_that_froze_in_it(layout, board):
             stop(pid)
         board.meet("stopped", world.rank, [0, 1, 3])
         works = [call(x, async_op=True) for call in calls]
+        # A rank that has finished one of those must not count as absent from the next.
+        works += [group.barrier(async_op=True) for group in groups if world.rank != 1]
+        board.meet("called", world.rank, [0, 1, 3])
         # The root is still in each call, which rank 1 may have finished, when its time is up.
         lates = [group.barrier(timeout=0.3, async_op=True) for group in groups if world.rank == 1]
         found = [blamed(late) for late in lates]

@@ -31,7 +31,8 @@ def test_a_frozen_worker_is_named_while_another_goes_on(engine, impatient):
     with pytest.raises(coterie.DeadlineError, match=f"shard 1 is frozen: .*pid {pid}") as caught:
         for _ in items:
             pass
-    assert caught.value.shard == 1
+    assert caught.value.shard == 1 and is_alive(pid)
+    items.close()
     eventually(lambda: not is_alive(pid), LONG)
 
 

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from harness import SHM, reserved_port
-from manual import blocks_of, code_of, output_of_job, promised
+from manual import ROOT, blocks_of, code_of, output_of_job, promised
 from ray_cluster import cluster_of
 
 import coterie
@@ -42,15 +42,22 @@ def test_collectives_messages_and_coming_from(tmp_path):
     assert output_of_job(4, tmp_path / "manual.py").count("finished") == 4
 
 
-def test_the_coordinator_outlives_a_worker():
-    code = blocks_of("docs/messages.md")[1]
+WORKERS = """
+import os, sys
+import coterie
+world = coterie.init()
+if world.rank:
+    world.send_object("done", 0) if world.rank < 3 else os._exit(1)
+    sys.exit()
+"""
 
-    def rank(world):
-        if world.rank == 0:
-            return run(code, world=world, coterie=coterie)["results"]
-        return world.send_object("done", 0) if world.rank == 1 else os._exit(1)
 
-    assert SHM.outcomes(rank, 3)[0].value == {1: "done"}
+def test_the_coordinator_outlives_a_worker(tmp_path):
+    assert "`coterie run -n 4 --min-ranks 1`" in (ROOT / "docs/messages.md").read_text()
+    code = [WORKERS, blocks_of("docs/messages.md")[1], "print(sorted(results.items()))"]
+    (tmp_path / "farm.py").write_text("\n".join(code))
+    printed = output_of_job(4, "--min-ranks", 1, tmp_path / "farm.py")
+    assert "[(1, 'done'), (2, 'done')]" in printed
 
 
 def test_the_living_go_on():
@@ -81,7 +88,7 @@ def test_both_ways_to_init():
 
 
 def test_spawn_prints_what_it_says(capsys):
-    (code,) = blocks_of("docs/launching.md")
+    code, _ = blocks_of("docs/launching.md")
     run(code)
     assert capsys.readouterr().out.splitlines() == promised(code)
 

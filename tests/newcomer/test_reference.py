@@ -48,7 +48,8 @@ def entries_of(name, value):
     entries = [name if name in MADE_BY_CALLS else call_of(name, value.__init__)]
     entries += [f"{name}.{field}" for field in ATTRIBUTES.get(name, [])]
     for key, member in inspect.getmembers(value):
-        if not key.startswith("_"):
+        is_for_asyncio = name == "Work" and key in ("send", "throw", "close")
+        if not key.startswith("_") and not is_for_asyncio:
             entries.append(
                 call_of(f"{name}.{key}", member) if callable(member) else f"{name}.{key}"
             )

@@ -3,34 +3,16 @@
 import asyncio
 import itertools
 import os
-import sys
+import signal
 
 import numpy as np
 import pytest
+from faulting import state_of
 from harness import SHM
+from interrupting import interrupted
 from polling import eventually
 
 import coterie
-
-SOURCE = os.path.dirname(coterie.__file__)
-
-
-def interrupted(call, moment):
-    """Whether `call` got as far as `moment`, of those at which Python looks for signals."""
-    moments = itertools.count()
-
-    def look(frame, event, _):
-        is_ours = frame.f_code.co_filename.startswith(SOURCE)
-        if event in ("call", "c_return") and is_ours and next(moments) == moment:
-            raise KeyboardInterrupt
-
-    sys.setprofile(look)
-    try:
-        return False, call()
-    except KeyboardInterrupt:
-        return True, None
-    finally:
-        sys.setprofile(None)
 
 
 def test_an_interrupted_fetch_leaves_its_values_on_offer():
@@ -127,3 +109,36 @@ def test_an_await_that_is_cancelled_after_its_call_has_finished_uses_nothing_up(
         win.wait_notify(0, timeout=5)
 
     SHM.run(job, 1)
+
+
+def test_a_cancelled_await_of_a_transfer_does_not_wait_for_a_frozen_target():
+    async def put(win):
+        async with asyncio.timeout(0.1):
+            await win.put(np.ones(1), 1, async_op=True)
+
+    def job(world):
+        win = world.window(np.zeros(1))
+        pid = world.all_gather(os.getpid())[1]
+        if world.rank == 1:
+            os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: state_of(pid) == "T")
+        with pytest.raises(TimeoutError) as caught:
+            asyncio.run(put(win))
+        assert not isinstance(caught.value, coterie.DeadlineError)
+        with pytest.raises(coterie.ClosedError, match="interrupted"):
+            win.put(np.ones(1), 1)
+        return "ended"
+
+    assert SHM.outcomes(job, 2, timeout=600, abandon=[1], limit=30)[0].value == "ended"
+
+
+def test_a_float_window_refuses_an_int_that_it_would_round():
+    def job(world):
+        array = np.zeros(1, np.float32)
+        with world.window(array) as win:
+            win.put(2**24, 0)
+            with pytest.raises(ValueError, match="16777217, beyond float32"):
+                win.put(2**24 + 1, 0)
+        return array[0]
+
+    assert SHM.run(job, 1) == [2**24]

@@ -100,7 +100,7 @@ def exchange(planner: Planner, xs: Any, sources: object, out: Any) -> Request:
 
 
 def _is_array(value: object) -> bool:
-    return not isinstance(value, int | float | complex | np.generic | list | tuple)
+    return not isinstance(value, int | float | complex | np.generic | list | tuple | None)
 
 
 def _forms(blocks: list[Input]) -> tuple[bytes, ...]:

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import linecache
-import marshal
 import pickle
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import IO, Any
-
-import cloudpickle
 
 from coterie import _pickling
 
@@ -70,25 +65,3 @@ class Call:
 
 def dump_error(error: BaseException, call: Call | None) -> bytes | None:
     return _pickling.dump_error(error, () if call is None else call.known)
-
-
-BareError = _pickling.BareError
-
-
-class Recorder(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], classes: list[type]) -> None:
-        super().__init__(file)
-        self._classes = classes
-        self.sources: dict[str, Any] = {}  # Of notebook cells, which have no file.
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, CodeType):
-            # cloudpickle drops the file name, which would leave tracebacks without their source.
-            cached: tuple[Any, ...] = linecache.cache.get(obj.co_filename, ())
-            if len(cached) > 1 and cached[1] is None:
-                self.sources[obj.co_filename] = cached
-            return marshal.loads, (marshal.dumps(obj),)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and reduced is not NotImplemented:
-            self._classes.append(obj)
-        return reduced

@@ -20,6 +20,8 @@ class Call:
     def succeeded(self) -> bool: ...
     def cancel(self) -> bool:
         """End a fetch or a wait that is under way."""
+    def interrupt(self) -> None:
+        """Fail a transfer that is under way, and the later ones to its target."""
     def take_back(self) -> bool:
         """Undo a finished wait for a notification, or a blocking fetch before `confirm`."""
     def let_go(self) -> None:

@@ -9,6 +9,8 @@ from coterie import _native
 from coterie._native import onesided
 from coterie._work import Work
 
+_GRACE = 0.2
+
 
 class Pending:
     """See _native.Pending. `finish` makes the result, and `keep` lives until then."""
@@ -41,8 +43,14 @@ class Pending:
         return self._call.cancel()
 
     def withdraw(self) -> bool:
-        """A wait for a notification puts that back. A transfer has to be seen to its end."""
-        return self._call.cancel() or self._call.take_back()
+        """A wait for a notification puts that back. A transfer gets a moment in which to end."""
+        call = self._call
+        if call.cancel() or call.take_back():
+            return True
+        if call.wait(self._group, _GRACE):
+            return False
+        call.interrupt()
+        return not call.succeeded()
 
     def claim(self) -> None:
         self._finish = self._keep = None

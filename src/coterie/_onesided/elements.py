@@ -135,10 +135,14 @@ class Elements:
             raise TypeError(f"{what} holds {numbers.dtype}, but the window holds {self.name}")
         if self._stands_in:
             torch = importlib.import_module("torch")
-            return Input.of(torch.tensor(numbers).to(getattr(torch, self.name))).dense()
-        converted = np.array(numbers, self.dtype, order="C")
-        if own == "i" and (converted != numbers).any():
-            raise ValueError(f"{what} has {numbers[converted != numbers][0]}, beyond {self.name}")
+            tensor = torch.tensor(numbers).to(getattr(torch, self.name))
+            converted, values = Input.of(tensor).dense(), tensor.to(torch.complex128).numpy()
+        else:
+            with np.errstate(over="ignore"):
+                converted = values = np.array(numbers, self.dtype, order="C")
+        # As objects, ints and floats compare exactly.
+        if given == "i" and np.any(lost := values.astype(object) != numbers.astype(object)):
+            raise ValueError(f"{what} has {numbers[lost][0]}, beyond {self.name}")
         return converted
 
 

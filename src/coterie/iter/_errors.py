@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from coterie._errors import CoterieError
+from coterie._errors import CoterieError, DeadlineError
 from coterie._pickling import BareError
 from coterie.iter import _parcels
 
@@ -54,6 +54,11 @@ def shard_error(message: str, shard: int, trace: str, cause: BaseException | Non
             error = dual
     error.__cause__ = cause
     return error
+
+
+def is_frozen(error: ShardError) -> bool:
+    """Such a worker is left alive until its iterator is closed, since a debugger may hold it."""
+    return isinstance(error, DeadlineError) and not error.traceback
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from coterie._calls import checks
 from coterie._errors import ClosedError
 from coterie.iter import _actors, _checks, _interrupts, _metrics, _parcels, _stages, _steps
 from coterie.iter._copies import Copy, Tee
-from coterie.iter._errors import ShardError
+from coterie.iter._errors import ShardError, is_frozen
 from coterie.iter._feeds import Call
 from coterie.iter._interrupts import pending
 from coterie.iter._nodes import Given, Node, Reading, Staged, Union
@@ -254,7 +254,8 @@ class LocalIterator(Generic[T]):
         interrupted = isinstance(error, KeyboardInterrupt)
         if self._ending is None and not (interrupted and self._reading is None):
             self._end(error if isinstance(error, ShardError) else f"was stopped by {error!r}")
-            if interrupted or isinstance(error, ShardError):
+            failed = isinstance(error, ShardError) and not is_frozen(error)
+            if interrupted or failed:
                 self._node.stop()
 
     def _end(self, ending: ShardError | str) -> None:

@@ -52,13 +52,21 @@ class Call(NamedTuple):
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes torch.compile break its graph at `function`, whose native calls it can't trace."""
+    """Makes torch.compile break its graph at `function`, whose native calls it can't trace.
+
+    It is one collective to its caller, so an interruption anywhere in it breaks its group.
+    """
     hidden: Callable[P, R] = torch._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        # `hidden` would import the compiler, which takes seconds.
-        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        try:
+            # `hidden` would import the compiler, which takes seconds.
+            return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        except BaseException as error:
+            if isinstance(group := args[0] if args else kwargs.get("group"), Group):
+                group._break_if_interrupted(f"coterie.torch.{function.__name__}", error)
+            raise
 
     return call
 

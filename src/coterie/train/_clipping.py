@@ -10,6 +10,7 @@ from typing import Any
 from coterie._group import Group
 from coterie.train import _checks, _consistency
 from coterie.train._gradients import Gradient, collect, require_disjoint
+from coterie.train._interrupts import as_one_collective
 
 
 def clip_by_global_norm(
@@ -29,7 +30,8 @@ def clip_by_global_norm(
     for some in parts.values():
         found |= some
     require_disjoint(found.values())
-    return clip(found.items(), found.values(), limit, parts)
+    with as_one_collective("clip_by_global_norm", parts):
+        return clip(found.items(), found.values(), limit, parts)
 
 
 def norm_limit(max_norm: object) -> float:

@@ -14,6 +14,7 @@ from coterie._calls import checks
 from coterie._group import Group
 from coterie.train import _checks, _consistency
 from coterie.train._gradients import Gradient, collect, require_disjoint
+from coterie.train._interrupts import as_one_collective
 
 _VERSION = 1
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
@@ -98,9 +99,10 @@ class LossScaler:
                     "are unscaled. Keep the parameters in float32 and compute under autocast, or "
                     "give the scaler to a ShardedOptimizer, which unscales float32 copies."
                 )
-        finite = self._unscale(found)
-        self._update(finite)
-        return finite
+        with as_one_collective("LossScaler.unscale", self._groups):
+            finite = self._unscale(found)
+            self._update(finite)
+            return finite
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and its counters, as plain numbers. The settings are not included."""

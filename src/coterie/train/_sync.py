@@ -161,6 +161,13 @@ class GradientSync:
                 f"the gradient of parameter {self._parameters.keys[index]!r} is {found}, "
                 f"but the parameter {listed} listed in sparse="
             )
+        try:
+            self._accumulate(index, gradient)
+        except BaseException as error:  # A second try might count the gradient twice.
+            self._ended = f"taking a gradient failed with {type(error).__name__}"
+            raise
+
+    def _accumulate(self, index: int, gradient: Any) -> None:
         if index in self._rows:
             rows, values = _arrays.copy(gradient.rows), _arrays.copy(gradient.values)
             self._rows[index].append(SparseRows(rows, values, gradient.height))
