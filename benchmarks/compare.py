@@ -5,6 +5,7 @@ Tables go to standard output as Markdown, progress to standard error.
 
 import argparse
 import dataclasses
+import fnmatch
 import importlib.util
 import json
 import os
@@ -15,13 +16,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from driver import machine, network, plot
-from driver.contenders import CONTENDERS, MPIS
+from driver.builds import Build, find_build
+from driver.contenders import BASELINE, CONTENDERS, add_baseline
 from driver.install import ISOLATED, UnavailableError
 from driver.job import JobError
 from driver.report import Result, progress, table
 from driver.settings import Settings
 from driver.sweep import Sweep
-from suites import SUITES
+from suites import CASES, PEERS, SUITES
 
 DISTURBED = 0.05
 
@@ -52,6 +54,14 @@ def _cores(text: str) -> tuple[int, ...]:
     return tuple(map(int, _names([str(cpu) for cpu in sorted(os.sched_getaffinity(0))])(text)))
 
 
+def _build(text: str) -> Build:
+    try:
+        return find_build(text)
+    except UnavailableError:
+        message = f"{text!r} is neither the path of an interpreter nor a git revision"
+        raise argparse.ArgumentTypeError(message) from None
+
+
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -62,6 +72,18 @@ def _parse() -> argparse.Namespace:
         default=tuple(CONTENDERS),
         help=", ".join(CONTENDERS),
     )
+    add(
+        "--baseline",
+        type=_build,
+        metavar="PYTHON_OR_REVISION",
+        help="another Coterie to compete: an interpreter that has it, or a git revision to build",
+    )
+    add(
+        "--cases",
+        type=lambda text: tuple(text.split(",")),
+        help=f"names or patterns such as barrier,'*_object', in {', '.join(CASES)} (default: all)",
+    )
+    add("--ranks", type=int, default=2, help="for whole programs (default: %(default)s)")
     add("--sizes", type=_sizes, help="such as 8,1K,16M (default: each suite's own)")
     add("--rounds", type=int, default=9, help="default: %(default)s")
     add("--ms", type=float, default=20, help="a contender's time in a round (default: %(default)s)")
@@ -70,8 +92,13 @@ def _parse() -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the first suite that covers several sizes")
     options = parser.parse_args()
 
-    if options.rounds < 1 or not options.ms > 0:
-        parser.error("--rounds and --ms must be positive")
+    if min(options.rounds, options.ranks) < 1 or not options.ms > 0:
+        parser.error("--rounds, --ranks and --ms must be positive")
+    cases = [case for suite in options.suites for case in CASES.get(suite, ())]
+    for pattern in options.cases or ():
+        if not fnmatch.filter(cases, pattern):
+            known = ", ".join(cases) or "these suites have none"
+            parser.error(f"--cases: {pattern!r} matches no case ({known})")
     for path in filter(None, (options.json, options.plot)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             parser.error(f"can't write {path}")
@@ -87,12 +114,19 @@ def _parse() -> argparse.Namespace:
 
 def _set_up(options: argparse.Namespace) -> Settings:
     """Install the peers, which needs the network, and then leave the network."""
-    settings = Settings(options.contenders, options.sizes, options.rounds, options.ms / 1e3)
+    contenders = options.contenders
+    if options.baseline:
+        try:
+            options.baseline.install()
+        except UnavailableError as reason:
+            sys.exit(f"The baseline can't run: {reason}")
+        add_baseline(options.baseline)
+        contenders += (BASELINE,)
+    seconds, cases = options.ms / 1e3, options.cases or ("*",)
+    settings = Settings(contenders, options.sizes, options.rounds, seconds, cases, options.ranks)
     if ISOLATED not in os.environ:
-        sweeps = [suite for suite in map(SUITES.get, options.suites) if isinstance(suite, Sweep)]
         problems: list[str] = []
-        needed = {name for sweep in sweeps for name in sweep.contenders}
-        needed.update(MPIS if "windows" in options.suites else ())
+        needed = {name for suite in options.suites for name in PEERS.get(suite, ())}
         settings.available(sorted(needed), problems)
         for problem in problems:
             progress(problem)
@@ -109,6 +143,8 @@ def main() -> int:
     settings = _set_up(options)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     facts = machine.describe()
+    if options.baseline:
+        facts[BASELINE] = options.baseline.python
     print("; ".join(f"{name}: {value}" for name, value in facts.items()), end=".\n\n")
     print(f"Medians of {settings.rounds} interleaved rounds. Ratios above 1 mean faster.\n")
 

@@ -3,13 +3,15 @@
 Every launcher is told to leave its ranks unbound: they bind themselves, all in the same way.
 """
 
+import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from driver.builds import Build, Revision
 from driver.install import PEERS, UnavailableError, build_bare_loop, install_mpi
 from driver.job import Job
 
@@ -21,6 +23,8 @@ class Contender:
     install: Callable[[], None]
     launch: Callable[[Job, bool], None]
     """Starts the job's ranks; the flag asks for TCP instead of shared memory."""
+    python: str = sys.executable
+    """For a build of Coterie, the interpreter that has it."""
 
 
 def _crowded(job: Job) -> bool:
@@ -32,8 +36,8 @@ def _need(module: str) -> None:
         raise UnavailableError(f"{module} is not installed in this environment")
 
 
-def _coterie(job: Job, tcp: bool) -> None:
-    command = [sys.executable, "-m", "coterie", "run", "-n", str(job.size)]
+def _coterie(python: str, job: Job, tcp: bool) -> None:
+    command = [python, "-m", "coterie", "run", "-n", str(job.size)]
     job.launch(command, {"COTERIE_TRANSPORT": "tcp" if tcp else "shm"})
 
 
@@ -60,10 +64,10 @@ def _intel_mpi(job: Job, tcp: bool) -> None:
     _mpiexec(job, "impi-rt", "-launcher fork -hosts 127.0.0.1", env)
 
 
-def _gloo(job: Job, tcp: bool) -> None:
+def launch_torch(job: Job, tcp: bool = False, python: str = sys.executable) -> None:
     for rank in range(job.size):
         env = {"RANK": str(rank), "WORLD_SIZE": str(job.size), "GLOO_SOCKET_IFNAME": "lo"}
-        job.launch([sys.executable], env)
+        job.launch([python], env)
 
 
 def _bare(job: Job, tcp: bool) -> None:
@@ -73,15 +77,41 @@ def _bare(job: Job, tcp: bool) -> None:
             job.launch([sys.executable], {"RANK": str(rank), **env}, [memory.fileno()])
 
 
-_MPI = "ranks.with_mpi:Mpi"
+def _other_build(label: str, build: Build) -> Contender:
+    return Contender(label, _COTERIE, build.install, partial(_coterie, build.python), build.python)
+
+
+BASELINE = "baseline"
+"""The build that `--baseline` names. It competes wherever Coterie does."""
+EARLIER = "ea14fb5"
+"""The revision that the targets of `layered` are set against."""
+
+_COTERIE, _MPI = "ranks.with_coterie:Coterie", "ranks.with_mpi:Mpi"
 CONTENDERS = {
     "coterie": Contender(
-        "Coterie", "ranks.with_coterie:Coterie", partial(_need, "coterie"), _coterie
+        "Coterie", _COTERIE, partial(_need, "coterie"), partial(_coterie, sys.executable)
     ),
+    EARLIER: _other_build(f"Coterie at {EARLIER}", Revision(EARLIER)),
     "openmpi": Contender("Open MPI", _MPI, partial(install_mpi, "openmpi"), _open_mpi),
     "mpich": Contender("MPICH", _MPI, partial(install_mpi, "mpich"), _mpich),
     "intel": Contender("Intel MPI", _MPI, partial(install_mpi, "impi-rt"), _intel_mpi),
-    "gloo": Contender("Gloo", "ranks.with_gloo:Gloo", partial(_need, "torch"), _gloo),
+    "gloo": Contender("Gloo", "ranks.with_gloo:Gloo", partial(_need, "torch"), launch_torch),
     "bare": Contender("bare loop", "ranks.with_bare:Bare", build_bare_loop, _bare),
 }
 MPIS = ("openmpi", "mpich", "intel")
+
+
+def add_baseline(build: Build) -> None:
+    CONTENDERS[BASELINE] = _other_build(BASELINE, build)
+
+
+@contextlib.contextmanager
+def started(names: Iterable[str], ranks: int, worker: str) -> Iterator[dict[str, Job]]:
+    """Start a job over shared memory for each contender. Its library is the worker's argument."""
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for name in names:
+            contender = CONTENDERS[name]
+            jobs[name] = stack.enter_context(Job(contender.label, ranks, worker, contender.library))
+            contender.launch(jobs[name], False)
+        yield jobs

@@ -40,20 +40,23 @@ def time_calls(job: Job, calls: int, limit: float = PATIENCE) -> float:
 
 
 class Pace:
-    """Times a job's prepared calls for about `seconds` whenever it is called."""
+    """Times a job's prepared calls for about `seconds` whenever it is called.
 
-    def __init__(self, job: Job, seconds: float, limit: float) -> None:
-        self.job, self.seconds = job, seconds
+    `idle` is the seconds that each call takes beyond those that are timed.
+    """
+
+    def __init__(self, job: Job, seconds: float, limit: float, idle: float = 0) -> None:
+        self.job, self.seconds, self.idle = job, seconds, idle
         # The first call touches new pages and fills caches of plans and connections.
         self.best = time_calls(job, 1, limit)
         calls = 0
-        while calls * self.best < seconds / 4:
+        while calls * (self.best + idle) < seconds / 4:
             calls = max(2, 8 * calls)
             self.best = min(self.best, time_calls(job, calls, limit))
 
     def __call__(self) -> float:
         # From the best time so far, so that one stall can't leave every round with too few calls.
         # An even number, so that each of two ranks is a broadcast's root equally often.
-        each = time_calls(self.job, 2 * max(1, round(self.seconds / self.best / 2)))
+        each = time_calls(self.job, 2 * max(1, round(self.seconds / (self.best + self.idle) / 2)))
         self.best = min(self.best, each)
         return each

@@ -1,9 +1,11 @@
 """The command line's choices, as suites see them."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from driver.contenders import CONTENDERS
+from driver.contenders import BASELINE, CONTENDERS
 from driver.install import UnavailableError
 
 
@@ -15,11 +17,30 @@ class Settings:
     rounds: int
     seconds: float
     """How long one contender is timed in one round."""
+    cases: tuple[str, ...] = ("*",)
+    """Shell patterns for the names of cases."""
+    ranks: int = 2
+    """For whole programs."""
+
+    @property
+    def builds(self) -> list[str]:
+        """The contenders that are builds of Coterie: ours, and the baseline if there is one."""
+        return [name for name in ("coterie", BASELINE) if name in self.contenders]
+
+    def choose(self, cases: Collection[str]) -> list[str]:
+        chosen = [case for case in cases if any(fnmatchcase(case, each) for each in self.cases)]
+        if not chosen:
+            raise UnavailableError("--cases names none of its cases")
+        return chosen
 
     def available(self, names: Iterable[str], notes: list[str]) -> list[str]:
-        """Install the chosen contenders among these. Note those that can't run, return the rest."""
+        """Install the chosen contenders among these. Note those that can't run, return the rest.
+
+        The baseline competes wherever Coterie does.
+        """
         ready = []
-        for name in names:
+        entries = (self.builds if name == "coterie" else [name] for name in names)
+        for name in itertools.chain.from_iterable(entries):
             if name in self.contenders:
                 try:
                     CONTENDERS[name].install()

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from driver.contenders import CONTENDERS, MPIS
+from driver.contenders import BASELINE, CONTENDERS, MPIS
 from driver.job import PATIENCE, Job, TooSlowError
 from driver.report import Result, figure, progress, size_label, times
 from driver.rounds import Pace, Samples, interleave
@@ -62,10 +62,11 @@ class Sweep:
         paces = {}
         limit = 4 * settings.seconds + PEER_LIMIT_SECONDS * max(1, nbytes / SIZES[-1])
         for name, job in list(jobs.items()):
+            ours = name in settings.builds
             try:
-                paces[name] = Pace(job, settings.seconds, PATIENCE if name == "coterie" else limit)
+                paces[name] = Pace(job, settings.seconds, PATIENCE if ours else limit)
             except TooSlowError as error:
-                if name == "coterie":
+                if ours:
                     raise
                 notes.append(f"{error} at {size_label(nbytes)}, and is left out from there on.")
                 del jobs[name]
@@ -94,8 +95,10 @@ class Sweep:
         for name in ("coterie", "bare"):
             ratios = [ratio(row, name, self.peers) for row in rows.values()]
             table += _ratio_row(f"{CONTENDERS[name].label} against {against}", ratios)
-        limit = [ratio(row, "coterie", ["bare"]) for row in rows.values()]
-        return table + _ratio_row("Coterie against the bare loop", limit)
+        for name, label in (("bare", "the bare loop"), (BASELINE, "the baseline")):
+            ratios = [ratio(row, "coterie", [name]) for row in rows.values()]
+            table += _ratio_row(f"Coterie against {label}", ratios)
+        return table
 
 
 def _ratio_row(label: str, ratios: Sequence[float | None]) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """What the timer needs from a library."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,9 @@ class Library:
     rank: int
     size: int
     barrier: Callable[[], object]
+    world: Any
+    """Coterie's group or MPI's communicator, for workers that make their own calls."""
+    is_mpi = False
 
     def empty(self, count: int, shared: bool) -> Array:
         """Return a buffer. A library without shared arrays competes with ordinary ones."""

@@ -4,6 +4,7 @@ import gc
 import os
 import pkgutil
 import time
+from collections.abc import Callable
 
 from ranks.cases import CASES
 from ranks.library import Library
@@ -33,6 +34,15 @@ class Timer:
         start = time.perf_counter()
         self.case.run()
         return (time.perf_counter() - start) / calls
+
+    def time_together(self, run: Callable[[], float]) -> float:
+        """Start `run` on all ranks at once, and return the seconds that it reports."""
+        self.library.barrier()
+        self.library.barrier()
+        seconds = run()
+        # Some MPIs serve another rank's one-sided calls only from inside a call of their own.
+        self.library.barrier()
+        return seconds
 
     def count_wrong(self) -> int:
         """A request of its own, so that no rank checks while another is still being timed."""

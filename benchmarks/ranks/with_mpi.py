@@ -12,6 +12,8 @@ from mpi4py import MPI  # noqa: E402
 
 
 class Mpi(Library):
+    is_mpi = True
+
     def __init__(self) -> None:
         self.world = MPI.COMM_WORLD
         self.rank, self.size, self.barrier = self.world.rank, self.world.size, self.world.Barrier

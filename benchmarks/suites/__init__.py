@@ -1,13 +1,20 @@
 """The suites. Each is a function from the settings to a result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
+from driver.contenders import EARLIER, MPIS
 from driver.report import Result
 from driver.settings import Settings
+from driver.sweep import Sweep
+from ranks.everyday import EVERYDAY, LAYERED
+from ranks.programs import PROGRAMS
 from suites import (
     dense,
+    everyday,
     iterators,
+    matching,
     memory,
+    programs,
     recovery,
     shaped,
     sparse,
@@ -20,6 +27,10 @@ from suites import (
 
 SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
+    "everyday": everyday.measure,
+    "programs": programs.measure,
+    "layered": everyday.measure_layered,
+    "matching": matching.measure,
     "memory": memory.measure,
     "startup": startup.measure,
     "tcp": tcp.SWEEP,
@@ -33,3 +44,18 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "training": training.measure,
     "recovery": recovery.measure,
 }
+
+CASES: dict[str, Collection[str]] = {
+    "everyday": EVERYDAY,
+    "programs": PROGRAMS,
+    "layered": LAYERED,
+    "matching": matching.CASES,
+}
+"""What `--cases` chooses from."""
+
+PEERS: dict[str, Sequence[str]] = {
+    **{name: suite.contenders for name, suite in SUITES.items() if isinstance(suite, Sweep)},
+    **dict.fromkeys(("everyday", "programs", "windows"), MPIS),
+    "layered": [EARLIER],
+}
+"""The contenders to install for a suite while the network can still be reached."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-import sys
+import itertools
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from driver import baseline
+from driver.contenders import CONTENDERS
 from driver.install import UnavailableError
 from driver.job import Job
 from driver.machine import note_descendants
@@ -24,7 +26,7 @@ COUNTS = (60_000, 600_000)
 
 
 @contextlib.contextmanager
-def _consumer(name: str) -> Iterator[Any]:
+def _consumer(name: str, build: str = "coterie") -> Iterator[Any]:
     with (
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home,
         Job(name, 1, "ranks.iterators:Consumer") as job,
@@ -39,7 +41,7 @@ def _consumer(name: str) -> Iterator[Any]:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        job.launch([sys.executable], env)
+        job.launch([CONTENDERS[build].python], env)
 
         def ask(method: str, **parameters: Any) -> Any:
             (reply,) = job.ask(method, **parameters)
@@ -57,12 +59,15 @@ def measure(settings: Settings) -> Result:
     settings.need_coterie()
     if importlib.util.find_spec("ray") is None:
         raise UnavailableError("ray is not installed in this environment")
-    with _consumer("local") as local, _consumer("Pool") as pool, _consumer("Ray") as on_ray:
+    with _consumer("Pool") as pool, _consumer("Ray") as on_ray, contextlib.ExitStack() as stack:
+        local = {build: stack.enter_context(_consumer("local", build)) for build in settings.builds}
         ray_init = on_ray("start_ray")
-        consumers = {"local": local, "ray": on_ray, PEER: on_ray}
 
         def timers(method: str) -> dict[str, Any]:
-            return {name: partial(ask, method, name=name) for name, ask in consumers.items()}
+            return {
+                baseline.key("local", build): partial(ask, method, name="local")
+                for build, ask in local.items()
+            } | {name: partial(on_ray, method, name=name) for name in ("ray", PEER)}
 
         cold = interleave(timers("cold"), max(1, settings.rounds // 3))
         chunk = min(CHUNKS, key=lambda chunk: pool("pool", chunk=chunk))
@@ -79,6 +84,8 @@ def measure(settings: Settings) -> Result:
     for name, label in (("pool", f"Pool.imap_unordered, chunks of {chunk}"), ("alone", "one loop")):
         result.table.append([label, figure(median(warm[name])), "", ""])
     result.notes.append(f"Start-up leaves out `ray.init`, which took {figure(ray_init)} s more.")
+    for heading, samples in (("running", warm), ("with start-up", cold), ("lock step", step)):
+        result.notes += baseline.comparison(samples, f"ms, {heading}")
     result.verdicts = [
         _judge("local against Ray's, running", speedup(warm["local"], warm[PEER]), 3),
         _judge("local against Ray's, with start-up", speedup(cold["local"], cold[PEER]), 3),
@@ -92,12 +99,13 @@ def measure(settings: Settings) -> Result:
 def measure_growth(settings: Settings) -> Result:
     settings.need_coterie()
     result = Result("Ten times the items", [["images", "s", "MiB beyond the source"]])
-    for count in COUNTS:
-        with _consumer("local") as local:
+    for count, build in itertools.product(COUNTS, settings.builds):
+        with _consumer("local", build) as local:
             seconds, memory = local("growth", count=count, rounds=settings.rounds)
-        result.data[str(count)] = {"seconds": seconds, "bytes": memory}
-        result.table.append([f"{count:,}", figure(median(seconds)), figure(memory / 2**20)])
-    few, many = result.data.values()
+        result.data[baseline.key(str(count), build)] = {"seconds": seconds, "bytes": memory}
+        label = baseline.key(f"{count:,}", build)
+        result.table.append([label, figure(median(seconds)), figure(memory / 2**20)])
+    few, many = (result.data[str(count)] for count in COUNTS)
     longer = median(many["seconds"]) / median(few["seconds"])
     larger = many["bytes"] / few["bytes"]
     for target, ratio, most in (("time", longer, 12), ("memory", larger, 1.5)):

@@ -1,5 +1,6 @@
 """Buffers per rank and group, measured from /proc across large calls with out=."""
 
+from driver import baseline
 from driver.contenders import CONTENDERS
 from driver.job import Job, JobError
 from driver.report import Result, Verdict, figure, size_label
@@ -11,16 +12,16 @@ LIMIT = 32 << 20
 LAYOUTS = {"2 ranks": (2, False), "8 ranks": (8, False), "2 ranks, TCP": (2, True)}
 
 
-def _footprint(size: int, tcp: bool, nbytes: int) -> dict[str, float]:
+def _footprint(build: str, size: int, tcp: bool, nbytes: int) -> dict[str, float]:
     """Return the largest private growth of a rank, and one rank's share of all the segments."""
     private = 0
     segments: dict[str, int] = {}
-    with Job("Coterie", size, "ranks.footprint:Footprint") as job:
-        CONTENDERS["coterie"].launch(job, tcp)
+    with Job(CONTENDERS[build].label, size, "ranks.footprint:Footprint") as job:
+        CONTENDERS[build].launch(job, tcp)
         for collective in CASES:
             for reply in job.ask("measure", collective=collective, nbytes=nbytes):
                 if reply["wrong"]:
-                    raise JobError(f"Coterie got {reply['wrong']} values wrong in {collective}")
+                    raise JobError(f"{job.name} got {reply['wrong']} values wrong in {collective}")
                 private = max(private, reply["private"])
                 for key, extent in reply["segments"].items():
                     segments[key] = max(segments.get(key, 0), extent)
@@ -34,9 +35,11 @@ def measure(settings: Settings) -> Result:
     result = Result(f"Buffers per rank, across calls of {size_label(nbytes)}")
     result.table = [["MiB", "private, at its peak", "shared segments", "total"]]
     for name, (size, tcp) in LAYOUTS.items():
-        result.data[name] = parts = _footprint(size, tcp, nbytes)
-        result.table.append([name, *(figure(part / 2**20) for part in parts.values())])
-    worst = max(parts["total"] for parts in result.data.values())
+        for build in settings.builds:
+            key = baseline.key(name, build)
+            result.data[key] = parts = _footprint(build, size, tcp, nbytes)
+            result.table.append([key, *(figure(part / 2**20) for part in parts.values())])
+    worst = max(result.data[name]["total"] for name in LAYOUTS)
     result.verdicts = [
         Verdict(
             f"at most {size_label(LIMIT)}",

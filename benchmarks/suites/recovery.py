@@ -3,9 +3,10 @@
 import json
 import statistics
 import subprocess
-import sys
 from functools import partial
 
+from driver import baseline
+from driver.contenders import CONTENDERS
 from driver.job import PATIENCE, JobError
 from driver.report import Outcome, Result, Verdict, figure
 from driver.rounds import interleave
@@ -48,26 +49,34 @@ CASES = {"shm, rank 0 killed": (0, "shm"), "shm, rank 3 killed": (3, "shm")}
 CASES["tcp, rank 0 killed"] = (0, "tcp")
 
 
-def _time(victim: int, transport: str) -> list[float]:
-    command = [sys.executable, "-c", PROGRAM, str(RANKS), str(victim), transport]
+def _time(build: str, victim: int, transport: str) -> list[float]:
+    command = [CONTENDERS[build].python, "-c", PROGRAM, str(RANKS), str(victim), transport]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     if done.returncode:
-        raise JobError(f"Coterie failed:\n{done.stderr}")
+        raise JobError(f"{CONTENDERS[build].label} failed:\n{done.stderr}")
     return json.loads(done.stdout)
 
 
 def measure(settings: Settings) -> Result:
     settings.need_coterie()
-    rounds = interleave(
-        {name: partial(_time, *case) for name, case in CASES.items()}, settings.rounds
-    )
+    timers = {
+        baseline.key(name, build): partial(_time, build, *case)
+        for name, case in CASES.items()
+        for build in settings.builds
+    }
+    rounds = interleave(timers, settings.rounds)
     header = ["ms", "SIGKILL to all_reduce, median", "slowest", "one agree of the survivors"]
     result = Result(f"Recovery, {RANKS} ranks", [header], data={"seconds": rounds})
     for name, pairs in rounds.items():
         recoveries, agreements = zip(*pairs, strict=True)
         times = statistics.median(recoveries), max(recoveries), statistics.median(agreements)
         result.table.append([name, *(figure(each * 1e3) for each in times)])
+        if name not in CASES:
+            continue
         outcome: Outcome = "met" if times[0] < LIMIT else "missed"
         target = f"SIGKILL to all_reduce within {LIMIT * 1e3:.0f} ms: {name}"
         result.verdicts.append(Verdict(target, f"{figure(times[0] * 1e3)} ms", outcome))
+    result.notes += baseline.comparison(
+        {name: [seconds for seconds, _ in pairs] for name, pairs in rounds.items()}
+    )
     return result

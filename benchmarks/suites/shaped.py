@@ -3,10 +3,10 @@
 import contextlib
 import secrets
 import statistics
-import sys
 from collections.abc import Sequence
 from functools import partial
 
+from driver import baseline
 from driver.contenders import CONTENDERS
 from driver.job import Job
 from driver.network import Host, two_hosts
@@ -22,7 +22,7 @@ COUNTER_TOLERANCE = 1.01
 STREAM, SINGLE, DOUBLE = "one TCP stream each way", "2 hosts of 1 rank", "2 hosts of 2 ranks"
 
 
-def _launch(job: Job, hosts: Sequence[Host], port: int) -> None:
+def _launch(job: Job, hosts: Sequence[Host], port: int, build: str) -> None:
     env = {
         "WORLD_SIZE": str(job.size),
         "MASTER_ADDR": hosts[0].address,
@@ -32,7 +32,7 @@ def _launch(job: Job, hosts: Sequence[Host], port: int) -> None:
     }
     for rank in range(job.size):
         host = hosts[rank * len(hosts) // job.size]
-        job.launch([*host.enter, sys.executable], {"RANK": str(rank), **env})
+        job.launch([*host.enter, CONTENDERS[build].python], {"RANK": str(rank), **env})
 
 
 def _time_and_count(job: Job, hosts: Sequence[Host], crossed: list[int]) -> float:
@@ -46,13 +46,17 @@ def measure(settings: Settings) -> Result:
     settings.need_coterie()
     nbytes = max(settings.sizes or [NBYTES])
     coterie = ("ranks.timer:Timer", CONTENDERS["coterie"].library)
-    layouts = {STREAM: (2, ("ranks.stream:Stream",)), SINGLE: (2, coterie), DOUBLE: (4, coterie)}
+    layouts = {STREAM: (2, ("ranks.stream:Stream",), "coterie")} | {
+        baseline.key(name, build): (size, coterie, build)
+        for name, size in ((SINGLE, 2), (DOUBLE, 4))
+        for build in settings.builds
+    }
     crossed: dict[str, list[int]] = {name: [] for name in layouts}
     with two_hosts("1gbit") as hosts, contextlib.ExitStack() as stack:
         timers = {}
-        for port, (name, (size, worker)) in enumerate(layouts.items(), 29500):
+        for port, (name, (size, worker, build)) in enumerate(layouts.items(), 29500):
             job = stack.enter_context(Job(name, size, *worker))
-            _launch(job, hosts, port)
+            _launch(job, hosts, port, build)
             job.ask("prepare", collective="all_reduce", nbytes=nbytes)
             time_calls(job, 1)
             timers[name] = partial(_time_and_count, job, hosts, crossed[name])
@@ -86,4 +90,5 @@ def measure(settings: Settings) -> Result:
             "met" if growth <= COUNTER_TOLERANCE else "missed",
         ),
     ]
+    result.notes += baseline.comparison(seconds)
     return result

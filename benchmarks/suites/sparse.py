@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator
 from statistics import median
 
-from driver.contenders import CONTENDERS
+from driver import baseline
+from driver.contenders import BASELINE, CONTENDERS
 from driver.job import PATIENCE, Job
 from driver.report import Result, Verdict, figure, times
 from driver.rounds import Pace, interleave, speedup
@@ -37,6 +38,9 @@ def measure(settings: Settings) -> Result:
             result.data[str(ranks)] = samples = interleave(paces, settings.rounds)
         cells = [figure(median(samples[name]) * 1e3) for name in names]
         result.table.append([str(ranks), *(f"{count:,}" for count in rows), *cells])
+        if BASELINE in samples:
+            faster = times(speedup(samples["coterie"], samples[BASELINE]))
+            result.notes.append(f"Coterie against the baseline on {ranks} ranks: {faster}.")
         target = f"{times(LEAST_SPEEDUP)} Gloo on {ranks} ranks"
         if "gloo" not in samples:
             result.verdicts.append(Verdict(target, "needs Gloo", "not judged"))
@@ -53,9 +57,16 @@ def measure_growth(settings: Settings) -> Result:
     result = Result("Sparse all_reduce of ten times the rows", [["ms for rows a rank", *names]])
     for ranks in (2, 4):
         with contextlib.ExitStack() as stack:
-            paces = [stack.enter_context(_paced("coterie", ranks, n, settings)) for n in COUNTS]
-            samples = interleave(dict(zip(names, paces, strict=True)), settings.rounds)
+            paces = {
+                baseline.key(name, build): stack.enter_context(
+                    _paced(build, ranks, count, settings)
+                )
+                for name, count in zip(names, COUNTS, strict=True)
+                for build in settings.builds
+            }
+            samples = interleave(paces, settings.rounds)
         result.data[str(ranks)] = samples
+        result.notes += baseline.comparison(samples, f"ms on {ranks} ranks")
         result.table.append([f"{ranks} ranks", *(figure(median(samples[n]) * 1e3) for n in names)])
         for few, many in itertools.pairwise(names):
             growth = speedup(samples[few], samples[many])

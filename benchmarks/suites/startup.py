@@ -3,10 +3,11 @@
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 from functools import partial
 
+from driver import baseline
+from driver.contenders import CONTENDERS
 from driver.job import PATIENCE, JobError
 from driver.report import Outcome, Result, Verdict, figure
 from driver.rounds import interleave
@@ -42,19 +43,23 @@ PROGRAMS: dict[str, tuple[str, float | None]] = {
 }
 
 
-def _time(program: str, cache: str) -> float:
+def _time(build: str, program: str, cache: str) -> float:
     env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-    command = [sys.executable, "-c", program]
+    command = [CONTENDERS[build].python, "-c", program]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
     if done.returncode:
-        raise JobError(f"Coterie failed:\n{done.stderr}")
+        raise JobError(f"{CONTENDERS[build].label} failed:\n{done.stderr}")
     return float(done.stdout)
 
 
 def measure(settings: Settings) -> Result:
     settings.need_coterie()
     with tempfile.TemporaryDirectory(prefix="compare-") as cache:
-        timers = {name: partial(_time, program, cache) for name, (program, _) in PROGRAMS.items()}
+        timers = {
+            baseline.key(name, build): partial(_time, build, program, cache)
+            for name, (program, _) in PROGRAMS.items()
+            for build in settings.builds
+        }
         # An installed package has its bytecode compiled, which a source tree may not.
         interleave(timers, 1)
         seconds = interleave(timers, settings.rounds)
@@ -68,4 +73,5 @@ def measure(settings: Settings) -> Result:
         result.verdicts.append(
             Verdict(f"{name} within {limit * 1e3:,.0f} ms", f"{figure(median * 1e3)} ms", outcome)
         )
+    result.notes += baseline.comparison(seconds)
     return result

@@ -4,7 +4,7 @@ import contextlib
 from functools import partial
 from statistics import median
 
-from driver.contenders import CONTENDERS
+from driver.contenders import BASELINE, CONTENDERS, launch_torch
 from driver.job import PATIENCE, Job, JobError
 from driver.report import Outcome, Result, Verdict, figure, progress, size_label, times
 from driver.rounds import Pace, Samples, interleave, speedup
@@ -18,10 +18,15 @@ STEPS = 4
 LARGEST_SHARE = 1 / 3
 
 
+def _backends(settings: Settings) -> dict[str, str]:
+    """Return each contender's backend."""
+    return dict.fromkeys(settings.builds, "coterie") | {"gloo": "gloo"}
+
+
 def _start(stack: contextlib.ExitStack, name: str, *worker: str) -> Job:
     CONTENDERS["gloo"].install()
     job = stack.enter_context(Job(CONTENDERS[name].label, 2, *worker))
-    CONTENDERS["gloo"].launch(job, False)
+    launch_torch(job, python=CONTENDERS[name].python)
     return job
 
 
@@ -30,8 +35,8 @@ def measure_all_reduce(settings: Settings) -> Result:
     rows: dict[int, Samples] = {}
     with contextlib.ExitStack() as stack:
         jobs = {
-            name: _start(stack, name, "ranks.timer:Timer", library)
-            for name, library in LIBRARIES.items()
+            name: _start(stack, name, "ranks.timer:Timer", LIBRARIES[backend])
+            for name, backend in _backends(settings).items()
         }
         for nbytes in sorted(settings.sizes or SIZES):
             progress(f"  {size_label(nbytes)}")
@@ -41,11 +46,13 @@ def measure_all_reduce(settings: Settings) -> Result:
             rows[nbytes] = interleave(paces, settings.rounds)
 
     table = [["\N{MICRO SIGN}s per call", *map(size_label, rows)]]
-    for name in LIBRARIES:
+    for name in jobs:
         cells = [figure(median(row[name]) * 1e6) for row in rows.values()]
         table.append([CONTENDERS[name].label, *cells])
-    ratios = [times(speedup(row["coterie"], row["gloo"])) for row in rows.values()]
-    table.append(["Coterie against Gloo", *ratios])
+    for name, label in (("gloo", "Gloo"), (BASELINE, "the baseline")):
+        if name in jobs:
+            ratios = [times(speedup(row["coterie"], row[name])) for row in rows.values()]
+            table.append([f"Coterie against {label}", *ratios])
     result = Result("dist.all_reduce of float32, 2 ranks", table, data={"seconds": rows})
     result.verdicts = [target.judge(rows, ["gloo"]) for target in TARGETS]
     return result
@@ -59,8 +66,8 @@ def measure_ddp(settings: Settings, bucket_view: bool = False) -> Result:
     settings.need_coterie()
     with contextlib.ExitStack() as stack:
         jobs = {
-            name: _start(stack, name, "ranks.torch_backend:Trainer", name, str(bucket_view))
-            for name in LIBRARIES
+            name: _start(stack, name, "ranks.torch_backend:Trainer", backend, str(bucket_view))
+            for name, backend in _backends(settings).items()
         }
         timers = {
             f"{name} {sync}": partial(_time_steps, job, sync)
@@ -77,7 +84,7 @@ def measure_ddp(settings: Settings, bucket_view: bool = False) -> Result:
         title, [["ms", "step", "under no_sync", "above that"]], data={"seconds": seconds}
     )
     above = {}
-    for name in LIBRARIES:
+    for name in jobs:
         whole, alone = seconds[f"{name} True"], seconds[f"{name} False"]
         above[name] = [a - b for a, b in zip(whole, alone, strict=True)]
         cells = [figure(median(each) * 1e3) for each in (whole, alone, above[name])]

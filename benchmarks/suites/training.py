@@ -1,8 +1,10 @@
 """coterie.train against torch's own tools over Gloo, on 2 ranks."""
 
+import contextlib
 import statistics
 from functools import partial
 
+from driver import baseline
 from driver.contenders import CONTENDERS
 from driver.job import Job, JobError
 from driver.report import Result, figure, times
@@ -33,13 +35,17 @@ def measure(settings: Settings) -> Result:
     settings.need_coterie()
     CONTENDERS["gloo"].install()
     cases = dict.fromkeys(["alone", *(case for _, *pair in ROWS for case in pair)])
-    with Job("Coterie", 2, "ranks.training:Training") as job:
-        CONTENDERS["coterie"].launch(job, False)
-        timers = {case: partial(_time, job, case) for case in cases}
+    with contextlib.ExitStack() as stack:
+        jobs, timers = [], {}
+        for build in settings.builds:
+            job = stack.enter_context(Job(CONTENDERS[build].label, 2, "ranks.training:Training"))
+            CONTENDERS[build].launch(job, False)
+            jobs.append(job)
+            timers |= {baseline.key(case, build): partial(_time, job, case) for case in cases}
         interleave(timers, 1)
         seconds = interleave(timers, settings.rounds)
         for _, ours, theirs in ROWS:
-            if not all(job.ask("agree", ours=ours, theirs=theirs)):
+            if not all(all(job.ask("agree", ours=ours, theirs=theirs)) for job in jobs):
                 raise JobError(f"the results of {ours} and {theirs} differ")
 
     def milliseconds(case: str) -> str:
@@ -52,4 +58,5 @@ def measure(settings: Settings) -> Result:
         ratio = times(speedup(seconds[ours], seconds[theirs]))
         result.table.append([words, milliseconds(ours), milliseconds(theirs), ratio])
     result.notes.append(f"Forward and backward alone take {milliseconds('alone')} ms.")
+    result.notes += baseline.comparison(seconds)
     return result

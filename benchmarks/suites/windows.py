@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
+from driver import baseline
 from driver.contenders import CONTENDERS, MPIS
 from driver.job import Job, JobError
 from driver.report import Result, Verdict, figure, times
@@ -45,15 +46,18 @@ def measure(settings: Settings) -> Result:
             CONTENDERS[name].launch(job, tcp)
             return job
 
-        local, remote = start("coterie", "WithCoterie"), start("coterie", "WithCoterie", tcp=True)
-        timers |= {way: partial(_time, local, way) for way in ("shared", "plain", "memcpy")}
+        for build in settings.builds:
+            local, remote = start(build, "WithCoterie"), start(build, "WithCoterie", tcp=True)
+            for way in ("shared", "plain", "memcpy"):
+                timers[baseline.key(way, build)] = partial(_time, local, way)
+            for way in ("plain", "send"):
+                timers[baseline.key(f"tcp {way}", build)] = partial(_time, remote, way)
         timers |= {name: partial(_time, start(name, "WithMpi"), "Put") for name in mpis}
-        timers |= {f"tcp {way}": partial(_time, remote, way) for way in ("plain", "send")}
         samples = result.data = interleave(timers, settings.rounds)
 
     result.table = [["", "ms", "GB/s"]]
-    for name, seconds in samples.items():
-        middle = median(seconds)
+    for name in filter(samples.__contains__, LABELS):
+        middle = median(samples[name])
         result.table.append([LABELS[name], figure(middle * 1e3), figure(BYTES / middle / 1e9)])
     slower = 1 / speedup(samples["shared"], samples["memcpy"])
     result.verdicts.append(_judge(f"within {times(1.3)} of one memcpy", slower, slower <= 1.3))
@@ -62,4 +66,5 @@ def measure(settings: Settings) -> Result:
         result.verdicts.append(_judge(f"{times(3)} the fastest loop of Put", faster, faster >= 3))
     share = speedup(samples["tcp plain"], samples["tcp send"])
     result.verdicts.append(_judge(f"over TCP, {times(0.8)} one send", share, share >= 0.8))
+    result.notes += baseline.comparison(samples)
     return result

@@ -4,7 +4,9 @@ import importlib
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from manual import ROOT
 
@@ -66,6 +68,48 @@ def test_a_library_that_moves_nothing_is_caught_in_every_collective(load):
         assert case.count_wrong() >= 32, name
 
 
+def test_a_library_that_moves_nothing_is_caught_in_every_everyday_case(load):
+    def echo(x, *_, **__):
+        return x
+
+    calls = ["all_gather", "all_to_all", "broadcast_object"]
+    world = Mock(zeros=np.zeros, all_gather_object=lambda x: [x, x], **dict.fromkeys(calls, echo))
+    world.all_reduce = lambda x, async_op=False, **_: Mock() if async_op else x
+    cases = dict(load("ranks.everyday").EVERYDAY)
+    assert len(cases) == 25
+    del cases["barrier"]  # Its check needs a second rank.
+    for name, (make, nbytes) in cases.items():
+        case = make(Mock(world=world, rank=1, is_mpi=False), nbytes)
+        case.reset(2)
+        case.run()
+        assert case.count_wrong(), name
+
+
+@pytest.mark.parametrize("other", [[[1.0], [2.0, 3.001]], [[1.0], [2.0]], [[2.0, 3.0], [1.0]]])
+def test_programs_must_give_the_same_answer_on_each_rank(load, other):
+    compare = load("suites.programs").compare_answers
+    answers = {"Coterie": [[1.0], [2.0, 3.0]], "MPICH": [[1.0], [2.0, 3.0 + 1e-12]]}
+    compare("solver", answers)
+    with pytest.raises(load("driver.job").JobError, match="MPICH and Intel MPI answer solver"):
+        compare("solver", answers | {"Intel MPI": other})
+
+
+@pytest.mark.parametrize(
+    ("ours", "outcomes"),
+    [
+        ({"a": 10, "b": 2}, ["met", "met"]),
+        ({"a": 10, "b": 3}, ["met", "missed"]),
+        ({"a": 11, "b": 1}, ["missed", "met"]),
+        ({"a": 1}, ["not judged", "not judged"]),
+        ({"a": 11}, ["missed", "not judged"]),
+    ],
+)
+def test_cases_are_judged_singly_and_on_their_mean(load, ours, outcomes):
+    scores = load("driver.scores").Scores(["a", "b"], ["mpich", "intel"], each=0.95, mean=2)
+    rows = {case: {"coterie": [t], "mpich": [99], "intel": [10]} for case, t in ours.items()}
+    assert [verdict.outcome for verdict in scores.judge(rows)] == outcomes
+
+
 UNCLAIMED_WORKER = """
 import os, signal, time
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So its child's time is added to no parent's.
@@ -102,3 +146,15 @@ def test_a_short_run_of_coterie_alone(tmp_path):
     for suite in suites:
         rows = results[suite]["data"]["seconds"]
         assert {size: len(row["coterie"]) for size, row in rows.items()} == {"8": 2, "131072": 2}
+
+
+def test_a_short_run_of_all_cases_and_programs_beside_a_baseline(tmp_path):
+    options = ["--contenders", "coterie", "--baseline", sys.executable, "--ranks", "3"]
+    options += ["--rounds", "1", "--ms", "0.01", "--json", "out"]
+    command = [sys.executable, BENCHMARKS / "compare.py", "--suites", "everyday,programs", *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "out").read_text())["suites"]
+    for suite, count in (("everyday", 25), ("programs", 5)):
+        rows = results[suite]["data"]["seconds"].values()
+        assert [list(row) for row in rows] == [["coterie", "baseline"]] * count
