@@ -9,18 +9,14 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from coterie._plans import all_reduce, barrier, broadcast, cost, pairwise, reduce_scatter, scan
 from coterie._plans import reduce as reduce_plans
-from coterie._plans.simulator import (
-    SPECIFICATIONS,
-    Lengths,
-    PlanError,
-    check,
-    collector_paused,
-    traffic,
-)
 from coterie._plans.topology import Topology
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from simulator import SPECIFICATIONS, Lengths, PlanError, check, collector_paused, traffic
 
 KiB, MiB = cost.KiB, cost.MiB
 SIZES = (8 * KiB, MiB, 64 * MiB)

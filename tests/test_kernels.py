@@ -21,7 +21,7 @@ def fold(request):
         memory = np.full(first.nbytes + 2 * GUARD, 0xA5, np.uint8)
         out = memory[GUARD:-GUARD].view(first.dtype) if out is None else out
         reduction = ops.reduction(op, first.dtype.name, len(arrays))
-        _native.fold_with(request.param, reduction, list(arrays), out)
+        _native.reduce_with(request.param, reduction, list(arrays), out)
         assert set(memory[:GUARD]) == set(memory[-GUARD:]) == {0xA5}
         return out
 

@@ -12,18 +12,18 @@
 namespace coterie {
 
 enum class Topic : std::uint8_t {
-  kHello,     // to a rank on this host: descriptors of my doorbell and arena
-  kOutbox,    // lane, reader: the descriptor of my outbox
-  kDial,      // lane: please open the TCP stream, which is the lower rank's to do
-  kDrain,     // my messages to you have filled their channel
-  kReport,    // group, and where I stand in it
-  kFailure,   // group, and its Failure
-  kLeave,     // group, and my Departure from it
-  kCouncil,   // group, and a Council::Matter
-  kGoodbye,   // my last frame
-  kQuit,      // window, and why none of my requests for it count any more
-  kGone,      // news of a third rank's end
-  kShortage,  // rank, and a count that is odd while it is out of descriptors
+  kHello,      // to a rank on this host: descriptors of my doorbell and arena
+  kOutbox,     // channel, reader: the descriptor of my outbox
+  kDial,       // channel: please open the TCP stream, which is the lower rank's to do
+  kDrain,      // my messages to you have filled their channel
+  kReport,     // group, and where I stand in it
+  kFailure,    // group, and its Failure
+  kLeave,      // group, and my Departure from it
+  kAgreement,  // group, and a Agreement::Matter
+  kGoodbye,    // my last frame
+  kQuit,       // window, and why none of my requests for it count any more
+  kGone,       // news of a third rank's end
+  kShortage,   // rank, and a count that is odd while it is out of descriptors
 };
 
 struct BadFrame : std::runtime_error {

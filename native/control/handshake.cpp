@@ -37,7 +37,7 @@ Handshake Handshake::as_dialer(const Key& key, Purpose purpose) {
   Handshake handshake(key, Awaiting::kChallenge);
   handshake.words_[kFrom] = purpose.from;
   handshake.words_[kTo] = purpose.to;
-  handshake.words_[kLane] = purpose.lane;
+  handshake.words_[kChannel] = purpose.channel;
   os::random_bytes(handshake.bytes(kCounter, kTag));
   return handshake;
 }
@@ -66,7 +66,7 @@ Handshake::State Handshake::advance(const os::Fd& socket) {
     awaiting_ = Awaiting::kConfirmation;
     return write(socket, bytes(kFrom, kWords)) ? State::kPending : State::kFailed;
   }
-  if (awaiting_ == Awaiting::kClaim && words_[kLane] == kInquiry) {
+  if (awaiting_ == Awaiting::kClaim && words_[kChannel] == kInquiry) {
     if (!inquiry_key_) return State::kFailed;
     key_ = *inquiry_key_, rank_ = words_[kTo];
   }

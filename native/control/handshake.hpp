@@ -1,8 +1,8 @@
 // The mutual proof, on every connection between ranks, that both ends hold the job's key.
 //
 //   acceptor -> dialer   a fresh challenge
-//   dialer -> acceptor   who calls whom for which lane, a fresh challenge, and a tag over all that
-//   acceptor -> dialer   its own tag over the same
+//   dialer -> acceptor   who calls whom for which channel, a fresh challenge, and a tag over all
+//   that acceptor -> dialer   its own tag over the same
 //
 // The messages have fixed sizes, and a stranger gets nothing but random bytes. The key is derived
 // from the token and a number drawn for this job, so nothing can be replayed in another.
@@ -25,10 +25,11 @@ class Handshake {
  public:
   enum class State { kPending, kProven, kFailed };
   struct Purpose {
-    std::uint64_t from, to, lane;
+    std::uint64_t from, to, channel;
   };
 
-  // The lane of one who is no member and only asks the desk, with a key that is for nothing else.
+  // The channel of one who is no member and only asks the status server, with a key that is for
+  // nothing else.
   static constexpr std::uint64_t kInquiry = -16;
 
   static Handshake as_dialer(const Key& key, Purpose purpose);
@@ -39,12 +40,12 @@ class Handshake {
   // Reads what has arrived, never past the handshake's end, and answers it.
   State advance(const os::Fd& socket);
   // An acceptor may trust it once the state is proven.
-  Purpose purpose() const { return {words_[kFrom], words_[kTo], words_[kLane]}; }
+  Purpose purpose() const { return {words_[kFrom], words_[kTo], words_[kChannel]}; }
   // The errno behind a failure, or 0.
   int error() const { return error_; }
 
  private:
-  enum Word { kRole, kChallenge, kFrom = 3, kTo, kLane, kCounter, kTag = 8, kWords = 10 };
+  enum Word { kRole, kChallenge, kFrom = 3, kTo, kChannel, kCounter, kTag = 8, kWords = 10 };
   enum class Awaiting { kChallenge, kClaim, kConfirmation };
 
   Handshake(const Key& key, Awaiting awaiting) : key_(key), awaiting_(awaiting) {}

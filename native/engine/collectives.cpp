@@ -4,15 +4,17 @@
 
 namespace coterie {
 
-Collectives::Collectives(Node& node, std::shared_ptr<Roster> roster, Lane::Capacity capacity)
-    : Engine(Doorbell::bit_of(roster->ledger->id)),
-      node_(node),
-      roster_(std::move(roster)),
-      ledger_(*roster_->ledger),
-      inquest_(node, *roster_) {
-  lane_.emplace(node, roster_->ledger, roster_->ranks, capacity, roster_->collectives.data());
-  lane_->open();
-  executor_.emplace(*lane_, roster_->member, roster_->size());
+Collectives::Collectives(ControlPlane& control, std::shared_ptr<Membership> membership,
+                         Channel::Capacity capacity)
+    : Engine(Doorbell::bit_of(membership->health->id)),
+      control_(control),
+      membership_(std::move(membership)),
+      health_(*membership_->health),
+      diagnosis_(control, *membership_) {
+  channel_.emplace(control, membership_->health, membership_->ranks, capacity,
+                   membership_->collectives.data());
+  channel_->open();
+  executor_.emplace(*channel_, membership_->member, membership_->size());
 }
 
 void Collectives::start(Task& task) {
@@ -29,10 +31,10 @@ Progress Collectives::step(Task& task) {
   try {
     const Executor::State state = executor_->advance();
     if (state == Executor::State::kFinished) {
-      ledger_.completed.store(task.call + !runs_round_, std::memory_order_relaxed);
+      health_.completed.store(task.call + !runs_round_, std::memory_order_relaxed);
       task.finish();
     } else {
-      awaited_.store(lane_->awaited(), std::memory_order_relaxed);
+      awaited_.store(channel_->awaited(), std::memory_order_relaxed);
       if (state == Executor::State::kStalled) return Progress::kStalled;
     }
   } catch (const std::exception& error) {
@@ -43,20 +45,20 @@ Progress Collectives::step(Task& task) {
 }
 
 Nanos Collectives::examine(Task& task, Nanos now) {
-  std::unique_lock lock(node_.mutex);
+  std::unique_lock lock(control_.mutex);
   if (!is_broken(task)) {
     const bool moved = std::exchange(examined_moves_, moves) != moves;
     std::optional<Failure> failure =
-        inquest_.examine(task, {*lane_, executor_->is_confused(), moved}, now);
-    if (!failure) return inquest_.next_look();
+        diagnosis_.examine(task, {*channel_, executor_->is_confused(), moved}, now);
+    if (!failure) return diagnosis_.next_look();
     if (failure->kind == Failure::Kind::kLost) {
       // Its last message may have come between the last poll and the news of its end.
-      const int before = lane_->awaited();
+      const int before = channel_->awaited();
       lock.unlock();
-      if (step(task) == Progress::kMoved || lane_->awaited() != before) return now;
+      if (step(task) == Progress::kMoved || channel_->awaited() != before) return now;
       lock.lock();
     }
-    node_.fail(ledger_, std::move(*failure));
+    control_.fail(health_, std::move(*failure));
   }
   lock.unlock();
   fail(task, true);
@@ -65,16 +67,16 @@ Nanos Collectives::examine(Task& task, Nanos now) {
 
 void Collectives::give_up(Task& task, const std::string& why) {
   {
-    std::lock_guard lock(node_.mutex);
-    node_.fail(ledger_, gave_up(node_.rank(), task, why));
+    std::lock_guard lock(control_.mutex);
+    control_.fail(health_, gave_up(control_.rank(), task, why));
   }
   fail(task, true);
 }
 
 void Collectives::fail(Task& task, bool started) {
   if (started) executor_->abandon();
-  std::lock_guard lock(node_.mutex);
-  task.finish(ledger_.ending ? ledger_.ending : ledger_.failure);
+  std::lock_guard lock(control_.mutex);
+  task.finish(health_.ending ? health_.ending : health_.failure);
 }
 
 void Collectives::submit(std::shared_ptr<Task> task) {
@@ -97,17 +99,17 @@ void Collectives::submit_round(std::shared_ptr<Task> task) {
     queue_.insert(place, std::move(task));
     ++queued_;
   }
-  if (drivers > 0) node_.doorbell().ring(bell);
+  if (drivers > 0) control_.doorbell().ring(bell);
 }
 
 void Collectives::let_go(std::uint64_t call, bool completed) {
   {
     std::lock_guard lock(queue_mutex_);
-    if (completed) ledger_.completed.store(call + 1, std::memory_order_relaxed);
+    if (completed) health_.completed.store(call + 1, std::memory_order_relaxed);
     std::erase(held_, call);
     --queued_;
   }
-  if (drivers > 0) node_.doorbell().ring(bell);
+  if (drivers > 0) control_.doorbell().ring(bell);
 }
 
 Progress Collectives::advance() {
@@ -121,7 +123,7 @@ Progress Collectives::advance() {
     running_ = std::move(queue_.front());
     queue_.pop_front();
     queue_lock.unlock();
-    if (lane_) lane_->be_eager(false);
+    if (channel_) channel_->be_eager(false);
     start(*running_);
   }
   if (!running_->is_done() && step(*running_) == Progress::kStalled) return Progress::kStalled;
@@ -143,12 +145,12 @@ void Collectives::sweep() {
   if (over == 0) return;
   queued_ -= over;
   Completions::add();
-  if (drivers > 0) node_.doorbell().ring(bell);
+  if (drivers > 0) control_.doorbell().ring(bell);
 }
 
 void Collectives::arm() {
   std::lock_guard lock(drive_);
-  if (running_) lane_->arm();
+  if (running_) channel_->arm();
 }
 
 Nanos Collectives::supervise(Nanos now) {
@@ -159,9 +161,9 @@ Nanos Collectives::supervise(Nanos now) {
   std::unique_lock queue_lock(queue_mutex_);
   const auto soonest = std::ranges::min_element(queue_, {}, &Task::deadline);
   if (soonest != queue_.end() && !is_broken(**soonest)) {
-    std::lock_guard node_lock(node_.mutex);
-    if (auto failure = inquest_.overdue(**soonest, now)) {
-      node_.fail(ledger_, std::move(*failure));
+    std::lock_guard control_lock(control_.mutex);
+    if (auto failure = diagnosis_.overdue(**soonest, now)) {
+      control_.fail(health_, std::move(*failure));
     }
     next_look = std::min(next_look, std::max((*soonest)->deadline, now + 10 * kMillisecond));
   }
@@ -174,8 +176,8 @@ void Collectives::abandon(Task& task, const std::string& why) {
   std::lock_guard lock(drive_);
   if (task.is_done()) return;
   {
-    std::lock_guard node_lock(node_.mutex);
-    node_.fail(ledger_, gave_up(node_.rank(), task, why));
+    std::lock_guard control_lock(control_.mutex);
+    control_.fail(health_, gave_up(control_.rank(), task, why));
   }
   sweep();
 }
@@ -184,17 +186,17 @@ void Collectives::shut() {
   std::lock_guard lock(drive_);
   sweep();
   executor_.reset();
-  lane_.reset();
+  channel_.reset();
 }
 
 void Collectives::call_roll(Nanos now) {
-  std::lock_guard lock(node_.mutex);
-  inquest_.call_roll(now, now);
+  std::lock_guard lock(control_.mutex);
+  diagnosis_.call_roll(now, now);
 }
 
 std::vector<Blame> Collectives::absentees(const Task& task, Nanos since) {
-  std::lock_guard lock(node_.mutex);
-  return inquest_.absentees(task, since);
+  std::lock_guard lock(control_.mutex);
+  return diagnosis_.absentees(task, since);
 }
 
 }  // namespace coterie

@@ -4,8 +4,8 @@
 #include <deque>
 #include <mutex>
 
+#include "engine/diagnosis.hpp"
 #include "engine/executor.hpp"
-#include "engine/inquest.hpp"
 
 namespace coterie {
 
@@ -22,11 +22,11 @@ class Collectives final : public Engine {
     ~Direct() { engine_.direct_.store(false, std::memory_order_release); }
 
     void start(bool eager) {
-      engine_.lane_->be_eager(eager);
+      engine_.channel_->be_eager(eager);
       engine_.start(task_);
     }
     Progress advance() { return task_.is_done() ? Progress::kStalled : engine_.step(task_); }
-    void arm() { engine_.lane_->arm(); }
+    void arm() { engine_.channel_->arm(); }
     Nanos supervise(Nanos now) { return task_.is_done() ? now : engine_.examine(task_, now); }
     void give_up(const std::string& why) { engine_.give_up(task_, why); }
     int awaited() const { return engine_.awaited(); }
@@ -39,13 +39,14 @@ class Collectives final : public Engine {
     Task& task_;
   };
 
-  Collectives(Node& node, std::shared_ptr<Roster> roster, Lane::Capacity capacity);
+  Collectives(ControlPlane& control, std::shared_ptr<Membership> membership,
+              Channel::Capacity capacity);
 
-  std::uint64_t next_call() const { return ledger_.issued.load(std::memory_order_relaxed); }
+  std::uint64_t next_call() const { return health_.issued.load(std::memory_order_relaxed); }
   // Takes the next sequence number.
   std::uint64_t issue() {
     const std::uint64_t call = next_call();
-    ledger_.issued.store(call + 1, std::memory_order_relaxed);
+    health_.issued.store(call + 1, std::memory_order_relaxed);
     return call;
   }
   bool is_direct() const { return direct_.load(std::memory_order_acquire); }
@@ -58,7 +59,7 @@ class Collectives final : public Engine {
   void let_go(std::uint64_t call, bool completed);
   // Fails a queued task, and with it the group. It is done when this returns.
   void abandon(Task& task, const std::string& why);
-  // Frees the lane, once the group is closed and no direct call runs.
+  // Frees the channel, once the group is closed and no direct call runs.
   void shut();
 
   int awaited() const { return awaited_.load(std::memory_order_relaxed); }
@@ -73,7 +74,7 @@ class Collectives final : public Engine {
 
  private:
   bool is_broken(const Task& task) const {
-    return task.call >= ledger_.broken_from.load(std::memory_order_relaxed);
+    return task.call >= health_.broken_from.load(std::memory_order_relaxed);
   }
   void start(Task& task);
   Progress step(Task& task);
@@ -82,12 +83,12 @@ class Collectives final : public Engine {
   void fail(Task& task, bool started);
   void sweep();
 
-  Node& node_;
-  const std::shared_ptr<Roster> roster_;
-  Ledger& ledger_;
-  std::optional<Lane> lane_;
+  ControlPlane& control_;
+  const std::shared_ptr<Membership> membership_;
+  GroupHealth& health_;
+  std::optional<Channel> channel_;
   std::optional<Executor> executor_;
-  Inquest inquest_;
+  Diagnosis diagnosis_;
   std::uint64_t examined_moves_ = 0;
   std::atomic<int> awaited_ = 0;
   std::atomic<bool> direct_ = false;

@@ -24,8 +24,8 @@ bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::si
 
 }  // namespace
 
-Executor::Executor(Lane& lane, int member, int size)
-    : lane_(lane), member_(member), operands_(size), outputs_(size + 1) {}
+Executor::Executor(Channel& channel, int member, int size)
+    : channel_(channel), member_(member), operands_(size), outputs_(size + 1) {}
 
 void Executor::start(Task& task) {
   task_ = &task;
@@ -80,16 +80,16 @@ void Executor::start_plan(const Plan& plan) {
 }
 
 Executor::State Executor::advance() {
-  const std::uint64_t activity = lane_.activity();
+  const std::uint64_t activity = channel_.activity();
   bool moved = false;
   const auto stall = [&] {
-    return moved || lane_.activity() != activity ? State::kMoved : State::kStalled;
+    return moved || channel_.activity() != activity ? State::kMoved : State::kStalled;
   };
-  if (lane_.has_backlog()) lane_.flush();
+  if (channel_.has_backlog()) channel_.flush();
   if (confused_) return stall();
   if (brief_) {
     if (first_ == 0 && send_whole(steps_[0])) ++first_, moved = true;
-    if (first_ == 1 && fold_whole(steps_[1])) ++first_, moved = true;
+    if (first_ == 1 && reduce_whole(steps_[1])) ++first_, moved = true;
     if (first_ < 2) return stall();
   }
   for (worked_ = 0;;) {
@@ -122,7 +122,7 @@ Executor::State Executor::advance() {
 }
 
 bool Executor::finish_part() {
-  if (!lane_.settled()) return false;
+  if (!channel_.settled()) return false;
   if (offer_) check_shared();
   if (recipe_->balanced && std::any_of(part_->out, part_->out + part_->out_size,
                                        [](std::byte each) { return each != std::byte{0}; })) {
@@ -141,7 +141,7 @@ void Executor::check_shared() const {
 }
 
 void Executor::abandon() {
-  lane_.revoke();
+  channel_.revoke();
   if (offer_) Arena::get().retire(part_->out, part_->out_size);
   offer_ = std::nullopt;
   input_copy_.reset();
@@ -149,7 +149,7 @@ void Executor::abandon() {
 
 bool Executor::run(const Step& step, std::size_t index, bool& last) {
   using Verb = Step::Verb;
-  if (step.verb == Verb::kCopy || step.verb == Verb::kFold || step.verb == Verb::kMeet) {
+  if (step.verb == Verb::kCopy || step.verb == Verb::kReduce || step.verb == Verb::kMeet) {
     const std::size_t total = tables_[step.block.buffer][step.block.index].size;
     Extent chunk{0, total};
     // Meeting has no pipeline to fill.
@@ -163,9 +163,9 @@ bool Executor::run(const Step& step, std::size_t index, bool& last) {
     } else if (index > 0) {
       return true;
     }
-    const bool ran = step.verb == Verb::kCopy   ? copy(step, chunk, total)
-                     : step.verb == Verb::kFold ? fold(step, chunk, total)
-                                                : meet(step, chunk, last);
+    const bool ran = step.verb == Verb::kCopy     ? copy(step, chunk, total)
+                     : step.verb == Verb::kReduce ? reduce(step, chunk, total)
+                                                  : meet(step, chunk, last);
     if (ran) worked_ += chunk.size;
     return ran;
   }
@@ -196,11 +196,12 @@ bool Executor::agrees(const Header& header) {
 
 const Header* Executor::next_header(int member, bool take_offer) {
   for (;;) {
-    const Header* header = lane_.header(member);
+    const Header* header = channel_.header(member);
     if (!header || !agrees(*header)) return nullptr;
-    lane_.note_heard(member, task_->call);
-    if (header->carriage != Carriage::kOffer || take_offer) return header;
-    lane_.release(member);  // that member will find that not all arrays are shared, and start over
+    channel_.note_heard(member, task_->call);
+    if (header->location != Location::kOffer || take_offer) return header;
+    channel_.release(
+        member);  // that member will find that not all arrays are shared, and start over
   }
 }
 
@@ -213,46 +214,47 @@ bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
     const Header* header = next_header(source.member);
     if (!header) return false;
     if (header->size != chunk.size || header->total != total) return confuse();
-    borrowed = header->carriage == Carriage::kLent;
+    borrowed = header->location == Location::kLent;
   } else {
     data = address(source.block, chunk.offset);
     if (lendable_ && source.block.buffer == kIn && !into && chunk.size >= kLeastLent &&
-        std::ranges::all_of(step.to, [&](int to) { return to != member_ && lane_.is_local(to); })) {
-      if (!lane_.reserve(step.to, 0).data) return false;
+        std::ranges::all_of(step.to,
+                            [&](int to) { return to != member_ && channel_.is_local(to); })) {
+      if (!channel_.reserve(step.to, 0).data) return false;
       Header header = header_for(chunk.size, total);
-      header.carriage = Carriage::kLent;
-      lane_.lend(step.to, header, {*lendable_ + (data - bases_[kIn])});
+      header.location = Location::kLent;
+      channel_.lend(step.to, header, {*lendable_ + (data - bases_[kIn])});
       return true;
     }
   }
-  Lane::Room room;
-  if (!step.to.empty() && !(room = lane_.reserve(step.to, chunk.size)).data) return false;
-  if (source.member >= 0 && !(data = lane_.payload(source.member, into))) return false;
+  Channel::Room room;
+  if (!step.to.empty() && !(room = channel_.reserve(step.to, chunk.size)).data) return false;
+  if (source.member >= 0 && !(data = channel_.payload(source.member, into))) return false;
 
   // Borrowed bytes are passed on only from a copy, made before asking whether they still count.
   const bool staged = room.needed || (room.data && borrowed);
   if (chunk.size) {
-    if (staged) lane_.fill(room, data, chunk.size);
+    if (staged) channel_.fill(room, data, chunk.size);
     // A reduction in place has just read these lines, so they are in the cache anyway.
     const bool just_read =
         bases_[kIn] == bases_[kOut] && recipe_->aliasing == Aliasing::kOverwrites;
     const bool past_cache = total >= kLargerThanCache && !just_read;
     if (into && into != data) copy_bytes(into, data, chunk.size, past_cache);
   }
-  if (borrowed && !lane_.still_lent(source.member)) return false;
-  if (room.data) lane_.post(step.to, header_for(chunk.size, total), staged ? room.data : data);
-  if (source.member >= 0 && !source.keep) lane_.release(source.member);
+  if (borrowed && !channel_.still_lent(source.member)) return false;
+  if (room.data) channel_.post(step.to, header_for(chunk.size, total), staged ? room.data : data);
+  if (source.member >= 0 && !source.keep) channel_.release(source.member);
   return true;
 }
 
-bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
+bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
   const Reduction& reduction = recipe_->reduction;
   const auto size_as = [&](bool partial) {
     return partial ? reduction.partial_size(chunk.size) : chunk.size;
   };
   const std::size_t count = step.sources.size();
   bool borrowed = false;
-  int answered = -1;  // a member whose tray goes back with the result in it
+  int answered = -1;  // a member whose pair buffer goes back with the result in it
   for (std::size_t i = 0; i < count; ++i) {
     const Source& source = step.sources[i];
     operands_[i].partial = source.partial;
@@ -263,54 +265,55 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
     const Header* header = next_header(source.member);
     if (!header) return false;
     if (header->size != size_as(source.partial) || header->total != total) return confuse();
-    if (!(operands_[i].data = lane_.payload(source.member))) return false;
-    borrowed |= header->carriage == Carriage::kLent;
-    if (header->carriage == Carriage::kTray && step.to.size() == 1 && step.to[0] == source.member &&
-        !source.keep && header->size == size_as(step.partial)) {
+    if (!(operands_[i].data = channel_.payload(source.member))) return false;
+    borrowed |= header->location == Location::kLent;
+    if (header->location == Location::kPairBuffer && step.to.size() == 1 &&
+        step.to[0] == source.member && !source.keep && header->size == size_as(step.partial)) {
       answered = source.member;
     }
   }
-  // Once that tray is released, nothing may stall. It is room enough, but there must be a slot.
-  if (answered >= 0 && (borrowed || !lane_.reserve(step.to, 0).data)) answered = -1;
-  if (answered >= 0) lane_.release(answered);
-  Lane::Room room;
-  if (!step.to.empty() && !(room = lane_.reserve(step.to, size_as(step.partial))).data) {
+  // Once that pair buffer is released, nothing may stall. It is room enough, but there must be a
+  // slot.
+  if (answered >= 0 && (borrowed || !channel_.reserve(step.to, 0).data)) answered = -1;
+  if (answered >= 0) channel_.release(answered);
+  Channel::Room room;
+  if (!step.to.empty() && !(room = channel_.reserve(step.to, size_as(step.partial))).data) {
     return false;
   }
   std::size_t outputs = 0;
   if (step.writes) outputs_[outputs++] = address(step.block, chunk.offset);
-  const bool fills = room.needed && step.writes && lane_.prefers_fill(chunk.size);
+  const bool fills = room.needed && step.writes && channel_.prefers_fill(chunk.size);
   if ((room.needed && !fills) || !step.writes) outputs_[outputs++] = room.data;
-  reduction.fold({operands_.data(), count}, {outputs_.data(), outputs}, chunk.size, step.partial);
-  if (fills) lane_.fill(room, outputs_[0], chunk.size), outputs_[outputs++] = room.data;
+  reduction.reduce({operands_.data(), count}, {outputs_.data(), outputs}, chunk.size, step.partial);
+  if (fills) channel_.fill(room, outputs_[0], chunk.size), outputs_[outputs++] = room.data;
 
   for (std::size_t i = 0; borrowed && i < count; ++i) {
     const int member = step.sources[i].member;
-    if (member >= 0 && lane_.is_local(member) && !lane_.still_lent(member)) return false;
+    if (member >= 0 && channel_.is_local(member) && !channel_.still_lent(member)) return false;
   }
   if (room.data) {
-    lane_.post(step.to, header_for(size_as(step.partial), total), outputs_[outputs - 1]);
+    channel_.post(step.to, header_for(size_as(step.partial), total), outputs_[outputs - 1]);
   }
   for (const Source& source : step.sources) {
     if (source.member >= 0 && source.member != answered && !source.keep) {
-      lane_.release(source.member);
+      channel_.release(source.member);
     }
   }
   return true;
 }
 
-// These two are `copy` and `fold` less all that can't happen in a brief call. That is the small
+// These two are `copy` and `reduce` less all that can't happen in a brief call. That is the small
 // all_reduce, of whose time they save up to a tenth.
 [[gnu::flatten]] bool Executor::send_whole(const Step& step) {
   const std::size_t size = tables_[kIn][0].size;
-  const Lane::Room room = lane_.reserve(step.to, size);
+  const Channel::Room room = channel_.reserve(step.to, size);
   if (!room.data) return false;
-  if (room.needed) lane_.fill(room, bases_[kIn], size);
-  lane_.post(step.to, header_for(size, size), bases_[kIn]);
+  if (room.needed) channel_.fill(room, bases_[kIn], size);
+  channel_.post(step.to, header_for(size, size), bases_[kIn]);
   return true;
 }
 
-[[gnu::flatten]] bool Executor::fold_whole(const Step& step) {
+[[gnu::flatten]] bool Executor::reduce_whole(const Step& step) {
   const std::size_t size = tables_[kIn][0].size;
   Operand* operand = operands_.data();
   for (const Source& source : step.sources) {
@@ -319,13 +322,13 @@ bool Executor::fold(const Step& step, Extent chunk, std::size_t total) {
       const Header* header = next_header(source.member);
       if (!header) return false;
       if (header->size != size || header->total != size) return confuse();
-      if (!(operand->data = lane_.payload(source.member))) return false;
+      if (!(operand->data = channel_.payload(source.member))) return false;
     }
     ++operand;
   }
-  recipe_->reduction.fold({operands_.data(), operand}, {&bases_[kOut], 1}, size, false);
+  recipe_->reduction.reduce({operands_.data(), operand}, {&bases_[kOut], 1}, size, false);
   for (const Source& source : step.sources) {
-    if (source.member >= 0) lane_.release(source.member);
+    if (source.member >= 0) channel_.release(source.member);
   }
   return true;
 }
@@ -343,34 +346,34 @@ bool Executor::meet(const Step& step, Extent chunk, bool last) {
     }
     const Header* header = next_header(member, true);
     if (!header) return false;
-    if (header->carriage != Carriage::kOffer) return declined_ = true, false;
-    if (!lane_.still_lent(member)) return false;
-    const Offer offer = lane_.offer(member);
-    operands_[i] = {lane_.reach(member, offer.in + offset, chunk.size), false};
-    outputs_[i] = lane_.reach(member, offer.out + offset, chunk.size);
+    if (header->location != Location::kOffer) return declined_ = true, false;
+    if (!channel_.still_lent(member)) return false;
+    const Offer offer = channel_.offer(member);
+    operands_[i] = {channel_.reach(member, offer.in + offset, chunk.size), false};
+    outputs_[i] = channel_.reach(member, offer.out + offset, chunk.size);
   }
-  recipe_->reduction.fold({operands_.data(), count}, {outputs_.data(), count}, chunk.size, false);
+  recipe_->reduction.reduce({operands_.data(), count}, {outputs_.data(), count}, chunk.size, false);
   for (const Source& source : step.sources) {
-    if (source.member >= 0 && !lane_.still_lent(source.member)) return false;
+    if (source.member >= 0 && !channel_.still_lent(source.member)) return false;
   }
   for (const Source& source : step.sources) {
     if (source.member < 0) continue;
-    lane_.count_in_place(source.member, chunk.size);
-    if (last) lane_.release(source.member);
+    channel_.count_in_place(source.member, chunk.size);
+    if (last) channel_.release(source.member);
   }
   return true;
 }
 
 bool Executor::signal(const Step& step) {
-  const Lane::Room room = lane_.reserve(step.to, 0);
+  const Channel::Room room = channel_.reserve(step.to, 0);
   if (!room.data) return false;
   Header header = header_for(0, 0);
   if (step.verb == Step::Verb::kOffer) {
-    header.carriage = Carriage::kOffer;
-    lane_.lend(step.to, header, *offer_);
+    header.location = Location::kOffer;
+    channel_.lend(step.to, header, *offer_);
   } else {
     if (step.block.index >= 0) header.total = tables_[step.block.buffer][step.block.index].size;
-    lane_.post(step.to, header, room.data);
+    channel_.post(step.to, header, room.data);
   }
   return true;
 }
@@ -381,7 +384,7 @@ bool Executor::wait(const Step& step) {
     if (!header) return false;
     if (header->size != 0) return confuse();
   }
-  for (const Source& source : step.sources) lane_.release(source.member);
+  for (const Source& source : step.sources) channel_.release(source.member);
   return true;
 }
 

@@ -1,7 +1,7 @@
 // Runs a collective's plan, as far as it can go without waiting.
 #pragma once
 
-#include "engine/lane.hpp"
+#include "engine/channel.hpp"
 #include "engine/task.hpp"
 
 namespace coterie {
@@ -10,7 +10,7 @@ class Executor {
  public:
   enum class State { kStalled, kMoved, kFinished };
 
-  Executor(Lane& lane, int member, int size);
+  Executor(Channel& channel, int member, int size);
 
   void start(Task& task);
   State advance();
@@ -29,10 +29,10 @@ class Executor {
   // Each returns false to stall, and must then be safe to repeat.
   [[gnu::noinline]] bool run(const Step& step, std::size_t chunk, bool& last);
   bool copy(const Step& step, Extent chunk, std::size_t total);
-  bool fold(const Step& step, Extent chunk, std::size_t total);
+  bool reduce(const Step& step, Extent chunk, std::size_t total);
   bool meet(const Step& step, Extent chunk, bool last);
   bool send_whole(const Step& step);
-  bool fold_whole(const Step& step);
+  bool reduce_whole(const Step& step);
   bool signal(const Step& step);
   bool wait(const Step& step);
   bool learn(const Step& step);
@@ -48,7 +48,7 @@ class Executor {
     return reinterpret_cast<std::byte*>(base + tables_[block.buffer][block.index].offset + offset);
   }
 
-  Lane& lane_;
+  Channel& channel_;
   const int member_;
 
   Task* task_ = nullptr;

@@ -25,7 +25,7 @@ struct Source {
 };
 
 struct Step {
-  enum class Verb : std::uint8_t { kCopy, kFold, kSignal, kWait, kLearn, kPlace, kOffer, kMeet };
+  enum class Verb : std::uint8_t { kCopy, kReduce, kSignal, kWait, kLearn, kPlace, kOffer, kMeet };
 
   Verb verb;
   std::size_t lag;
@@ -38,7 +38,7 @@ struct Step {
 
 struct Plan {
   std::vector<Step> steps;
-  bool is_swap = false;  // it only sends its whole input, and folds that with what arrives
+  bool is_swap = false;  // it only sends its whole input, and reduces that with what arrives
 };
 
 // A block's place in its buffer, in bytes.
@@ -55,7 +55,7 @@ struct Recipe {
   static constexpr int kTallies = 32;
 
   Action action = Action::kCollective;
-  int tally = 0;              // its row in the statistics
+  int stats = 0;              // its row in the statistics
   std::string text;           // the call in words
   std::string forms;          // the kFormIn buffer: descriptions of arrays, for their receivers
   std::string expected_form;  // how an arriving one goes on after its first byte, which is free

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <optional>
 
-#include "control/ledger.hpp"
+#include "control/health.hpp"
 #include "engine/plan.hpp"
 #include "journal/entry.hpp"
 #include "transport/message.hpp"
@@ -41,7 +41,7 @@ struct Task {
   mutable Nanos noticed_late = 0;
   journal::Mark mark;
   // A send that a signal may yet interrupt stops short of the step that delivers it, and says so
-  // in `awaits_commit`. Its caller looks for signals, and then has the mailbox commit it.
+  // in `awaits_commit`. Its caller looks for signals, and then has the message engine commit it.
   bool needs_commit = false;
   std::atomic<bool> awaits_commit = false;
 
@@ -77,7 +77,7 @@ enum class Progress { kStalled, kMoved };
 // service thread. Nothing in it blocks, beyond a short lock.
 class Engine {
  public:
-  explicit Engine(std::uint32_t lane_bit) : bell(lane_bit) {}
+  explicit Engine(std::uint32_t channel_bit) : bell(channel_bit) {}
   virtual ~Engine() = default;
 
   // Does a bounded amount of work.

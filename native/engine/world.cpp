@@ -15,8 +15,8 @@ constexpr Nanos kLingerStalled = kSecond, kLingerInAll = 10 * kSecond;
 
 World::World(int rank, const Key& key, std::vector<os::Address> addresses,
              std::vector<os::Fd> listeners, bool crowded, verbs::Fabric fabric)
-    : node_(rank, key, std::move(addresses), std::move(listeners), std::move(fabric)),
-      mailbox_(std::make_shared<Mailbox>(node_)),
+    : control_(rank, key, std::move(addresses), std::move(listeners), std::move(fabric)),
+      messages_(std::make_shared<Messages>(control_)),
       patience_{crowded ? 0 : kSpin},
       service_(os::start_thread("coterie", [this] { serve(); })) {}
 
@@ -26,40 +26,40 @@ void World::engage(std::shared_ptr<Engine> engine) {
     if (stopping_) return;
     engaged_.insert(std::move(engine));
   }
-  node_.wake_service();
+  control_.wake_service();
 }
 
-onesided::Agency& World::agency() {
-  if (!agency_) {
-    agency_ = std::make_unique<onesided::Agency>(node_);
+rma::RmaEngine& World::rma_engine() {
+  if (!rma_engine_) {
+    rma_engine_ = std::make_unique<rma::RmaEngine>(control_);
     std::lock_guard lock(engaged_mutex_);
-    resident_ = agency_->target;
-    node_.wake_service();
+    resident_ = rma_engine_->target;
+    control_.wake_service();
   }
-  return *agency_;
+  return *rma_engine_;
 }
 
 void World::serve() {
   std::uint64_t tags[64];
   for (Nanos next = 0; !stopping_;) {
     const Nanos timeout = next - os::now();
-    std::size_t ready = node_.poller().wait(tags, timeout);
+    std::size_t ready = control_.poller().wait(tags, timeout);
     // A stop cuts a sleep short. What the others said meanwhile comes before their requests.
-    if (ready == 0 && timeout > 0) ready = node_.poller().wait(tags, 0);
-    std::unique_lock lock(node_.mutex);
+    if (ready == 0 && timeout > 0) ready = control_.poller().wait(tags, 0);
+    std::unique_lock lock(control_.mutex);
     try {
       for (const std::uint64_t tag : std::span(tags, ready)) {
-        if (tag == Node::kEventTag) {
-          os::clear_event(*node_.doorbell().event());
-        } else if (tag < Switchboard::kFirstTag) {
-          node_.doorbell().ring(tag);
+        if (tag == ControlPlane::kEventTag) {
+          os::clear_event(*control_.doorbell().event());
+        } else if (tag < Connections::kFirstTag) {
+          control_.doorbell().ring(tag);
         } else {
-          node_.switchboard().on_ready(tag);
+          control_.connections().on_ready(tag);
         }
       }
-      next = node_.switchboard().tend(os::now());
+      next = control_.connections().tend(os::now());
       lock.unlock();
-      if (node_.take_drain_request()) engage_mailbox();
+      if (control_.take_drain_request()) engage_messages();
       next = std::min(next, drive_engines());
     } catch (const std::exception&) {
       // Out of memory or of watches. The calls that this holds up still have their deadlines.
@@ -95,7 +95,7 @@ Nanos World::drive_engines() {
   while (stalled && os::now() < last_move_ + kServicePolls) os::yield(), stalled = poll();
   if (stalled) {
     for (const auto& engine : engines) {
-      if (!engine->is_idle()) node_.doorbell().arm_service(engine->bell), engine->arm();
+      if (!engine->is_idle()) control_.doorbell().arm_service(engine->bell), engine->arm();
     }
     os::yield();
     poll();
@@ -122,7 +122,7 @@ void World::linger(const Engine& engine, Nanos patience, const std::function<boo
   for (std::uint64_t moves = 0;;) {
     const std::uint32_t seen = Completions::count();
     const Nanos now = os::now();
-    const std::uint64_t total = engine.moves + mailbox_->moves;
+    const std::uint64_t total = engine.moves + messages_->moves;
     if (std::exchange(moves, total) != total) moved = now;
     if (now > moved + patience || now > start + kLingerInAll || !busy()) return;
     Completions::sleep(seen, now + kMillisecond);
@@ -133,7 +133,7 @@ std::vector<Blame> World::deliver(Nanos timeout, const std::function<bool()>& ma
   for (const Nanos start = os::now();;) {
     const std::uint32_t seen = Completions::count();
     const Nanos now = os::now();
-    std::vector<Blame> blames = mailbox_->undelivered(now);
+    std::vector<Blame> blames = messages_->undelivered(now);
     const bool hopeless = std::ranges::count(blames, Cause::kSlow, &Blame::cause) == 0;
     if (hopeless || now - start > timeout || !may_wait()) return blames;
     Completions::sleep(seen, now + std::clamp((now - start) / 16, kMillisecond, kTick));
@@ -148,13 +148,13 @@ bool World::close_group() {
 
 void World::say_goodbye(const std::string& error, const std::function<bool()>& may_wait) {
   {
-    std::lock_guard lock(node_.mutex);
-    node_.say_goodbye(error);
+    std::lock_guard lock(control_.mutex);
+    control_.say_goodbye(error);
   }
-  linger(*mailbox_, kLingerStalled, [&] {
+  linger(*messages_, kLingerStalled, [&] {
     if (!may_wait()) return false;
-    std::lock_guard lock(node_.mutex);
-    return node_.has_unsent();
+    std::lock_guard lock(control_.mutex);
+    return control_.has_unsent();
   });
   release_group();
 }
@@ -162,16 +162,16 @@ void World::say_goodbye(const std::string& error, const std::function<bool()>& m
 void World::release_group() {
   if (--holds_ > 0) return;
   stop();
-  mailbox_->shut();
-  if (agency_) agency_->shut();
-  std::lock_guard lock(node_.mutex);
-  node_.hang_up();
+  messages_->shut();
+  if (rma_engine_) rma_engine_->shut();
+  std::lock_guard lock(control_.mutex);
+  control_.hang_up();
 }
 
 void World::stop() {
   if (!service_.joinable()) return;
   stopping_ = true;
-  node_.wake_service();
+  control_.wake_service();
   service_.join();
   std::lock_guard lock(engaged_mutex_);
   engaged_.clear();

@@ -1,9 +1,9 @@
-// What the groups of one world share: the node, the mailbox and the service thread.
+// What the groups of one world share: the control plane, the message engine and the service thread.
 #pragma once
 
-#include "engine/mailbox.hpp"
+#include "engine/messages.hpp"
 #include "engine/wait.hpp"
-#include "onesided/agency.hpp"
+#include "rma/rma_engine.hpp"
 
 namespace coterie {
 
@@ -15,19 +15,19 @@ class World {
         bool crowded, verbs::Fabric fabric);
   ~World() { stop(); }
 
-  Node& node() { return node_; }
-  Mailbox& mailbox() { return *mailbox_; }
+  ControlPlane& control() { return control_; }
+  Messages& messages() { return *messages_; }
   // Begins with the first one-sided call, and costs nothing until then. Both need the GIL.
-  onesided::Agency& agency();
-  onesided::Agency* agency_if_any() { return agency_.get(); }
+  rma::RmaEngine& rma_engine();
+  rma::RmaEngine* rma_engine_if_any() { return rma_engine_.get(); }
   Patience patience() const { return patience_; }
 
   // Has the service thread drive an engine until it is idle.
   void engage(std::shared_ptr<Engine> engine);
-  void engage_mailbox() { engage(mailbox_); }
+  void engage_messages() { engage(messages_); }
 
-  // Waits, for a bounded time, while `busy` holds and `engine` or the mailbox has got anywhere
-  // within `patience`.
+  // Waits, for a bounded time, while `busy` holds and `engine` or the message engine has got
+  // anywhere within `patience`.
   void linger(const Engine& engine, Nanos patience, const std::function<bool()>& busy);
   // Waits until the other hosts have all messages that were sent, and returns the ranks that still
   // lack some after `timeout`, or that can't be reached.
@@ -47,9 +47,9 @@ class World {
   Nanos drive_engines();
   void stop();
 
-  Node node_;
-  const std::shared_ptr<Mailbox> mailbox_;
-  std::unique_ptr<onesided::Agency> agency_;
+  ControlPlane control_;
+  const std::shared_ptr<Messages> messages_;
+  std::unique_ptr<rma::RmaEngine> rma_engine_;
   const Patience patience_;
   std::atomic<int> groups_ = 0, holds_ = 0;
 

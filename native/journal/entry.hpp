@@ -28,7 +28,7 @@ struct alignas(64) Entry {
   std::int32_t member;
   Mode mode;
   State state;
-  std::uint8_t action, tally, any_tag, length;
+  std::uint8_t action, stats, any_tag, length;
   char text[122];
 };
 static_assert(sizeof(Entry) == 192);

@@ -69,7 +69,7 @@ void Journal::open_traced(Mark& mark, Entry& entry, const Recipe& recipe) {
   static std::uint32_t threads = 0;
   thread_local const std::uint32_t thread = ++threads;
   entry.thread = thread;
-  entry.tally = recipe.tally;
+  entry.stats = recipe.stats;
   entry.began = os::now();
   mark.traced_ = &entry;
 }
@@ -81,7 +81,7 @@ void Mark::close_traced(State state, int member) {
   if (member >= 0) entry.member = member;
   const bool starts_up = entry.action == 0 && entry.number == 0;
   if (entry.mode != Mode::kWaiting && !starts_up) {
-    Preface::Total& total = calls.trace_->totals[entry.tally];
+    Preface::Total& total = calls.trace_->totals[entry.stats];
     std::atomic_ref(total.calls).fetch_add(1, std::memory_order_relaxed);
     std::atomic_ref(total.time).fetch_add(entry.ended - entry.began, std::memory_order_relaxed);
   }

@@ -13,7 +13,7 @@ namespace {
 
 // Intermediate results of this size stay in the first-level cache.
 constexpr std::size_t kBlock = 2048;
-// A fold of n operands holds at most log2(n) + 1 intermediate results.
+// A reduce of n operands holds at most log2(n) + 1 intermediate results.
 constexpr std::size_t kLevels = 24;
 
 int item_shift(Type type) {
@@ -22,7 +22,7 @@ int item_shift(Type type) {
 }
 
 // Libraries turn on flush-to-zero or change the rounding of a thread (torch.set_flush_denormal,
-// anything built with -ffast-math). Which rank folds an element must not show in its bits.
+// anything built with -ffast-math). Which rank reduces an element must not show in its bits.
 class StandardFloats {
  public:
   StandardFloats() : saved_(get()) {
@@ -84,8 +84,8 @@ Reduction::Reduction(Type type, Op op, int divisor, const Loops& loops)
   }
 }
 
-void Reduction::fold(std::span<const Operand> operands, std::span<std::byte* const> outputs,
-                     std::size_t size, bool partial) const {
+void Reduction::reduce(std::span<const Operand> operands, std::span<std::byte* const> outputs,
+                       std::size_t size, bool partial) const {
   const StandardFloats floats;
   if (operands.size() == 2 && outputs.size() <= 2 && !widen_ && (partial || !divide_)) {
     return combine_(outputs[0], outputs.size() == 2 ? outputs[1] : nullptr, operands[0].data,
@@ -93,12 +93,12 @@ void Reduction::fold(std::span<const Operand> operands, std::span<std::byte* con
   }
   const std::size_t step = widen_ ? kBlock / 2 : kBlock;
   for (std::size_t offset = 0; offset < size; offset += step) {
-    fold_block(operands, outputs, offset, std::min(step, size - offset), partial);
+    reduce_block(operands, outputs, offset, std::min(step, size - offset), partial);
   }
 }
 
-void Reduction::fold_block(std::span<const Operand> operands, std::span<std::byte* const> outputs,
-                           std::size_t offset, std::size_t size, bool partial) const {
+void Reduction::reduce_block(std::span<const Operand> operands, std::span<std::byte* const> outputs,
+                             std::size_t offset, std::size_t size, bool partial) const {
   alignas(64) std::byte scratch[kLevels][kBlock];
   const std::size_t count = size >> item_shift_;
   const bool plain_ending = partial || (!widen_ && !divide_);
@@ -108,7 +108,7 @@ void Reduction::fold_block(std::span<const Operand> operands, std::span<std::byt
   // The stack holds the results of complete subtrees, largest first. As in counting in binary,
   // operand n completes as many subtrees as n has trailing zeros. The last one closes them all.
   const std::byte* stack[kLevels];
-  stack[0] = out;  // only a fold of nothing would leave it so
+  stack[0] = out;  // only a reduce of nothing would leave it so
   std::size_t depth = 0, written = 0;
   for (std::size_t n = 1; n <= operands.size(); ++n) {
     const Operand& operand = operands[n - 1];

@@ -1,4 +1,4 @@
-// Folds any number of arrays in the promised order.
+// Reduces any number of arrays in the promised order.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ struct InstructionSet {
 // Those that this processor has, the best first.
 const std::vector<InstructionSet>& instruction_sets();
 
-// A partial result is one that will be folded further. It is not divided yet, and for the 16-bit
+// A partial result is one that will be reduced further. It is not divided yet, and for the 16-bit
 // floats it is float32.
 struct Operand {
   const std::byte* data;
@@ -34,13 +34,13 @@ class Reduction {
 
   // Combines adjacent operands, level by level, carrying an odd last one up, and writes the result
   // to each of `outputs`, which may be operands too. `size` counts bytes of the input's type.
-  void fold(std::span<const Operand> operands, std::span<std::byte* const> outputs,
-            std::size_t size, bool partial) const;
+  void reduce(std::span<const Operand> operands, std::span<std::byte* const> outputs,
+              std::size_t size, bool partial) const;
 
  private:
-  [[gnu::noinline]] void fold_block(std::span<const Operand> operands,
-                                    std::span<std::byte* const> outputs, std::size_t offset,
-                                    std::size_t size, bool partial) const;
+  [[gnu::noinline]] void reduce_block(std::span<const Operand> operands,
+                                      std::span<std::byte* const> outputs, std::size_t offset,
+                                      std::size_t size, bool partial) const;
 
   Combine combine_ = nullptr;
   Divide divide_ = nullptr;

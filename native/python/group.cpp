@@ -23,33 +23,33 @@ bool is_large(const Task& task) {
          !part.scattered.empty();
 }
 
-// Drives the mailbox for a blocking send, and commits the send with the GIL held. No signal can
-// then come between its delivery and its return, but for an instant.
+// Drives the message engine for a blocking send, and commits the send with the GIL held. No signal
+// can then come between its delivery and its return, but for an instant.
 struct Committing {
-  Mailbox& mailbox;
-  const Roster& roster;
+  Messages& messages;
+  const Membership& membership;
   Task& task;
   Gil& gil;
-  const std::uint32_t bell = mailbox.bell;
-  const std::atomic<std::uint64_t>& moves = mailbox.moves;
+  const std::uint32_t bell = messages.bell;
+  const std::atomic<std::uint64_t>& moves = messages.moves;
 
   Progress advance() {
-    const Progress progress = task.awaits_commit ? Progress::kStalled : mailbox.advance();
+    const Progress progress = task.awaits_commit ? Progress::kStalled : messages.advance();
     if (!task.awaits_commit) return progress;
     gil.take();
     heed_signals();
-    mailbox.commit(roster, task);
+    messages.commit(membership, task);
     return Progress::kMoved;
   }
-  void arm() { mailbox.arm(); }
-  Nanos supervise(Nanos now) { return mailbox.supervise(now); }
+  void arm() { messages.arm(); }
+  Nanos supervise(Nanos now) { return messages.supervise(now); }
 };
 
 // Gives `wait` what it needs beyond an engine: the account of who was waited for, and how long.
 template <class Base>
 struct Accounted {
   Base& base;
-  Roster& roster;
+  Membership& membership;
   const Collectives* collectives;  // null for a message
   int member;
   Nanos waited = 0;
@@ -62,7 +62,7 @@ struct Accounted {
   int awaited() const { return collectives ? collectives->awaited() : member; }
   void charge(int to, Nanos time) {
     waited += time;
-    if (to >= 0) roster.waited[to].fetch_add(time, std::memory_order_relaxed);
+    if (to >= 0) membership.waited[to].fetch_add(time, std::memory_order_relaxed);
   }
 };
 
@@ -93,7 +93,7 @@ Nanos parse_timeout(PyObject* object) {
                                                           : std::llround(seconds * kSecond);
 }
 
-bool Vigil::is_due(const Task& task, Nanos waited) const {
+bool WaitWarning::is_due(const Task& task, Nanos waited) const {
   // Early, so that the other ranks have time to say where they stand.
   return task.timeout != kNever && waited >= warn_after - 5 * kTick && !warned;
 }
@@ -107,12 +107,12 @@ class Group::Waiter final : public Caller {
 
   bool check(Nanos waited) override {
     hold();
-    const bool warns = vigil_.is_due(task_, waited);
+    const bool warns = warning_.is_due(task_, waited);
     // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
     if (warns || is_main_thread()) {
       gil.take();
       if (PyErr_CheckSignals() < 0) return false;
-      if (warns) group_.warn(self_, task_, vigil_, waited);
+      if (warns) group_.warn(self_, task_, warning_, waited);
     }
     gil.drop();
     return waited < patience_;
@@ -131,23 +131,23 @@ class Group::Waiter final : public Caller {
   const Task& task_;
   Request* unheld_;
   const Nanos patience_;
-  Vigil vigil_;
+  WaitWarning warning_;
 };
 
 Group::Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
-             Lane::Capacity capacity)
+             Channel::Capacity capacity)
     : world_(std::move(world)) {
-  Node& node = world_->node();
+  ControlPlane& control = world_->control();
   {
-    std::lock_guard lock(node.mutex);
-    roster_ = std::make_shared<Roster>(node.ledger(id), ranks, node.rank());
-    roster_->ledger->members = std::move(ranks);
+    std::lock_guard lock(control.mutex);
+    membership_ = std::make_shared<Membership>(control.health(id), ranks, control.rank());
+    membership_->health->members = std::move(ranks);
   }
   try {
-    collectives_ = std::make_shared<Collectives>(node, roster_, capacity);
+    collectives_ = std::make_shared<Collectives>(control, membership_, capacity);
   } catch (const std::exception& error) {
-    std::lock_guard lock(node.mutex);
-    node.leave(*roster_->ledger, error.what(), false);
+    std::lock_guard lock(control.mutex);
+    control.leave(*membership_->health, error.what(), false);
     throw;
   }
   world_->add_group();
@@ -168,16 +168,16 @@ void Group::raise_for(nb::handle self, SharedFailure failure) const {
 
 void Group::refuse(const std::string& text) {
   if (closed_) return;
-  std::lock_guard lock(world_->node().mutex);
-  world_->node().refuse(*roster_->ledger, collectives_->issue(), text);
+  std::lock_guard lock(world_->control().mutex);
+  world_->control().refuse(*membership_->health, collectives_->issue(), text);
 }
 
 void Group::break_off(std::uint64_t call, const std::string& during, const std::string& why) {
   if (closed_ || is_inherited()) return;
-  Node& node = world_->node();
-  std::lock_guard lock(node.mutex);
-  node.fail(*roster_->ledger,
-            {Failure::Kind::kLost, call, {{node.rank(), Cause::kGaveUp, why}}, during});
+  ControlPlane& control = world_->control();
+  std::lock_guard lock(control.mutex);
+  control.fail(*membership_->health,
+               {Failure::Kind::kLost, call, {{control.rank(), Cause::kGaveUp, why}}, during});
 }
 
 [[gnu::always_inline]] inline void Group::bind(Request& request, Task& task, Nanos limit) {
@@ -190,13 +190,13 @@ void Group::break_off(std::uint64_t call, const std::string& during, const std::
   }
   task.timeout = limit;
   if (collective) task.call = collectives_->issue();
-  Roster::Tally& tally = roster_->tallies[task.recipe().tally];
-  ++tally.calls;
+  Membership::CallStats& stats = membership_->call_stats[task.recipe().stats];
+  ++stats.calls;
   for (const Part& part : task.parts) {
     // A second part with these flags carries a copy of Python's numbers, and is no more input.
     if (part.recipe->number_flags && &part != &task.parts.front()) continue;
-    tally.bytes += part.in_size;
-    for (const Extent& block : part.scattered) tally.bytes += block.size;
+    stats.bytes += part.in_size;
+    for (const Extent& block : part.scattered) stats.bytes += block.size;
   }
 }
 
@@ -215,7 +215,7 @@ nb::object Group::run(nb::handle self, Request& request, Nanos limit, bool async
   direct_.done.store(false, std::memory_order_relaxed);
   direct_.deadline = direct_.noticed_late = 0;
   bind(request, direct_, limit);
-  roster_->record(direct_, true);
+  membership_->record(direct_, true);
   run_direct(self, request);
   return request.result(self, direct_, true);
 }
@@ -224,7 +224,7 @@ std::shared_ptr<Task> Group::make_task(Request& request, Nanos limit, bool block
   if (!blocks) request.hold();
   auto task = std::make_shared<Task>();
   bind(request, *task, limit);
-  roster_->record(*task, blocks);
+  membership_->record(*task, blocks);
   return task;
 }
 
@@ -261,8 +261,8 @@ nb::object Group::start_message(nb::handle self, Request& request, Nanos limit) 
   }
   const std::shared_ptr<World> world = world_;
   const bool sends = task->recipe().action == Recipe::Action::kSend;
-  task->needs_commit = sends && task->recipe().member == roster_->member;
-  world->mailbox().submit(roster_, task);
+  task->needs_commit = sends && task->recipe().member == membership_->member;
+  world->messages().submit(membership_, task);
   try {
     // These two may have copied a message of any size.
     if (!sends || task->awaits_commit) heed_signals();
@@ -270,7 +270,7 @@ nb::object Group::start_message(nb::handle self, Request& request, Nanos limit) 
     withdraw(nb::cast<Pending&>(pending).request, *task);
     throw;
   }
-  if (task->awaits_commit) world->mailbox().commit(*roster_, *task);
+  if (task->awaits_commit) world->messages().commit(*membership_, *task);
   hand_over(*world, *task);
   return work;
 }
@@ -281,7 +281,7 @@ nb::object Group::run_message(nb::handle self, Request& request, Nanos limit) {
   const auto task = make_task(request, limit, true);
   const bool interruptible = is_main_thread();
   task->needs_commit = sends && interruptible;
-  world_->mailbox().submit(roster_, task);
+  world_->messages().submit(membership_, task);
   try {
     await(self, *task, kNever, sends && interruptible, &request);
     raise_for(self, task->failure);
@@ -304,11 +304,11 @@ bool Group::withdraw(const Request& request, Task& task) {
   // A closed group has ended its tasks, and has no later receive.
   if (closed_ || is_inherited()) return false;
   if (task.is_done() && task.cancelled) return true;
-  Mailbox& mailbox = world_->mailbox();
-  if (!task.is_done()) mailbox.abandon(task, kInterrupted);
+  Messages& messages = world_->messages();
+  if (!task.is_done()) messages.abandon(task, kInterrupted);
   hand_over(*world_, task);
   if (task.recipe().action != Recipe::Action::kSend) {
-    mailbox.put_back(*roster_, task, request.first.received(task.parts[0]));
+    messages.put_back(*membership_, task, request.first.received(task.parts[0]));
   } else if (!task.failure) {
     return false;
   }
@@ -320,8 +320,8 @@ void Group::hand_over(World& world, const Task& task) {
     if (!task.engine->is_idle()) world.engage(task.engine);
   } else if (is_collective(task)) {
     if (!collectives_->is_idle()) world.engage(collectives_);
-  } else if (!world.mailbox().is_idle()) {
-    world.engage_mailbox();
+  } else if (!world.messages().is_idle()) {
+    world.engage_messages();
   }
 }
 
@@ -332,21 +332,21 @@ void Group::run_direct(nb::handle self, Request& request) {
     Waiter waiter(*this, self, direct_, &request);
     Collectives::Direct direct(*collectives_, direct_);
     if (is_large(direct_)) waiter.step_aside();
-    Accounted<Collectives::Direct> driver{direct, *roster_, collectives_.get()};
+    Accounted<Collectives::Direct> driver{direct, *membership_, collectives_.get()};
     try {
       direct.start(world_->patience().spin > 0);
-      finished = wait(driver, direct_, world_->node().doorbell(), world_->patience(), waiter);
+      finished = wait(driver, direct_, world_->control().doorbell(), world_->patience(), waiter);
       if (!finished) direct.give_up(kInterrupted);
     } catch (const std::exception& error) {
       direct.give_up(error.what());
       finished = true;
     }
     waiter.gil.take();
-    roster_->tallies[direct_.recipe().tally].waited += driver.waited;
+    membership_->call_stats[direct_.recipe().stats].waited += driver.waited;
   }
   blocked_ = false;
   if (!collectives_->is_idle()) [[unlikely]] {
-    world_->node().doorbell().ring(collectives_->bell);
+    world_->control().doorbell().ring(collectives_->bell);
     hand_over(*world_, direct_);
   }
   if (finished && !direct_.failure && !closed_) [[likely]]
@@ -386,13 +386,13 @@ bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits, Req
   if (!finished) {
     Engine& engine = task.engine  ? *task.engine
                      : collective ? static_cast<Engine&>(*collectives_)
-                                  : world->mailbox();
-    const journal::Wait blocked(task.mark, roster_->heading, task.recipe(), task.call);
+                                  : world->messages();
+    const journal::Wait blocked(task.mark, membership_->heading, task.recipe(), task.call);
     Waiter waiter(*this, self, task, unheld, patience);
     const auto drive = [&]<class Base>(Base& base) {
-      Accounted<Base> driver{base, *roster_, collective ? collectives_.get() : nullptr,
+      Accounted<Base> driver{base, *membership_, collective ? collectives_.get() : nullptr,
                              task.recipe().member};
-      finished = wait(driver, task, world->node().doorbell(), world->patience(), waiter);
+      finished = wait(driver, task, world->control().doorbell(), world->patience(), waiter);
       return driver.waited;
     };
     Nanos waited;
@@ -402,12 +402,12 @@ bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits, Req
         ~Driving() { --engine.drivers; }
       } driving{(++engine.drivers, engine)};
       if (is_large(task)) waiter.step_aside();
-      Committing committing{world->mailbox(), *roster_, task, waiter.gil};
+      Committing committing{world->messages(), *membership_, task, waiter.gil};
       waited = commits ? drive(committing) : drive(engine);
     }
     hand_over(*world, task);  // first, since the GIL may be long in coming
     waiter.gil.take();
-    roster_->tallies[task.recipe().tally].waited += waited;
+    membership_->call_stats[task.recipe().stats].waited += waited;
   } else {
     hand_over(*world, task);
   }
@@ -415,19 +415,19 @@ bool Group::await(nb::handle self, Task& task, Nanos patience, bool commits, Req
   return finished;
 }
 
-bool Group::warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited) {
-  if (closed_ || is_inherited() || !vigil.is_due(task, waited)) return task.timeout != kNever;
+bool Group::warn(nb::handle self, const Task& task, WaitWarning& warning, Nanos waited) {
+  if (closed_ || is_inherited() || !warning.is_due(task, waited)) return task.timeout != kNever;
   const bool asks = is_collective(task);
-  if (!vigil.asked) {
-    vigil.asked = os::now();
-    if (asks) collectives_->call_roll(vigil.asked);
+  if (!warning.asked) {
+    warning.asked = os::now();
+    if (asks) collectives_->call_roll(warning.asked);
   }
-  if (waited < warn_after || os::now() < vigil.asked + 2 * kTick) return true;
-  vigil.warned = true;
+  if (waited < warn_after || os::now() < warning.asked + 2 * kTick) return true;
+  warning.warned = true;
   std::vector<Blame> blames;
-  if (asks) blames = collectives_->absentees(task, vigil.asked);
+  if (asks) blames = collectives_->absentees(task, warning.asked);
   const int awaited = asks ? collectives_->awaited() : task.recipe().member;
-  if (blames.empty() && awaited >= 0) blames = {{roster_->ranks[awaited], Cause::kSlow}};
+  if (blames.empty() && awaited >= 0) blames = {{membership_->ranks[awaited], Cause::kSlow}};
   try {
     self.attr("_warn")(decode(task.recipe().text), waited * 1e-9, to_python(blames));
   } catch (nb::python_error& error) {
@@ -437,24 +437,24 @@ bool Group::warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited) 
 }
 
 bool Group::cancel(Task& task) {
-  return !closed_ && !is_inherited() && !is_collective(task) && world_->mailbox().cancel(task);
+  return !closed_ && !is_inherited() && !is_collective(task) && world_->messages().cancel(task);
 }
 
 void Group::start_counting() {
-  uncounted_ = roster_->ledger->issued;
-  roster_->tallies = {};
-  for (std::atomic<Nanos>& time : roster_->waited) time = 0;
+  uncounted_ = membership_->health->issued;
+  membership_->call_stats = {};
+  for (std::atomic<Nanos>& time : membership_->waited) time = 0;
 }
 
 std::vector<int> Group::lost() {
   std::vector<int> members;
   if (closed_ || is_inherited()) return members;
-  Node& node = world_->node();
-  std::lock_guard lock(node.mutex);
-  for (int member = 0; member < roster_->size(); ++member) {
-    const int rank = roster_->ranks[member];
-    const auto end = absence(node, *roster_->ledger, rank);
-    if ((end && is_death(*end)) || roster_->ledger->missed.contains(rank))
+  ControlPlane& control = world_->control();
+  std::lock_guard lock(control.mutex);
+  for (int member = 0; member < membership_->size(); ++member) {
+    const int rank = membership_->ranks[member];
+    const auto end = absence(control, *membership_->health, rank);
+    if ((end && is_death(*end)) || membership_->health->missed.contains(rank))
       members.push_back(member);
   }
   return members;

@@ -15,7 +15,7 @@ constexpr Nanos kGrace = 700 * kMillisecond, kGraceAfterError = 100 * kMilliseco
 constexpr char kInterrupted[] = "it was interrupted";
 
 // What a wait remembers, in order to log one warning when it grows long.
-struct Vigil {
+struct WaitWarning {
   Nanos asked = 0;
   bool warned = false;
 
@@ -25,7 +25,7 @@ struct Vigil {
 class Group {
  public:
   Group(std::shared_ptr<World> world, std::uint64_t id, std::vector<int> ranks,
-        Lane::Capacity capacity);
+        Channel::Capacity capacity);
   ~Group();
 
   // `self` is the Python object, whose class has the words for errors.
@@ -49,7 +49,7 @@ class Group {
   bool await(nb::handle self, Task& task, Nanos patience, bool commits = false,
              Request* unheld = nullptr);
   // For each tick of a wait: logs in due time whom the task waits for. False if it has no deadline.
-  bool warn(nb::handle self, const Task& task, Vigil& vigil, Nanos waited);
+  bool warn(nb::handle self, const Task& task, WaitWarning& warning, Nanos waited);
   // Leaves to the service thread whatever is still to do in the task's engine.
   void hand_over(World& world, const Task& task);
   bool cancel(Task& task);
@@ -67,8 +67,8 @@ class Group {
   std::vector<int> lost();
 
   const std::shared_ptr<World>& world() const { return world_; }
-  Roster& roster() { return *roster_; }
-  const std::shared_ptr<Roster>& shared_roster() const { return roster_; }
+  Membership& membership() { return *membership_; }
+  const std::shared_ptr<Membership>& shared_membership() const { return membership_; }
   RecipeCache cache;
   Nanos timeout = kNever;
   // Collectives whose `await` was cancelled, and whose results nobody has asked for since.
@@ -91,7 +91,7 @@ class Group {
 
   const unsigned born_ = os::fork_count;
   std::shared_ptr<World> world_;  // until the group is closed and its last direct call is over
-  std::shared_ptr<Roster> roster_;
+  std::shared_ptr<Membership> membership_;
   std::shared_ptr<Collectives> collectives_;
   Task direct_;
   std::uint64_t uncounted_ = 0;  // calls that were part of start-up

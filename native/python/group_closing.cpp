@@ -69,20 +69,20 @@ Group::~Group() {
 
 void Group::abort(const std::string& reason) {
   if (closed_ || is_inherited()) return;
-  Node& node = world_->node();
+  ControlPlane& control = world_->control();
   {
-    std::lock_guard lock(node.mutex);
-    node.fail(*roster_->ledger,
-              {Failure::Kind::kClosed, 0, {{node.rank(), Cause::kAborted, reason}}});
+    std::lock_guard lock(control.mutex);
+    control.fail(*membership_->health,
+                 {Failure::Kind::kClosed, 0, {{control.rank(), Cause::kAborted, reason}}});
   }
   end_one_sided(*world_);
 }
 
 void Group::end_one_sided(World& world) {
-  onesided::Agency* const agency = world.agency_if_any();
-  if (!agency) return;
-  agency->forget(*roster_);
-  world.engage(agency->origin);
+  rma::RmaEngine* const rma_engine = world.rma_engine_if_any();
+  if (!rma_engine) return;
+  rma_engine->forget(*membership_);
+  world.engage(rma_engine->origin);
 }
 
 Undelivered Group::deliver(bool is_failing) {
@@ -105,29 +105,29 @@ Undelivered Group::close(const std::string& error) {
   Gil& gil = waiting.gil;
   const auto may_wait = [&] { return waiting.may_wait(); };
   Undelivered left;
-  onesided::Agency* const agency = world->agency_if_any();
+  rma::RmaEngine* const rma_engine = world->rma_engine_if_any();
   gil.drop();
-  if (agency) {
-    world->linger(*agency->origin, error.empty() ? kGrace : kGraceAfterError, [&] {
-      return may_wait() &&
-             ((error.empty() && agency->origin->is_transferring(*roster_)) || !agency->delivered());
+  if (rma_engine) {
+    world->linger(*rma_engine->origin, error.empty() ? kGrace : kGraceAfterError, [&] {
+      return may_wait() && ((error.empty() && rma_engine->origin->is_transferring(*membership_)) ||
+                            !rma_engine->delivered());
     });
   }
   world->linger(*collectives_, error.empty() ? kGrace : kGraceAfterError, [&] {
-    return may_wait() &&
-           ((error.empty() && !collectives_->is_idle()) || world->mailbox().is_sending(*roster_));
+    return may_wait() && ((error.empty() && !collectives_->is_idle()) ||
+                          world->messages().is_sending(*membership_));
   });
   gil.take();
   closed_ = true;
   {
-    std::lock_guard lock(world->node().mutex);
-    left.is_failing = !error.empty() || roster_->ledger->failure;
+    std::lock_guard lock(world->control().mutex);
+    left.is_failing = !error.empty() || membership_->health->failure;
     left.timeout = std::min(timeout, kDeliveryInClose);
-    world->node().leave(*roster_->ledger, error, world->has_one_group());
+    world->control().leave(*membership_->health, error, world->has_one_group());
   }
   end_one_sided(*world);
-  world->mailbox().forget(*roster_);
-  world->engage_mailbox();
+  world->messages().forget(*membership_);
+  world->engage_messages();
   if (!collectives_->is_direct()) release();
   cache.clear();
   gil.drop();

@@ -13,28 +13,30 @@ template <class Find>
 void judge(nb::handle self, bool collective, Find find) {
   Group& group = nb::cast<Group&>(self);
   group.check_open(self);
-  Node& node = group.world()->node();
-  Ledger& ledger = *group.roster().ledger;
+  ControlPlane& control = group.world()->control();
+  GroupHealth& health = *group.membership().health;
   SharedFailure ending;
   {
-    std::lock_guard lock(node.mutex);
-    if (!ledger.failure && !ledger.ending) {
-      if (std::optional<Failure> found = find(node, ledger)) node.fail(ledger, std::move(*found));
+    std::lock_guard lock(control.mutex);
+    if (!health.failure && !health.ending) {
+      if (std::optional<Failure> found = find(control, health))
+        control.fail(health, std::move(*found));
     }
-    ending = ledger.ending || !collective ? ledger.ending : ledger.failure;
+    ending = health.ending || !collective ? health.ending : health.failure;
   }
   group.raise_for(self, ending);
 }
 
 void check_open(nb::handle self) {
-  judge(self, false, [](Node&, Ledger&) { return std::optional<Failure>(); });
+  judge(self, false, [](ControlPlane&, GroupHealth&) { return std::optional<Failure>(); });
 }
 
 void check(nb::handle self, std::uint64_t call, const std::string& during) {
-  judge(self, true, [&](Node& node, Ledger& ledger) -> std::optional<Failure> {
+  judge(self, true, [&](ControlPlane& control, GroupHealth& health) -> std::optional<Failure> {
     std::vector<Blame> dead;
-    for (const int rank : ledger.members) {
-      if (const auto end = absence(node, ledger, rank); end && is_death(*end)) dead.push_back(*end);
+    for (const int rank : health.members) {
+      if (const auto end = absence(control, health, rank); end && is_death(*end))
+        dead.push_back(*end);
     }
     if (dead.empty()) return {};
     return Failure{Failure::Kind::kLost, call, std::move(dead), during};
@@ -43,10 +45,10 @@ void check(nb::handle self, std::uint64_t call, const std::string& during) {
 
 void time_out(nb::handle self, std::uint64_t call, const std::string& during,
               const std::vector<std::size_t>& members, Nanos timeout) {
-  judge(self, true, [&](Node&, Ledger& ledger) -> std::optional<Failure> {
+  judge(self, true, [&](ControlPlane&, GroupHealth& health) -> std::optional<Failure> {
     std::vector<Blame> slow;
     for (const std::size_t member : members) {
-      slow.push_back({ledger.members.at(member), Cause::kSlow, ""});
+      slow.push_back({health.members.at(member), Cause::kSlow, ""});
     }
     return Failure{Failure::Kind::kDeadline, call, std::move(slow), during, timeout};
   });
@@ -54,13 +56,13 @@ void time_out(nb::handle self, std::uint64_t call, const std::string& during,
 
 void give_up(nb::handle self, std::uint64_t call, const std::string& during,
              const std::string& why) {
-  judge(self, true, [&](Node& node, Ledger&) -> std::optional<Failure> {
-    return Failure{Failure::Kind::kLost, call, {{node.rank(), Cause::kGaveUp, why}}, during};
+  judge(self, true, [&](ControlPlane& control, GroupHealth&) -> std::optional<Failure> {
+    return Failure{Failure::Kind::kLost, call, {{control.rank(), Cause::kGaveUp, why}}, during};
   });
 }
 
 const Submodule submodule("health", [](nb::module_& module) {
-  module.def("next_call", [](Group& group) { return group.roster().ledger->issued.load(); });
+  module.def("next_call", [](Group& group) { return group.membership().health->issued.load(); });
   module.def("check_open", check_open);
   module.def("check", check);
   module.def("time_out", time_out);

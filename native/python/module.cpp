@@ -30,16 +30,17 @@ Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> ta
 }
 
 nb::tuple statistics(Group& group) {
-  const Roster& roster = group.roster();
+  const Membership& membership = group.membership();
   nb::list calls, peers;
-  for (const Roster::Tally& tally : roster.tallies) {
-    calls.append(nb::make_tuple(tally.calls, tally.bytes, tally.waited * 1e-9));
+  for (const Membership::CallStats& stats : membership.call_stats) {
+    calls.append(nb::make_tuple(stats.calls, stats.bytes, stats.waited * 1e-9));
   }
-  for (int member = 0; member < roster.size(); ++member) {
-    const PeerTraffic &collectives = roster.collectives[member], &mail = roster.messages[member];
+  for (int member = 0; member < membership.size(); ++member) {
+    const PeerTraffic &collectives = membership.collectives[member],
+                      &mail = membership.messages[member];
     peers.append(nb::make_tuple(collectives.sent.get() + mail.sent.get(),
                                 collectives.received.get() + mail.received.get(),
-                                roster.waited[member] * 1e-9));
+                                membership.waited[member] * 1e-9));
   }
   return nb::make_tuple(calls, peers);
 }
@@ -51,12 +52,13 @@ void bind_group(nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def("__init__",
            [](Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
-              std::size_t depth, std::size_t bytes, std::size_t tray_bytes, nb::handle timeout) {
+              std::size_t depth, std::size_t bytes, std::size_t pair_buffer_bytes,
+              nb::handle timeout) {
              const Nanos limit = parse_timeout(timeout.ptr());
              // Another thread may have closed the parent since, and ended the world with it.
              if (origin.parent) nb::inst_ptr<Group>(origin.parent)->check_open(origin.parent);
-             new (self)
-                 Group(std::move(origin.world), id, std::move(ranks), {depth, bytes, tray_bytes});
+             new (self) Group(std::move(origin.world), id, std::move(ranks),
+                              {depth, bytes, pair_buffer_bytes});
              self->timeout = limit;
            })
       .def("_origin",
@@ -77,7 +79,7 @@ void bind_group(nb::module_& module) {
            [](Group& self, std::size_t most) {
              using Envelopes = std::vector<std::pair<int, std::int64_t>>;
              if (self.is_closed() || self.is_inherited()) return Envelopes();
-             return self.world()->mailbox().waiting(self.roster(), most);
+             return self.world()->messages().waiting(self.membership(), most);
            })
       .def("_deliver",
            [](Group& self, bool is_failing) { return to_python(self.deliver(is_failing)); })
@@ -139,7 +141,7 @@ NB_MODULE(_native, module) {
   }
 
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
-  module.attr("LONGEST_FORM") = Mailbox::kLongestForm;
+  module.attr("LONGEST_FORM") = Messages::kLongestForm;
   module.def("finish_deliveries", [] {
     nb::list failures;
     for (const Undelivered& left : finish_deliveries()) failures.append(to_python(left));

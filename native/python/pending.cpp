@@ -42,7 +42,7 @@ void Pending::claim() {
 }
 
 void bind_pending(nb::module_& module) {
-  nb::class_<Vigil>(module, "Vigil").def(nb::init<>());
+  nb::class_<WaitWarning>(module, "WaitWarning").def(nb::init<>());
   nb::class_<Pending>(module, "Pending")
       .def("done",
            [](Pending& self) { return self.task->is_done() || self.group().is_inherited(); })
@@ -56,8 +56,8 @@ void bind_pending(nb::module_& module) {
              return self.group().await(self.owner, *self.task, parse_timeout(timeout.ptr()));
            })
       .def("warn",
-           [](Pending& self, Vigil& vigil, nb::handle waited) {
-             return self.group().warn(self.owner, *self.task, vigil, parse_timeout(waited.ptr()));
+           [](Pending& self, WaitWarning& warning, nb::handle waited) {
+             return self.group().warn(self.owner, *self.task, warning, parse_timeout(waited.ptr()));
            })
       .def("result", &Pending::result)
       .def("withdraw", &Pending::withdraw)

@@ -67,8 +67,8 @@ std::vector<Extent> end_to_end(nb::object sizes) {
 PythonRecipe recipe_from(nb::handle draft) {
   PythonRecipe recipe;
   recipe.action = field<Recipe::Action>(draft, "action");
-  recipe.tally = field<int>(draft, "tally");
-  if (recipe.tally < 0 || recipe.tally >= Recipe::kTallies) throw nb::value_error("no such tally");
+  recipe.stats = field<int>(draft, "tally");
+  if (recipe.stats < 0 || recipe.stats >= Recipe::kTallies) throw nb::value_error("no such stats");
   recipe.text = field<std::string>(draft, "text");
   recipe.forms = bytes_field(draft, "forms");
   recipe.expected_form = bytes_field(draft, "expected_form");
@@ -110,7 +110,7 @@ PythonRecipe recipe_from(nb::handle draft) {
 }
 
 // For testing each instruction set's loops, and not only the best that this processor has.
-void fold_with(const std::string& set, nb::handle reduction, nb::list arrays, nb::handle out) {
+void reduce_with(const std::string& set, nb::handle reduction, nb::list arrays, nb::handle out) {
   const auto found = std::ranges::find(instruction_sets(), set, &InstructionSet::name);
   if (found == instruction_sets().end()) throw nb::value_error("no such instruction set here");
   const auto data = [&](nb::handle array) {
@@ -125,7 +125,7 @@ void fold_with(const std::string& set, nb::handle reduction, nb::list arrays, nb
   for (nb::handle array : arrays) operands.push_back({data(array), false});
   Reduction(field<Type>(reduction, "type"), field<Op>(reduction, "op"),
             field<int>(reduction, "divisor"), *found->loops)
-      .fold(operands, outputs, PyArray_NBYTES(as_array(out)), false);
+      .reduce(operands, outputs, PyArray_NBYTES(as_array(out)), false);
 }
 
 }  // namespace
@@ -139,7 +139,7 @@ void bind_recipes(nb::module_& module) {
       .def("__init__", [](PythonRecipe* self, nb::handle draft) {
         new (self) PythonRecipe(recipe_from(draft));
       });
-  module.def("fold_with", fold_with);
+  module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.emplace_back(set.name);

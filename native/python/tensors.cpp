@@ -12,7 +12,7 @@ struct Description {
   std::int32_t device_type, device;
   std::int32_t axes;
   std::uint8_t code, bits;
-  std::uint16_t lanes;
+  std::uint16_t channels;
   const std::int64_t *shape, *strides;
   std::uint64_t byte_offset;
 };
@@ -80,7 +80,7 @@ bool covers(const StorageImpl* storage, std::size_t offset, std::size_t size) {
 // for the floats, so those are asked for only once.
 PyObject* dtype_of(PyObject* tensor, const Description& description) {
   const auto ask_tensor = [&] { return checked(PyObject_GetAttr(tensor, dtype_name)).ptr(); };
-  if (description.code != kFloat || description.lanes != 1) return ask_tensor();
+  if (description.code != kFloat || description.channels != 1) return ask_tensor();
   static PyObject* floats[256];  // by bits
   PyObject*& known = floats[description.bits];
   return known ? known : known = ask_tensor();
@@ -172,7 +172,7 @@ void Untraced::end() {
 bool Tensor::read(PyObject* tensor, bool heeds_autograd, Fingerprint& key) {
   Description description;
   if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), false;
-  const std::size_t itemsize = description.bits * description.lanes / 8;
+  const std::size_t itemsize = description.bits * description.channels / 8;
   if (description.device_type != kCpu || description.axes > kMostAxes || !itemsize) return false;
 
   // The description is good only until torch runs again.

@@ -9,7 +9,7 @@ namespace coterie {
 
 class Fingerprint;
 
-// What coterie/_calls/tensors.py has said about torch. All null until it has seen a tensor.
+// What coterie/_arrays/tensors.py has said about torch. All null until it has seen a tensor.
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const struct ExchangeApi* exchange;
@@ -28,7 +28,7 @@ inline bool is_tensor(PyObject* object) {
 // Where a tensor's first element is, unless only Python can tell.
 std::optional<std::byte*> address_of(PyObject* tensor);
 
-// The result of a call that wrote to a tensor's view: see `owner` in coterie/_calls/tensors.py.
+// The result of a call that wrote to a tensor's view: see `owner` in coterie/_arrays/tensors.py.
 nb::object owner_of(nb::handle view);
 
 // From `begin` to its end, torch.compile leaves this thread's Python code alone. It would otherwise

@@ -25,13 +25,13 @@ class Turn {
     }
     call_.call = group_.collectives_->issue();
     call_.timeout = timeout;
-    group_.roster().record(call_, blocks);
+    group_.membership().record(call_, blocks);
     call_.start_clock(os::now());
     group_.collectives_->hold(call_.call);
     if (blocks) group_.blocked_ = true;
-    Roster::Tally& tally = group_.roster().tallies[call_.recipe().tally];
-    ++tally.calls;
-    tally.bytes += bytes;
+    Membership::CallStats& stats = group_.membership().call_stats[call_.recipe().stats];
+    ++stats.calls;
+    stats.bytes += bytes;
   }
   // A signal's exception can come between any two lines of Python.
   ~Turn() { give_up(kInterrupted); }

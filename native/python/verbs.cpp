@@ -14,7 +14,7 @@ namespace {
 namespace nb = nanobind;
 
 Fabric open(const std::string& name, int port, int gid, std::size_t ring) {
-  if (!std::has_single_bit(ring) || ring < Pipe::kLeastRing || ring > Pipe::kMostRing) {
+  if (!std::has_single_bit(ring) || ring < RdmaStream::kLeastRing || ring > RdmaStream::kMostRing) {
     throw nb::value_error("not a size that a ring can have");
   }
   Fabric fabric{.device = open_device(name, port, gid), .ring = ring};
@@ -24,7 +24,7 @@ Fabric open(const std::string& name, int port, int gid, std::size_t ring) {
 
 void bind(nb::module_& module) {
   module.attr("BUILT") = is_built();
-  module.attr("LARGEST_RING") = Pipe::kMostRing;
+  module.attr("LARGEST_RING") = RdmaStream::kMostRing;
   nb::exception<Error>(module, "Error");
   nb::class_<Reach>(module, "Reach").def("of", [](const Reach& self, int rank) {
     const Reach::Peer peer = self.of(rank);

@@ -1,9 +1,9 @@
-// The windows of coterie._native.onesided.
+// The windows of coterie._native.rma.
 #include <nanobind/stl/map.h>
 
-#include "python/onesided.hpp"
+#include "python/rma.hpp"
 
-namespace coterie::onesided {
+namespace coterie::rma {
 namespace {
 
 // A batch as Python builds it. Submissions share it until it is added to.
@@ -53,7 +53,7 @@ struct Draft {
 
 nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::string text,
                   nb::handle timeout, bool async) {
-  Agency& agency = agency_of(group);
+  RmaEngine& rma_engine = rma_engine_of(group);
   const Window& window = *self.thing;
   if (std::ranges::any_of(draft.tensors, &TensorHold::has_moved)) {
     throw nb::value_error(
@@ -61,9 +61,9 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
         "set_, resize_ or share_memory_; make a new batch");
   }
   const auto transfer =
-      make_call<Transfer>(group, agency.origin, std::move(text), member, timeout, async);
+      make_call<Transfer>(group, rma_engine.origin, std::move(text), member, timeout, async);
   const std::size_t size = draft.batch->validate(
-      window.memory, member, window.links.at(member)->length, member == window.roster->member);
+      window.memory, member, window.links.at(member)->length, member == window.membership->member);
   transfer->batch = draft.batch;
   transfer->parts[0].in_size = size;
   HeldCall held(group, transfer, draft.kept);
@@ -71,7 +71,7 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
   {
     Gil gil;
     if (size >= kLargeCall) gil.drop();
-    agency.origin->submit(self.thing, member, transfer);
+    rma_engine.origin->submit(self.thing, member, transfer);
   }
   if (!async) return complete(held, group), nb::none();
   group.p->hand_over(*held.world, *transfer);
@@ -80,19 +80,19 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
 
 void wait_notify(HeldWindow& self, HeldCall& held, Self group, int member, std::int64_t tag,
                  std::string text, nb::handle timeout, bool async) {
-  Agency& agency = agency_of(group);
+  RmaEngine& rma_engine = rma_engine_of(group);
   const auto watch =
-      make_call<Watch>(group, agency.target, std::move(text), member, timeout, async);
+      make_call<Watch>(group, rma_engine.target, std::move(text), member, timeout, async);
   watch->window = self.thing;
-  watch->rank = watch->roster->ranks.at(member), watch->tag = tag;
+  watch->rank = watch->membership->ranks.at(member), watch->tag = tag;
   held.thing = watch;
-  agency.target->watch(watch);
+  rma_engine.target->watch(watch);
   if (async) group.p->hand_over(*held.world, *watch);
 }
 
 HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::optional<int> type,
                        std::size_t depth) {
-  agency_of(group);
+  rma_engine_of(group);
   if (!PyArray_Check(array.ptr())) throw std::logic_error("not an array");
   PyArrayObject* const view = as_array(array);
   std::vector<Memory::Axis> axes;
@@ -102,7 +102,7 @@ HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::opti
   const Memory memory(static_cast<std::byte*>(PyArray_DATA(view)), PyArray_ITEMSIZE(view), axes,
                       type ? std::optional(static_cast<Type>(*type)) : std::nullopt,
                       PyArray_ISWRITEABLE(view));
-  return {group, std::make_shared<Window>(id, group.p->shared_roster(), memory, depth),
+  return {group, std::make_shared<Window>(id, group.p->shared_membership(), memory, depth),
           keeping(array)};
 }
 
@@ -110,7 +110,7 @@ using PythonKeys = std::map<std::string, nb::bytes>;
 
 std::vector<PythonKeys> open_window(HeldWindow& self, Self group) {
   std::vector<PythonKeys> all;
-  for (const Agency::Keys& keys : agency_of(group).open(self.thing)) {
+  for (const RmaEngine::Keys& keys : rma_engine_of(group).open(self.thing)) {
     PythonKeys& own = all.emplace_back();
     for (const auto& [name, key] : keys) own.emplace(name, nb::bytes(key.data(), key.size()));
   }
@@ -120,24 +120,25 @@ std::vector<PythonKeys> open_window(HeldWindow& self, Self group) {
 std::vector<std::string> connect_window(HeldWindow& self, Self group,
                                         std::vector<std::int64_t> lengths,
                                         std::vector<PythonKeys> all) {
-  std::vector<Agency::Keys> keys;
+  std::vector<RmaEngine::Keys> keys;
   for (const PythonKeys& each : all) {
-    Agency::Keys& own = keys.emplace_back();
+    RmaEngine::Keys& own = keys.emplace_back();
     for (const auto& [name, key] : each) own[name] = {key.c_str(), key.size()};
   }
-  return agency_of(group).connect(*self.thing, lengths, keys);
+  return rma_engine_of(group).connect(*self.thing, lengths, keys);
 }
 
 bool close_window(HeldWindow& self, bool patient) {
   if (self.is_inherited()) return true;
-  Agency& agency = self.world->agency();
+  RmaEngine& rma_engine = self.world->rma_engine();
   Window& window = *self.thing;
   {
     Gil gil;
     gil.drop();
-    self.world->linger(*agency.origin, patient ? kGrace : 0,
-                       [&] { return agency.origin->is_transferring(*window.roster, &window); });
-    agency.close(window);
+    self.world->linger(*rma_engine.origin, patient ? kGrace : 0, [&] {
+      return rma_engine.origin->is_transferring(*window.membership, &window);
+    });
+    rma_engine.close(window);
   }
   self.kept = nb::none();
   return std::exchange(window.is_sealed, true);
@@ -145,13 +146,13 @@ bool close_window(HeldWindow& self, bool patient) {
 
 void give_up(HeldWindow& self, int member, const std::string& text) {
   if (self.is_inherited()) return;
-  self.world->agency().origin->give_up(*self.thing, member, text, "it was interrupted");
+  self.world->rma_engine().origin->give_up(*self.thing, member, text, "it was interrupted");
   stir(*self.world);
 }
 
 bool has_users(HeldWindow& self) {
   if (self.is_inherited()) return false;
-  const bool found = self.world->agency().target->has_users(*self.thing);
+  const bool found = self.world->rma_engine().target->has_users(*self.thing);
   stir(*self.world);
   return found;
 }
@@ -181,22 +182,22 @@ void bind_windows(nb::module_& module) {
       .def("give_up", give_up)
       .def("drop",
            [](HeldWindow& self) {
-             if (!self.is_inherited()) self.world->agency().origin->drop(*self.thing);
+             if (!self.is_inherited()) self.world->rma_engine().origin->drop(*self.thing);
              return !self.is_inherited();
            })
       .def("has_users", has_users)
       .def("stats",
            [](HeldWindow& self) {
              std::unique_lock<std::mutex> lock;
-             if (!self.is_inherited()) lock = self.world->agency().origin->enter();
+             if (!self.is_inherited()) lock = self.world->rma_engine().origin->enter();
              const Policy& policy = self.thing->policy;
              return std::tuple(policy.posted, policy.signalled, policy.peak_outstanding);
            })
       .def("tune", [](HeldWindow& self, std::uint32_t largest, bool reckless) {
-        const auto lock = self.world->agency().origin->enter();
+        const auto lock = self.world->rma_engine().origin->enter();
         self.thing->policy.largest = std::max(largest, 1u);
         self.thing->policy.reckless = reckless;
       });
 }
 
-}  // namespace coterie::onesided
+}  // namespace coterie::rma

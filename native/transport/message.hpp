@@ -13,12 +13,12 @@ constexpr std::uint32_t kProtocolVersion = 2;
 constexpr std::uint32_t kFirstCount = -256u;
 
 // Where a message's payload is.
-enum class Carriage : std::uint32_t {
-  kInline,  // right behind the header
-  kRing,    // in the sender's ring, at the offset behind the header
-  kTray,    // in one of the pair's trays, whose number is behind the header
-  kLent,    // in one of the sender's shared arrays, at the arena offset behind the header
-  kOffer,   // nowhere: an Offer lies behind the header
+enum class Location : std::uint32_t {
+  kInline,      // right behind the header
+  kRing,        // in the sender's ring, at the offset behind the header
+  kPairBuffer,  // in one of the pair's pair buffers, whose number is behind the header
+  kLent,        // in one of the sender's shared arrays, at the arena offset behind the header
+  kOffer,       // nowhere: an Offer lies behind the header
 };
 
 struct Header {
@@ -27,7 +27,7 @@ struct Header {
   std::uint64_t signature;  // a hash of what all ranks must agree on
   std::uint64_t total;      // the length of the block that this is a chunk of
   std::uint32_t size : 24;  // the length of the payload
-  Carriage carriage : 8;
+  Location location : 8;
   std::uint32_t stamp;  // the transport's: a ready flag, or the length of a gap
 };
 static_assert(sizeof(Header) == 32);

@@ -9,16 +9,17 @@ constexpr std::size_t kRingAlignment = 4096;
 
 // Large arrays begin near the start of a page, and copies are slow between places that lie close
 // together within their pages.
-constexpr std::size_t kTraySkew = kRingAlignment / 2;
+constexpr std::size_t kPairBufferSkew = kRingAlignment / 2;
 
 std::size_t ring_offset(const Dimensions& of) {
   return round_up(sizeof(Preamble) + of.readers * (sizeof(Receipt) + of.depth * sizeof(Slot)),
                   kRingAlignment);
 }
 
-std::size_t trays_offset(const Dimensions& of, std::size_t reader) {
-  const std::size_t skew = of.tray_bytes ? kTraySkew : 0;
-  return ring_offset(of) + of.ring_bytes + skew + reader * Trays::kEach * of.tray_bytes;
+std::size_t pair_buffers_offset(const Dimensions& of, std::size_t reader) {
+  const std::size_t skew = of.pair_buffer_bytes ? kPairBufferSkew : 0;
+  return ring_offset(of) + of.ring_bytes + skew +
+         reader * PairBuffers::kEach * of.pair_buffer_bytes;
 }
 
 }  // namespace
@@ -30,11 +31,11 @@ Layout::Layout(std::byte* segment)
       ring(segment + ring_offset(*preamble)) {}
 
 std::size_t Layout::size(const Dimensions& dimensions) {
-  return trays_offset(dimensions, dimensions.readers);
+  return pair_buffers_offset(dimensions, dimensions.readers);
 }
 
-std::byte* Layout::trays(std::size_t reader) const {
-  return reinterpret_cast<std::byte*>(preamble) + trays_offset(*preamble, reader);
+std::byte* Layout::pair_buffers(std::size_t reader) const {
+  return reinterpret_cast<std::byte*>(preamble) + pair_buffers_offset(*preamble, reader);
 }
 
 Inbox::Inbox(std::byte* segment, std::size_t reader) {
@@ -42,7 +43,7 @@ Inbox::Inbox(std::byte* segment, std::size_t reader) {
   preamble_ = layout.preamble;
   slots_ = layout.slots + reader * preamble_->depth;
   ring_ = layout.ring;
-  trays_ = layout.trays(reader);
+  pair_buffers_ = layout.pair_buffers(reader);
   receipt_ = layout.receipts + reader;
   mask_ = preamble_->depth - 1;
 }

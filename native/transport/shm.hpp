@@ -2,7 +2,7 @@
 //
 // An outbox is a segment with a queue of slots for each reader and one ring of bytes for them all.
 // A slot holds a header, whose stamp is the ready flag, and a small payload. A larger payload is
-// written to the ring once, however many read it, or for a single reader to a tray.
+// written to the ring once, however many read it, or for a single reader to a pair buffer.
 #pragma once
 
 #include <cstring>
@@ -11,7 +11,7 @@
 #include "kernels/copy.hpp"
 #include "os/os.hpp"
 #include "transport/message.hpp"
-#include "transport/trays.hpp"
+#include "transport/pair_buffers.hpp"
 
 namespace coterie::shm {
 
@@ -24,9 +24,10 @@ struct alignas(kApart) Slot {
   std::byte payload[kInlineBytes];
 };
 
-// `depth`, the slots for each reader, and `ring_bytes` are powers of two. `tray_bytes` may be zero.
+// `depth`, the slots for each reader, and `ring_bytes` are powers of two. `pair_buffer_bytes` may
+// be zero.
 struct Dimensions {
-  std::uint64_t readers, depth, ring_bytes, tray_bytes;
+  std::uint64_t readers, depth, ring_bytes, pair_buffer_bytes;
 };
 
 struct alignas(kApart) Preamble : Dimensions {
@@ -42,7 +43,7 @@ struct Layout {
   Layout() = default;
   explicit Layout(std::byte* segment);
   static std::size_t size(const Dimensions& dimensions);
-  std::byte* trays(std::size_t reader) const;
+  std::byte* pair_buffers(std::size_t reader) const;
 
   Preamble* preamble = nullptr;
   Receipt* receipts = nullptr;
@@ -66,7 +67,7 @@ class Inbox {
     }
   }
   const std::byte* ring() const { return ring_; }
-  std::byte* trays() const { return trays_; }
+  std::byte* pair_buffers() const { return pair_buffers_; }
   // Release order keeps the reads of the payload before the writer's next use of its place.
   void release() { receipt_->released.store(++released_, std::memory_order_release); }
 
@@ -80,7 +81,7 @@ class Inbox {
  private:
   Slot* slots_ = nullptr;
   const std::byte* ring_ = nullptr;
-  std::byte* trays_ = nullptr;
+  std::byte* pair_buffers_ = nullptr;
   Receipt* receipt_ = nullptr;
   Preamble* preamble_ = nullptr;
   std::uint32_t mask_ = 0;
@@ -93,8 +94,8 @@ class Outbox {
   Outbox(const Dimensions& dimensions, bool reserved);
 
   std::byte* segment() const { return mapping_.data(); }
-  Trays trays(std::size_t reader) const {
-    return {layout_.trays(reader), layout_.preamble->tray_bytes};
+  PairBuffers pair_buffers(std::size_t reader) const {
+    return {layout_.pair_buffers(reader), layout_.preamble->pair_buffer_bytes};
   }
   // For passing to the readers. The outbox itself doesn't keep it open.
   os::SharedFd take_descriptor() { return std::move(descriptor_); }
@@ -125,7 +126,7 @@ class Outbox {
     slot.header.signature = header.signature;
     slot.header.total = header.total;
     // Assigning to the bit fields would first read the line, which is a trip to the reader's core.
-    const std::uint32_t both = header.size | static_cast<std::uint32_t>(header.carriage) << 24;
+    const std::uint32_t both = header.size | static_cast<std::uint32_t>(header.location) << 24;
     std::memcpy(reinterpret_cast<std::byte*>(&slot) + offsetof(Header, stamp) - 4, &both, 4);
     std::atomic_ref(slot.header.stamp).store(++queue.posted, std::memory_order_release);
   }

@@ -26,7 +26,7 @@ std::size_t gap_before(const std::byte* payload) {
 }  // namespace
 
 std::size_t Stream::write(os::Bytes first, os::Bytes second) {
-  const os::Transfer transfer = wire_->write(first, second);
+  const os::Transfer transfer = byte_stream_->write(first, second);
   write_ended_ |= transfer.ended;
   activity_ += transfer.bytes;
   return transfer.bytes;
@@ -34,7 +34,7 @@ std::size_t Stream::write(os::Bytes first, os::Bytes second) {
 
 std::size_t Stream::read(std::byte* into, std::size_t most) {
   if (read_ended_) return 0;
-  const os::Transfer transfer = wire_->read({into, most});
+  const os::Transfer transfer = byte_stream_->read({into, most});
   read_ended_ = transfer.ended;
   activity_ += transfer.bytes;
   return transfer.bytes;
@@ -96,7 +96,7 @@ const Header* Stream::header() {
   if (has_header_) return &header_;
   if (!fill(sizeof(Header))) return nullptr;
   std::memcpy(&header_, &buffer_[begin_], sizeof header_);
-  if (header_.size > kLargestPayload || header_.carriage != Carriage::kInline ||
+  if (header_.size > kLargestPayload || header_.location != Location::kInline ||
       header_.stamp > kGap) {
     read_ended_ = true;  // no rank sends this
     return nullptr;

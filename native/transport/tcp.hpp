@@ -1,18 +1,18 @@
-// Messages in both directions on one wire, which is a TCP connection or stands in for one.
+// Messages in both directions on one byte stream, which is a TCP connection or stands in for one.
 #pragma once
 
 #include <deque>
 
+#include "transport/byte_stream.hpp"
 #include "transport/message.hpp"
-#include "transport/wire.hpp"
 
 namespace coterie::tcp {
 
 class Stream {
  public:
-  explicit Stream(std::unique_ptr<Wire> wire) : wire_(std::move(wire)) {}
+  explicit Stream(std::unique_ptr<ByteStream> byte_stream) : byte_stream_(std::move(byte_stream)) {}
 
-  Wire& wire() const { return *wire_; }
+  ByteStream& byte_stream() const { return *byte_stream_; }
   // Nothing more will arrive, or nothing more can be sent.
   bool read_ended() const { return read_ended_; }
   bool write_ended() const { return write_ended_; }
@@ -41,7 +41,7 @@ class Stream {
   std::size_t read(std::byte* into, std::size_t most);
   bool fill(std::size_t needed);
 
-  const std::unique_ptr<Wire> wire_;
+  const std::unique_ptr<ByteStream> byte_stream_;
   bool read_ended_ = false, write_ended_ = false;
   std::uint64_t activity_ = 0;
 

@@ -23,16 +23,16 @@ from coterie._errors import (
 )
 
 if TYPE_CHECKING:
+    from coterie._arrays.shared import shared_arrays
     from coterie._calls.ops import ReduceOp
     from coterie._elastic.loop import elastic
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
-    from coterie._onesided.batch import Batch
-    from coterie._onesided.values import Publication
-    from coterie._onesided.window import Window
     from coterie._placement import place
-    from coterie._shared import shared_arrays
+    from coterie._rma.batch import Batch
+    from coterie._rma.values import Publication
+    from coterie._rma.window import Window
     from coterie._sparse.rows import SparseRows
     from coterie._work import Work, wait_any
     from coterie._world import init, join, world
@@ -67,12 +67,12 @@ __all__ = [
 
 # Loaded on first use, so that a launcher needs no NumPy and a rank no launcher.
 _HOMES = {
-    "Batch": "_onesided.batch",
+    "Batch": "_rma.batch",
     "Group": "_group",
-    "Publication": "_onesided.values",
+    "Publication": "_rma.values",
     "ReduceOp": "_calls.ops",
     "SparseRows": "_sparse.rows",
-    "Window": "_onesided.window",
+    "Window": "_rma.window",
     "Work": "_work",
     "elastic": "_elastic.loop",
     "init": "_world",

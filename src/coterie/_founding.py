@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from coterie._arrays import checks
 from coterie._bootstrap import startup, tether
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import Seat
-from coterie._calls import checks
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._journal import WORLD_IDENTITY
 from coterie._log import logger

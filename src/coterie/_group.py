@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
-from coterie import _arrivals, _cuda, _gpu_calls, _native, _shared, _sparse
-from coterie._calls import checks, exchanges, gathers, messages, objects, reductions, spreads
+from coterie import _arrivals, _cuda, _gpu, _native, _sparse
+from coterie._arrays import checks, shared
+from coterie._calls import exchanges, gathers, messages, objects, reductions, spreads
 from coterie._calls.recipe import Request
 from coterie._calls.shortcuts import simplify
-from coterie._gpu_calls.group import OnGpus
+from coterie._gpu.group import OnGpus
 
 if TYPE_CHECKING:
     from coterie._rounds import Start
@@ -65,7 +66,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.reducing.all_reduce(self._planner, x, op, out)
         if _cuda.involves(x, out):
-            return _gpu_calls.reductions.all_reduce(self, x, op, out)
+            return _gpu.reductions.all_reduce(self, x, op, out)
         return reductions.all_reduce(self._planner, x, op, out)
 
     @_collective
@@ -80,7 +81,7 @@ class Group(OnGpus):
     ) -> Request | Start:
         """A list with the all_reduce of each array. Dtypes and shapes may be mixed."""
         if _cuda.among(xs, out):
-            return _gpu_calls.reductions.all_reduce_many(self, xs, op, out)
+            return _gpu.reductions.all_reduce_many(self, xs, op, out)
         return reductions.all_reduce_many(self._planner, xs, op, out)
 
     @_reduction
@@ -98,7 +99,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.reducing.reduce(self._planner, x, op, root, out)
         if _cuda.involves(x, out):
-            return _gpu_calls.reductions.reduce(self, x, op, root, out)
+            return _gpu.reductions.reduce(self, x, op, root, out)
         return reductions.reduce(self._planner, x, op, root, out)
 
     @_reduction
@@ -122,7 +123,7 @@ class Group(OnGpus):
         if layout != "block":
             raise ValueError(f"an array is cut into blocks, and layout={layout!r} is not that")
         if _cuda.involves(x, out):
-            return _gpu_calls.reductions.reduce_scatter(self, x, op, counts, out)
+            return _gpu.reductions.reduce_scatter(self, x, op, counts, out)
         return reductions.reduce_scatter(self._planner, x, op, counts, out)
 
     @_reduction
@@ -141,7 +142,7 @@ class Group(OnGpus):
         If `exclusive`, this rank's `x` is left out, and rank 0 gets None.
         """
         if _cuda.involves(x, out):
-            return _gpu_calls.reductions.scan(self, x, op, exclusive, out)
+            return _gpu.reductions.scan(self, x, op, exclusive, out)
         return reductions.scan(self._planner, x, op, exclusive, out)
 
     @_collective
@@ -163,7 +164,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.carrying.all_gather(self._planner, x, axis, out, return_counts)
         if _cuda.involves(x, out):
-            return _gpu_calls.moves.all_gather(self, x, axis, out, return_counts)
+            return _gpu.moves.all_gather(self, x, axis, out, return_counts)
         return gathers.all_gather(self._planner, x, axis, out, return_counts)
 
     @_collective
@@ -182,7 +183,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.carrying.gather(self._planner, x, root, axis, out, return_counts)
         if _cuda.involves(x, out):
-            return _gpu_calls.moves.gather(self, x, root, axis, out, return_counts)
+            return _gpu.moves.gather(self, x, root, axis, out, return_counts)
         return gathers.gather(self._planner, x, root, axis, out, return_counts)
 
     @_collective
@@ -214,7 +215,7 @@ class Group(OnGpus):
     ) -> Request | Start:
         """This rank's block of the root's `x`, cut as in reduce_scatter. Others may pass None."""
         if _cuda.involves(x, out):
-            return _gpu_calls.moves.scatter(self, x, root, counts, out)
+            return _gpu.moves.scatter(self, x, root, counts, out)
         return spreads.scatter(self._planner, x, root, counts, out)
 
     @_collective
@@ -231,7 +232,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.carrying.broadcast(self._planner, x, root, out)
         if _cuda.involves(x, out):
-            return _gpu_calls.moves.broadcast(self, x, root, out)
+            return _gpu.moves.broadcast(self, x, root, out)
         return spreads.broadcast(self._planner, x, root, out, _arrivals.unpack)
 
     @_collective
@@ -252,7 +253,7 @@ class Group(OnGpus):
         A list with an array for each rank gives a list. `return_counts` is as in all_gather.
         """
         if _cuda.among(x, out):
-            return _gpu_calls.moves.all_to_all(
+            return _gpu.moves.all_to_all(
                 self, x, counts, split_axis, concat_axis, out, return_counts
             )
         return exchanges.all_to_all(
@@ -272,7 +273,7 @@ class Group(OnGpus):
     ) -> Request | Start:
         """The `x` of rank `rank - by`, whatever its shape, or None if there is no such rank."""
         if _cuda.involves(x, out):
-            return _gpu_calls.moves.shift(self, x, by, periodic, out)
+            return _gpu.moves.shift(self, x, by, periodic, out)
         return spreads.shift(self._planner, x, by, periodic, out)
 
     @_collective
@@ -290,7 +291,7 @@ class Group(OnGpus):
         Every rank calls it, and `sources` must be exactly the ranks that send to this one.
         """
         if _cuda.among(xs, out):
-            return _gpu_calls.moves.exchange(self, xs, sources, out)
+            return _gpu.moves.exchange(self, xs, sources, out)
         return exchanges.exchange(self._planner, xs, sources, out)
 
     @_collective
@@ -353,7 +354,7 @@ class Group(OnGpus):
         if _sparse.is_sparse(x):
             return _sparse.carrying.send(self._planner, x, dst, tag)
         if _cuda.is_device(x):
-            return _gpu_calls.messages.send(self, x, dst, tag)
+            return _gpu.messages.send(self, x, dst, tag)
         return messages.send(self._planner, x, dst, tag)
 
     @_message
@@ -372,7 +373,7 @@ class Group(OnGpus):
         A message that doesn't fit `out` raises ValueError and stays to be received.
         """
         if _cuda.is_device(out):
-            return _gpu_calls.messages.recv(self, src, tag, out, return_source)
+            return _gpu.messages.recv(self, src, tag, out, return_source)
         return messages.recv(self._planner, src, tag, out, return_source, _arrivals.take)
 
     @_message
@@ -446,8 +447,8 @@ class Group(OnGpus):
 
         This is a local call. The array works with any group, and outlives them all.
         """
-        return _shared.zeros(shape, dtype)
+        return shared.zeros(shape, dtype)
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
         """As `empty`, filled with zeros."""
-        return _shared.zeros(shape, dtype)
+        return shared.zeros(shape, dtype)

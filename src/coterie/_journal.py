@@ -97,7 +97,7 @@ def enrol(
     native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))
     if first and directory.inquiry_key:
         about = msgspec.msgpack.encode(_describe(directory, world))
-        native.open_desk(group, directory.inquiry_key, VERSION, about)
+        native.open_status_server(group, directory.inquiry_key, VERSION, about)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from coterie import _delivery, _ending, _failures, _journal, _native
+from coterie._arrays import checks
 from coterie._bootstrap.directory import Directory
-from coterie._calls import checks
 from coterie._calls.recipe import CALLS, Planner, digest
 from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._failures import Finding, Found

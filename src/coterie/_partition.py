@@ -11,7 +11,7 @@ import random
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 
 _NEVER = -(2**62)  # Below any gain, even with all the weights added to it.
 _MOST_STARTS = 24

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls import checks
-from coterie._calls.arrays import NDArray
+from coterie._arrays import checks
+from coterie._arrays.inputs import NDArray
 from coterie._partition import partition
 
 

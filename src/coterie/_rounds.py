@@ -201,7 +201,7 @@ class _Background:
         return self._done
 
     def wait(self, timeout: float) -> bool:
-        began, vigil = time.monotonic(), _native.Vigil()
+        began, warning = time.monotonic(), _native.WaitWarning()
         deadline = began + timeout
         while True:
             seen, current = _native.completions(), self._round
@@ -212,12 +212,12 @@ class _Background:
             else:
                 _native.await_completion(seen, min(left, TICK))
                 if self.pause is not None:  # In a round, the core's wait warns.
-                    self.warn(vigil, time.monotonic() - began)
+                    self.warn(warning, time.monotonic() - began)
 
-    def warn(self, vigil: _native.Vigil, waited: float) -> bool:
+    def warn(self, warning: _native.WaitWarning, waited: float) -> bool:
         pause = self.pause
         awaited = pause.work._pending if pause and pause.work else self._round
-        return awaited is not None and awaited.warn(vigil, waited)
+        return awaited is not None and awaited.warn(warning, waited)
 
     def result(self) -> Any:
         return result_of(self._outcome)

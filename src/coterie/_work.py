@@ -28,7 +28,7 @@ class Pending(Protocol):
     def sends(self) -> bool: ...
     def cancel(self) -> bool: ...
     def wait(self, timeout: float, /) -> bool: ...
-    def warn(self, vigil: _native.Vigil, waited: float, /) -> bool: ...
+    def warn(self, warning: _native.WaitWarning, waited: float, /) -> bool: ...
     def result(self) -> Any: ...
     def withdraw(self) -> bool: ...
     def claim(self) -> None: ...
@@ -147,7 +147,7 @@ class Work:
     def _future(self) -> Any:
         from coterie import _awaiting
 
-        return _awaiting.future_of(self._pending.done, Vigil([self]).keep)
+        return _awaiting.future_of(self._pending.done, WaitWarning([self]).keep)
 
     def _outlasts(self, error: BaseException, insists: bool) -> bool:
         """Whether an await goes on after `error`, since its call can no longer be undone."""
@@ -237,22 +237,22 @@ def wait_for_calls(
     nap: Callable[[], float] = lambda: TICK,
 ) -> bool:
     """As `wait_until`, woken by any call that finishes. A long wait warns of one of `works`."""
-    seen, vigil = _native.completions(), Vigil(works)
+    seen, warning = _native.completions(), WaitWarning(works)
 
     def sleep(seconds: float) -> None:
         nonlocal seen
         _native.await_completion(seen, min(seconds, nap()))
         seen = _native.completions()
-        vigil.keep()
+        warning.keep()
 
     return wait_until(condition, sleep, deadline)
 
 
-class Vigil:
+class WaitWarning:
     """Has a wait in Python log the one warning that the core's own does when it grows long."""
 
     def __init__(self, works: Sequence[Work]) -> None:
-        self._works, self._since, self._state = works, time.monotonic(), _native.Vigil()
+        self._works, self._since, self._state = works, time.monotonic(), _native.WaitWarning()
 
     def keep(self) -> None:
         """For each tick. The warning is of the first call that has a deadline."""

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Sequence
 
 from coterie import _native
+from coterie._arrays import checks
 from coterie._bootstrap import TRANSPORTS, children, environment, sockets, tether
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
-from coterie._calls import checks
 from coterie._errors import ClosedError, CoterieError
 from coterie._founding import found
 from coterie._group import Group

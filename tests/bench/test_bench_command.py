@@ -7,13 +7,13 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from coterie._cli import app
+from coterie._tools.cli import app
 
 QUICK = ("-e", "32", "--seconds", "0.0001")
 
 ONE_WRONG_VALUE = """
 import coterie
-from coterie._cli import main
+from coterie._tools.cli import main
 
 class Faulty:
     def __init__(self, world): self.world = world

@@ -3,8 +3,8 @@
 import pytest
 
 import coterie
-from coterie._bench.measure import measure
-from coterie._bench.request import Collective, Request
+from coterie._tools.bench.measure import measure
+from coterie._tools.bench.request import Collective, Request
 
 # Past the period of the values, and no multiple of three ranks' blocks.
 SIZES = (8, 70_000)

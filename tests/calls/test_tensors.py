@@ -12,7 +12,7 @@ from oracle import same, samples
 
 import coterie
 from coterie import _native
-from coterie._calls import tensors
+from coterie._arrays import tensors
 
 
 def needs(library):

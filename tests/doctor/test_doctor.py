@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from coterie import _native
 from coterie._bootstrap import rdma
-from coterie._cli import app
-from coterie._doctor import host, links
 from coterie._system import cores
+from coterie._tools.cli import app
+from coterie._tools.doctor import host, links
 
 TOPICS = ["cores", "SIMD", "shared memory", "interfaces", "RDMA", "limits", "launcher"]
 ROW = r"(\d+) - (\d+) +(shm|tcp) +([\d.]+) +([\d.]+) +([\d.]+)  (.*)"

@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 
 from coterie import CoterieError, SparseRows, _arrivals, _errors
+from coterie._arrays import descriptors
+from coterie._arrays.inputs import Kind
 from coterie._bootstrap import protocol
 from coterie._bootstrap.hosting import Host
 from coterie._bootstrap.joining import Joiner
 from coterie._bootstrap.venue import LocalVenue, Seat
-from coterie._calls import forms
-from coterie._calls.arrays import Kind
 from coterie._wire import frame
 
 CORPUS = pathlib.Path(__file__).parent / "corpus"
@@ -119,7 +119,7 @@ def form(data):
     shape = ",".join(str(given.number()) for _ in range(given.byte() % 4))
     name = given.pick(_DTYPES) if given.byte() < 128 else given.some().decode("latin1")
     kind = given.pick([kind for kind in Kind if kind not in (Kind.TORCH, Kind.JAX)])
-    mark = given.pick([forms.ANY_ARRAY, forms.SPARSE])
+    mark = given.pick([descriptors.ANY_ARRAY, descriptors.SPARSE])
     text = bytes([kind]) + mark + f"4;{shape};{name};".encode()
     if given.byte() > 240:
         text = text[:1] + given.some()

@@ -16,7 +16,7 @@ from harness import MIXED, SHM
 
 from coterie._cuda import devices, pipeline
 from coterie._cuda.interface import UnavailableError
-from coterie._gpu_calls import messages
+from coterie._gpu import messages
 
 
 class Simulated:

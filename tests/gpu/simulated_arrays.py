@@ -9,7 +9,7 @@ import numpy as np
 from gpu import simulation
 from gpu.simulation import SPOILED, Event, Stream, memory
 
-from coterie._calls import dtypes
+from coterie._arrays import dtypes
 from coterie._cuda import libraries
 from coterie._cuda.interface import Layout
 

@@ -22,7 +22,7 @@ import time
 
 import numpy as np
 
-from coterie._calls import dtypes
+from coterie._arrays import dtypes
 from coterie._cuda import devices
 from coterie._cuda.interface import UnavailableError
 from coterie._errors import CoterieError

@@ -14,7 +14,7 @@ from polling import eventually
 
 import coterie
 from coterie._cuda import devices, is_device
-from coterie._gpu_calls import findings
+from coterie._gpu import findings
 
 both_routes = pytest.mark.parametrize("machine", [NCCL, STAGED], ids=["nccl", "staged"])
 

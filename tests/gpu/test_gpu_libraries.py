@@ -12,9 +12,9 @@ from gpu.machines import real_gpus, require_gpus
 from harness import SHM
 from manual import blocks_of, output_of, output_of_job
 
-from coterie._bench.measure import measure
-from coterie._bench.report import Report
-from coterie._bench.request import Collective, Request
+from coterie._tools.bench.measure import measure
+from coterie._tools.bench.report import Report
+from coterie._tools.bench.request import Collective, Request
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from polling import until
 from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 from coterie._native import journal
-from coterie._status import session
+from coterie._tools.status import session
 
 PAGE = (ROOT / "docs/inspecting.md").read_text()
 

@@ -10,7 +10,7 @@ import pytest
 from jobs import COTERIE_RUN
 from polling import until
 
-from coterie._trace.recording import CAPACITY
+from coterie._tools.trace.recording import CAPACITY
 
 
 def trace(jobs, source, size, *options, path="trace.json"):

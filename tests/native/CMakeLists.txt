@@ -28,7 +28,7 @@ target_precompile_headers(_native PRIVATE ${root}/native/engine/world.hpp)
 
 # The programs share the module's objects, so that nothing is compiled twice.
 function(add_program name)
-  add_executable(${name} ${ARGN} "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,native/(python|sparse|train)/|bindings|pch>")
+  add_executable(${name} ${ARGN} "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,native/python/|pch>")
   target_include_directories(${name} PRIVATE ${root}/native)
   target_link_libraries(${name} PRIVATE ${targets} ${CMAKE_DL_LIBS})
 endfunction()

@@ -3,8 +3,8 @@
 
 #include <cstdio>
 
-#include "engine/roster.hpp"
-#include "onesided/agency.hpp"
+#include "engine/membership.hpp"
+#include "rma/rma_engine.hpp"
 
 #define CHECK(condition) \
   ((condition)           \
@@ -15,12 +15,12 @@ namespace coterie::testing {
 
 constexpr std::uint64_t kGroup = 1, kWindow = 2, kSignature = 3;
 
-inline std::shared_ptr<Roster> whole_group(Node& node) {
+inline std::shared_ptr<Membership> whole_group(ControlPlane& control) {
   std::vector<int> ranks;
-  for (int rank = 0; rank < node.size(); ++rank) ranks.push_back(rank);
-  std::lock_guard lock(node.mutex);
-  node.ledger(kGroup)->members = ranks;
-  return std::make_shared<Roster>(node.ledger(kGroup), ranks, node.rank());
+  for (int rank = 0; rank < control.size(); ++rank) ranks.push_back(rank);
+  std::lock_guard lock(control.mutex);
+  control.health(kGroup)->members = ranks;
+  return std::make_shared<Membership>(control.health(kGroup), ranks, control.rank());
 }
 
 // Of 32-bit integers. Its only output block is as long as its only input block.
@@ -34,15 +34,15 @@ inline Recipe collective(std::vector<Step> steps, std::size_t size) {
   return recipe;
 }
 
-// Every rank sends its input to all, and folds all inputs.
-inline Recipe all_reduce(const Roster& roster, std::size_t size) {
+// Every rank sends its input to all, and reduces all inputs.
+inline Recipe all_reduce(const Membership& membership, std::size_t size) {
   Step send{Step::Verb::kCopy, 0, {kIn, 0}, false, false, {{-1, {kIn, 0}}}};
-  Step fold{Step::Verb::kFold, 1, {kOut, 0}, true};
-  for (int member = 0; member < roster.size(); ++member) {
-    fold.sources.push_back({member == roster.member ? -1 : member, {kIn, 0}});
-    if (member != roster.member) send.to.push_back(member);
+  Step reduce{Step::Verb::kReduce, 1, {kOut, 0}, true};
+  for (int member = 0; member < membership.size(); ++member) {
+    reduce.sources.push_back({member == membership.member ? -1 : member, {kIn, 0}});
+    if (member != membership.member) send.to.push_back(member);
   }
-  return collective({send, fold}, size);
+  return collective({send, reduce}, size);
 }
 
 inline Recipe message(Recipe::Action action, int member, std::int64_t tag) {
@@ -63,14 +63,13 @@ struct Job : Task {
 };
 
 // A read or write of `local`, at an offset in 32-bit elements.
-inline std::shared_ptr<onesided::Transfer> transfer(const std::shared_ptr<Roster>& roster,
-                                                    int member, onesided::Verb verb,
-                                                    std::span<std::byte> local,
-                                                    std::int64_t offset) {
-  auto batch = std::make_shared<onesided::Batch>();
-  batch->arrays = {{local, verb == onesided::Verb::kRead}};
+inline std::shared_ptr<rma::Transfer> transfer(const std::shared_ptr<Membership>& membership,
+                                               int member, rma::Verb verb,
+                                               std::span<std::byte> local, std::int64_t offset) {
+  auto batch = std::make_shared<rma::Batch>();
+  batch->arrays = {{local, verb == rma::Verb::kRead}};
   batch->descriptors = {{verb, Op::kSum, false, 0, 0, offset, std::ssize(local) / 4}};
-  auto call = std::make_shared<onesided::Transfer>(roster, "a transfer", member);
+  auto call = std::make_shared<rma::Transfer>(membership, "a transfer", member);
   call->batch = std::move(batch);
   return call;
 }

@@ -13,7 +13,7 @@ void fuzz_control(Input& input);
 void fuzz_handshake(Input& input);
 void fuzz_stream(Input& input);
 void fuzz_collectives(Input& input);
-void fuzz_mailbox(Input& input);
+void fuzz_messages(Input& input);
 void fuzz_requests(Input& input);
 void fuzz_replies(Input& input);
 
@@ -32,7 +32,7 @@ inline void append(std::string& bytes, const auto& value) {
 }
 
 // Gives what has been put in `arrived`, and takes all that is written.
-struct Script final : Wire {
+struct Script final : ByteStream {
   os::Transfer write(os::Bytes first, os::Bytes second) override {
     // A copy, so that the sanitizer sees a read of each.
     for (const os::Bytes each : {first, second}) sent.assign(each.begin(), each.end());
@@ -51,17 +51,17 @@ struct Script final : Wire {
 };
 
 // Rank 0 of three, on a host of its own. The input speaks for rank 1. Nothing tends the
-// switchboard, so the dials that it notes are never made.
+// connection manager, so the dials that it notes are never made.
 struct Subject {
-  Script& wire(std::uint64_t lane) {
+  Script& byte_stream(std::uint64_t channel) {
     auto script = std::make_unique<Script>();
     Script& result = *script;
-    node.on_stream(1, lane, std::move(script));
+    control.on_stream(1, channel, std::move(script));
     return result;
   }
 
-  Node node{0, {1, 2}, std::vector<os::Address>(3, {"127.0.0.1", -1}), {}, {}};
-  const std::shared_ptr<Roster> roster = whole_group(node);
+  ControlPlane control{0, {1, 2}, std::vector<os::Address>(3, {"127.0.0.1", -1}), {}, {}};
+  const std::shared_ptr<Membership> membership = whole_group(control);
 };
 
 }  // namespace coterie::testing

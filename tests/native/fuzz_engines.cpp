@@ -1,6 +1,6 @@
 // Targets for what the engines make of messages. The input takes turns as the peer and the user.
 #include "engine/collectives.hpp"
-#include "engine/mailbox.hpp"
+#include "engine/messages.hpp"
 #include "fuzz.hpp"
 
 namespace coterie::testing {
@@ -27,7 +27,7 @@ std::string some_message(Input& input) {
   }
   payload.append(number(input) % 10'000, 'x');
   Header header{static_cast<std::uint32_t>(number(input)), 0, number(input), number(input)};
-  header.form = number(input) | (input.ConsumeBool() ? std::uint32_t{onesided::kWantsReply} : 0);
+  header.form = number(input) | (input.ConsumeBool() ? std::uint32_t{rma::kWantsReply} : 0);
   header.size = payload.size();
   std::string bytes;
   append(bytes, header);
@@ -57,11 +57,11 @@ Call* any_of(Input& input, const std::vector<std::shared_ptr<Call>>& calls) {
   return calls.empty() ? nullptr : calls[number(input) % calls.size()].get();
 }
 
-std::shared_ptr<onesided::Window> some_window(Input& input, Subject& subject, Arrays& arrays) {
+std::shared_ptr<rma::Window> some_window(Input& input, Subject& subject, Arrays& arrays) {
   const Type type = input.PickValueInArray({Type::kInt32, Type::kFloat32});
   const std::ptrdiff_t stride = input.ConsumeBool() ? 8 : 4;
-  const onesided::Memory memory(arrays.make(15 * stride + 4).data(), 4, {{16, stride}}, type, true);
-  return std::make_shared<onesided::Window>(kWindow, subject.roster, memory, 4);
+  const rma::Memory memory(arrays.make(15 * stride + 4).data(), 4, {{16, stride}}, type, true);
+  return std::make_shared<rma::Window>(kWindow, subject.membership, memory, 4);
 }
 
 }  // namespace
@@ -70,7 +70,7 @@ std::shared_ptr<onesided::Window> some_window(Input& input, Subject& subject, Ar
 void fuzz_collectives(Input& input) {
   Subject subject;
   Arrays arrays;
-  Collectives engine(subject.node, subject.roster, {8, 4096});
+  Collectives engine(subject.control, subject.membership, {8, 4096});
   std::vector<Step> steps;
   for (const auto& [in, out] : {std::pair(kFormIn, kFormOut), std::pair(kIn, kOut)}) {
     const Source own{-1, {in, 0}}, peer{1};
@@ -84,23 +84,23 @@ void fuzz_collectives(Input& input) {
   recipe.learns = true, recipe.forms = "form", recipe.spacing = 16;
   recipe.blocks[kFormIn] = {{0, 4}};
   recipe.blocks[kOut] = recipe.blocks[kFormOut] = {{}, {}};
-  play(input, subject.wire(kGroup), engine, [&](int what) {
+  play(input, subject.byte_stream(kGroup), engine, [&](int what) {
     const auto job = std::make_shared<Job>(recipe, arrays.make(8), arrays.make(8 * what));
     job->call = engine.issue();
     engine.submit(job);
   });
 }
 
-void fuzz_mailbox(Input& input) {
+void fuzz_messages(Input& input) {
   Subject subject;
   Arrays arrays;
-  Mailbox mailbox(subject.node);
+  Messages messages(subject.control);
   std::vector<std::shared_ptr<Job>> jobs;
-  play(input, subject.wire(kMailLane), mailbox, [&](int what) {
+  play(input, subject.byte_stream(kMessageChannel), messages, [&](int what) {
     using Action = Recipe::Action;
     if (what > 2) {
       if (Job* job = any_of(input, jobs)) {
-        what == 3 ? mailbox.abandon(*job, "interrupted") : void(mailbox.cancel(*job));
+        what == 3 ? messages.abandon(*job, "interrupted") : void(messages.cancel(*job));
       }
       return;
     }
@@ -108,7 +108,7 @@ void fuzz_mailbox(Input& input) {
     const int peer = action != Action::kSend && input.ConsumeBool() ? -1 : 1;
     const auto array = arrays.make(input.ConsumeBool() ? 70'000 : number(input) % 300);
     jobs.push_back(std::make_shared<Job>(message(action, peer, number(input)), array, array));
-    mailbox.submit(subject.roster, jobs.back());
+    messages.submit(subject.membership, jobs.back());
   });
 }
 
@@ -116,19 +116,18 @@ void fuzz_mailbox(Input& input) {
 void fuzz_requests(Input& input) {
   Subject subject;
   Arrays arrays;
-  onesided::Target target(subject.node);
+  rma::Target target(subject.control);
   const auto window = some_window(input, subject, arrays);
   target.open(window);
-  std::vector<std::shared_ptr<onesided::Publication>> publications;
-  play(input, subject.wire(kDownwardLane), target, [&](int what) {
+  std::vector<std::shared_ptr<rma::Publication>> publications;
+  play(input, subject.byte_stream(kDownwardChannel), target, [&](int what) {
     if (what == 0) {
       target.close(*window, nullptr);
     } else if (what == 1) {
       if (auto* publication = any_of(input, publications)) target.withdraw(*publication);
     } else {
-      const auto& publication =
-          publications.emplace_back(std::make_shared<onesided::Publication>());
-      publication->roster = subject.roster;
+      const auto& publication = publications.emplace_back(std::make_shared<rma::Publication>());
+      publication->membership = subject.membership;
       publication->name.assign(number(input) % 3, 'x');
       publication->parts = {arrays.make(4), arrays.make(what == 2 ? 300'000 : 0)};
       if (!(publication->for_anyone = input.ConsumeBool())) publication->missing = {1};
@@ -139,35 +138,35 @@ void fuzz_requests(Input& input) {
 
 // To a rank that reads, writes and fetches.
 void fuzz_replies(Input& input) {
-  using onesided::Verb;
+  using rma::Verb;
   Subject subject;
   Arrays arrays;
-  onesided::Agency agency(subject.node);
+  rma::RmaEngine rma_engine(subject.control);
   const auto window = some_window(input, subject, arrays);
-  agency.connect(*window, {16, 16, 16}, {});
-  std::vector<std::shared_ptr<onesided::Call>> calls;
-  play(input, subject.wire(kUpwardLane), *agency.origin, [&](int what) {
+  rma_engine.connect(*window, {16, 16, 16}, {});
+  std::vector<std::shared_ptr<rma::Call>> calls;
+  play(input, subject.byte_stream(kUpwardChannel), *rma_engine.origin, [&](int what) {
     if (what == 0) {
-      if (auto* call = any_of(input, calls)) agency.origin->abandon(*call, "interrupted");
+      if (auto* call = any_of(input, calls)) rma_engine.origin->abandon(*call, "interrupted");
     } else if (what == 1) {
-      const auto fetch = std::make_shared<onesided::Fetch>(subject.roster, "a fetch", -1);
+      const auto fetch = std::make_shared<rma::Fetch>(subject.membership, "a fetch", -1);
       for (int count = 1 + input.ConsumeBool(); count > 0; --count) {
         fetch->items.push_back({1, "x"});
       }
-      if (input.ConsumeBool()) agency.origin->tickets_ = kFirstCount;  // as after 2^32 others
+      if (input.ConsumeBool()) rma_engine.origin->tickets_ = kFirstCount;  // as after 2^32 others
       calls.push_back(fetch);
-      const auto& waiting = agency.origin->peers_[1].items;
+      const auto& waiting = rma_engine.origin->peers_[1].items;
       const std::size_t before = waiting.size();
-      agency.origin->submit(fetch);
+      rma_engine.origin->submit(fetch);
       CHECK(waiting.size() == before + fetch->items.size());
     } else {
-      const auto call = transfer(subject.roster, 1, what == 2 ? Verb::kWrite : Verb::kRead,
+      const auto call = transfer(subject.membership, 1, what == 2 ? Verb::kWrite : Verb::kRead,
                                  arrays.make(4 + 4 * (number(input) % 16)), 0);
       calls.push_back(call);
-      agency.origin->submit(window, 1, call);
+      rma_engine.origin->submit(window, 1, call);
     }
   });
-  agency.close(*window);
+  rma_engine.close(*window);
 }
 
 }  // namespace coterie::testing

@@ -2,7 +2,7 @@
 #include <sys/socket.h>
 
 #include "engine/collectives.hpp"
-#include "engine/mailbox.hpp"
+#include "engine/messages.hpp"
 #include "fuzz.hpp"
 
 namespace coterie::testing {
@@ -40,40 +40,41 @@ void check_explicable(const Task& task) {
 // Frames from a proven member, while a call of each engine waits for it.
 void fuzz_control(Input& input) {
   Subject subject;
-  Node& node = subject.node;
+  ControlPlane& control = subject.control;
   Pair link;
-  Switchboard& switchboard = node.switchboard();
-  const std::uint64_t tag = switchboard.add({.socket = std::move(link.near), .peer = 1});
-  switchboard.peers_[1].links = switchboard.peers_[1].proven = 1;
-  switchboard.peers_[1].writing = tag;
+  Connections& connections = control.connections();
+  const std::uint64_t tag = connections.add({.socket = std::move(link.near), .peer = 1});
+  connections.peers_[1].links = connections.peers_[1].proven = 1;
+  connections.peers_[1].writing = tag;
 
   std::byte in[4] = {}, out[4];
-  Collectives collectives(node, subject.roster, {8, 4096});
-  const auto sum = std::make_shared<Job>(all_reduce(*subject.roster, 4), in, out);
+  Collectives collectives(control, subject.membership, {8, 4096});
+  const auto sum = std::make_shared<Job>(all_reduce(*subject.membership, 4), in, out);
   sum->call = collectives.issue();
   collectives.submit(sum);
-  Mailbox mailbox(node);
+  Messages messages(control);
   const auto receive = std::make_shared<Job>(message(Recipe::Action::kReceive, 1, 0), in, out);
-  mailbox.submit(subject.roster, receive);
-  onesided::Agency agency(node);
-  const auto window = std::make_shared<onesided::Window>(
-      kWindow, subject.roster, onesided::Memory(out, 4, {{1, 4}}, Type::kInt32, false), 4);
-  agency.target->open(window);
-  agency.connect(*window, {1, 1, 1}, {});
-  const auto put = transfer(subject.roster, 1, onesided::Verb::kWrite, in, 0);
-  agency.origin->submit(window, 1, put);
+  messages.submit(subject.membership, receive);
+  rma::RmaEngine rma_engine(control);
+  const auto window = std::make_shared<rma::Window>(
+      kWindow, subject.membership, rma::Memory(out, 4, {{1, 4}}, Type::kInt32, false), 4);
+  rma_engine.target->open(window);
+  rma_engine.connect(*window, {1, 1, 1}, {});
+  const auto put = transfer(subject.membership, 1, rma::Verb::kWrite, in, 0);
+  rma_engine.origin->submit(window, 1, put);
 
-  Engine* const engines[] = {&collectives, &mailbox, agency.origin.get(), agency.target.get()};
+  Engine* const engines[] = {&collectives, &messages, rma_engine.origin.get(),
+                             rma_engine.target.get()};
   for (Nanos now = os::now(); input.remaining_bytes() > 0; now += 10 * kMillisecond) {
     const std::string bytes = some_frame(input);
     os::write(link.far, std::as_bytes(std::span(bytes)));
-    switchboard.on_ready(tag);
+    connections.on_ready(tag);
     for (Engine* engine : engines) engine->advance(), engine->supervise(now);
     for (const Task* task : std::initializer_list<Task*>{sum.get(), receive.get(), put.get()}) {
       check_explicable(*task);
     }
   }
-  agency.close(*window);
+  rma_engine.close(*window);
 }
 
 // Two real ends, and between them the input, which cuts up, changes and adds bytes.
@@ -115,7 +116,7 @@ void fuzz_stream(Input& input) {
   for (int count = input.ConsumeIntegralInRange(0, 6); count > 0; --count) {
     Header header{.size = static_cast<std::uint32_t>(number(input))};
     header.stamp = number(input);
-    if (input.ConsumeIntegral<std::uint8_t>() > 250) header.carriage = Carriage::kLent;
+    if (input.ConsumeIntegral<std::uint8_t>() > 250) header.location = Location::kLent;
     append(bytes, header);
     const std::size_t size = std::min<std::size_t>(header.size + header.stamp % 64, 20'000);
     for (std::size_t i = 0; i < size; ++i) bytes += static_cast<char>(i % 251);
@@ -160,7 +161,7 @@ extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
   using namespace coterie::testing;
   const std::map<std::string, decltype(target)> targets = {
       {"control", fuzz_control},         {"handshake", fuzz_handshake}, {"stream", fuzz_stream},
-      {"collectives", fuzz_collectives}, {"mailbox", fuzz_mailbox},     {"requests", fuzz_requests},
+      {"collectives", fuzz_collectives}, {"messages", fuzz_messages},   {"requests", fuzz_requests},
       {"replies", fuzz_replies}};
   for (const std::string argument : std::span(*arguments, *count)) {
     if (argument.starts_with("--target=")) target = targets.at(argument.substr(9));

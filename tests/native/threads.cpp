@@ -78,27 +78,27 @@ class Rank {
  public:
   Rank(int rank, std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
       : world_(rank, {1, 2}, std::move(addresses), std::move(listeners), true, {}),
-        roster_(whole_group(world_.node())),
-        // So little room that slots, trays and the ring are used again all the time.
-        collectives_(
-            std::make_shared<Collectives>(world_.node(), roster_, Lane::Capacity{8, 8192, 512})),
+        membership_(whole_group(world_.control())),
+        // So little room that slots, pair buffers and the ring are used again all the time.
+        collectives_(std::make_shared<Collectives>(world_.control(), membership_,
+                                                   Channel::Capacity{8, 8192, 512})),
         rank_(rank) {
     for (auto& window : windows_) {
       const bool mapped = &window == &windows_[1];
       const Numbers array = mapped ? shared(kMost) : Numbers(served_);
-      const onesided::Memory memory(std::as_writable_bytes(array).data(), 4, {{kMost, 4}},
-                                    Type::kInt32, true);
-      window = std::make_shared<onesided::Window>(kWindow + mapped, roster_, memory, 16);
-      keys.push_back(world_.agency().open(window));
+      const rma::Memory memory(std::as_writable_bytes(array).data(), 4, {{kMost, 4}}, Type::kInt32,
+                               true);
+      window = std::make_shared<rma::Window>(kWindow + mapped, membership_, memory, 16);
+      keys.push_back(world_.rma_engine().open(window));
     }
   }
 
   void run(const std::deque<Rank>& ranks) {
     all_reduce(0, 1, false, false);  // after which each knows the others' arenas
     for (std::size_t i = 0; i < 2; ++i) {
-      std::vector<onesided::Agency::Keys> theirs;
+      std::vector<rma::RmaEngine::Keys> theirs;
       for (const Rank& each : ranks) theirs.push_back(each.keys[i][rank_]);
-      const auto routes = world_.agency().connect(*windows_[i], {kMost, kMost, kMost}, theirs);
+      const auto routes = world_.rma_engine().connect(*windows_[i], {kMost, kMost, kMost}, theirs);
       CHECK(routes[ahead()] == (i ? "mapped" : "served"));
     }
     for (int turn = 1; turn <= kTurns; ++turn) {
@@ -110,7 +110,7 @@ class Rank {
     all_reduce(0, 1, false, false);
   }
 
-  std::vector<std::vector<onesided::Agency::Keys>> keys;  // by window and rank
+  std::vector<std::vector<rma::RmaEngine::Keys>> keys;  // by window and rank
 
  private:
   int ahead() const { return (rank_ + 1) % kRanks; }
@@ -123,7 +123,8 @@ class Rank {
   void await(Base& base, Task& task) {
     Driver<Base> driver{base};
     NoInterpreter caller;
-    CHECK(wait(driver, task, world_.node().doorbell(), world_.patience(), caller) && !task.failure);
+    CHECK(wait(driver, task, world_.control().doorbell(), world_.patience(), caller) &&
+          !task.failure);
   }
 
   // Shared arrays are lent, or in every other turn worked on in place.
@@ -131,7 +132,7 @@ class Rank {
     const Numbers in = (is_shared ? shared_in_ : Numbers(in_)).first(count);
     const Numbers out = (is_shared ? shared_out_ : Numbers(out_)).first(count);
     std::ranges::fill(in, turn + rank_);
-    Recipe recipe = testing::all_reduce(*roster_, 4 * count);
+    Recipe recipe = testing::all_reduce(*membership_, 4 * count);
     if (is_shared) recipe.least_chunk = recipe.most_chunk = 1 << 20;  // all of it is lent
     if (is_shared && turn % 2) meet_in_place(recipe, count);
     const auto job = std::make_shared<Job>(recipe, std::as_bytes(in), std::as_writable_bytes(out));
@@ -149,9 +150,9 @@ class Rank {
   }
 
   void meet_in_place(Recipe& recipe, std::size_t count) {
-    const Step &send = recipe.plan->steps[0], &fold = recipe.plan->steps[1];
+    const Step &send = recipe.plan->steps[0], &reduce = recipe.plan->steps[1];
     const Step offer{Step::Verb::kOffer, 0, {kIn, -1}, false, false, {}, send.to};
-    const Step meet{Step::Verb::kMeet, 1, {kOut, rank_}, false, false, fold.sources};
+    const Step meet{Step::Verb::kMeet, 1, {kOut, rank_}, false, false, reduce.sources};
     recipe.shared_plan = std::make_shared<Plan>(Plan{{offer, meet}});
     for (std::size_t i = 0; i < kRanks; ++i) {
       const std::size_t start = count * i / kRanks, end = count * (i + 1) / kRanks;
@@ -166,31 +167,31 @@ class Rank {
                                             std::as_bytes(in), std::span<std::byte>());
     const auto receive = std::make_shared<Job>(message(Recipe::Action::kReceive, behind(), turn),
                                                os::Bytes(), std::as_writable_bytes(out));
-    for (const auto& job : {send, receive}) world_.mailbox().submit(roster_, job);
-    world_.engage_mailbox();
-    for (const auto& job : {send, receive}) await(world_.mailbox(), *job);
+    for (const auto& job : {send, receive}) world_.messages().submit(membership_, job);
+    world_.engage_messages();
+    for (const auto& job : {send, receive}) await(world_.messages(), *job);
     CHECK(all_are(out, turn + behind()));
   }
 
-  void put(int turn, std::size_t count, const std::shared_ptr<onesided::Window>& window) {
+  void put(int turn, std::size_t count, const std::shared_ptr<rma::Window>& window) {
     const Numbers in = Numbers(in_).first(count);
     std::ranges::fill(in, turn + rank_);
     const auto call =
-        transfer(roster_, ahead(), onesided::Verb::kWrite, std::as_writable_bytes(in), 0);
-    world_.agency().origin->submit(window, ahead(), call);
-    await(*world_.agency().origin, *call);
+        transfer(membership_, ahead(), rma::Verb::kWrite, std::as_writable_bytes(in), 0);
+    world_.rma_engine().origin->submit(window, ahead(), call);
+    await(*world_.rma_engine().origin, *call);
     all_reduce(turn, 1, false, false);
     const auto own = reinterpret_cast<std::int32_t*>(window->memory.at(0));
     CHECK(all_are({own, count}, turn + behind()));
   }
 
   World world_;
-  const std::shared_ptr<Roster> roster_;
+  const std::shared_ptr<Membership> membership_;
   const std::shared_ptr<Collectives> collectives_;
   const int rank_;
   std::array<std::int32_t, kMost> in_, out_, served_;
   const Numbers shared_in_ = shared(kMost), shared_out_ = shared(kMost);
-  std::shared_ptr<onesided::Window> windows_[2];
+  std::shared_ptr<rma::Window> windows_[2];
 };
 
 os::Fd listen_at(const std::string& name) {

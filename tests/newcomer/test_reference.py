@@ -12,7 +12,7 @@ from manual import ROOT, output_of
 
 import coterie
 import coterie.iter
-from coterie._cli import app
+from coterie._tools.cli import app
 
 MODULES = ["coterie", "coterie.iter", "coterie.torch", "coterie.train"]
 # Their constructors are not public.

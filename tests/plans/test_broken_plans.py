@@ -1,9 +1,9 @@
 """Each kind of fault that the simulator exists to find, planted in a plan."""
 
 import pytest
+from simulator import SPECIFICATIONS, Lengths, PlanError, check
 
 from coterie._plans import all_gather, all_reduce, barrier, broadcast, cost, pairwise, scan
-from coterie._plans.simulator import SPECIFICATIONS, Lengths, PlanError, check
 from coterie._plans.steps import IN, OUT, Source, Verb, own
 from coterie._plans.topology import Topology
 
@@ -33,11 +33,11 @@ def without(algorithm, *verbs):
     return edited(algorithm, lambda rank, step: [] if step.verb in verbs else [step])
 
 
-def folding(order):
+def reducing(order):
     def broken(plan):
         plan.send(IN.block(), plan.peers)
         plan.stage += 1
-        plan.fold(order(plan, plan.contributions(range(plan.size), IN.block())), OUT.block())
+        plan.reduce(order(plan, plan.contributions(range(plan.size), IN.block())), OUT.block())
 
     return broken
 
@@ -47,39 +47,40 @@ def with_buffers(topology, **sizes):
 
 
 def test_a_verdict_names_the_call_the_rank_the_step_and_both_values():
-    own_first = folding(lambda plan, sources: [sources.pop(plan.rank), *sources])
-    assert verdict(all_reduce.everyone_folds, own_first) == (
+    own_first = reducing(lambda plan, sources: [sources.pop(plan.rank), *sources])
+    assert verdict(all_reduce.everyone_reduces, own_first) == (
         "test_broken_plans.broken() on 4 ranks on one host, blocks of 8 bytes: "
-        "rank 3, at a fold of chunk 0 of OUT[0] in stage 1, gives OUT[0] a value that is folded in "
+        "rank 3, at a reduce of chunk 0 of OUT[0] in stage 1, gives OUT[0] a value "
+        "that is reduced in "
         "the wrong order: IN[0] of final((3+0)+(1+2)) and not IN[0] of final((0+1)+(2+3))"
     )
 
 
 class TestContributions:
     def test_one_is_missing(self):
-        short = folding(lambda plan, sources: sources[:-1])
-        assert "lacks the contribution of rank 3" in verdict(all_reduce.everyone_folds, short)
+        short = reducing(lambda plan, sources: sources[:-1])
+        assert "lacks the contribution of rank 3" in verdict(all_reduce.everyone_reduces, short)
 
     def test_one_counts_twice(self):
-        twice = folding(lambda plan, sources: [*sources, own(IN.block())])
-        assert "counts rank 3 twice" in verdict(all_reduce.everyone_folds, twice)
+        twice = reducing(lambda plan, sources: [*sources, own(IN.block())])
+        assert "counts rank 3 twice" in verdict(all_reduce.everyone_reduces, twice)
 
-    def test_a_flat_fold_ignores_the_hosts(self):
-        message = verdict(all_reduce.everyone_folds, topology=Topology.of("abacac"))
+    def test_a_flat_reduce_ignores_the_hosts(self):
+        message = verdict(all_reduce.everyone_reduces, topology=Topology.of("abacac"))
         assert "wrong order" in message
         assert message.endswith("and not IN[0] of final((((0+2)+4)+1)+(3+5))")
 
-    def test_a_fold_from_the_left_is_no_all_reduce(self):
+    def test_a_reduce_from_the_left_is_no_all_reduce(self):
         def ring(plan):
             before = [Source(plan.rank - 1, partial=True)] if plan.rank else []
             if plan.rank < 3:
-                plan.fold_away([*before, own(IN.block())], IN.block(), [plan.rank + 1])
+                plan.reduce_away([*before, own(IN.block())], IN.block(), [plan.rank + 1])
                 plan.receive(Source(3), OUT.block())
             else:
-                plan.fold([*before, own(IN.block())], OUT.block(), forward=plan.peers)
+                plan.reduce([*before, own(IN.block())], OUT.block(), forward=plan.peers)
 
         assert "wrong order: IN[0] of final(((0+1)+2)+3)" in verdict(
-            all_reduce.everyone_folds, ring
+            all_reduce.everyone_reduces, ring
         )
 
     def test_a_partial_result_is_rounded(self):
@@ -98,7 +99,7 @@ class TestContributions:
             return [step._replace(block=IN.block(0), sources=(own(IN.block(0)),))]
 
         message = verdict(all_reduce.slices, edited(all_reduce.slices, first_only))
-        assert "folds one rank's IN[0] with another's IN[3]" in message
+        assert "reduces one rank's IN[0] with another's IN[3]" in message
 
     def test_a_block_goes_to_the_wrong_rank(self):
         def backwards(plan, described):
@@ -152,15 +153,15 @@ class TestDeadlocks:
         def eager(plan):
             plan.send(IN.block(), plan.peers)
             plan.stage += 10_000
-            plan.fold(plan.contributions(range(plan.size), IN.block()), OUT.block())
+            plan.reduce(plan.contributions(range(plan.size), IN.block()), OUT.block())
 
         depth, ring, _, (_, most, _), _ = cost.capacity(topology)
         long = Lengths.full(topology, 2 * max(depth, ring // most))
         endless = with_buffers(topology, depth=2**20, ring=2**40)
-        specification = SPECIFICATIONS[all_reduce.everyone_folds]._replace(algorithm=eager)
+        specification = SPECIFICATIONS[all_reduce.everyone_reduces]._replace(algorithm=eager)
         check(specification, topology, [long], capacity=endless)
         finite = with_buffers(topology, **sizes)
-        message = verdict(all_reduce.everyone_folds, eager, topology, long, capacity=finite)
+        message = verdict(all_reduce.everyone_reduces, eager, topology, long, capacity=finite)
         assert "deadlock" in message
         assert lack in message
 
@@ -175,22 +176,24 @@ class TestDeadlocks:
         _, _, stride, chunking, _ = cost.capacity(tcp)
         small = with_buffers(tcp, ring=(stride + 2) * chunking.most)
         long = Lengths.full(tcp, 20)
-        specification = SPECIFICATIONS[all_reduce.everyone_folds]
+        specification = SPECIFICATIONS[all_reduce.everyone_reduces]
         check(specification, Topology.of("a" * 8), [long], capacity=small)
-        assert "TCP backlog" in verdict(all_reduce.everyone_folds, None, tcp, long, capacity=small)
+        assert "TCP backlog" in verdict(
+            all_reduce.everyone_reduces, None, tcp, long, capacity=small
+        )
 
     def test_an_unread_signal_holds_up_the_ring_behind_it(self):
         def late_goodbye(plan):
             if plan.rank == 0:
                 plan.signal([0])
-            all_reduce.everyone_folds(plan)
+            all_reduce.everyone_reduces(plan)
             plan.stage += 10_000
             if plan.rank == 0:
                 plan.wait([0])
 
         _, ring, _, (_, most, _), _ = cost.capacity(FOUR)
         long = Lengths.full(FOUR, 2 * ring // most)
-        message = verdict(all_reduce.everyone_folds, late_goodbye, lengths=long)
+        message = verdict(all_reduce.everyone_reduces, late_goodbye, lengths=long)
         assert message.endswith(f"waits for room in its ring of {ring} bytes, held by rank 0")
 
     def test_a_lent_input_is_never_given_back(self):
@@ -215,11 +218,11 @@ class TestMessages:
     def test_a_signal_comes_in_place_of_data(self):
         def early(plan):
             plan.signal(plan.peers)
-            all_reduce.everyone_folds(plan)
+            all_reduce.everyone_reduces(plan)
 
         assert (
             "needs data for a block of 8 bytes from rank 0, but the next message is a signal"
-            in (verdict(all_reduce.everyone_folds, early))
+            in (verdict(all_reduce.everyone_reduces, early))
         )
 
     def test_data_comes_in_place_of_a_signal(self):
@@ -228,7 +231,7 @@ class TestMessages:
             barrier.barrier(plan)
 
         assert "needs a signal from rank 0, but the next message is data" in verdict(
-            all_reduce.everyone_folds, unfiltered
+            all_reduce.everyone_reduces, unfiltered
         )
 
     def test_a_partial_result_is_taken_for_an_input(self):
@@ -261,8 +264,8 @@ class TestSlotsAndInputs:
         assert "gets chunk 1 from rank 0 instead, as it has freed the slot too early" in message
 
     def test_one_step_releases_a_slot_twice(self):
-        twice = folding(lambda plan, sources: [*sources, Source(plan.peers[0])])
-        assert "frees the next one's slot early" in verdict(all_reduce.everyone_folds, twice)
+        twice = reducing(lambda plan, sources: [*sources, Source(plan.peers[0])])
+        assert "frees the next one's slot early" in verdict(all_reduce.everyone_reduces, twice)
 
     def test_one_step_fills_two_slots_with_room_for_one(self):
         doubled = edited(barrier.barrier, lambda rank, step: [step._replace(to=step.to * 2)])
@@ -271,10 +274,10 @@ class TestSlotsAndInputs:
     def test_an_input_is_read_after_its_result_is_written(self):
         def result_first(plan, exclusive):
             scan.chain(plan, exclusive)
-            folds = [step for step in plan.steps if step.verb is Verb.FOLD]
-            if len(folds) == 2:
-                passed, kept = folds
-                others = [step for step in plan.steps if step not in folds]
+            reduces = [step for step in plan.steps if step.verb is Verb.REDUCE]
+            if len(reduces) == 2:
+                passed, kept = reduces
+                others = [step for step in plan.steps if step not in reduces]
                 swapped = [
                     kept._replace(sources=passed.sources),
                     passed._replace(sources=kept.sources),
@@ -288,20 +291,20 @@ class TestSlotsAndInputs:
         def careless(rank, step):
             return [step._replace(block=IN.block())]
 
-        broken = edited(all_reduce.everyone_folds, careless)
-        assert "which is the caller's input" in verdict(all_reduce.everyone_folds, broken)
+        broken = edited(all_reduce.everyone_reduces, careless)
+        assert "which is the caller's input" in verdict(all_reduce.everyone_reduces, broken)
 
     def test_the_output_is_sent_before_it_is_written(self):
         def premature(plan):
             plan.send(OUT.block(), plan.peers)
 
         assert "reads OUT[0] before anything is written there" in verdict(
-            all_reduce.everyone_folds, premature
+            all_reduce.everyone_reduces, premature
         )
 
     def test_a_block_does_not_exist(self):
         assert "names a block or rank that isn't there" in verdict(
-            all_reduce.everyone_folds, all_reduce.slices
+            all_reduce.everyone_reduces, all_reduce.slices
         )
 
 
@@ -367,7 +370,7 @@ class TestOffers:
             check(specification, FOUR, [TINY], shared=shared)
         return str(caught.value)
 
-    def test_two_ranks_fold_the_same_slice(self):
+    def test_two_ranks_reduce_the_same_slice(self):
         def overlapping(plan):
             plan.offer(plan.peers)
             plan.meet(range(plan.size), OUT.block(plan.rank // 2))

@@ -5,10 +5,10 @@ import inspect
 import pkgutil
 
 import pytest
+from simulator import SPECIFICATIONS, Lengths, check
 
 from coterie import _plans
 from coterie._plans import all_gather, all_reduce, cost, reduce_scatter
-from coterie._plans.simulator import SPECIFICATIONS, Lengths, check
 from coterie._plans.topology import Topology
 
 every_algorithm = pytest.mark.parametrize(
@@ -95,7 +95,10 @@ def test_shared_all_reduce_for_1_to_64_ranks():
     for size in range(1, 65):
         topology = one_host(size)
         uneven = [Lengths.uneven(topology, size)]
-        whole, sliced = SPECIFICATIONS[all_reduce.everyone_folds], SPECIFICATIONS[all_reduce.slices]
+        whole, sliced = (
+            SPECIFICATIONS[all_reduce.everyone_reduces],
+            SPECIFICATIONS[all_reduce.slices],
+        )
         check(whole, topology, uneven, shared=range(size))
         check(whole, topology, uneven, shared=set(range(size)) - {size * 2 // 3})
         if size <= 16:
@@ -136,5 +139,5 @@ def test_every_algorithm_has_a_specification():
                 written.add(function)
     shared = {each.shared_algorithm for each in SPECIFICATIONS.values()} - {None}
     assert written - pieces == set(SPECIFICATIONS) | shared, (
-        "every algorithm needs a line in coterie/_plans/simulator/specifications.py"
+        "every algorithm needs a line in tests/simulator/specifications.py"
     )

@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+from simulator import SPECIFICATIONS, Lengths, traffic
 
 import coterie
 from coterie._plans import all_reduce, broadcast, cost, pairwise, reduce_scatter, scan
 from coterie._plans import reduce as reduce_plans
-from coterie._plans.simulator import SPECIFICATIONS, Lengths, traffic
 from coterie._plans.topology import Topology
 
 SCALE = pathlib.Path(__file__).parents[2] / "benchmarks" / "scale.py"
@@ -155,7 +155,7 @@ def test_the_scale_command_checks_every_plan_and_prints_the_table():
     command = [sys.executable, SCALE, "--hosts", "4", "--ranks-per-host", "4"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
     checked = {line.partition("(")[0] for line in done.stderr.splitlines()}
-    flat_only = SPECIFICATIONS[all_reduce.everyone_folds].name
+    flat_only = SPECIFICATIONS[all_reduce.everyone_reduces].name
     assert checked == {each.name for each in SPECIFICATIONS.values()} - {flat_only}
     # A rank sends 3/4 of its host's quarter of the array, twice, to one rank on each other host.
     assert "| all_reduce | 64 MiB | slices | 32 | 96 MiB | 24 MiB | 3 |" in done.stdout

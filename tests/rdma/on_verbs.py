@@ -16,7 +16,7 @@ import processes
 
 # Imported once, for all ranks.
 import coterie._bootstrap.rdma
-import coterie._onesided.window
+import coterie._rma.window
 import coterie._world  # noqa: F401
 
 harness.TCP = VERBS = harness.Layout("verbs")

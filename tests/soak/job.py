@@ -39,7 +39,7 @@ _PR_SET_PDEATHSIG = 1
 
 # Unlike the harness, a job forks by itself: many run at once, and each would need a fork server.
 _context = multiprocessing.get_context("fork")
-for _name in "_recovery.newcomer", "_recovery.council", "_onesided.window", "_sparse.reducing":
+for _name in "_recovery.newcomer", "_recovery.council", "_rma.window", "_sparse.reducing":
     importlib.import_module(f"coterie.{_name}")  # Once, and not in each newcomer.
 
 

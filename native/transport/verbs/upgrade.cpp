@@ -10,9 +10,9 @@ constexpr Nanos kPatience = 2500 * kMillisecond;
 constexpr const char* kUnanswered = "a trial RDMA write got no answer";
 
 // Returns false while it is too early to tell.
-bool is_answered(Pipe& pipe, Nanos now, Nanos deadline) {
-  if (pipe.delivered()) return true;
-  if (pipe.fault()) throw Error(pipe.fault()->text);
+bool is_answered(RdmaStream& stream, Nanos now, Nanos deadline) {
+  if (stream.delivered()) return true;
+  if (stream.fault()) throw Error(stream.fault()->text);
   if (now > deadline) throw Error(kUnanswered);
   return false;
 }
@@ -40,7 +40,7 @@ Upgrade::State Upgrade::advance(const os::Fd& socket, Nanos now) {
       obstruct("on rank " + std::to_string(rank_) + ", " + error.what(), sent_ != kEnd);
     }
     probe_deadline_ = 0;
-    Note note{.end = pipe_ ? pipe_->end() : Pipe::End(), .lasting = lasting_};
+    Note note{.end = stream_ ? stream_->end() : RdmaStream::End(), .lasting = lasting_};
     obstacle_.copy(note.obstacle, sizeof note.obstacle);
     // A new connection's buffer always has room for these few bytes.
     const os::Bytes bytes = std::as_bytes(std::span(&note, 1));
@@ -54,12 +54,12 @@ bool Upgrade::work(Nanos now) {
   if (sent_ == kEnd) {
     const Reach::Peer known = fabric_.reach->of(peer_);
     if (known.barred) return obstruct(known.obstacle, true), true;
-    pipe_ = std::make_unique<Pipe>(*fabric_.device, fabric_.ring);
+    stream_ = std::make_unique<RdmaStream>(*fabric_.device, fabric_.ring);
   } else if (sent_ == kConnected) {
-    pipe_->connect(theirs_[kEnd].end);
+    stream_->connect(theirs_[kEnd].end);
   } else {
-    if (!is_probing()) pipe_->probe(), probe_deadline_ = os::now() + kPatience;
-    return is_answered(*pipe_, now, probe_deadline_);
+    if (!is_probing()) stream_->probe(), probe_deadline_ = os::now() + kPatience;
+    return is_answered(*stream_, now, probe_deadline_);
   }
   return true;
 }
@@ -68,22 +68,22 @@ void Upgrade::obstruct(std::string obstacle, bool lasting) {
   if (obstacle_.empty()) obstacle_ = std::move(obstacle), lasting_ = lasting;
 }
 
-std::unique_ptr<Wire> Upgrade::finish(os::Fd socket) {
+std::unique_ptr<ByteStream> Upgrade::finish(os::Fd socket) {
   if (!obstacle_.empty()) {
     fabric_.reach->obstruct(peer_, obstacle_, lasting_);
-    return std::make_unique<SocketWire>(std::move(socket));
+    return std::make_unique<SocketStream>(std::move(socket));
   }
   fabric_.reach->prove(peer_);
-  pipe_->keep(std::move(socket));
-  return std::move(pipe_);
+  stream_->keep(std::move(socket));
+  return std::move(stream_);
 }
 
 void probe(Device& device, std::size_t ring) {
-  Pipe pipe(device, ring);
-  pipe.connect(pipe.end());
-  pipe.probe();
+  RdmaStream stream(device, ring);
+  stream.connect(stream.end());
+  stream.probe();
   const Nanos deadline = os::now() + kPatience;
-  while (!is_answered(pipe, os::now(), deadline)) {
+  while (!is_answered(stream, os::now(), deadline)) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 }

@@ -1,12 +1,13 @@
-// How two ranks turn a proven TCP connection into a pipe, if their devices reach each other.
+// How two ranks turn a proven TCP connection into a RDMA stream, if their devices reach each other.
 //
-// Each sends three notes, and waits for the other's before its next: its end of the pipe, that it
-// is connected, and that a write to the other was answered. Any note can give an obstacle instead.
-// All are sent even so, which leaves both ends with one verdict and the socket fit for TCP.
+// Each sends three notes, and waits for the other's before its next: its end of the RDMA stream,
+// that it is connected, and that a write to the other was answered. Any note can give an obstacle
+// instead. All are sent even so, which leaves both ends with one verdict and the socket fit for
+// TCP.
 #pragma once
 
 #include "transport/verbs/fabric.hpp"
-#include "transport/verbs/pipe.hpp"
+#include "transport/verbs/rdma_stream.hpp"
 
 namespace coterie::verbs {
 
@@ -20,14 +21,14 @@ class Upgrade {
   State advance(const os::Fd& socket, Nanos now);
   bool is_probing() const { return probe_deadline_ != 0; }
 
-  // Once agreed: why there is no pipe, if there is none, and what to use.
+  // Once agreed: why there is no RDMA stream, if there is none, and what to use.
   const std::string& obstacle() const { return obstacle_; }
-  std::unique_ptr<Wire> finish(os::Fd socket);
+  std::unique_ptr<ByteStream> finish(os::Fd socket);
 
  private:
   enum Step { kEnd, kConnected, kAnswered, kSteps };
   struct Note {
-    Pipe::End end;
+    RdmaStream::End end;
     std::uint64_t lasting;
     char obstacle[256];
   };
@@ -37,7 +38,7 @@ class Upgrade {
 
   const Fabric& fabric_;
   const int rank_, peer_;
-  std::unique_ptr<Pipe> pipe_;
+  std::unique_ptr<RdmaStream> stream_;
   int sent_ = 0;
   std::array<Note, kSteps> theirs_{};
   std::size_t received_ = 0;  // bytes
@@ -46,7 +47,7 @@ class Upgrade {
   bool lasting_ = false;
 };
 
-// Writes from a pipe to itself through the device. Throws Error.
+// Writes from a RDMA stream to itself through the device. Throws Error.
 void probe(Device& device, std::size_t ring);
 
 }  // namespace coterie::verbs

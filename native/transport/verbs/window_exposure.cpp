@@ -1,7 +1,7 @@
 // A window's array, registered for other ranks' adapters until the window closes.
 //
 // Two ranks have a queue pair for each direction, so that one may end its requests at any time and
-// go on serving the other's. Whatever can't be set up here is left to the lanes.
+// go on serving the other's. Whatever can't be set up here is left to the channels.
 #include <cstring>
 #include <map>
 
@@ -16,10 +16,11 @@ struct Key {
   std::uint32_t registered;
 };
 
-class WindowExposure final : public onesided::Exposure {
+class WindowExposure final : public rma::Exposure {
  public:
-  WindowExposure(Node& node, Fabric fabric, std::span<std::byte> memory, std::size_t depth)
-      : node_(node), fabric_(std::move(fabric)), depth_(depth), own_{memory} {
+  WindowExposure(ControlPlane& control, Fabric fabric, std::span<std::byte> memory,
+                 std::size_t depth)
+      : control_(control), fabric_(std::move(fabric)), depth_(depth), own_{memory} {
     if (memory.empty()) return;
     const bool shared =
         Arena::get().lease(memory.data(), memory.size(), this, [this] { revoke(); }).has_value();
@@ -56,13 +57,13 @@ class WindowExposure final : public onesided::Exposure {
     return {reinterpret_cast<const char*>(&key), sizeof key};
   }
 
-  std::unique_ptr<onesided::Queue> connect(int rank, const std::string& text) override {
+  std::unique_ptr<rma::Queue> connect(int rank, const std::string& text) override {
     std::lock_guard lock(mutex_);
     auto asking = asking_.extract(rank);
     Key key;
     if (!asking || text.size() != sizeof key) return nullptr;
     std::memcpy(&key, text.data(), sizeof key);
-    // The keys came by a lane, whose connection has shown whether the devices reach each other.
+    // The keys came by a channel, whose connection has shown whether the devices reach each other.
     const Reach::Peer known = fabric_.reach->of(rank);
     if (known.barred || !known.proven) return nullptr;
     try {
@@ -70,10 +71,10 @@ class WindowExposure final : public onesided::Exposure {
       if (!key.registered) return nullptr;
       asking.mapped()->connect(key.serving);
     } catch (const Error&) {
-      return nullptr;  // the route has gone since, which the lanes will report
+      return nullptr;  // the route has gone since, which the channels will report
     }
-    return std::make_unique<WindowQueue>(node_.poller(), fabric_, std::move(asking.mapped()), own_,
-                                         key.target);
+    return std::make_unique<WindowQueue>(control_.poller(), fabric_, std::move(asking.mapped()),
+                                         own_, key.target);
   }
 
  private:
@@ -87,7 +88,7 @@ class WindowExposure final : public onesided::Exposure {
     region_.reset();
   }
 
-  Node& node_;
+  ControlPlane& control_;
   const Fabric fabric_;
   const std::size_t depth_;
   Pane own_;
@@ -98,16 +99,16 @@ class WindowExposure final : public onesided::Exposure {
   std::map<int, std::unique_ptr<QueuePair>> asking_, serving_;
 };
 
-std::unique_ptr<onesided::Exposure> expose(Node& node, std::span<std::byte> memory,
-                                           std::size_t depth) {
-  std::unique_lock lock(node.mutex);
-  Fabric fabric = node.switchboard().fabric();
+std::unique_ptr<rma::Exposure> expose(ControlPlane& control, std::span<std::byte> memory,
+                                      std::size_t depth) {
+  std::unique_lock lock(control.mutex);
+  Fabric fabric = control.connections().fabric();
   lock.unlock();
   if (!fabric.device) return nullptr;
-  return std::make_unique<WindowExposure>(node, std::move(fabric), memory, depth);
+  return std::make_unique<WindowExposure>(control, std::move(fabric), memory, depth);
 }
 
-const onesided::Carrier carrier{"verbs", expose};
+const rma::Transport transport{"verbs", expose};
 
 }  // namespace
 }  // namespace coterie::verbs

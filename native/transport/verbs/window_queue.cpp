@@ -6,7 +6,7 @@
 namespace coterie::verbs {
 namespace {
 
-using onesided::QueueError, onesided::Request, onesided::Verb;
+using rma::QueueError, rma::Request, rma::Verb;
 
 constexpr std::size_t kLeastRing = 256 << 10;
 // A registration costs system calls, and then time for each page, whether it moves or not.
@@ -43,7 +43,7 @@ bool WindowQueue::carries(Verb verb, std::size_t size) const {
     try {
       ring_.emplace(*device_, ring_size_, Access::kSink);
     } catch (const std::exception&) {
-      // The lanes have their buffers, or need none.
+      // The channels have their buffers, or need none.
     }
   }
   return ring_.has_value();

@@ -7,7 +7,7 @@
 
 #include <deque>
 
-#include "onesided/queue.hpp"
+#include "rma/queue.hpp"
 #include "transport/verbs/buffer.hpp"
 #include "transport/verbs/fabric.hpp"
 
@@ -20,7 +20,7 @@ struct Pane {
   std::atomic<bool> registered = false;
 };
 
-class WindowQueue final : public onesided::Queue {
+class WindowQueue final : public rma::Queue {
  public:
   struct Target {
     std::uint64_t address;
@@ -31,11 +31,11 @@ class WindowQueue final : public onesided::Queue {
               const Pane& own, Target target);
 
   Limits limits() const override;
-  bool carries(onesided::Verb verb, std::size_t size) const override;
+  bool carries(rma::Verb verb, std::size_t size) const override;
   std::shared_ptr<const void> pin(std::span<std::byte> array, bool written) override;
-  std::size_t post(std::span<const onesided::Request> chain) override;
+  std::size_t post(std::span<const rma::Request> chain) override;
   std::uint64_t poll() override;
-  void arm(std::uint32_t bell) override { pair_->watch(poller_, Node::stream_tag(bell)); }
+  void arm(std::uint32_t bell) override { pair_->watch(poller_, ControlPlane::stream_tag(bell)); }
 
  private:
   struct Pin;
@@ -46,8 +46,8 @@ class WindowQueue final : public onesided::Queue {
     std::byte* destination;  // of a read
   };
 
-  std::optional<std::uint32_t> key_of(const onesided::Request& request);
-  bool stage(const onesided::Request& request, Work& work);
+  std::optional<std::uint32_t> key_of(const rma::Request& request);
+  bool stage(const rma::Request& request, Work& work);
   void reap();
   void check() const;
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls import dtypes, lists, numbers, ops
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._arrays import dtypes, lists
+from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, wrap
+from coterie._calls import numbers, ops
 from coterie._calls.numbers import Numbers
 from coterie._calls.recipe import Part, Planner
 from coterie._errors import MismatchError

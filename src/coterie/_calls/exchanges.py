@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, forms, gathers, numbers
-from coterie._calls.arrays import Input, NDArray, Output, Spec
+from coterie._arrays import checks, descriptors
+from coterie._arrays.inputs import Input, NDArray, Output, Spec
+from coterie._calls import gathers, numbers
 from coterie._calls.recipe import Draft, Part, Planner, Request, cached, digest
 from coterie._calls.reductions import all_reduce_draft
 from coterie._plans import pairwise
@@ -91,9 +92,9 @@ def exchange(planner: Planner, xs: Any, sources: object, out: Any) -> Request:
     outputs = None if out is None else [Output(out[rank], f"out[{rank}]") for rank in origins]
     check, checksum = edge_check(planner, targets, origins)
     recipe = _exchange(planner, targets, origins, _forms(blocks))
-    deliver = forms.deliverer(outputs, blocks[0].kind if blocks else None)
+    deliver = descriptors.deliverer(outputs, blocks[0].kind if blocks else None)
 
-    def finish(_: NDArray, arrived: list[forms.Arrival] | None) -> dict[int, Any]:
+    def finish(_: NDArray, arrived: list[descriptors.Arrival] | None) -> dict[int, Any]:
         return dict(zip(origins, deliver(arrived or []), strict=True))
 
     return [(check, checksum, None), _part(recipe, blocks)], finish
@@ -104,7 +105,7 @@ def _is_array(value: object) -> bool:
 
 
 def _forms(blocks: list[Input]) -> tuple[bytes, ...]:
-    return tuple(forms.encode(block.spec, block.kind) for block in blocks)
+    return tuple(descriptors.encode(block.spec, block.kind) for block in blocks)
 
 
 def _part(recipe: _native.Recipe, blocks: list[Input]) -> Part:
@@ -114,12 +115,12 @@ def _part(recipe: _native.Recipe, blocks: list[Input]) -> Part:
 def _of_list(planner: Planner, xs: Any, out: Any, counted: bool) -> Request:
     blocks = [Input.of(x, f"x[{i}]") for i, x in enumerate(xs)]
     outputs = None if out is None else [Output(each, f"out[{i}]") for i, each in enumerate(out)]
-    deliver = forms.deliverer(outputs, blocks[planner.rank].kind)
+    deliver = descriptors.deliverer(outputs, blocks[planner.rank].kind)
 
-    def finish(arrived: list[forms.Arrival]) -> Any:
+    def finish(arrived: list[descriptors.Arrival]) -> Any:
         if not counted:
             return deliver(arrived)
-        shapes = [forms.shape_of(form) for form, _, _ in arrived]
+        shapes = [descriptors.shape_of(form) for form, _, _ in arrived]
         return deliver(arrived), [shape[0] if shape else 1 for shape in shapes]
 
     return [_part(_all_to_all(planner, "a list of arrays", _forms(blocks)), blocks)], finish
@@ -146,9 +147,9 @@ def _transposing(
     target = gathers.checked_output(out, joining)
     arguments = f"{whole.in_words('*')}, counts={list(rows)}, {split=}, {concat=}"
 
-    def finish(arrived: list[forms.Arrival]) -> Any:
+    def finish(arrived: list[descriptors.Arrival]) -> Any:
         pieces = [
-            np.ndarray(forms.shape_of(form), source.spec.dtype, data, offset)
+            np.ndarray(descriptors.shape_of(form), source.spec.dtype, data, offset)
             for form, data, offset in arrived
         ]
         lengths = [len(piece) for piece in pieces]
@@ -161,7 +162,7 @@ def _transposing(
 def _described(draft: Draft, sent: tuple[bytes, ...], received: int) -> _native.Recipe:
     draft.sent_forms, draft.in_sizes = sent, [0] * len(sent)  # The arrays give their own lengths.
     draft.learned, draft.described, draft.spacing = received, True, _ALIGNMENT
-    draft.settle = forms.arrivals
+    draft.settle = descriptors.arrivals
     return draft.build()
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, lists, numbers, raw
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Shape, Spec, wrap
+from coterie._arrays import checks, lists
+from coterie._arrays.inputs import Input, Kind, NDArray, Output, Shape, Spec, wrap
+from coterie._calls import numbers, raw
 from coterie._calls.numbers import Numbers
 from coterie._calls.recipe import LARGEST_GUESS, Blocks, Draft, Planner, Request, cached
 from coterie._plans import pairwise

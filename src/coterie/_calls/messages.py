@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from coterie import _native
-from coterie._calls import checks, forms, pickles
-from coterie._calls.arrays import Input, NDArray, Output, Spec
+from coterie._arrays import checks, descriptors, pickles
+from coterie._arrays.inputs import Input, NDArray, Output, Spec
 from coterie._calls.recipe import Action, Blocks, Draft, Planner, Request, cached
 
 Take = Callable[[Any, bytes, NDArray, int, NDArray | None], Any]
@@ -25,8 +25,8 @@ class Receipt(NamedTuple):
     @property
     def expected_form(self) -> bytes:
         if self.call == "recv_object":
-            return forms.OBJECT[1:]
-        return forms.ANY_ARRAY if self.spec is None else forms.encode(self.spec)[1:]
+            return descriptors.OBJECT[1:]
+        return descriptors.ANY_ARRAY if self.spec is None else descriptors.encode(self.spec)[1:]
 
     def settle(
         self,
@@ -43,7 +43,7 @@ class Receipt(NamedTuple):
             wants = "an object" if self.call == "recv_object" else self.spec or "an array"
             raise ValueError(
                 f"{self.call} expects {wants}, but the next message from rank {source} with tag "
-                f"{tag} is {forms.in_words(form)}. It is still there to be received."
+                f"{tag} is {descriptors.in_words(form)}. It is still there to be received."
             )
         value = out if data is None else self.take(group, form, data, source, out)
         return (value, source) if self.with_source else value
@@ -52,13 +52,15 @@ class Receipt(NamedTuple):
 def send(planner: Planner, x: object, dst: object, tag: object) -> Request:
     source = Input.of(x)
     peer = checks.rank(dst, "dst", planner.size)
-    recipe = send_recipe(planner, forms.encode(source.spec, source.kind), peer, checks.tag(tag))
+    recipe = send_recipe(
+        planner, descriptors.encode(source.spec, source.kind), peer, checks.tag(tag)
+    )
     return [(recipe, source.dense(), None)], None
 
 
 def send_object(planner: Planner, obj: object, dst: object, tag: object) -> Request:
     recipe = send_recipe(
-        planner, forms.OBJECT, checks.rank(dst, "dst", planner.size), checks.tag(tag)
+        planner, descriptors.OBJECT, checks.rank(dst, "dst", planner.size), checks.tag(tag)
     )
     return [(recipe, pickles.pack(obj), None)], None
 
@@ -113,8 +115,8 @@ def _sender(planner: Planner, src: object) -> int | None:
 
 @cached
 def send_recipe(planner: Planner, form: bytes, dst: int, tag: int) -> _native.Recipe:
-    call, words = "send", f"{forms.in_words(form)}, "
-    if form == forms.OBJECT:
+    call, words = "send", f"{descriptors.in_words(form)}, "
+    if form == descriptors.OBJECT:
         call, words = "send_object", ""
     draft = Draft(planner, call, f"{words}{dst=}, {tag=}", action=Action.SEND, peer=dst, tag=tag)
     draft.sent_forms = [form]

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coterie import _native
-from coterie._calls import arrays, dtypes, lists, raw
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec
+from coterie._arrays import dtypes, inputs, lists
+from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec
+from coterie._calls import raw
 from coterie._calls.recipe import Blocks, Draft, Part, Planner, cached
 
 # As in native/engine/agreed_form.hpp.
@@ -58,8 +59,8 @@ def read(value: Any, what: str = "x") -> Numbers | Input:
         return Numbers(as_input(np.array(value), Kind.PYTHON_SCALAR), [value])
     if type(value) is np.float64:
         return Numbers(as_input(np.array(value), Kind.NUMPY_SCALAR), [float(value)])
-    contents = arrays.contents_of(value, what)
-    kind = arrays.kind_of_numbers(value)
+    contents = inputs.contents_of(value, what)
+    kind = inputs.kind_of_numbers(value)
     if not _are_pythons(contents):
         return Input.of(contents.exact(), what)._replace(kind=kind)
     try:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from coterie import _native
-from coterie._calls import checks, forms, pickles, raw
-from coterie._calls.arrays import NDArray
+from coterie._arrays import checks, descriptors, pickles
+from coterie._arrays.inputs import NDArray
+from coterie._calls import raw
 from coterie._calls.recipe import Aliasing, Blocks, Draft, Planner, Request, cached
 from coterie._plans import barrier as barrier_plans
 from coterie._plans import broadcast as broadcast_plans
@@ -60,7 +61,9 @@ def _barrier(planner: Planner) -> _native.Recipe:
 
 @cached
 def _broadcast_from(planner: Planner, size: int) -> _native.Recipe:
-    draft = Draft(planner, "broadcast_object", f"root={planner.rank}", sent_forms=[forms.OBJECT])
+    draft = Draft(
+        planner, "broadcast_object", f"root={planner.rank}", sent_forms=[descriptors.OBJECT]
+    )
     draft.plan = planner.plan(broadcast_plans.tree, planner.rank)
     draft.in_sizes = draft.out_sizes = [size]
     draft.aliasing = Aliasing.LEAVES_ALONE
@@ -71,6 +74,6 @@ def _broadcast_from(planner: Planner, size: int) -> _native.Recipe:
 def _spread(planner: Planner, call: str, root: int, sent: int) -> _native.Recipe:
     algorithm = broadcast_plans.tree if call == "broadcast_object" else pairwise.scatter
     draft = Draft(planner, call, f"{root=}", plan=planner.plan(algorithm, root))
-    draft.sent_forms, draft.in_sizes = [forms.OBJECT] * sent, [0] * sent
+    draft.sent_forms, draft.in_sizes = [descriptors.OBJECT] * sent, [0] * sent
     draft.learned, draft.described, draft.settle = 1, True, _settle_one
     return draft.build()

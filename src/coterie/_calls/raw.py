@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coterie import _native
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._calls.recipe import Blocks, Draft, Part, Planner, cached
 from coterie._plans import cost, pairwise
 

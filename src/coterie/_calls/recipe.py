@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from coterie import _native
-from coterie._calls.arrays import NDArray, Shape
+from coterie._arrays.inputs import NDArray, Shape
 from coterie._calls.ops import Reduction
 from coterie._plans import cost
-from coterie._plans.all_reduce import everyone_folds
+from coterie._plans.all_reduce import everyone_reduces
 from coterie._plans.steps import Plan
 from coterie._plans.topology import Topology
 
@@ -75,7 +75,7 @@ class Planner:
     def _compile(self, algorithm: cost.Algorithm, *args: Hashable) -> _native.Plan:
         plan = Plan(self.topology, self.rank)
         algorithm(plan, *args)
-        is_swap = algorithm is everyone_folds and self.size > 1
+        is_swap = algorithm is everyone_reduces and self.size > 1
         return _native.Plan(plan.steps, self.capacity.stride, is_swap)
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from coterie import _native
-from coterie._calls import checks, exact, numbers, ops
-from coterie._calls.arrays import Input, NDArray, Output, Spec
+from coterie._arrays import checks
+from coterie._arrays.inputs import Input, NDArray, Output, Spec
+from coterie._calls import exact, numbers, ops
 from coterie._calls.numbers import Numbers
 from coterie._calls.recipe import Aliasing, Draft, Part, Planner, Request, cached
 from coterie._plans import all_reduce as all_reduce_plans

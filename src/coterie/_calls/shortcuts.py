@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 
 
 def simplify(x: Any) -> tuple[NDArray, Callable[[NDArray | None], Any]] | None:

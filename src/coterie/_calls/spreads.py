@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from coterie import _native
-from coterie._calls import checks, forms, numbers
-from coterie._calls.arrays import Input, Kind, Output, Spec
-from coterie._calls.forms import Expectation
+from coterie._arrays import checks, descriptors
+from coterie._arrays.descriptors import Expectation
+from coterie._arrays.inputs import Input, Kind, Output, Spec
+from coterie._calls import numbers
 from coterie._calls.recipe import Aliasing, Draft, Planner, Request, cached
 from coterie._calls.reductions import with_result
 from coterie._plans import broadcast as broadcast_plans
@@ -13,7 +14,11 @@ from coterie._plans import pairwise
 
 
 def broadcast(
-    planner: Planner, x: object, root: object, out: object, unpack: forms.Unpack = forms.unpack
+    planner: Planner,
+    x: object,
+    root: object,
+    out: object,
+    unpack: descriptors.Unpack = descriptors.unpack,
 ) -> Request:
     """`unpack` is for a rank that passes no array, and so takes whatever the root has."""
     top = checked_root(planner, x, root)
@@ -90,7 +95,7 @@ def _broadcast_from(planner: Planner, spec: Spec, kind: Kind, flags: int) -> _na
     draft = _rooted(planner, "broadcast", spec, planner.rank, flags)
     draft.plan = planner.plan(broadcast_plans.tree, planner.rank)
     draft.aliasing = Aliasing.LEAVES_ALONE
-    draft.sent_forms = [forms.encode(spec, kind)]
+    draft.sent_forms = [descriptors.encode(spec, kind)]
     draft.in_sizes = draft.out_sizes = [spec.nbytes]
     draft.result = spec.shape, spec.dtype
     return draft.build()
@@ -119,7 +124,7 @@ def _scatter(
     draft.plan = planner.plan(pairwise.scatter, root)
     if spec is not None:
         blocks = [spec.shaped(count, *spec.shape[1:]) for count in rows]
-        draft.sent_forms = [forms.encode(block, kind) for block in blocks]
+        draft.sent_forms = [descriptors.encode(block, kind) for block in blocks]
         draft.in_sizes = [block.nbytes for block in blocks]
     return expectation.apply(draft).build()
 
@@ -137,5 +142,5 @@ def _shift(
     draft = Draft(planner, "shift", f"{spec}, {options}", agreed=options)
     draft.plan = planner.plan(pairwise.shift, by, periodic)
     if spec is not None:
-        draft.sent_forms, draft.in_sizes = [forms.encode(spec, kind)], [spec.nbytes]
+        draft.sent_forms, draft.in_sizes = [descriptors.encode(spec, kind)], [spec.nbytes]
     return (draft if expectation is None else expectation.apply(draft)).build()

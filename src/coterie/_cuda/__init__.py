@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coterie._calls import arrays, forms
-from coterie._calls.arrays import Input, Kind, NDArray, Spec
+from coterie._arrays import descriptors, inputs
+from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 
 if TYPE_CHECKING:
     from coterie._cuda import mirrors as mirrors
@@ -67,25 +67,25 @@ def on_host(value: object, what: str) -> Input:
 def wrap(array: NDArray, name: str, kind: Any) -> Any:
     """As `arrays.wrap`, but a `Place` gets a copy on its GPU."""
     if isinstance(kind, Kind):
-        return arrays.wrap(array, name, kind)
+        return inputs.wrap(array, name, kind)
     from coterie._cuda import mirrors
 
     return mirrors.upload(kind, array, name)
 
 
 def decode(form: bytes) -> tuple[Spec, Any]:
-    """As `forms.decode`, but an array from a GPU gets a `Place`, if this rank has one for it."""
-    if form[0] & forms.ON_GPU:
+    """As `descriptors.decode`, but an array from a GPU gets a `Place`, if this rank has one for it."""
+    if form[0] & descriptors.ON_GPU:
         from coterie._cuda.places import Place
 
         if (place := Place.like_senders(form)) is not None:
-            return forms.spec_of(form), place
-        form = forms.for_host(form)
-    return forms.decode(form)
+            return descriptors.spec_of(form), place
+        form = descriptors.for_host(form)
+    return descriptors.decode(form)
 
 
 def unpack(form: bytes, data: NDArray) -> Any:
-    """As `forms.unpack`, with that choice of where the array goes."""
+    """As `descriptors.unpack`, with that choice of where the array goes."""
     spec, kind = decode(form)
     return wrap(np.ndarray(spec.shape, spec.dtype, data), spec.name, kind)
 

@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._cuda.interface import INSTALL, Driver, Nccl, UnavailableError
 
 _LEAST_PINNED = 4096

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import Kind, Spec
+from coterie._arrays import dtypes, tensors
+from coterie._arrays.inputs import Kind, Spec
 from coterie._cuda import devices
 from coterie._cuda.interface import Layout
 

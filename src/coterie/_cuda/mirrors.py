@@ -13,8 +13,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from coterie._calls import dtypes
-from coterie._calls.arrays import Input, Kind, NDArray, Spec
+from coterie._arrays import dtypes
+from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Event
 from coterie._cuda.places import Array, Place, Span

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._calls.recipe import Request
 from coterie._cuda.devices import Device
 from coterie._cuda.flights import Flight

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from coterie._calls import dtypes, forms
-from coterie._calls.arrays import Spec
+from coterie._arrays import descriptors, dtypes
+from coterie._arrays.inputs import Spec
 from coterie._cuda import devices, is_device, libraries
 from coterie._cuda.interface import Event, Layout, UnavailableError
 from coterie._errors import CoterieError
@@ -89,7 +89,7 @@ class Place:
     @classmethod
     def like_senders(cls, form: bytes) -> Place | None:
         """For an array from another rank's GPU, if this one can have that kind too."""
-        code = form[0] & forms.LIBRARY
+        code = form[0] & descriptors.LIBRARY
         library = next((each for each in libraries.KNOWN if each.code == code), None)
         if library is None or not library.module or not importlib.util.find_spec(library.module):
             return None
@@ -113,7 +113,7 @@ class Place:
 
     def __index__(self) -> int:
         """The first byte of a form."""
-        return forms.ON_GPU | self.library.code
+        return descriptors.ON_GPU | self.library.code
 
     def read(self, value: object, what: str, writing: bool = False) -> Array:
         if not is_device(value):

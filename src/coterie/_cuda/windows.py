@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._cuda import mirrors
 from coterie._cuda.places import Place, Span
 from coterie._rounds import run_alone

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.tensors import is_tensor
+from coterie._arrays.tensors import is_tensor
 
 
 def fill(target: Any, saved: Any) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._elastic import gradients
 from coterie._elastic.snapshot import Snapshot
 from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError

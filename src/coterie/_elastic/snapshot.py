@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from coterie._calls.tensors import is_tensor
+from coterie._arrays.tensors import is_tensor
 from coterie._elastic import containers, gradients, leaves
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})

@@ -6,8 +6,8 @@ import dataclasses
 import numbers
 from typing import Any
 
+from coterie._arrays import checks
 from coterie._bootstrap import TRANSPORTS
-from coterie._calls import checks
 
 START_SECONDS = 600.0
 """For the ranks of `spawn` to load its function. A longer `timeout` extends it."""

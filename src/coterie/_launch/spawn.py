@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._launch import local
 from coterie._launch.options import Allowance, init_options
 from coterie._launch.task import Task

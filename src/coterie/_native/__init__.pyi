@@ -76,7 +76,7 @@ class Group:
     def _statistics(self) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
         """(calls, bytes, waited) for each kind of call, and (sent, received, waited) by rank."""
 
-class Vigil:
+class WaitWarning:
     """What a wait remembers, in order to log one warning when it grows long."""
 
 class Pending:
@@ -88,7 +88,7 @@ class Pending:
         """Whether `result` has work to do, such as filling a strided `out`."""
     def cancel(self) -> bool: ...
     def wait(self, timeout: float, /) -> bool: ...
-    def warn(self, vigil: Vigil, waited: float, /) -> bool:
+    def warn(self, warning: WaitWarning, waited: float, /) -> bool:
         """For each tick of a wait other than `wait`. Returns whether the call has a deadline."""
     def result(self) -> Any:
         """The result, or the error, when done. It can be asked for again if it was interrupted."""
@@ -135,7 +135,7 @@ def instruction_sets() -> list[str]:
     """Those that the reduce kernels can use here. The first is the one they do."""
 
 # For tests.
-def fold_with(
+def reduce_with(
     instruction_set: str, reduction: Any, arrays: list[Any], out: np.ndarray[Any, Any], /
 ) -> None: ...
 def set_warning_delay(seconds: float, /) -> None: ...

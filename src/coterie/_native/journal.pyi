@@ -7,7 +7,9 @@ from coterie import _native
 def enrol(group: _native.Group, key: int, uncounted: int, description: bytes, /) -> None:
     """Name a new group in entries, answers and the trace."""
 
-def open_desk(group: _native.Group, key: Sequence[int], version: int, world: bytes, /) -> None:
+def open_status_server(
+    group: _native.Group, key: Sequence[int], version: int, world: bytes, /
+) -> None:
     """Have the service thread of a new group's world answer inquiries."""
 
 def trace_into(segment: int, /) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._calls.ops import Reduction
 
 class Grouping:

@@ -1,4 +1,4 @@
-"""All-reduce. Every algorithm here folds in the same order, and so gives the same bits."""
+"""All-reduce. Every algorithm here reduces in the same order, and so gives the same bits."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from coterie._plans import all_gather, reduce_scatter
 from coterie._plans.steps import IN, OUT, Plan, Source
 
 
-def everyone_folds(plan: Plan) -> None:
-    """Every rank sends its whole input to all, and folds all inputs. For flat topologies."""
+def everyone_reduces(plan: Plan) -> None:
+    """Every rank sends its whole input to all, and reduces all inputs. For flat topologies."""
     plan.send(IN.block(), plan.peers)
     plan.stage += 1
-    plan.fold(plan.contributions(range(plan.size), IN.block()), OUT.block())
+    plan.reduce(plan.contributions(range(plan.size), IN.block()), OUT.block())
 
 
 def recursive_doubling(plan: Plan) -> None:
-    """Each host's first rank folds its host, and those then double what they have in each round.
+    """Each host's first rank reduces its host, and those then double what they have in each round.
 
     In round k, neighbouring runs of 2^k hosts swap their results. The last run may be short, and
     then its hosts each serve several of the other, or it may have no neighbour and be carried up.
@@ -34,22 +34,22 @@ def recursive_doubling(plan: Plan) -> None:
         span = 2**level
         start = here - here % span
         ours, theirs = leaders[start : start + span], leaders[start ^ span : (start ^ span) + span]
-        plan.fold_away(sources, block, [*theirs[here - start :: len(ours)], plan.rank])
+        plan.reduce_away(sources, block, [*theirs[here - start :: len(ours)], plan.rank])
         plan.stage += 1
         pair = [plan.rank, theirs[(here - start) % len(theirs)]] if theirs else [plan.rank]
         sources = [Source(rank, partial=True) for rank in sorted(pair)]
-    plan.fold(sources, OUT.block(), forward=plan.neighbours)
+    plan.reduce(sources, OUT.block(), forward=plan.neighbours)
 
 
 def slices(plan: Plan) -> None:
-    """A reduce-scatter and an all-gather in one pipeline: each rank folds one slice for all."""
+    """A reduce-scatter and an all-gather in one pipeline: each rank reduces one slice for all."""
     sources = reduce_scatter.bring_to_owners(plan)
-    plan.fold(sources, OUT.block(plan.rank), forward=all_gather.audience(plan))
+    plan.reduce(sources, OUT.block(plan.rank), forward=all_gather.audience(plan))
     all_gather.collect(plan)
 
 
 def shared_slices(plan: Plan) -> None:
-    """Each rank folds one slice straight from all inputs into all outputs. For shared arrays."""
+    """Each rank reduces one slice straight from all inputs into all outputs. For shared arrays."""
     plan.offer(plan.peers)
     plan.stage += 1
     plan.meet(range(plan.size), OUT.block(plan.rank))

@@ -35,12 +35,12 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
     ranks, hosts = topology.size, len(topology.hosts)
     local = max(map(len, topology.hosts))
     near = _local_link(topology)
-    # Besides what it exchanges, a rank makes a pass over all that it folds or sends first.
+    # Besides what it exchanges, a rank makes a pass over all that it reduces or sends first.
     whole, sliced = size * MEMORY_PASS, size * MEMORY_PASS * (ranks - 1) / ranks
     times: dict[Algorithm, float] = {}
     if topology.is_flat:
         link = near if hosts == 1 else NETWORK
-        times[all_reduce.everyone_folds] = whole + link.round(ranks - 1, size)
+        times[all_reduce.everyone_reduces] = whole + link.round(ranks - 1, size)
     if hosts > 1:
         inside = near.round(local - 1, size) + near.round(local > 1, size)
         across = (hosts - 1).bit_length() * NETWORK.round(1, size)

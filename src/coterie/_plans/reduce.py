@@ -8,7 +8,7 @@ from coterie._plans.steps import IN, OUT, Plan, Source
 
 
 def funnel(plan: Plan, root: int) -> None:
-    """One rank on each host folds that host's inputs, and the root folds the hosts."""
+    """One rank on each host reduces that host's inputs, and the root reduces the hosts."""
     topology, block = plan.topology, IN.block()
     collector = root if root in plan.host else plan.host[0]
     barrier(plan, lambda source, target: target == root and source in topology.host_of(root))
@@ -18,22 +18,22 @@ def funnel(plan: Plan, root: int) -> None:
     plan.stage += 1
     sources = plan.contributions(plan.host, block)
     if len(topology.hosts) > 1:
-        plan.fold_away(sources, block, [root])
+        plan.reduce_away(sources, block, [root])
         plan.stage += 1
         sources = [
             Source(root if root in host else host[0], partial=True) for host in topology.hosts
         ]
     if plan.rank == root:
-        plan.fold(sources, OUT.block())
+        plan.reduce(sources, OUT.block())
 
 
 def slices(plan: Plan, root: int) -> None:
-    """Each rank folds one slice, and sends it to the root."""
+    """Each rank reduces one slice, and sends it to the root."""
     sources = bring_to_owners(plan)
     if plan.rank != root:
-        plan.fold_away(sources, IN.block(plan.rank), [root], partial=False)
+        plan.reduce_away(sources, IN.block(plan.rank), [root], partial=False)
         return
-    plan.fold(sources, OUT.block(root))
+    plan.reduce(sources, OUT.block(root))
     plan.stage += 1
     for peer in plan.peers:
         plan.receive(Source(peer), OUT.block(peer))

@@ -6,14 +6,14 @@ from coterie._plans.steps import IN, OUT, Plan, Source, own
 
 
 def direct(plan: Plan) -> None:
-    plan.fold(bring_to_owners(plan), OUT.block())
+    plan.reduce(bring_to_owners(plan), OUT.block())
 
 
 def bring_to_owners(plan: Plan) -> list[Source]:
-    """Bring block r of all inputs to rank r, and return what it has left to fold.
+    """Bring block r of all inputs to rank r, and return what it has left to reduce.
 
     On one host every rank sends each block straight to its owner. With several, a block is first
-    folded inside each host, by its carrier there, so it crosses the network once for each host.
+    reduced inside each host, by its carrier there, so it crosses the network once for each host.
     """
     topology, rank = plan.topology, plan.rank
     owners = topology.seen_from(plan.host)
@@ -27,7 +27,7 @@ def bring_to_owners(plan: Plan) -> list[Source]:
     for owner in owners:
         block = IN.block(owner)
         if plan.neighbours and topology.carrier(plan.host, owner) == rank:
-            plan.fold_away(plan.contributions(plan.host, block), block, [owner])
+            plan.reduce_away(plan.contributions(plan.host, block), block, [owner])
         elif not plan.neighbours and owner != rank:
             plan.send(block, [owner])
     plan.stage += 1

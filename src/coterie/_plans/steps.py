@@ -67,7 +67,7 @@ def own(block: Block) -> Source:
 
 class Verb(IntEnum):
     COPY = 0
-    FOLD = 1
+    REDUCE = 1
     SIGNAL = 2
     WAIT = 3
     LEARN = 4
@@ -119,15 +119,15 @@ class Plan:
     def receive(self, source: Source, into: Block, forward: Sequence[int] = ()) -> None:
         self._add(Verb.COPY, into, writes=True, sources=[source], to=forward)
 
-    def fold(self, sources: Sequence[Source], into: Block, forward: Sequence[int] = ()) -> None:
+    def reduce(self, sources: Sequence[Source], into: Block, forward: Sequence[int] = ()) -> None:
         """Finish a reduction: combine adjacent sources, level by level, divide and round."""
-        self._add(Verb.FOLD, into, writes=True, sources=sources, to=forward)
+        self._add(Verb.REDUCE, into, writes=True, sources=sources, to=forward)
 
-    def fold_away(
+    def reduce_away(
         self, sources: Sequence[Source], like: Block, to: Sequence[int], partial: bool = True
     ) -> None:
         """Combine sources as long as `like`, and send the result without keeping it."""
-        self._add(Verb.FOLD, like, partial=partial, sources=sources, to=to)
+        self._add(Verb.REDUCE, like, partial=partial, sources=sources, to=to)
 
     def signal(self, to: Sequence[int], length_of: Block | None = None) -> None:
         """Send an empty message, from which the receivers can `learn` a block's length."""
@@ -152,7 +152,7 @@ class Plan:
         self._add(Verb.OFFER, to=to)
 
     def meet(self, ranks: Iterable[int], block: Block) -> None:
-        """Fold a block of the inputs that `ranks` offer into that block of all their outputs.
+        """Reduce a block of the inputs that `ranks` offer into that block of all their outputs.
 
         If one of them sends anything else, the call starts over with its ordinary plan.
         """

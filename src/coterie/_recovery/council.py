@@ -18,7 +18,7 @@ from coterie._bootstrap.rendezvous import WARN_AFTER
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._failures import Cause
 from coterie._membership import Membership
-from coterie._native import council as native
+from coterie._native import agreement as native
 from coterie._recovery.agreement import Note, Outcome, View
 from coterie._system.waiting import TICK
 

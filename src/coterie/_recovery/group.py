@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, cast
 
 from coterie import _failures, _journal, _native
+from coterie._arrays import checks
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers.own import KeptSeat
 from coterie._bootstrap.venue import Seat, TcpVenue
-from coterie._calls import checks
 from coterie._errors import CoterieError, PeerLostError
 from coterie._log import logger
 from coterie._membership import Membership
-from coterie._native import council as native
+from coterie._native import agreement as native
 from coterie._recovery import news
 
 if TYPE_CHECKING:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from coterie._calls import checks, forms, messages, raw
-from coterie._calls.arrays import NDArray
-from coterie._calls.forms import Expectation
+from coterie._arrays import checks, descriptors
+from coterie._arrays.descriptors import Expectation
+from coterie._arrays.inputs import NDArray
+from coterie._calls import messages, raw
 from coterie._calls.recipe import Aliasing, Draft, Planner, Request
 from coterie._plans import broadcast as broadcast_plans
 from coterie._sparse import parcels
@@ -34,7 +35,7 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Req
         expectation = Expectation(unpack=lambda _, parcel: parcels.unpack(table, kind, parcel))
         return [(expectation.apply(draft).build(), None, None)], None
     parcel = parcels.pack(table, given)
-    draft.sent_forms = [forms.encode(table, int(kind), forms.SPARSE)]
+    draft.sent_forms = [descriptors.encode(table, int(kind), descriptors.SPARSE)]
     draft.in_sizes = draft.out_sizes = [parcel.nbytes]
     draft.aliasing = Aliasing.LEAVES_ALONE
     return [(draft.build(), parcel, parcel)], lambda _: parcels.unpack(table, kind, parcel)
@@ -44,7 +45,7 @@ def send(planner: Planner, x: SparseRows, dst: object, tag: object) -> Request:
     table, kind, given = take_apart(x)
     peer, number = checks.rank(dst, "dst", planner.size), checks.tag(tag)
     recipe = messages.send_recipe(
-        planner, forms.encode(table, int(kind), forms.SPARSE), peer, number
+        planner, descriptors.encode(table, int(kind), descriptors.SPARSE), peer, number
     )
     return [(recipe, parcels.pack(table, given), None)], None
 

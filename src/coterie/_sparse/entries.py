@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coterie._calls import dtypes, ops
-from coterie._calls.arrays import NDArray, Spec
+from coterie._arrays import dtypes
+from coterie._arrays.inputs import NDArray, Spec
+from coterie._calls import ops
 from coterie._native.sparse import Grouping
 
 ROW = np.dtype(np.int64)

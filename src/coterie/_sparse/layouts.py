@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coterie._calls import checks
-from coterie._calls.arrays import NDArray
+from coterie._arrays import checks
+from coterie._arrays.inputs import NDArray
 
 
 def layout_name(layout: object) -> str:

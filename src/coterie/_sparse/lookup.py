@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coterie import _cuda
+from coterie._arrays.inputs import Input, NDArray, Spec
 from coterie._calls import raw
-from coterie._calls.arrays import Input, NDArray, Spec
 from coterie._calls.recipe import Planner
 from coterie._native.sparse import Grouping
 from coterie._rounds import Call, Rounds, lead_recipe

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from coterie._calls.arrays import Kind, NDArray, Spec
+from coterie._arrays.inputs import Kind, NDArray, Spec
 from coterie._sparse.entries import ROW, Entries, Merger, row_size
 from coterie._sparse.rows import SparseRows, assemble
 

@@ -18,8 +18,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coterie._calls import checks, ops, raw, reductions
-from coterie._calls.arrays import Kind, NDArray, Spec
+from coterie._arrays import checks
+from coterie._arrays.inputs import Kind, NDArray, Spec
+from coterie._calls import ops, raw, reductions
 from coterie._calls.recipe import Planner
 from coterie._native.sparse import Grouping
 from coterie._rounds import Call, Rounds, lead_recipe

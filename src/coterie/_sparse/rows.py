@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from coterie import _cuda
-from coterie._calls import checks, dtypes, forms, ops, tensors
-from coterie._calls.arrays import Input, Kind, NDArray, Output, Spec, contents_of
+from coterie._arrays import checks, descriptors, dtypes, tensors
+from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, contents_of
+from coterie._calls import ops
 from coterie._sparse.entries import ROW, Entries, in_words, merge
 
 _LARGEST_SUMMAND = 2**43  # A world has at most 2**20 ranks.
@@ -186,7 +187,7 @@ class SparseRows:
         data = source.dense().reshape(-1).view(np.uint8)
         return _unpickle, (
             self._rows,
-            forms.encode(source.spec, int(source.kind)),
+            descriptors.encode(source.spec, int(source.kind)),
             data,
             self._height,
         )
@@ -207,7 +208,7 @@ def _checked_values(values: Any) -> Input:
 
 
 def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
-    if form[0] & forms.LIBRARY == Kind.TORCH:
+    if form[0] & descriptors.LIBRARY == Kind.TORCH:
         data = np.require(data, requirements="W")  # Tensors can't be read-only.
     return SparseRows(rows, _cuda.unpack(form, data), height)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls import raw
-from coterie._calls.arrays import NDArray, Spec
 from coterie._calls.recipe import Planner
 from coterie._rounds import Rounds
 from coterie._sparse.entries import ROW, Entries

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie.iter import _checks, _parcels
 from coterie.iter._actors import Actor
 from coterie.iter._parallel import ParallelIterator, pipeline

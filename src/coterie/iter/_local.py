@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._errors import ClosedError
 from coterie.iter import _actors, _checks, _interrupts, _metrics, _parcels, _stages, _steps
 from coterie.iter._copies import Copy, Tee

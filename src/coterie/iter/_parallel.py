@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie.iter import _actors, _checks, _parcels, _stages, _steps
 from coterie.iter._feeds import Pace
 from coterie.iter._local import LocalIterator

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie.iter import _checks, _stages
 from coterie.iter._stages import Stage
 

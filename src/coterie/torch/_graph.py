@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coterie._calls.arrays import Input, NDArray
+from coterie._arrays.inputs import Input, NDArray
 from coterie._calls.recipe import Request
 from coterie._calls.reductions import all_reduce_draft
 from coterie._errors import MismatchError, name_ranks

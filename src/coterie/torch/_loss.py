@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._errors import MismatchError, name_ranks
 from coterie._group import Group
 from coterie.torch._graph import anchor, checking, tensor, uncompiled

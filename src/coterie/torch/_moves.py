@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._group import Group
 from coterie.torch._graph import Call, checking, record, tensor, uncompiled
 from coterie.torch._shared import has_fractions

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coterie._calls import checks, ops
+from coterie._arrays import checks
+from coterie._calls import ops
 from coterie._group import Group
 from coterie.torch._graph import Call, checking, record, tensor, uncompiled
 

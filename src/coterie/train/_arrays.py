@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import Input, NDArray, Spec
+from coterie._arrays import dtypes, tensors
+from coterie._arrays.inputs import Input, NDArray, Spec
 from coterie._sparse.rows import SparseRows
 
 HALF_FLOATS = ("float16", "bfloat16")

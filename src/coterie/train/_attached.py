@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from coterie._calls.arrays import NDArray
+from coterie._arrays.inputs import NDArray
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows
 from coterie.train import _consistency

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import NDArray
+from coterie._arrays import dtypes, tensors
+from coterie._arrays.inputs import NDArray
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows
 from coterie._work import Work

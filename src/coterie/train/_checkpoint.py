@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from coterie._calls.arrays import Input
+from coterie._arrays.inputs import Input
 from coterie.train import _arrays, _checks, _damage
 from coterie.train._element_wise import Examiner
 from coterie.train._parameters import Parameters

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.arrays import Input, NDArray
+from coterie._arrays.inputs import Input, NDArray
 from coterie._errors import MismatchError
 from coterie._group import Group
 from coterie.train import _arrays

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.arrays import Input
+from coterie._arrays.inputs import Input
 from coterie.train import _arrays
 from coterie.train._element_wise import Examiner
 from coterie.train._pieces import copy_scalar, is_vector

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray, Shape
+from coterie._arrays.inputs import NDArray, Shape
 from coterie.train import _arrays, _consistency
 from coterie.train._parameters import Parameters
 from coterie.train._rules import Options, is_torch_class, options_of

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls import tensors
-from coterie._calls.arrays import NDArray, Output
+from coterie._arrays import tensors
+from coterie._arrays.inputs import NDArray, Output
 from coterie._native import train as loops
 from coterie._sparse.rows import SparseRows
 from coterie.train import _arrays

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-from coterie._calls import checks
-from coterie._calls.arrays import Input, Output
+from coterie._arrays import checks
+from coterie._arrays.inputs import Input, Output
 from coterie._errors import CoterieError
 from coterie._group import Group
 from coterie.train import _arrays, _checks, _clipping, _consistency, _rules

@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
-from coterie._calls import dtypes, tensors
-from coterie._calls.arrays import Input
+from coterie._arrays import dtypes, tensors
+from coterie._arrays.inputs import Input
 from coterie._sparse.rows import SparseRows
 from coterie.train import _arrays
 

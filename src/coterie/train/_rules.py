@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from coterie._calls import tensors
-from coterie._calls.arrays import Input
+from coterie._arrays import tensors
+from coterie._arrays.inputs import Input
 from coterie.train import _arrays
 from coterie.train._pieces import is_vector
 from coterie.train._shards import Held

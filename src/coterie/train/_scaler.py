@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._group import Group
 from coterie.train import _checks, _consistency
 from coterie.train._gradients import Gradient, collect, require_disjoint

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows
 from coterie.train import _arrays, _replicas

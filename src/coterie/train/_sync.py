@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from coterie._calls import checks, tensors
-from coterie._calls.arrays import NDArray
+from coterie._arrays import checks, tensors
+from coterie._arrays.inputs import NDArray
 from coterie._errors import ClosedError, CoterieError
 from coterie._group import Group
 from coterie._sparse.rows import SparseRows

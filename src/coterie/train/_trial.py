@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie._calls.arrays import NDArray, Shape
+from coterie._arrays.inputs import NDArray, Shape
 from coterie.train import _arrays
 from coterie.train._rules import Options, is_torch_class
 

@@ -6,7 +6,7 @@ from meetings import checked_init, values
 from on_verbs import count, limit_locked_memory, transports
 
 import coterie
-from coterie._doctor import host, links
+from coterie._tools.doctor import host, links
 
 
 def summed(world):

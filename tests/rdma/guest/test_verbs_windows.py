@@ -1,4 +1,4 @@
-"""What is particular to windows on RDMA. The tests of tests/onesided run on it too."""
+"""What is particular to windows on RDMA. The tests of tests/rma run on it too."""
 
 import ctypes
 import errno

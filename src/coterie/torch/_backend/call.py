@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from coterie._calls.tensors import require_room
+from coterie._arrays.tensors import require_room
 
 Tensor = Any
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from coterie._calls import checks
+from coterie._arrays import checks
 from coterie._group import Group
 from coterie.torch._backend.call import Call, Tensor, fill, require_device, source
 

@@ -1,0 +1,296 @@
+#include "control/connections.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace coterie {
+namespace {
+
+// A member that is dropped by either limit dials again.
+constexpr std::size_t kMostStrangers = 128;
+constexpr Nanos kStrangerPatience = 10 * kSecond;
+constexpr int kMostAttempts = 20;
+constexpr Nanos kRetryAfter = 10 * kMillisecond;
+// Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
+constexpr Nanos kShortageLasts = 500 * kMillisecond;
+
+std::string words_for(int error) { return std::generic_category().message(error); }
+
+os::SharedFd try_to_make_spare() {
+  try {
+    return os::make_event();
+  } catch (const std::system_error&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Connections::Connections(Owner& owner, os::Poller& poller, int rank, const Key& key,
+                         std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+                         verbs::Fabric fabric)
+    : owner_(owner),
+      poller_(poller),
+      rank_(rank),
+      key_(key),
+      fabric_(std::move(fabric)),
+      peers_(addresses.size()),
+      listeners_(std::move(listeners)),
+      next_tag_(kFirstTag + listeners_.size()) {
+  for (std::size_t i = 0; i < peers_.size(); ++i) peers_[i].address = std::move(addresses[i]);
+  listen(true);
+  if (fabric_.device) poller_.watch(fabric_.device->events(), os::Poller::kRead, kDeviceTag);
+}
+
+void Connections::listen(bool listening) {
+  for (std::size_t i = 0; i < listeners_.size(); ++i) {
+    poller_.watch(listeners_[i], listening ? unsigned{os::Poller::kRead} : 0, kFirstTag + i);
+  }
+}
+
+void Connections::note_shortage() {
+  if (std::exchange(short_until_, os::now() + kShortageLasts)) return;
+  owner_.on_shortage();
+  owner_.on_chore();
+}
+
+void Connections::with_spare_descriptor(const std::function<void()>& take) {
+  if (std::exchange(spare_, nullptr)) owner_.on_chore();
+  try {
+    take();
+  } catch (const std::system_error& error) {
+    if (os::is_shortage(error.code().value())) note_shortage();
+    throw;
+  }
+}
+
+void Connections::send(int peer, const Frame& frame) {
+  peers_[peer].unsent.push_back(frame);
+  flush(peer);
+}
+
+void Connections::link(int peer) {
+  if (is_linked(peer)) return;
+  ++peers_[peer].links;
+  dial_stream(peer, kControl);
+}
+
+void Connections::flush(int rank) {
+  Peer& peer = peers_[rank];
+  const auto link = connections_.find(peer.writing);
+  if (link == connections_.end()) return;
+  while (!peer.unsent.empty()) {
+    const Frame& frame = peer.unsent.front();
+    const os::Transfer transfer =
+        os::write(link->second.socket, frame.bytes().subspan(peer.sent), {},
+                  peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>());
+    if (transfer.ended) return give_up(rank);  // the reading side will learn why
+    if ((peer.sent += transfer.bytes) < frame.bytes().size()) {
+      if (!std::exchange(congested_, true)) owner_.on_chore();
+      return;
+    }
+    peer.unsent.pop_front();
+    peer.sent = 0;
+  }
+}
+
+void Connections::on_ready(std::uint64_t tag) {
+  if (tag - kFirstTag < listeners_.size()) return accept(listeners_[tag - kFirstTag]);
+  if (tag == kDeviceTag) return fabric_.device->read_events();
+  const auto found = connections_.find(tag);
+  if (found == connections_.end()) return;
+  if (found->second.upgrade) return upgrade(tag, found->second);
+  if (found->second.answer) {
+    if (found->second.answer->send(found->second.socket)) drop(tag);
+    return;
+  }
+  found->second.handshake ? shake_hands(tag, found->second) : read_frames(tag, found->second);
+}
+
+Nanos Connections::tend(Nanos now) {
+  while (!strangers_.empty() &&
+         connections_.at(strangers_.front()).accepted + kStrangerPatience <= now) {
+    drop(strangers_.front());
+  }
+  if (deaf_until_ && deaf_until_ <= now) deaf_until_ = 0, listen(true);
+  std::erase_if(postponed_, [&](const auto& link) {
+    const auto [tag, until] = link;
+    if (until <= now) poller_.watch(connections_.at(tag).socket, os::Poller::kRead, tag);
+    return until <= now;
+  });
+  // Before dialing, since a link would keep the descriptor for good.
+  if (!spare_) spare_ = try_to_make_spare();
+  if (short_until_ && short_until_ <= now) short_until_ = 0, owner_.on_shortage();
+  for (const Dial& dial : std::exchange(dials_, {})) {
+    dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
+  }
+  if (std::exchange(congested_, false)) {
+    for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
+      if (!has_unsent(peer)) continue;
+      congested_ = true;  // first, so that a flush that falls short doesn't announce a new chore
+      flush(peer);
+    }
+  }
+  for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
+  if (!probing_.empty()) return now + kMillisecond;
+  if (congested_ || short_until_ || deaf_until_ || !postponed_.empty() || !dials_.empty())
+    return now + kRetryAfter;
+  return strangers_.empty() && spare_ ? kNever : now + kSecond;
+}
+
+void Connections::accept(const os::Fd& listener) {
+  os::Fd socket = os::accept(listener);
+  if (!socket) {
+    // The connection stays in the queue, and would wake the poller over and over.
+    if (!os::is_shortage(errno)) return;
+    deaf_until_ = os::now() + kRetryAfter;
+    listen(false);
+    return note_shortage();
+  }
+  if (!os::may_be_same_user(socket)) return;
+  if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
+  Handshake handshake = Handshake::as_acceptor(key_, rank_, socket);
+  if (status_server) handshake.admit_inquiries(status_server->key_for(socket));
+  strangers_.push_back(add({std::move(socket), handshake, std::nullopt, os::now()}));
+}
+
+void Connections::start(Dial dial, Nanos now) {
+  os::Fd socket = os::dial(peers_[dial.peer].address);
+  if (!socket) return retry(dial, errno, now);
+  if (dial.channel == kControl) os::keep_watch(socket);
+  const Handshake::Purpose purpose{static_cast<std::uint64_t>(rank_),
+                                   static_cast<std::uint64_t>(dial.peer), dial.channel};
+  add({std::move(socket), Handshake::as_dialer(key_, purpose), dial});
+}
+
+void Connections::retry(Dial dial, int error, Nanos now) {
+  // Neither a shortage here nor a full queue there says anything about that rank's health.
+  if (os::is_shortage(error)) note_shortage();
+  const bool waits = os::is_shortage(error) || error == EAGAIN;
+  // A hang-up in the handshake: the rank may only be short of room for strangers.
+  const bool passing = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (waits || (passing && ++dial.attempts < kMostAttempts)) {
+    dial.not_before = now + kRetryAfter;
+    return dials_.push_back(dial);
+  }
+  Peer& peer = peers_[dial.peer];
+  if (dial.channel == kControl) --peer.links;
+  if (passing || error == ECONNREFUSED) {
+    // A link that is still open will end by itself, after its last frames.
+    if (!is_open(dial.peer)) owner_.on_ending(dial.peer, Ending::kRefused, "");
+  } else if (dial.channel != kControl || !is_open(dial.peer)) {
+    owner_.on_ending(dial.peer, Ending::kUnreachable, words_for(error));
+  }
+}
+
+void Connections::shake_hands(std::uint64_t tag, Connection& connection) {
+  const Handshake::State state = connection.handshake->advance(connection.socket);
+  if (state == Handshake::State::kPending) return;
+  const auto [from, to, channel] = connection.handshake->purpose();
+  if (state == Handshake::State::kFailed || from >= peers_.size()) {
+    if (connection.dial) retry(*connection.dial, connection.handshake->error(), os::now());
+    return drop(tag);
+  }
+  if (channel == Handshake::kInquiry) {
+    connection.answer.emplace(*status_server, connection.socket);
+    return poller_.watch(connection.socket, os::Poller::kWrite, tag);
+  }
+  connection.handshake.reset();
+  connection.peer = connection.dial ? to : from;
+  std::erase(strangers_, tag);
+  if (channel != kControl) {
+    connection.channel = channel;
+    if (!fabric_.is_offered(connection.peer)) return hand_over(tag, connection);
+    connection.upgrade = std::make_unique<verbs::Upgrade>(fabric_, rank_, connection.peer);
+    return upgrade(tag, connection);
+  }
+  Peer& peer = peers_[connection.peer];
+  if (!connection.dial) ++peer.links, os::keep_watch(connection.socket);
+  ++peer.proven;
+  if (!peer.writing) peer.writing = tag;
+  flush(connection.peer);
+}
+
+void Connections::upgrade(std::uint64_t tag, Connection& connection) {
+  using State = verbs::Upgrade::State;
+  const State state = connection.upgrade->advance(connection.socket, os::now());
+  if (state == State::kHungUp) return drop(tag);  // the control link will learn why
+  if (state == State::kPending) {
+    if (connection.upgrade->is_probing()) probing_.insert(tag);
+  } else if (fabric_.required && !connection.upgrade->obstacle().empty()) {
+    report_trouble(connection.peer, "no RDMA connection: " + connection.upgrade->obstacle());
+    drop(tag);
+  } else {
+    hand_over(tag, connection);
+  }
+}
+
+void Connections::hand_over(std::uint64_t tag, Connection& connection) {
+  poller_.forget(connection.socket);
+  os::Fd socket = std::move(connection.socket);
+  owner_.on_stream(connection.peer, connection.channel,
+                   connection.upgrade ? connection.upgrade->finish(std::move(socket))
+                                      : std::make_unique<SocketStream>(std::move(socket)));
+  drop(tag);
+}
+
+void Connections::read_frames(std::uint64_t tag, Connection& connection) {
+  std::byte buffer[16384];
+  os::Transfer transfer;
+  const auto read = [&] { transfer = os::read(connection.socket, buffer, connection.passed); };
+  try {
+    read();
+  } catch (const std::system_error&) {
+    try {
+      with_spare_descriptor(read);
+    } catch (const std::system_error&) {
+      // The frame stays in the socket, and would wake the poller over and over.
+      poller_.forget(connection.socket);
+      postponed_.emplace(tag, os::now() + kRetryAfter);
+      return;
+    }
+  }
+  connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
+  std::string trouble;
+  try {
+    std::string_view rest = connection.input;
+    for (Frame::Length length; rest.size() >= sizeof length;) {
+      std::memcpy(&length, rest.data(), sizeof length);
+      if (length > Frame::kLongest) throw BadFrame();
+      if (rest.size() < sizeof length + length) break;
+      owner_.on_frame(connection.peer, Fields(rest.substr(sizeof length, length)),
+                      connection.passed);
+      rest.remove_prefix(sizeof length + length);
+    }
+    connection.input.erase(0, connection.input.size() - rest.size());
+    if (!transfer.ended) return;
+    if (transfer.error && transfer.error != ECONNRESET) trouble = words_for(transfer.error);
+  } catch (const std::exception& error) {
+    trouble = error.what();
+  }
+  const int rank = connection.peer;
+  drop(tag);
+  --peers_[rank].links;
+  if (--peers_[rank].proven == 0 || !trouble.empty()) {
+    owner_.on_ending(rank, trouble.empty() ? Ending::kHungUp : Ending::kUnreachable, trouble);
+  }
+}
+
+std::uint64_t Connections::add(Connection connection) {
+  const std::uint64_t tag = next_tag_++;
+  poller_.watch(connection.socket, os::Poller::kRead, tag);
+  connections_.emplace(tag, std::move(connection));
+  return tag;
+}
+
+void Connections::drop(std::uint64_t tag) {
+  const auto entry = connections_.extract(tag);
+  // A child between vfork and exec may hold the socket too, and then closing doesn't end the watch.
+  if (entry.mapped().socket) poller_.forget(entry.mapped().socket);
+  std::erase(strangers_, tag);
+  probing_.erase(tag);
+  postponed_.erase(tag);
+}
+
+}  // namespace coterie

@@ -1,0 +1,140 @@
+// A rank's connections: it dials and accepts them, and carries control frames on them.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "control/frame.hpp"
+#include "control/handshake.hpp"
+#include "control/status_server.hpp"
+#include "transport/verbs/upgrade.hpp"
+
+namespace coterie {
+
+// How a connection, or the attempt to make one, ended.
+enum class Ending { kHungUp, kRefused, kUnreachable };
+
+// Not thread-safe: the control plane calls it under its lock. Nothing in it blocks.
+class Connections {
+ public:
+  // Poller tags from here up are the connection manager's.
+  static constexpr std::uint64_t kFirstTag = std::uint64_t{1} << 32;
+
+  class Owner {
+   public:
+    virtual void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) = 0;
+    // A proven connection that is for a channel's data and not for control frames.
+    virtual void on_stream(int peer, std::uint64_t channel,
+                           std::unique_ptr<ByteStream> byte_stream) = 0;
+    virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
+    // This process has begun or ceased to be held up for want of descriptors.
+    virtual void on_shortage() = 0;
+    // `tend` has work that it didn't have when it was last called.
+    virtual void on_chore() = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  Connections(Owner& owner, os::Poller& poller, int rank, const Key& key,
+              std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+              verbs::Fabric fabric);
+
+  const verbs::Fabric& fabric() const { return fabric_; }
+
+  // Frames to a peer arrive in order. They wait until there is a link, which either end may open.
+  void send(int peer, const Frame& frame);
+  void link(int peer);
+  bool is_linked(int peer) const { return peers_[peer].links > 0; }
+  bool is_open(int peer) const { return peers_[peer].proven > 0; }
+  bool has_unsent(int peer) const { return !peers_[peer].unsent.empty(); }
+  void dial_stream(int peer, std::uint64_t channel) {
+    dials_.push_back({peer, channel}), owner_.on_chore();
+  }
+  // Drops what waits for a peer that is gone.
+  void give_up(int peer) { peers_[peer].unsent.clear(), peers_[peer].sent = 0; }
+
+  // For a byte stream to the peer that has broken, though the control link may be well.
+  void report_trouble(int peer, std::string_view trouble) {
+    owner_.on_ending(peer, Ending::kUnreachable, std::string(trouble));
+  }
+
+  // Calls `take`, which has failed for want of a descriptor that it needs only for a moment, with
+  // one that was kept for this. If it throws all the same, the shortage is made known.
+  void with_spare_descriptor(const std::function<void()>& take);
+
+  void on_ready(std::uint64_t tag);
+  // Dials, retries and drops strangers. Returns when it wants to be called again.
+  Nanos tend(Nanos now);
+
+  std::optional<StatusServer> status_server;
+
+ private:
+  static constexpr std::uint64_t kControl = ~std::uint64_t{0};
+  static constexpr std::uint64_t kDeviceTag = ~std::uint64_t{0};
+
+  struct Dial {
+    int peer;
+    std::uint64_t channel;
+    int attempts = 0;
+    Nanos not_before = 0;
+  };
+  struct Connection {
+    os::Fd socket;
+    std::optional<Handshake> handshake;
+    std::optional<Dial> dial;  // if this end dialed
+    Nanos accepted = 0;
+    int peer = -1;
+    std::optional<Answer> answer;  // to an inquirer, who stays a stranger
+    std::string input;
+    std::deque<os::Fd> passed;
+    std::uint64_t channel = kControl;
+    std::unique_ptr<verbs::Upgrade> upgrade;
+  };
+  // Two ranks that dial each other at once get two links. Each writes to the first that it had.
+  struct Peer {
+    os::Address address;
+    int links = 0;  // being dialed, or proven
+    int proven = 0;
+    std::uint64_t writing = 0;  // the tag of the link that frames go to
+    std::deque<Frame> unsent;
+    std::size_t sent = 0;  // of the first unsent frame
+  };
+
+  void accept(const os::Fd& listener);
+  void start(Dial dial, Nanos now);
+  void retry(Dial dial, int error, Nanos now);
+  void shake_hands(std::uint64_t tag, Connection& connection);
+  void upgrade(std::uint64_t tag, Connection& connection);
+  void hand_over(std::uint64_t tag, Connection& connection);
+  void read_frames(std::uint64_t tag, Connection& connection);
+  void flush(int peer);
+  void drop(std::uint64_t tag);
+  std::uint64_t add(Connection connection);
+  void listen(bool listening);
+  void note_shortage();
+
+  Owner& owner_;
+  os::Poller& poller_;
+  const int rank_;
+  const Key key_;
+  const verbs::Fabric fabric_;
+  std::vector<Peer> peers_;
+  std::vector<os::Fd> listeners_;
+  std::map<std::uint64_t, Connection> connections_;
+  std::uint64_t next_tag_;
+  std::deque<std::uint64_t> strangers_;  // accepted and not yet proven, oldest first
+  std::vector<Dial> dials_;
+  std::set<std::uint64_t> probing_;  // upgrades that wait for their device
+  bool congested_ = false;           // some peer has frames that its socket didn't take
+  Nanos deaf_until_ = 0;
+  os::SharedFd spare_ = os::make_event();
+  Nanos short_until_ = 0;  // while not 0, descriptors count as used up
+  // Links whose next frame has descriptors that don't fit, and when to read each again.
+  std::map<std::uint64_t, Nanos> postponed_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,118 @@
+// coterie._native.journal. Its stub says what each name is for.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "journal/journal.hpp"
+#include "python/group.hpp"
+#include "python/submodules.hpp"
+
+namespace coterie::journal {
+namespace {
+
+// This process's groups, of all its worlds. Its lock comes after a control plane's.
+struct Register {
+  struct Line {
+    std::weak_ptr<Membership> membership;
+    std::string description;
+  };
+
+  std::mutex mutex;
+  std::vector<Line> lines;
+};
+// Never freed, since a service thread may answer while the process exits.
+Register* groups = new Register;
+
+void enrol(Group& group, std::uint64_t key, std::uint64_t uncounted, const nb::bytes& description) {
+  group.membership().heading = {key, uncounted};
+  Register::Line line{group.shared_membership(), {description.c_str(), description.size()}};
+  calls.describe(line.description);
+  std::lock_guard lock(groups->mutex);
+  if (groups->lines.size() == groups->lines.capacity()) {
+    std::erase_if(groups->lines,
+                  [](const Register::Line& each) { return each.membership.expired(); });
+  }
+  groups->lines.push_back(std::move(line));
+}
+
+void write_ends(Frame& frame, ControlPlane& control) {
+  std::vector<Blame> ends;
+  for (int rank = 0; rank < control.size(); ++rank) {
+    if (const auto& end = control.peer(rank).end) ends.push_back(*end);
+  }
+  frame.number(ends.size());
+  for (const Blame& end : ends) end.write(frame);
+}
+
+void write_groups(Frame& frame) {
+  std::lock_guard lock(groups->mutex);
+  for (const Register::Line& line : groups->lines) {
+    if (const auto membership = line.membership.lock()) {
+      frame.text(line.description).number(membership->health->issued);
+    }
+  }
+}
+
+// coterie/_tools/status/inquiry.py reads the answer.
+void open_status_server(Group& group, const Key& key, std::uint64_t version,
+                        const nb::bytes& world) {
+  ControlPlane& control = group.world()->control();
+  const auto answer = [&control, key, version,
+                       about = std::string(world.c_str(), world.size())](bool own_user) {
+    Frame frame(Topic::kReport);
+    frame.number(version).number(control.rank()).text(about);
+    for (const std::uint64_t word : key) frame.number(own_user ? word : 0);
+    frame.text(calls.read()).number(os::now()).number(calls.missed());
+    write_ends(frame, control);
+    write_groups(frame);  // after the entries, so that their counts include those calls
+    return frame;
+  };
+  std::lock_guard lock(control.mutex);
+  control.connections().status_server = StatusServer{key, answer};
+}
+
+// A call that waits in Python, and so has no task.
+struct Span {
+  Span(Group& group, std::string text) {
+    Recipe about{.action = Recipe::Action::kOneSided, .stats = Recipe::kTallies - 1};
+    about.text = std::move(text);
+    calls.open(mark, group.membership().heading, about, 0, Mode::kBlocking);
+    mark.waits_since(os::now());
+  }
+
+  Mark mark;
+};
+
+struct Inquirer {
+  explicit Inquirer(const Key& key)
+      : handshake(Handshake::as_dialer(key, {0, 0, Handshake::kInquiry})) {}
+
+  std::optional<bool> advance(int socket) {
+    const Handshake::State state = handshake.advance(os::Fd::adopt(socket));
+    if (state == Handshake::State::kPending) return {};
+    return state == Handshake::State::kProven;
+  }
+
+  Handshake handshake;
+};
+
+const Submodule submodule("journal", [](nb::module_& module) {
+  module.def("enrol", enrol);
+  module.def("open_status_server", open_status_server);
+  module.def("trace_into", [](int segment) { calls.trace_into(os::Fd::adopt(segment)); });
+  module.def("start_afresh", [] {
+    calls.start_afresh();
+    groups = new Register;  // a thread that the fork left behind may hold the old one's lock
+  });
+  nb::class_<Span>(module, "Span")
+      .def(nb::init<Group&, std::string>())
+      .def("close", [](Span& self, bool failed) {
+        self.mark.close(failed ? State::kFailed : State::kDone);
+      });
+  nb::class_<Inquirer>(module, "Inquirer")
+      .def(nb::init<const Key&>())
+      .def("advance", &Inquirer::advance);
+});
+
+}  // namespace
+}  // namespace coterie::journal

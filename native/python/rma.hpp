@@ -1,0 +1,97 @@
+// What the bindings of one-sided calls share.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/arrays.hpp"
+#include "python/group.hpp"
+#include "python/holds.hpp"
+
+namespace coterie::rma {
+
+using Self = nb::pointer_and_handle<Group>;
+
+// Leaves to the service thread whatever either end still has to do.
+inline void stir(World& world) {
+  RmaEngine& rma_engine = world.rma_engine();
+  if (!rma_engine.origin->is_idle()) world.engage(rma_engine.origin);
+  if (!rma_engine.target->is_idle()) world.engage(rma_engine.target);
+}
+
+// After each of these, the world no longer uses the thing's memory.
+inline void end(World& world, Call& call) {
+  const bool is_fetch = typeid(call) == typeid(Fetch);
+  if (call.is_done() && !is_fetch) return;
+  Endpoint& endpoint = static_cast<Endpoint&>(*call.engine);
+  endpoint.abandon(call, "it was interrupted");
+  if (is_fetch) endpoint.take_back(call);  // unless it has been confirmed
+  stir(world);
+}
+inline void end(World& world, Window& window) { world.rma_engine().close(window); }
+inline void end(World& world, Publication& publication) {
+  if (publication.state != Publication::State::kLive) return;
+  world.rma_engine().target->withdraw(publication);
+  stir(world);
+}
+
+// Something in a world that may use Python's memory until it is ended.
+template <class Thing>
+struct Held {
+  Held(Self group, std::shared_ptr<Thing> made, nb::object memory)
+      : world(group.p->world()), thing(std::move(made)), kept(std::move(memory)) {}
+  Held(Held&&) = default;
+  ~Held() {
+    if (!thing) return;
+    if (is_inherited()) {
+      new auto(std::move(world));  // their locks may be held, by threads that this process lacks
+      new auto(std::move(thing));
+    } else {
+      end(*world, *thing);
+    }
+  }
+  bool is_inherited() const { return born != os::fork_count; }
+
+  const unsigned born = os::fork_count;
+  std::shared_ptr<World> world;
+  std::shared_ptr<Thing> thing;
+  nb::object kept;
+};
+
+// For `kept`.
+inline nb::object keeping(nb::handle array) { return nb::make_tuple(array, hold_memory(array)); }
+
+using HeldCall = Held<Call>;
+using HeldWindow = Held<Window>;
+using HeldPublication = Held<Publication>;
+
+template <class Kind>
+std::shared_ptr<Kind> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
+                                int member, nb::handle timeout, bool async) {
+  auto call = std::make_shared<Kind>(group.p->shared_membership(), std::move(text), member);
+  call->timeout = timeout.is_none() ? group.p->timeout : parse_timeout(timeout.ptr());
+  call->engine = std::move(engine);
+  call->membership->record(*call, !async);
+  return call;
+}
+
+inline RmaEngine& rma_engine_of(Self group) {
+  group.p->check_open(group.h);
+  return group.p->world()->rma_engine();
+}
+
+inline void complete(HeldCall& held, Self group) {
+  try {
+    if (!held.thing->is_done()) group.p->await(group.h, *held.thing, kNever);
+  } catch (const std::exception&) {
+    end(*held.world, *held.thing);
+    throw;
+  }
+  group.p->raise_for(group.h, held.thing->failure);
+}
+
+void bind_windows(nb::module_& module);
+
+}  // namespace coterie::rma

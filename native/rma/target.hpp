@@ -1,0 +1,125 @@
+// The end that answers: it serves this rank's windows and published values to the other ranks.
+// With nothing to do it is idle and armed, so the service thread sleeps until a request comes.
+#pragma once
+
+#include <list>
+
+#include "rma/line.hpp"
+#include "rma/window.hpp"
+
+namespace coterie::rma {
+
+// A value is a list of byte strings, whose meaning is Python's business.
+struct Bytes {
+  os::Memory data;
+  std::size_t size;
+};
+
+struct Publication {
+  enum class State { kLive, kDelivered, kWithdrawn };
+
+  std::shared_ptr<Membership> membership;
+  std::string name;
+  std::vector<std::span<const std::byte>> parts;
+  std::vector<os::Memory> snapshot;
+  bool for_anyone;
+  std::set<int> missing;  // readers that have sent no receipt,
+  std::set<int> served;   // and those of them that have a fetch of it under way
+  std::atomic<State> state = State::kLive;
+};
+
+// A wait for a notification, or for a publication's receipts.
+struct Watch : Call {
+  using Call::Call;
+
+  std::shared_ptr<Window> window;
+  int rank = -1;
+  std::shared_ptr<Publication> publication;
+};
+
+class Target final : public Endpoint {
+ public:
+  explicit Target(ControlPlane& control);
+
+  void watch(std::shared_ptr<Watch> watch);
+  void abandon(Call& call, const std::string& why) override;
+  void take_back(Call& call) override;
+  void forget(const Membership& membership, const SharedFailure& ending);
+  bool delivered();
+  void shut();
+
+  void open(std::shared_ptr<Window> window);
+  void close(Window& window, const SharedFailure& ending);
+  // What a rank has said, if that was that it has closed the window.
+  std::optional<Blame> closing_of(const Window& window, int rank);
+  // Whether any other rank may still send requests to it.
+  bool has_users(const Window& window);
+  std::vector<std::shared_ptr<Window>> windows_of(const Membership& membership);
+  // This rank's requests to itself.
+  void perform(Window& window, std::span<const Request> chain);
+
+  // Returns false if the name is live.
+  bool publish(std::shared_ptr<Publication> publication);
+  void withdraw(Publication& publication);
+  // This rank's fetches from itself: a kAsk, kReceipt or kCancel, and the value once it is there.
+  void hear_own(const Header& header, std::string_view name);
+  bool copy_own(std::uint32_t ticket, std::vector<Bytes>& parts);
+
+  Progress advance() override;
+  void arm() override;
+  Nanos supervise(Nanos now) override;
+  bool is_idle() const override { return !busy_ && control_.doorbell().wakes_service(bell); }
+
+ private:
+  using Name = std::pair<std::uint64_t, std::string>;  // with its group
+  using Watches = std::list<std::shared_ptr<Watch>>;
+
+  struct Ask {
+    Name name;
+    std::shared_ptr<Publication> value;  // null while it waits for one
+    std::size_t part = 0, moved = 0;     // how far it has been sent
+  };
+  struct Peer {
+    Peer(ControlPlane& control, int rank) : line(control, rank, false) {}
+
+    Line line;
+    std::map<std::uint32_t, Ask> asks;  // by ticket
+    std::deque<std::uint32_t> sending, retracting;
+    bool blocked = false;  // the next request has no room for its reply
+    bool ended = false;
+  };
+
+  // target.cpp
+  void take_news();
+  bool serve(int rank);
+  bool receive(int rank);
+  void drain(int rank);
+  bool settle(Watch& watch);
+  void settle_all();
+  std::vector<int> awaited(const Watch& watch) const;
+
+  // target_windows.cpp
+  bool receive_requests(int rank, const Header& header);
+  bool store(int rank, const Header& header, Window& window);
+  bool run_chain(int rank, const Header& header, Window& window);
+  bool refuse(int rank, const Header& header, std::string_view why);
+  bool refuse_range(int rank, const Header& header, Window& window);
+
+  // target_values.cpp
+  void hear(int rank, const Header& header, std::string_view name);
+  void end_ask(int rank, std::uint32_t ticket, bool received);
+  void grant(const Name& name);
+  void retire(Publication& publication, Publication::State state);
+  bool send_value(Peer& peer);
+
+  std::deque<Peer> peers_;
+  std::map<std::uint64_t, std::shared_ptr<Window>> windows_;
+  std::map<Name, std::shared_ptr<Publication>> publications_;
+  std::multimap<Name, std::pair<int, std::uint32_t>> waiting_;  // ranks and tickets, oldest first
+  Watches watches_;
+  bool stirred_ = false;  // some watch may be over
+  std::uint64_t news_ = 0;
+  std::atomic<bool> busy_ = false;
+};
+
+}  // namespace coterie::rma

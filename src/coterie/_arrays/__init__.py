@@ -1,0 +1,1 @@
+"""Arguments that the core does not read itself: other libraries' arrays, lists and objects."""

@@ -1,0 +1,231 @@
+"""send and recv of arrays on GPUs.
+
+A small array is copied to the host and sent as any other, so that `send` needn't wait for its
+receiver. A large one is offered, and then travels in a link.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from coterie import _native
+from coterie._arrays import checks, descriptors
+from coterie._arrays.inputs import NDArray, Spec
+from coterie._calls import messages
+from coterie._calls.recipe import Request
+from coterie._cuda import mirrors
+from coterie._cuda.places import Array, Place
+from coterie._errors import ClosedError
+from coterie._gpu import carriage
+from coterie._gpu.links import SENDER, Link
+from coterie._gpu.passage import Finish, Passage, Words
+from coterie._native import health
+from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
+from coterie._system.signals import is_interruption
+from coterie._work import Work
+
+if TYPE_CHECKING:
+    from coterie._group import Group
+
+LARGEST_EAGER = 64 * 1024
+_ANSWERED = -1
+_NEVER = 2**62 - 1  # In nanoseconds, as the core has it.
+
+
+def _as_prepared(group: Group, request: Request, **_: object) -> Request:
+    return request
+
+
+_make = _native.method(_as_prepared, False, None)
+
+
+def send(group: Group, x: object, dst: object, tag: object) -> Start:
+    planner, place = group._planner, Place.of(x, "x")
+    array = place.dense(place.read(x, "x"))
+    peer, number = checks.rank(dst, "dst", group.size), checks.tag(tag)
+
+    def request(kind: int, data: NDArray) -> Request:
+        recipe = messages.send_recipe(planner, descriptors.encode(array.spec, kind), peer, number)
+        return [(recipe, data, None)], None
+
+    def eagerly(_: object, nanos: int, in_background: bool) -> Any:
+        # Even in the background it is copied now, or a later message could overtake it.
+        data = mirrors.download(place, array, nanos / 1e9)
+        group._station.counts["staged"] += 1
+        return _make(group, request(int(place), data), timeout=nanos / 1e9, async_op=in_background)
+
+    def by_offer(_: object, nanos: int, in_background: bool) -> Any:
+        generations, seconds = group._station.generations, nanos / 1e9
+        link = Link.between(group, group.rank, peer, generations[peer])
+        passage, deadline = Passage(group, place), time.monotonic() + seconds
+        passage.move_to(link.group, in_background)
+        passage.source(array)
+        passage.ready()
+        ticket = next(link.tickets)
+        offer = request(
+            int(place) | descriptors.OFFER, np.array([link.generation, ticket], np.int64)
+        )
+        posted = _make(group, offer, timeout=seconds, async_op=True)
+        answer = link.acceptance(ticket, seconds)
+
+        def rounds() -> Rounds[None]:
+            try:
+                yield from _outcome(group, posted)
+                turn = int((yield from _outcome(group, answer)))
+                yield Pause(lambda: link.started == turn or _check_open(link.group))
+                work = _broadcast(passage, array, deadline)
+                link.started += 1
+                yield from _outcome(group, work)
+                result_of((yield from passage.conclude(lambda: None, in_background)))
+            except BaseException as error:
+                generations[peer] = max(generations[peer], link.generation + 1)
+                link.break_off(error)
+                raise
+
+        return Call(None, 0, rounds(), withdraw=lambda: _withdraw(posted))(
+            group, nanos, in_background
+        )
+
+    return eagerly if array.spec.nbytes <= LARGEST_EAGER or peer == group.rank else by_offer
+
+
+def recv(group: Group, src: object, tag: object, out: object, sourced: object) -> Start:
+    """Into an `out` on a GPU, from any kind of array."""
+    place = Place.of(out, "out")
+    passage = Passage(group, place)
+    target = passage.target(out)
+    assert target is not None
+    spec, with_source = target.array.spec, checks.flag(sourced, "return_source")
+    request = messages.recv_raw(group._planner, src, tag, spec)
+    array, deliver = passage.room(spec, target)
+    passage.ready()
+
+    def start(_: object, nanos: int, in_background: bool) -> Any:
+        arrival = _make(group, request, timeout=nanos / 1e9, async_op=True)
+
+        def rounds() -> Rounds[Any]:
+            try:
+                # Unclaimed, the message can go back if this is broken off.
+                yield Pause(lambda: arrival._poll() or _check_open(group), arrival)
+                return (yield from take(*arrival._peek()))
+            except BaseException as error:
+                if is_interruption(error) or not arrival._poll():
+                    arrival._withdraw()
+                raise
+
+        def take(form: bytes, data: NDArray, source: int) -> Rounds[Any]:
+            # What is left of a short timeout must not lose a message that has matched.
+            deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
+            if descriptors.is_offer(form):
+                yield from _accept(group, source, data, deadline, passage, array, in_background)
+            else:
+                pairs, left = [(array.span, data)], _left(deadline)
+                yield from mirrors.copying(place, array, pairs, False, left, passage.ready())
+                group._station.counts["staged"] += 1
+                passage.start_clock(Words("recv", str(spec)), _nanos(deadline))
+            finish: Finish = (lambda: (deliver(), source)) if with_source else deliver
+            return (yield from passage.conclude(finish, in_background))
+
+        return Call(None, 0, rounds(), arrival.cancel, arrival.cancel)(group, nanos, in_background)
+
+    return start
+
+
+def take_offer(group: Any, form: bytes, offer: NDArray, source: int, out: NDArray | None) -> Any:
+    """For a receive that didn't know of any GPU when it began. This waits for the whole array."""
+    spec, deadline = descriptors.spec_of(form), time.monotonic() + group._timeout
+    place = Place.like_senders(form) if out is None else None
+    if place is not None:
+        passage = Passage(group, place)
+        array, deliver = passage.room(spec, None)
+        passage.ready()
+        run_alone(_accept(group, source, offer, deadline, passage, array, in_background=True))
+        return result_of(run_alone(passage.conclude(deliver, in_background=True)))
+
+    data = np.empty(spec.nbytes, np.uint8) if out is None else mirrors.as_bytes(out)
+
+    def begin(link: Link) -> Work:
+        planner = link.group._planner
+        rounds = carriage.broadcast_to_host(planner, data, SENDER)
+        call = Call(_words(spec).lead(planner), 0, rounds)
+        return cast(Work, call(link.group, _nanos(deadline), True))
+
+    run_alone(_answer(group, source, offer, deadline, begin))
+    return descriptors.unpack(descriptors.for_host(form), data) if out is None else out
+
+
+def _accept(
+    group: Group,
+    source: int,
+    offer: NDArray,
+    deadline: float,
+    passage: Passage,
+    array: Array,
+    in_background: bool,
+) -> Rounds[None]:
+    def begin(link: Link) -> Work:
+        passage.move_to(link.group, in_background)
+        return _broadcast(passage, array, deadline)
+
+    return _answer(group, source, offer, deadline, begin)
+
+
+def _answer(
+    group: Group, source: int, offer: NDArray, deadline: float, begin: Callable[[Link], Work]
+) -> Rounds[None]:
+    generation, ticket = offer.view(np.int64).tolist()
+    if generation == _ANSWERED:
+        raise ClosedError(
+            f"a receive was interrupted while it took an array from the GPU of rank {source}, "
+            "and that array is lost",
+            "it was interrupted",
+        )
+    # An interrupted receive puts the offer back, but it can be answered only once.
+    offer.view(np.int64)[0] = _ANSWERED
+    link = Link.between(group, source, group.rank, generation)
+    try:
+        with link.lock:
+            link.accept(ticket, _left(deadline))
+            work = begin(link)
+        yield from _outcome(group, work)
+    except BaseException as error:
+        link.break_off(error)
+        raise
+
+
+def _broadcast(passage: Passage, array: Array, deadline: float) -> Work:
+    def rounds() -> Rounds[None]:
+        route, _ = yield from passage.meet()
+        yield from carriage.broadcast(passage, route, array.span, SENDER)
+
+    return cast(Work, passage.take_turn(_words(array.spec), rounds(), _nanos(deadline), True))
+
+
+def _words(spec: Spec) -> Words:
+    return Words("broadcast", str(spec))
+
+
+def _outcome(group: Group, work: Work) -> Rounds[Any]:
+    yield Pause(lambda: work.done() or _check_open(group), work)
+    return work.wait()
+
+
+def _withdraw(work: Work) -> bool:
+    return work._withdraw() and work._pending.cancelled()
+
+
+def _check_open(group: _native.Group) -> bool:
+    health.check_open(group)
+    return False
+
+
+def _left(deadline: float) -> float:
+    return max(0.0, deadline - time.monotonic())
+
+
+def _nanos(deadline: float) -> int:
+    return int(min(_left(deadline) * 1e9, _NEVER))

@@ -1,0 +1,190 @@
+"""all_reduce, all_reduce_many, reduce, reduce_scatter and scan of arrays on GPUs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from coterie import _native
+from coterie._arrays import checks
+from coterie._arrays.inputs import NDArray, Spec
+from coterie._calls import ops
+from coterie._calls import reductions as on_host
+from coterie._calls.recipe import Request
+from coterie._cuda import pipeline
+from coterie._cuda.interface import Operation
+from coterie._cuda.places import NOWHERE, Array, Span
+from coterie._gpu.passage import Finish, Passage, Words, begin
+from coterie._rounds import Rounds, Start
+
+if TYPE_CHECKING:
+    from coterie._gpu.group import OnGpus
+
+_INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+# NCCL's dtype and op for those of ours that it has, and how many of its elements make one of ours.
+# Its min and max of floats don't promise to keep a NaN, so those are staged.
+_ON_NCCL = {
+    **{(name, op): (name, op, 1) for name in _INTEGERS for op in ("sum", "prod", "min", "max")},
+    **{(name, op): (name, op, 1) for name in _FLOATS for op in ("sum", "prod", "avg")},
+    **{(f"complex{2 * n}", op): (f"float{n}", op, 2) for n in (32, 64) for op in ("sum", "avg")},
+    **{("bool", op): ("uint8", "max", 1) for op in ("any", "max", "bor")},
+    **{("bool", op): ("uint8", "min", 1) for op in ("all", "min", "band", "prod")},
+}
+
+
+def all_reduce(group: OnGpus, x: object, op: object, out: object) -> Start:
+    passage, source, name = _begin(group, x, op, out)
+    result, finish = _room(passage, source, out)
+    rounds = _reduce(passage, [(source, result.span)], name, None, finish)
+    return passage.call(Words("all_reduce", f"{source.spec}, op={name}"), rounds)
+
+
+def all_reduce_many(group: OnGpus, xs: Any, op: object, out: Any) -> Start:
+    on_host.check_lists(xs, out)
+    inputs = {f"xs[{i}]": x for i, x in enumerate(xs)}
+    outs = {f"out[{i}]": None if out is None else out[i] for i in range(len(xs))}
+    passage, name = begin(group, **inputs, **outs), ops.op_name(op)
+    sources = [_source(passage, x, name, what) for what, x in inputs.items()]
+    rooms = [_room(passage, x, outs[what], what) for x, what in zip(sources, outs, strict=True)]
+    pairs = [(x, result.span) for x, (result, _) in zip(sources, rooms, strict=True)]
+    rounds = _reduce(passage, pairs, name, None, lambda: [finish() for _, finish in rooms])
+    arguments = f"[{', '.join(str(x.spec) for x in sources)}], op={name}"
+    return passage.call(Words("all_reduce_many", arguments), rounds)
+
+
+def reduce(group: OnGpus, x: object, op: object, root: object, out: object) -> Start:
+    passage, source, name = _begin(group, x, op, out)
+    top = checks.rank(root, "root", group.size)
+    span, finish = _room_if(group.rank == top, passage, source, out)
+    rounds = _reduce(passage, [(source, span)], name, top, finish)
+    return passage.call(Words("reduce", f"{source.spec}, op={name}, root={top}"), rounds)
+
+
+def scan(group: OnGpus, x: object, op: object, exclusive: object, out: object) -> Start:
+    passage, source, name = _begin(group, x, op, out)
+    excludes = checks.flag(exclusive, "exclusive")
+    span, finish = _room_if(group.rank > 0 or not excludes, passage, source, out)
+
+    def rounds() -> Rounds[Finish]:
+        yield from passage.meet()
+        yield from passage.stage(
+            _steps(
+                [(source, span)],
+                lambda spec: on_host.scan_recipe(group._planner, spec, name, excludes),
+            )
+        )
+        return finish
+
+    return passage.call(Words("scan", f"{source.spec}, op={name}, exclusive={excludes}"), rounds())
+
+
+def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: object) -> Start:
+    passage, source, name = _begin(group, x, op, out)
+    spec, planner = source.spec, group._planner
+    rows = checks.blocks("reduce_scatter", counts, group.size, spec.shape)
+    blocks = source.rows(rows)
+    own, spans = blocks[group.rank], [block.span for block in blocks]
+    target = passage.target(out)
+    shares = source.span, source.span.address - own.span.address
+    result, finish = passage.room(own.spec, target and target.expect(own.spec), shares=shares)
+
+    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Request:
+        lengths = tuple(part.size // spec.dtype.itemsize for part in parts)
+        recipe = on_host.reduce_scatter_recipe(planner, spec.shaped(sum(lengths)), name, lengths)
+        return [(recipe, given, taken)], None
+
+    def rounds() -> Rounds[Finish]:
+        route, _ = yield from passage.meet()
+        if route.reason or (spec.name, name) not in _ON_NCCL:
+            cuts = pipeline.slices([*spans, result.span], max(s.size for s in spans), group.size)
+            steps = [
+                pipeline.Step(parts, functools.partial(work, parts), [into])
+                for *parts, into in cuts
+            ]
+            yield from passage.stage(steps)
+        elif len(set(rows)) == 1:
+            whole = _operation("reduce_scatter", own, result.span, name)
+            yield from passage.launch(route, [whole._replace(source=source.span.address)])
+        else:
+            each = [
+                _operation(
+                    "reduce", block, result.span if rank == group.rank else NOWHERE, name, rank
+                )
+                for rank, block in enumerate(blocks)
+            ]
+            yield from passage.launch(route, each)
+        return finish
+
+    return passage.call(
+        Words("reduce_scatter", f"{spec}, op={name}, counts={list(rows)}"), rounds()
+    )
+
+
+def _begin(group: OnGpus, x: object, op: object, out: object) -> tuple[Passage, Array, str]:
+    passage, name = begin(group, x=x, out=out), ops.op_name(op)
+    return passage, _source(passage, x, name, "x"), name
+
+
+def _source(passage: Passage, x: object, op: str, what: str) -> Array:
+    array = passage.place.read(x, what)
+    ops.reduction(op, array.spec.name, passage.planner.size)  # It refuses what has no meaning.
+    return passage.source(array)
+
+
+def _room(passage: Passage, source: Array, out: object, what: str = "out") -> tuple[Array, Finish]:
+    target = passage.target(out, what)
+    return passage.room(source.spec, target and target.expect(source.spec), shares=(source.span, 0))
+
+
+def _room_if(gets_it: bool, passage: Passage, source: Array, out: object) -> tuple[Span, Finish]:
+    if gets_it:
+        result, finish = _room(passage, source, out)
+        return result.span, finish
+    if out is not None and (target := passage.target(out)) is not None:
+        target.expect(source.spec)
+    return NOWHERE, lambda: None
+
+
+def _reduce(
+    passage: Passage, pairs: Sequence[tuple[Array, Span]], op: str, root: int | None, finish: Finish
+) -> Rounds[Finish]:
+    """Each pair's array is reduced to its span, on all ranks if there is no `root`."""
+    route, _ = yield from passage.meet()
+    call = "all_reduce" if root is None else "reduce"
+    operations: list[Operation] = []
+    staged: dict[str, list[tuple[Array, Span]]] = {}
+    for source, span in pairs:
+        if route.reason or (source.spec.name, op) not in _ON_NCCL:
+            staged.setdefault(source.spec.name, []).append((source, span))
+        else:
+            operations.append(_operation(call, source, span, op, root or 0))
+    if staged:
+        recipe = functools.partial(on_host.reduce_recipe, passage.planner, op=op, root=root)
+        yield from passage.stage(
+            [step for some in staged.values() for step in _steps(some, recipe)]
+        )
+    if operations:
+        yield from passage.launch(route, operations)
+    return finish
+
+
+def _operation(call: str, source: Array, target: Span, op: str, root: int = 0) -> Operation:
+    dtype, nccl_op, factor = _ON_NCCL[source.spec.name, op]
+    count = source.spec.nbytes // source.spec.dtype.itemsize * factor
+    return Operation(call, source.span.address, target.address, count, dtype, nccl_op, root)
+
+
+def _steps(
+    pairs: Sequence[tuple[Array, Span]], recipe: Callable[[Spec], _native.Recipe]
+) -> list[pipeline.Step]:
+    """The arrays have one dtype. No element's result depends on how they are cut into chunks."""
+    spec = pairs[0][0].spec
+
+    def work(given: NDArray, taken: NDArray) -> Request:
+        flat = spec.shaped(len(given) // spec.dtype.itemsize)
+        return [(recipe(flat), given, taken if len(taken) else None)], None
+
+    cuts = pipeline.chunks((source.span, span) for source, span in pairs)
+    return [pipeline.Step(downloads, work, uploads) for downloads, uploads in cuts]

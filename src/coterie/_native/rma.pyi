@@ -1,0 +1,110 @@
+"""Values by name, and windows. Ranks are numbered as in the group; `text` is the call in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from coterie._native import Group, WaitWarning
+
+_Array = np.ndarray[Any, Any]
+_Keys = dict[str, bytes]
+
+class Call:
+    """A call under way, which is broken off if this goes away first."""
+
+    def __init__(self, group: Group, /) -> None:
+        """One for `fetch` or `wait_notify` to start, so that Ctrl-C can't lose track of it."""
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def succeeded(self) -> bool: ...
+    def cancel(self) -> bool:
+        """End a fetch or a wait that is under way."""
+    def interrupt(self) -> None:
+        """Fail a transfer that is under way, and the later ones to its target."""
+    def take_back(self) -> bool:
+        """Undo a finished wait for a notification, or a blocking fetch before `confirm`."""
+    def let_go(self) -> None:
+        """Of its arrays, if it is done."""
+    def wait(self, group: Group, timeout: float, /) -> bool: ...
+    def warn(self, group: Group, warning: WaitWarning, waited: float, /) -> bool: ...
+    def complete(self, group: Group, /) -> None:
+        """Wait for its end, and raise its error."""
+
+class Publication:
+    """It is withdrawn if this goes away first."""
+
+    def offer(self, group: Group, /) -> bool:
+        """Start to serve it. Returns False if its name is live."""
+    def is_live(self) -> bool: ...
+    def withdraw(self) -> None: ...
+    def wait(self, group: Group, text: str, timeout: float | None, /) -> None: ...
+
+def make_publication(
+    group: Group, name: str, parts: Sequence[_Array], readers: Sequence[int] | None, copy: bool, /
+) -> Publication: ...
+def fetch(
+    call: Call,
+    group: Group,
+    wanted: Sequence[tuple[int, str, str]],
+    text: str,
+    timeout: float | None,
+    in_background: bool,
+    /,
+) -> None:
+    """`wanted` has each value's owner, its name, and words for the two."""
+
+def values_of(fetch: Call, /) -> list[list[_Array]]:
+    """The same arrays each time."""
+
+def confirm(fetch: Call, /) -> None:
+    """Send a blocking fetch's receipts, unless a signal's handler raises first."""
+
+class Draft:
+    """The descriptors of a batch. Verbs and ops are numbered as in the core."""
+
+    submissions: int
+
+    def add(self, verb: int, array: _Array, offset: int, op: int, /) -> None: ...
+    def add_blocks(
+        self, verb: int, array: _Array, local: _Array, remote: _Array, lengths: _Array, /
+    ) -> None: ...
+    def fence(self) -> None: ...
+    def notify(self, tag: int, /) -> None: ...
+
+class Window:
+    """It is closed if this goes away first."""
+
+    def open(self, group: Group, /) -> list[_Keys]:
+        """Start to serve it. Gives each rank's keys to it, by carrier."""
+    def connect(self, group: Group, lengths: Sequence[int], keys: Sequence[_Keys], /) -> list[str]:
+        """Gives the name of what carries reads and writes to each rank."""
+    def submit(
+        self, group: Group, batch: Draft, rank: int, text: str, timeout: Any, async_op: bool, /
+    ) -> Call | None:
+        """A blocking call gives None."""
+    def wait_notify(
+        self,
+        call: Call,
+        group: Group,
+        src: int,
+        tag: int,
+        text: str,
+        timeout: Any,
+        async_op: bool,
+        /,
+    ) -> None: ...
+    def give_up(self, rank: int, text: str, /) -> None:
+        """Fail this rank's pending and later transfers to `rank`, as `text` was interrupted."""
+    def drop(self) -> bool:
+        """Tell the others that this rank makes no more calls. Returns False in a forked child."""
+    def has_users(self) -> bool:
+        """Whether another rank may still make a call on this rank's array."""
+    def close(self, patient: bool, /) -> bool:
+        """Returns False if a frozen rank can't be kept from writing to the array."""
+    def stats(self) -> tuple[int, int, int]: ...
+    def tune(self, largest: int, reckless: bool, /) -> None: ...
+
+def make_window(
+    group: Group, id: int, array: _Array, type: int | None, depth: int, /
+) -> Window: ...

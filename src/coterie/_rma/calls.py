@@ -1,0 +1,74 @@
+"""One-sided calls that have been started, as a Work needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from coterie import _native
+from coterie._native import rma
+from coterie._work import Work
+
+_GRACE = 0.2
+
+
+class Pending:
+    """See _native.Pending. `finish` makes the result, and `keep` lives until then."""
+
+    __slots__ = ("_call", "_finish", "_group", "_keep", "_result")
+
+    def __init__(
+        self,
+        group: _native.Group,
+        call: rma.Call,
+        finish: Callable[[], Any] | None = None,
+        keep: object = None,
+    ) -> None:
+        self._group, self._call, self._finish, self._keep = group, call, finish, keep
+        self._result: Any = None
+
+    def done(self) -> bool:
+        return self._call.done()
+
+    def cancelled(self) -> bool:
+        return self._call.cancelled()
+
+    def finishes(self) -> bool:
+        return self._finish is not None
+
+    def sends(self) -> bool:
+        return False
+
+    def cancel(self) -> bool:
+        return self._call.cancel()
+
+    def withdraw(self) -> bool:
+        """A wait for a notification puts that back. A transfer gets a moment in which to end."""
+        call = self._call
+        if call.cancel() or call.take_back():
+            return True
+        if call.wait(self._group, _GRACE):
+            return False
+        call.interrupt()
+        return not call.succeeded()
+
+    def claim(self) -> None:
+        self._finish = self._keep = None
+        self._call.let_go()
+
+    def wait(self, timeout: float) -> bool:
+        return self._call.wait(self._group, timeout)
+
+    def warn(self, warning: _native.WaitWarning, waited: float) -> bool:
+        return self._call.warn(self._group, warning, waited)
+
+    def result(self) -> Any:
+        """It can be asked for again after Ctrl-C."""
+        self._call.complete(self._group)
+        if self._finish is not None:
+            self._result = self._finish()
+        Pending.claim(self)
+        return self._result
+
+    def work(self) -> Work:
+        return Work(self)

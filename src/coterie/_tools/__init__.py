@@ -1,0 +1,1 @@
+"""The `coterie` command, and what its subcommands do."""

@@ -1,0 +1,120 @@
+"""What every rank runs."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from coterie._tools.bench.cases import Case
+from coterie._tools.bench.request import Request, format_size
+from coterie._tools.bench.values import Values, find_dtype
+
+if TYPE_CHECKING:
+    from coterie import Group
+
+ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    size: int
+    """Bytes in the larger buffer."""
+    count: int
+    """Elements in one rank's block."""
+    time_us: float
+    algbw_gb_s: float
+    busbw_gb_s: float
+    wrong: int
+    """Wrong elements over all ranks, in the worst round."""
+
+
+@dataclass(frozen=True)
+class DeviceRow(Row):
+    route: str | None
+    nccl_us: float | None
+    """The time with torch's backend, if that can make the call and gets it right."""
+    gloo_us: float | None
+
+
+def measure(world: Group, request: Request) -> list[Row]:
+    """Return the same rows on every rank. Rank 0 reports progress."""
+    if request.device == "cpu":
+        return _measure(world, request, Case, None)
+    from coterie._tools.bench import device
+
+    with device.peers(world, request) as peers:
+        return _measure(world, request, device.DeviceCase, peers)
+
+
+def _measure(
+    world: Group, request: Request, case: type[Case], peers: dict[str, Any] | None
+) -> list[Row]:
+    collective = request.collective
+    op = request.op if collective.reduces else "sum"
+    values = Values(find_dtype(request.dtype), op, world.size)
+    counts = request.counts(world.size, values.dtype.itemsize)
+    rows = []
+    for number, count in enumerate(counts, 1):
+        size = count * collective.blocks(world.size) * values.dtype.itemsize
+        if world.rank == 0:
+            print(f"{number}/{len(counts)} {collective} {format_size(size)}", file=sys.stderr)
+        before = _calls_by_route(world)
+        seconds, wrong = _time(world, case(world, request, values, count), request.seconds)
+        algbw = size / seconds / 1e9
+        busbw = algbw * collective.bus_factor(world.size)
+        rows.append(Row(size, count, seconds * 1e6, algbw, busbw, wrong))
+        if peers is not None:
+            route = "+".join(sorted(_calls_by_route(world) - before)) or None
+            times = (
+                _time_peer(world, request, values, count, peers.get(n)) for n in ("nccl", "gloo")
+            )
+            rows[-1] = DeviceRow(
+                **vars(rows[-1]), route=route, nccl_us=next(times), gloo_us=next(times)
+            )
+    return rows
+
+
+def _calls_by_route(world: Group) -> collections.Counter[str]:
+    return collections.Counter(world.stats().get("gpu", {}).get("calls"))
+
+
+def _time_peer(
+    world: Group, request: Request, values: Values, count: int, peer: Any
+) -> float | None:
+    from coterie._tools.bench.device import PeerCase
+
+    if peer is None:
+        return None
+    case = PeerCase(world, request, values, count, peer)
+    if not world.all_reduce(case.works(), "all"):
+        return None
+    seconds, wrong = _time(world, case, request.seconds)
+    return None if wrong else seconds * 1e6
+
+
+def _time(world: Group, case: Case, seconds: float) -> tuple[float, int]:
+    """Return the median time of a call, and the most wrong elements that any round left."""
+    # Two rounds are not timed: one touches new pages, and one sets the pace.
+    calls, times, wrong = 1, [], 0
+    for _ in range(2 + ROUNDS):
+        each, errors = _round(world, case, calls)
+        times.append(each)
+        wrong = max(wrong, errors)
+        calls = math.ceil(seconds / ROUNDS / min(times))
+    return statistics.median(times[2:]), wrong
+
+
+def _round(world: Group, case: Case, calls: int) -> tuple[float, int]:
+    # Every rank is the root equally often. A fixed root would run ahead of the others.
+    roots = list(range(world.size)) * math.ceil(calls / world.size)
+    case.spoil()
+    world.barrier()
+    start = time.perf_counter()
+    case.run(roots)
+    slowest = world.all_reduce(time.perf_counter() - start, "max")
+    return slowest / len(roots), world.all_reduce(case.count_wrong())
