@@ -46,6 +46,14 @@ def twin(world):
     return world.subgroup(range(world.size))
 
 
+def busy_twin(world):
+    """A twin that has a channel of its own, and so lends shared arrays. All ranks call this."""
+    group = twin(world)
+    group.all_reduce(group.zeros(1024))
+    group.barrier()
+    return group
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -12,6 +12,8 @@ constexpr std::size_t kMostStrangers = 128;
 constexpr Nanos kStrangerPatience = 10 * kSecond;
 constexpr int kMostAttempts = 20;
 constexpr Nanos kRetryAfter = 10 * kMillisecond;
+// A write, and the wake of the peer's thread, would cost more than all else in closing a group.
+constexpr Nanos kGathering = 4 * kMillisecond;
 // Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
 constexpr Nanos kShortageLasts = 500 * kMillisecond;
 
@@ -65,9 +67,16 @@ void Connections::with_spare_descriptor(const std::function<void()>& take) {
   }
 }
 
-void Connections::send(int peer, const Frame& frame) {
-  peers_[peer].unsent.push_back(frame);
+void Connections::send(int peer, const Frame& frame, bool may_wait) {
+  std::deque<Frame>& unsent = peers_[peer].unsent;
+  if (may_wait && gathers_until_) {
+    unsent.empty() ? unsent.push_back(frame) : unsent.back().join(frame);
+    has_gathered_ = true;
+    return;
+  }
+  unsent.push_back(frame);
   flush(peer);
+  if (may_wait) gathers_until_ = os::now() + kGathering, owner_.on_chore();
 }
 
 void Connections::link(int peer) {
@@ -125,6 +134,10 @@ Nanos Connections::tend(Nanos now) {
   for (const Dial& dial : std::exchange(dials_, {})) {
     dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
   }
+  if (gathers_until_ && gathers_until_ <= now) {
+    congested_ |= has_gathered_;
+    gathers_until_ = std::exchange(has_gathered_, false) ? now + kGathering : 0;
+  }
   if (std::exchange(congested_, false)) {
     for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
       if (!has_unsent(peer)) continue;
@@ -134,6 +147,7 @@ Nanos Connections::tend(Nanos now) {
   }
   for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
   if (!probing_.empty()) return now + kMillisecond;
+  if (gathers_until_) return gathers_until_;
   if (congested_ || short_until_ || deaf_until_ || !postponed_.empty() || !dials_.empty())
     return now + kRetryAfter;
   return strangers_.empty() && spare_ ? kNever : now + kSecond;

@@ -46,7 +46,8 @@ class Connections {
   const verbs::Fabric& fabric() const { return fabric_; }
 
   // Frames to a peer arrive in order. They wait until there is a link, which either end may open.
-  void send(int peer, const Frame& frame);
+  // Those that `may_wait` are gathered for a few milliseconds while they come thick and fast.
+  void send(int peer, const Frame& frame, bool may_wait);
   void link(int peer);
   bool is_linked(int peer) const { return peers_[peer].links > 0; }
   bool is_open(int peer) const { return peers_[peer].proven > 0; }
@@ -130,6 +131,8 @@ class Connections {
   std::vector<Dial> dials_;
   std::set<std::uint64_t> probing_;  // upgrades that wait for their device
   bool congested_ = false;           // some peer has frames that its socket didn't take
+  Nanos gathers_until_ = 0;          // frames that may wait
+  bool has_gathered_ = false;
   Nanos deaf_until_ = 0;
   os::SharedFd spare_ = os::make_event();
   Nanos short_until_ = 0;  // while not 0, descriptors count as used up

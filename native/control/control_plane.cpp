@@ -8,7 +8,7 @@ namespace {
 // In a larger group, links that only carried a departure would take too many descriptors. Its
 // members learn of one when they wait for that rank, or when its process ends.
 constexpr std::size_t kMostToldOfLeaving = 32;
-constexpr std::size_t kMostForgotten = 1024;
+constexpr std::size_t kMostForgotten = 4096;
 
 os::Fd take(std::deque<os::Fd>& passed) {
   if (passed.empty()) throw BadFrame();
@@ -67,13 +67,14 @@ std::shared_ptr<GroupHealth> ControlPlane::health_unless_closed(std::uint64_t gr
 bool ControlPlane::has_closed(std::uint64_t group) const {
   const auto found = groups_.find(group);
   if (found != groups_.end()) return found->second->closed;
-  return std::ranges::find(forgotten_, group) != forgotten_.end();
+  return is_forgotten_.contains(group);
 }
 
-void ControlPlane::tell(int peer, const Frame& frame, bool dial) {
+void ControlPlane::tell(int peer, const Frame& frame, bool dial, bool may_wait) {
   if (peer == rank_ || peers_[peer].end || !connections_) return;
   if (dial) connections_->link(peer);
-  if (peers_[peer].local || connections_->is_linked(peer)) connections_->send(peer, frame);
+  if (peers_[peer].local || connections_->is_linked(peer))
+    connections_->send(peer, frame, may_wait);
 }
 
 void ControlPlane::tell_members(const GroupHealth& health, const Frame& frame, bool dial) {
@@ -146,17 +147,19 @@ void ControlPlane::adopt(GroupHealth& health, Failure failure, bool first_hand) 
   announce();
 }
 
-void ControlPlane::tell_departure(const GroupHealth& health, int peer, bool dial) {
+void ControlPlane::tell_departure(const GroupHealth& health, int peer, bool dial, bool may_wait) {
+  if (peer == rank_) return;
   if (health.failure) tell(peer, failure_frame(health), dial);
   Frame frame(Topic::kLeave);
   frame.number(health.id).number(health.completed).number(peers_[peer].messages_sent);
-  tell(peer, frame.text(health.last_error), dial);
+  tell(peer, frame.text(health.last_error), dial, may_wait);
 }
 
 void ControlPlane::leave(GroupHealth& health, const std::string& error, bool for_good) {
   health.last_error = error;
   const bool dial = !for_good && health.members.size() <= kMostToldOfLeaving;
-  for (const int member : health.members) tell_departure(health, member, dial);
+  const bool may_wait = !for_good && error.empty() && !health.failure;
+  for (const int member : health.members) tell_departure(health, member, dial, may_wait);
   health.closed = true;
   health.ending = std::make_shared<Failure>(
       Failure{Failure::Kind::kClosed, 0, {{rank_, Cause::kClosed, error}}});
@@ -173,7 +176,11 @@ void ControlPlane::forget_if_over(const GroupHealth& health) {
     return member == rank_ || peers_[member].end || health.departures.contains(member);
   };
   if (!health.closed || !std::ranges::all_of(health.members, is_gone)) return;
-  if (forgotten_.size() == kMostForgotten) forgotten_.pop_front();
+  if (forgotten_.size() == kMostForgotten) {
+    is_forgotten_.erase(forgotten_.front());
+    forgotten_.pop_front();
+  }
+  is_forgotten_.insert(health.id);
   forgotten_.push_back(health.id);
   groups_.erase(forgotten_.back());
 }
@@ -269,7 +276,7 @@ void ControlPlane::on_report(int peer, GroupHealth& health, Fields& fields) {
   const std::uint64_t issued = fields.number(), completed = fields.number();
   const CurrentCall current = CurrentCall::read(fields);
   if (health.closed) {
-    if (asking) tell_departure(health, peer, false);
+    if (asking) tell_departure(health, peer, false, false);
     return;
   }
   Report& latest = health.reports[peer];
@@ -326,6 +333,7 @@ void ControlPlane::record_end(Blame end) {
   if (peer.end && !knows_more) return;
   if (!peer.end) peer.ended_at = os::now();
   peer.end = end;
+  has_any_ended_ = true;
   connections_->give_up(end.rank);
   // A rank that this one can't reach may be fine for the others.
   if (end.cause != Cause::kUnreachable && next_ >= 0) tell(next_, gone_frame(end), false);

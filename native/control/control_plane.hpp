@@ -4,6 +4,7 @@
 
 #include <mutex>
 #include <optional>
+#include <unordered_set>
 
 #include "control/connections.hpp"
 #include "control/health.hpp"
@@ -65,8 +66,9 @@ class ControlPlane : Connections::Owner {
   Connections& connections() { return *connections_; }
   std::shared_ptr<GroupHealth> health(std::uint64_t group);
   bool has_closed(std::uint64_t group) const;
+  bool has_any_ended() const { return has_any_ended_; }
 
-  void tell(int peer, const Frame& frame, bool dial);
+  void tell(int peer, const Frame& frame, bool dial, bool may_wait = false);
   void share_outbox(std::uint64_t channel, int peer, std::size_t reader, os::SharedFd segment);
   void request_stream(GroupHealth& channel, int peer);
   void request_drain(int peer);
@@ -103,7 +105,7 @@ class ControlPlane : Connections::Owner {
   std::shared_ptr<GroupHealth> health_unless_closed(std::uint64_t group);
 
   void tell_members(const GroupHealth& health, const Frame& frame, bool dial);
-  void tell_departure(const GroupHealth& health, int peer, bool dial);
+  void tell_departure(const GroupHealth& health, int peer, bool dial, bool may_wait);
   Frame report(const GroupHealth& health, const CurrentCall& current, Nanos asking,
                Nanos answering) const;
   void adopt(GroupHealth& health, Failure failure, bool first_hand);
@@ -117,6 +119,7 @@ class ControlPlane : Connections::Owner {
   std::vector<Peer> peers_;
   bool spans_hosts_ = false;
   bool leaving_ = false;
+  bool has_any_ended_ = false;
   int next_ = -1;  // the living rank that this one passes news of deaths to
   Doorbell doorbell_;
   os::Poller poller_;
@@ -125,6 +128,7 @@ class ControlPlane : Connections::Owner {
   // The latest groups whose health records have ended. Their frames, messages and streams may yet
   // come.
   std::deque<std::uint64_t> forgotten_;
+  std::unordered_set<std::uint64_t> is_forgotten_;
   std::vector<Quit> quits_;
   std::atomic<std::uint64_t> news_ = 1;
   std::atomic<bool> drain_requested_ = false;

@@ -35,7 +35,11 @@ class Frame {
   static constexpr std::size_t kLongest = 1 << 20;
   using Length = std::uint32_t;
 
-  explicit Frame(Topic topic) : bytes_(sizeof(Length), '\0') { choice(topic); }
+  explicit Frame(Topic topic) {
+    bytes_.reserve(64);
+    bytes_.resize(sizeof(Length));
+    choice(topic);
+  }
 
   Frame& number(std::uint64_t value) { return append(&value, sizeof value); }
   template <class Enum>
@@ -49,6 +53,9 @@ class Frame {
     passed_.push_back(std::move(fd));
     return *this;
   }
+
+  // To be sent in one write. It takes no more fields afterwards, and `next` passes nothing.
+  void join(const Frame& next) { bytes_ += next.bytes_; }
 
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(bytes_)); }
   std::span<const os::SharedFd> passed() const { return passed_; }

@@ -27,7 +27,7 @@ Failure Failure::read(Fields& fields, int world_size) {
 }
 
 void CurrentCall::write(Frame& frame) const {
-  frame.number(call).number(signature).number(form).text(text).number(awaited + 1);
+  frame.number(call).number(signature).number(flags).text(text).number(awaited + 1);
 }
 
 CurrentCall CurrentCall::read(Fields& fields) {

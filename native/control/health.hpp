@@ -60,7 +60,7 @@ constexpr std::uint64_t kNoCall = ~std::uint64_t{0};
 struct CurrentCall {
   std::uint64_t call = kNoCall;
   std::uint64_t signature = 0;  // 0 if the rank refused the call's arguments
-  std::uint32_t form = 0;
+  std::uint32_t flags = 0;
   std::string text;
   int awaited = -1;  // the rank that it last had to wait for
 

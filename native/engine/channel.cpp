@@ -45,13 +45,13 @@ void Channel::open() {
   const os::SharedFd segment = outbox_->take_descriptor();
   for (const int member : readers_) {
     Route& route = routes_[member];
-    route.pair_buffers = outbox_->pair_buffers(route.reader);
+    route.pair_buffers.add_own(outbox_->pair_buffers(route.reader), capacity_.pair_buffer_bytes);
     if (route.rank != control_.rank()) {
       control_.share_outbox(health_->id, route.rank, route.reader, segment);
       continue;
     }
     route.inbox = shm::Inbox(outbox_->segment(), route.reader);
-    route.pair_buffers.add_theirs(route.inbox.pair_buffers());
+    route.pair_buffers.add_theirs(route.inbox.pair_buffers(), capacity_.pair_buffer_bytes);
     route.doorbell = &control_.doorbell();
   }
 }
@@ -69,7 +69,7 @@ void Channel::attach(int member) {
   if (route.local) {
     route.mapping = std::move(entry.mapped().outbox);
     route.inbox = shm::Inbox(route.mapping.data(), entry.mapped().reader);
-    route.pair_buffers.add_theirs(route.inbox.pair_buffers());
+    route.pair_buffers.add_theirs(route.inbox.pair_buffers(), capacity_.pair_buffer_bytes);
   } else {
     route.stream = std::make_unique<tcp::Stream>(std::move(entry.mapped().byte_stream));
     route.fragile = route.stream->byte_stream().is_fragile();
@@ -208,12 +208,12 @@ bool Channel::is_cut(int member) const {
   return route.stream->read_ended() || (awaits_room_ && route.stream->write_ended());
 }
 
-bool Channel::is_quiet(int member, Nanos ago) const {
+Nanos Channel::quiet_after(int member) const {
   const Route& route = routes_[member];
-  if (route.local || is_cut(member)) return true;
+  if (route.local || is_cut(member)) return 0;
   // The dead process's kernel goes on sending what it had written, and then ends the stream.
   // With no stream, one may be a moment from the end of its handshake.
-  return ago > (route.stream ? 5 * kSecond : 200 * kMillisecond);
+  return route.stream ? 5 * kSecond : 200 * kMillisecond;
 }
 
 void Channel::arm(int sender, bool for_room) {

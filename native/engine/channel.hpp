@@ -42,8 +42,11 @@ class Channel {
   Channel(ControlPlane& control, std::shared_ptr<GroupHealth> health, const std::vector<int>& ranks,
           Capacity capacity, PeerTraffic* traffic);
 
+  static constexpr bool kLends = true;
+
   // Makes the outbox, and hands it to the local members. Comes before the first send.
   void open();
+  bool is_open() const { return outbox_.has_value(); }
   // Has `header` and `settled` try a few more times before they give up. A message that is a
   // moment late is then seen sooner than through the wait routine and the executor. An eager
   // channel also expects to write soon to each member that it has heard from. It must be open.
@@ -172,8 +175,8 @@ class Channel {
   bool has_heard(int member, std::uint64_t call) const { return routes_[member].heard_in == call; }
   // Whether a member's stream has ended under it.
   bool is_cut(int member) const;
-  // For a member whose process ended `ago`: whether its last message can be taken to be here.
-  bool is_quiet(int member, Nanos ago) const;
+  // How long after a member's process has ended its last message can be taken to be here.
+  Nanos quiet_after(int member) const;
   // Arranges for the doorbell to ring for a message from `sender`, if not -1, and for room.
   void arm(int sender, bool for_room);
   void arm() { arm(awaits_room_ ? -1 : awaited_, awaits_room_); }

@@ -2,39 +2,86 @@
 
 #include <algorithm>
 
-namespace coterie {
+#include "engine/agreed_flags.hpp"
 
-Collectives::Collectives(ControlPlane& control, std::shared_ptr<Membership> membership,
-                         Channel::Capacity capacity)
-    : Engine(Doorbell::bit_of(membership->health->id)),
-      control_(control),
+namespace coterie {
+namespace {
+
+// About what it takes to open a channel. A group asks for one once it has lost that much without.
+constexpr Nanos kCostOfChannel = 2 * kMillisecond;
+
+}  // namespace
+
+Collectives::Collectives(ChannelPool& pool, std::shared_ptr<Membership> membership, Needs needs,
+                         bool is_first)
+    : Engine(Doorbell::bit_of(membership->health->id) | pool.messages.bell),
+      pool_(pool),
+      control_(pool.control),
       membership_(std::move(membership)),
       health_(*membership_->health),
-      diagnosis_(control, *membership_) {
-  channel_.emplace(control, membership_->health, membership_->ranks, capacity,
-                   membership_->collectives.data());
-  channel_->open();
-  executor_.emplace(*channel_, membership_->member, membership_->size());
+      needs_(needs),
+      own_bell_(Doorbell::bit_of(health_.id)),
+      diagnosis_(control_, *membership_) {
+  if (is_first) open_channel();
 }
 
-void Collectives::start(Task& task) {
+void Collectives::open_channel() {
+  Membership& group = *membership_;
+  auto executor = std::make_unique<ExecutorOn<Channel>>(group.member, group.size(), needs_.chunking,
+                                                        control_, group.health, group.ranks,
+                                                        needs_.capacity, group.collectives.data());
+  executor->channel().open();
+  if (std::exchange(multiplexed_, nullptr)) pool_.messages.forget_collectives(group);
+  executor_ = std::move(executor);
+  has_channel_ = true;
+  bell = own_bell_;
+}
+
+// Returns this rank's say on whether the group gets a channel after this call.
+std::uint32_t Collectives::begin_without_channel(const Collective& task) {
+  if (uses_pool_) return open_channel(), 0;
+  Membership& group = *membership_;
+  if (!executor_) {
+    const auto& [least, most, pieces] = needs_.chunking;
+    const std::size_t chunk = std::min(most, MultiplexedChannel::kLargestPayload);
+    auto executor = std::make_unique<ExecutorOn<MultiplexedChannel>>(
+        group.member, group.size(), Chunking{std::min(least, chunk), chunk, pieces}, pool_.messages,
+        group, needs_.capacity.depth);
+    multiplexed_ = &executor->channel();
+    executor_ = std::move(executor);
+  }
+  multiplexed_->begin_round();
+  if (group.size() == 1 || pool_.taken >= ChannelPool::kSize) return agreed_flags::kRefusesChannel;
+  // Only a channel can lend them.
+  const Part& part = task.first;
+  const bool has_shared_array = part.in_size >= kLeastLent && Arena::get().locate(part.in, 1);
+  const bool wants = has_shared_array || multiplexed_->overhead() > kCostOfChannel;
+  return wants ? agreed_flags::kWantsChannel : 0;
+}
+
+void Collectives::start(Collective& task, bool eager) {
   if (is_broken(task)) [[unlikely]]
     return fail(task, false);
   try {
-    executor_->start(task);
+    const std::uint32_t flags = has_channel_ ? 0 : begin_without_channel(task);
+    executor_->start(task, flags, eager);
   } catch (const std::exception& error) {
     give_up(task, error.what());
   }
 }
 
-Progress Collectives::step(Task& task) {
+Progress Collectives::step(Collective& task) {
   try {
     const Executor::State state = executor_->advance();
     if (state == Executor::State::kFinished) {
-      health_.completed.store(task.call + !runs_round_, std::memory_order_relaxed);
-      task.finish();
+      if (multiplexed_ && agreed_flags::opens_channel(executor_->flags())) {
+        uses_pool_ = true, ++pool_.taken;
+      }
+      task.complete();
+      health_.completed.store(task.number + !runs_round_, std::memory_order_relaxed);
+      finish(task);
     } else {
-      awaited_.store(channel_->awaited(), std::memory_order_relaxed);
+      awaited_.store(executor_->awaited(), std::memory_order_relaxed);
       if (state == Executor::State::kStalled) return Progress::kStalled;
     }
   } catch (const std::exception& error) {
@@ -44,18 +91,18 @@ Progress Collectives::step(Task& task) {
   return Progress::kMoved;
 }
 
-Nanos Collectives::examine(Task& task, Nanos now) {
+Nanos Collectives::examine(Collective& task, Nanos now) {
+  Executor::Symptoms symptoms = executor_->symptoms();
+  const int awaited = symptoms.awaited;
   std::unique_lock lock(control_.mutex);
   if (!is_broken(task)) {
     const bool moved = std::exchange(examined_moves_, moves) != moves;
-    std::optional<Failure> failure =
-        diagnosis_.examine(task, {*channel_, executor_->is_confused(), moved}, now);
+    std::optional<Failure> failure = diagnosis_.examine(task, std::move(symptoms), moved, now);
     if (!failure) return diagnosis_.next_look();
     if (failure->kind == Failure::Kind::kLost) {
       // Its last message may have come between the last poll and the news of its end.
-      const int before = channel_->awaited();
       lock.unlock();
-      if (step(task) == Progress::kMoved || channel_->awaited() != before) return now;
+      if (step(task) == Progress::kMoved || executor_->awaited() != awaited) return now;
       lock.lock();
     }
     control_.fail(health_, std::move(*failure));
@@ -65,7 +112,7 @@ Nanos Collectives::examine(Task& task, Nanos now) {
   return now;
 }
 
-void Collectives::give_up(Task& task, const std::string& why) {
+void Collectives::give_up(Collective& task, const std::string& why) {
   {
     std::lock_guard lock(control_.mutex);
     control_.fail(health_, gave_up(control_.rank(), task, why));
@@ -73,16 +120,29 @@ void Collectives::give_up(Task& task, const std::string& why) {
   fail(task, true);
 }
 
-void Collectives::fail(Task& task, bool started) {
-  if (started) executor_->abandon();
-  std::lock_guard lock(control_.mutex);
-  task.finish(health_.ending ? health_.ending : health_.failure);
+void Collectives::fail(Collective& task, bool started) {
+  if (started && executor_) executor_->abandon();
+  std::unique_lock lock(control_.mutex);
+  SharedFailure failure = health_.ending ? health_.ending : health_.failure;
+  lock.unlock();
+  finish(task, std::move(failure));
 }
 
-void Collectives::submit(std::shared_ptr<Task> task) {
-  task->start_clock(os::now());
+void Collectives::finish(Collective& task, SharedFailure failure) {
+  if (!task.is_queued) return task.finish(std::move(failure));
+  if (&task == running_) running_ = nullptr, runs_round_ = false;
+  task.finish(std::move(failure));
+  --queued_;
+  Completions::add();
+  if (drivers > 0 && control_.doorbell().has_sleeper(bell)) control_.doorbell().ring(bell);
+}
+
+void Collectives::submit(Collective& task) {
+  task.is_queued = true;
   std::lock_guard lock(queue_mutex_);
-  queue_.push_back(std::move(task));
+  Collective* previous = queue_.back();
+  while (previous && previous->number > task.number) previous = previous->previous;
+  queue_.insert_after(previous, task);
   ++queued_;
 }
 
@@ -90,16 +150,6 @@ void Collectives::hold(std::uint64_t call) {
   std::lock_guard lock(queue_mutex_);
   held_.push_back(call);
   ++queued_;
-}
-
-void Collectives::submit_round(std::shared_ptr<Task> task) {
-  {
-    std::lock_guard lock(queue_mutex_);
-    const auto place = std::ranges::upper_bound(queue_, task->call, {}, &Task::call);
-    queue_.insert(place, std::move(task));
-    ++queued_;
-  }
-  if (drivers > 0) control_.doorbell().ring(bell);
 }
 
 void Collectives::let_go(std::uint64_t call, bool completed) {
@@ -117,40 +167,29 @@ Progress Collectives::advance() {
   if (!running_) {
     std::unique_lock queue_lock(queue_mutex_);
     // A direct call starts only on an empty queue, and so before whatever is in it now.
-    if (queue_.empty() || is_direct()) return Progress::kStalled;
-    if (!held_.empty() && held_.front() < queue_.front()->call) return Progress::kStalled;
-    runs_round_ = !held_.empty() && held_.front() == queue_.front()->call;
-    running_ = std::move(queue_.front());
-    queue_.pop_front();
+    if (queue_.empty() || direct_.load(std::memory_order_acquire)) return Progress::kStalled;
+    if (!held_.empty() && held_.front() < queue_.front()->number) return Progress::kStalled;
+    runs_round_ = !held_.empty() && held_.front() == queue_.front()->number;
+    queue_.erase(*(running_ = queue_.front()));
     queue_lock.unlock();
-    if (channel_) channel_->be_eager(false);
-    start(*running_);
+    start(*running_, false);
   }
-  if (!running_->is_done() && step(*running_) == Progress::kStalled) return Progress::kStalled;
-  if (running_->is_done()) sweep();
-  return Progress::kMoved;
+  return running_ ? step(*running_) : Progress::kMoved;
 }
 
-// Drops the tasks that are over, failing those that a failure has reached.
-void Collectives::sweep() {
-  std::size_t over = 0;
-  if (running_ && !running_->is_done() && is_broken(*running_)) fail(*running_, true);
-  if (running_ && running_->is_done()) running_.reset(), runs_round_ = false, ++over;
-  std::unique_lock lock(queue_mutex_);
-  for (; !queue_.empty() && is_broken(*queue_.back()); ++over) {
-    fail(*queue_.back(), false);
-    queue_.pop_back();
+// Fails the tasks that a failure has reached.
+void Collectives::fail_broken() {
+  if (running_ && is_broken(*running_)) fail(*running_, true);
+  std::lock_guard lock(queue_mutex_);
+  for (Collective* last; (last = queue_.back()) && is_broken(*last);) {
+    queue_.erase(*last);
+    fail(*last, false);
   }
-  lock.unlock();
-  if (over == 0) return;
-  queued_ -= over;
-  Completions::add();
-  if (drivers > 0) control_.doorbell().ring(bell);
 }
 
 void Collectives::arm() {
   std::lock_guard lock(drive_);
-  if (running_) channel_->arm();
+  if (running_) executor_->arm();
 }
 
 Nanos Collectives::supervise(Nanos now) {
@@ -159,16 +198,19 @@ Nanos Collectives::supervise(Nanos now) {
 
   // A call further back may have less time than the one that holds it up.
   std::unique_lock queue_lock(queue_mutex_);
-  const auto soonest = std::ranges::min_element(queue_, {}, &Task::deadline);
-  if (soonest != queue_.end() && !is_broken(**soonest)) {
+  const Collective* soonest = queue_.front();
+  queue_.for_each([&](const Collective& each) {
+    if (each.deadline < soonest->deadline) soonest = &each;
+  });
+  if (soonest && !is_broken(*soonest)) {
     std::lock_guard control_lock(control_.mutex);
-    if (auto failure = diagnosis_.overdue(**soonest, now)) {
+    if (auto failure = diagnosis_.overdue(*soonest, now)) {
       control_.fail(health_, std::move(*failure));
     }
-    next_look = std::min(next_look, std::max((*soonest)->deadline, now + 10 * kMillisecond));
+    next_look = std::min(next_look, std::max(soonest->deadline, now + 10 * kMillisecond));
   }
   queue_lock.unlock();
-  sweep();
+  fail_broken();
   return next_look;
 }
 
@@ -179,14 +221,21 @@ void Collectives::abandon(Task& task, const std::string& why) {
     std::lock_guard control_lock(control_.mutex);
     control_.fail(health_, gave_up(control_.rank(), task, why));
   }
-  sweep();
+  fail_broken();
+}
+
+void Collectives::sweep() {
+  std::lock_guard lock(drive_);
+  fail_broken();
 }
 
 void Collectives::shut() {
   std::lock_guard lock(drive_);
-  sweep();
+  fail_broken();
+  if (!has_channel_) pool_.messages.forget_collectives(*membership_);
+  multiplexed_ = nullptr;
   executor_.reset();
-  channel_.reset();
+  if (std::exchange(uses_pool_, false)) --pool_.taken;
 }
 
 void Collectives::call_roll(Nanos now) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/agreed_form.hpp"
+#include "engine/agreed_flags.hpp"
 
 namespace coterie {
 namespace {
@@ -17,24 +17,22 @@ constexpr Nanos kSoon = 20 * kMillisecond;
 
 }  // namespace
 
-std::optional<Failure> Diagnosis::examine(const Task& task, Symptoms symptoms, Nanos now) {
-  const Recipe& recipe = task.recipe();
+std::optional<Failure> Diagnosis::examine(const Collective& task, Executor::Symptoms symptoms,
+                                          bool moved, Nanos now) {
+  if (health_.current.call != task.number) {
+    health_.current = {task.number, task.signature, task.flags, task.text()};
+    moved = true;
+  }
+  const std::string& text = health_.current.text;
   const auto failure = [&](Failure::Kind kind, std::vector<Blame> blames) {
-    return Failure{kind, task.call, std::move(blames), recipe.text};
+    return Failure{kind, task.number, std::move(blames), text};
   };
-  if (health_.current.call != task.call) {
-    health_.current = {task.call, recipe.signature, agreed_form::of(task), recipe.text};
-    symptoms.moved = true;
-  }
-  health_.current.awaited = membership_.ranks[symptoms.channel.awaited()];
-  heard_.resize(membership_.size());
-  for (int member = 0; member < membership_.size(); ++member) {
-    heard_[member] = symptoms.channel.has_heard(member, task.call);
-  }
-  if (symptoms.moved) stalled_since_ = now, next_question_ = now + kFirstQuestion;
+  health_.current.awaited = membership_.ranks[symptoms.awaited];
+  heard_ = std::move(symptoms.heard);
+  if (moved) stalled_since_ = now, next_question_ = now + kFirstQuestion;
 
   if (now >= next_question_) {
-    control_.ask(health_, membership_.ranks[symptoms.channel.awaited()], now);
+    control_.ask(health_, membership_.ranks[symptoms.awaited], now);
     next_question_ = now + kBetweenQuestions;
   }
   next_look_ = std::min(next_question_, task.deadline);
@@ -49,10 +47,10 @@ std::optional<Failure> Diagnosis::examine(const Task& task, Symptoms symptoms, N
     if (std::ssize(blames) < membership_.size() && now < stalled_since_ + kPatience) return {};
     return failure(Failure::Kind::kMismatch, std::move(blames));
   }
-  if (auto blames = losses(task, symptoms.channel, now); !blames.empty()) {
+  if (auto blames = losses(task, symptoms, now); !blames.empty()) {
     return failure(Failure::Kind::kLost, std::move(blames));
   }
-  if (auto summoned = summons(health_, task.call, recipe.text)) return summoned;
+  if (auto summoned = summons(health_, task.number, text)) return summoned;
   return overdue(task, now);
 }
 
@@ -61,12 +59,12 @@ std::vector<Blame> Diagnosis::disagreement(bool list_all) const {
   const CurrentCall& own = health_.current;
   std::vector<Blame> calls{{control_.rank(), Cause::kCalled, own.text}};
   bool differ = false;
-  std::uint32_t form = own.form;
+  std::uint32_t flags = own.flags;
   for (const auto& [rank, report] : health_.reports) {
     const CurrentCall& theirs = report.current;
     if (theirs.call != own.call) continue;
     calls.push_back({rank, Cause::kCalled, theirs.text});
-    differ |= theirs.signature != own.signature || !agreed_form::merge(form, theirs.form);
+    differ |= theirs.signature != own.signature || !agreed_flags::merge(flags, theirs.flags);
   }
   if (const auto refused = health_.refusals.find(own.call); refused != health_.refusals.end()) {
     for (const auto& [rank, text] : refused->second) calls.push_back({rank, Cause::kCalled, text});
@@ -75,22 +73,23 @@ std::vector<Blame> Diagnosis::disagreement(bool list_all) const {
   return differ || list_all ? calls : std::vector<Blame>();
 }
 
-std::vector<Blame> Diagnosis::losses(const Task& task, const Channel& channel, Nanos now) {
-  const int awaited = membership_.ranks[channel.awaited()];
+std::vector<Blame> Diagnosis::losses(const Task& task, const Executor::Symptoms& symptoms,
+                                     Nanos now) {
+  const int awaited = membership_.ranks[symptoms.awaited];
   std::vector<Blame> gone;
   bool certain = false;
   Nanos since = 0;
   for (const int rank : membership_.ranks) {
     const ControlPlane::Peer& peer = control_.peer(rank);
     if (const auto left = health_.departures.find(rank); left != health_.departures.end()) {
-      if (left->second.completed > task.call) continue;
+      if (left->second.completed > task.number) continue;
       gone.push_back({rank, Cause::kLeft, left->second.error});
       certain = true;
     } else if (peer.end) {
       gone.push_back(*peer.end);
       since = std::max(since, peer.ended_at);
       certain |= peer.end->cause == Cause::kUnreachable ||
-                 (rank == awaited && channel.is_quiet(channel.awaited(), now - peer.ended_at));
+                 (rank == awaited && now - peer.ended_at >= symptoms.quiet_after);
     }
   }
   std::stable_partition(gone.begin(), gone.end(), is_death);
@@ -98,7 +97,7 @@ std::vector<Blame> Diagnosis::losses(const Task& task, const Channel& channel, N
 
   if (gone.empty()) {
     // The reason for a stream's end comes over the control link, and may be a little behind.
-    if (!channel.is_cut(channel.awaited())) return {};
+    if (!symptoms.is_cut) return {};
     look_again(now + kSoon);
     if (now < stalled_since_ + 2 * kPatience) return {};
     return {{awaited, Cause::kUnreachable, "the connection was closed"}};
@@ -119,7 +118,7 @@ std::optional<Failure> Diagnosis::overdue(const Task& task, Nanos now) {
   next_look_ = now + kSoon;
   if (!call_roll(task.noticed_late, now) && now < task.noticed_late + kPatience) return {};
   const std::vector<Blame> blames = absentees(task, task.noticed_late);
-  return Failure{Failure::Kind::kDeadline, task.call, blames, task.recipe().text, task.timeout};
+  return Failure{Failure::Kind::kDeadline, task.number, blames, task.text(), task.timeout};
 }
 
 bool Diagnosis::call_roll(Nanos since, Nanos now) {
@@ -140,7 +139,7 @@ std::vector<Blame> Diagnosis::unaccounted(const Task& task, Nanos since) const {
     if (absence(control_, health_, rank)) continue;
     if (report.answered < since) {
       blames.push_back({rank, Cause::kSilent, ""});
-    } else if (report.issued <= task.call) {
+    } else if (report.issued <= task.number) {
       blames.push_back({rank, Cause::kAbsent, ""});
     }
   }
@@ -154,10 +153,10 @@ std::vector<Blame> Diagnosis::absentees(const Task& task, Nanos since) const {
   };
   // No rank finishes a call before all have entered it.
   const bool all_entered = std::ranges::any_of(
-      membership_.ranks, [&](int rank) { return has_finished(rank, task.call); });
+      membership_.ranks, [&](int rank) { return has_finished(rank, task.number); });
   for (const Blame& blame : unaccounted(task, since)) {
     const bool heard =
-        health_.current.call == task.call && heard_[membership_.member_of.at(blame.rank)];
+        health_.current.call == task.number && heard_[membership_.member_of(blame.rank)];
     // A silent rank that entered may have done its part. It counts only if a rank waits for it.
     if (blame.cause == Cause::kAbsent || !(all_entered || heard)) follow(blame.rank);
   }
@@ -187,7 +186,7 @@ std::vector<Blame> Diagnosis::follow_waits(int first, const Task& task, Nanos si
       if (blames.empty()) blames.push_back({next, Cause::kBusy, ""});
       return blames;
     }
-    if (has_finished(next, task.call)) return {{path.back(), Cause::kBusy, ""}};
+    if (has_finished(next, task.number)) return {{path.back(), Cause::kBusy, ""}};
   }
   const int last = path.back();
   if (last == control_.rank()) return {{last, Cause::kBusy, ""}};
@@ -196,7 +195,7 @@ std::vector<Blame> Diagnosis::follow_waits(int first, const Task& task, Nanos si
     return {{last, Cause::kSlow, ""}};
   }
   if (report->second.answered < since) return {{last, Cause::kSilent, ""}};
-  return {{last, report->second.issued <= task.call ? Cause::kAbsent : Cause::kSlow, ""}};
+  return {{last, report->second.issued <= task.number ? Cause::kAbsent : Cause::kSlow, ""}};
 }
 
 // The member that `rank` is known to wait for in one of the group's collectives, or -1.
@@ -210,7 +209,7 @@ int Diagnosis::awaited_by(int rank, Nanos since) const {
     current = &report->second.current;
     completed = report->second.completed;
   }
-  const bool waits = current->call >= completed && membership_.member_of.contains(current->awaited);
+  const bool waits = current->call >= completed && membership_.member_of(current->awaited) >= 0;
   return waits ? current->awaited : -1;
 }
 

@@ -1,6 +1,7 @@
 // Works out why a collective is stuck, by asking the other members where they stand.
 #pragma once
 
+#include "engine/executor.hpp"
 #include "engine/membership.hpp"
 #include "engine/task.hpp"
 
@@ -9,18 +10,13 @@ namespace coterie {
 // All of it needs the control plane's lock.
 class Diagnosis {
  public:
-  // What the executor sees.
-  struct Symptoms {
-    const Channel& channel;
-    bool confused;
-    bool moved;  // since the last examination
-  };
-
   Diagnosis(ControlPlane& control, Membership& membership)
       : control_(control), membership_(membership), health_(*membership.health) {}
 
   // Why the running call can't finish, if that is known by now.
-  std::optional<Failure> examine(const Task& task, Symptoms symptoms, Nanos now);
+  // It has `moved` if it has got anywhere since the last time.
+  std::optional<Failure> examine(const Collective& task, Executor::Symptoms symptoms, bool moved,
+                                 Nanos now);
   // For any call past its deadline: who is to blame, once the members have had time to answer.
   std::optional<Failure> overdue(const Task& task, Nanos now);
   // When either may know more without any news arriving.
@@ -37,7 +33,7 @@ class Diagnosis {
   int awaited_by(int rank, Nanos since) const;
   bool has_finished(int rank, std::uint64_t call) const;
   std::vector<Blame> disagreement(bool list_all) const;
-  std::vector<Blame> losses(const Task& task, const Channel& channel, Nanos now);
+  std::vector<Blame> losses(const Task& task, const Executor::Symptoms& symptoms, Nanos now);
   void look_again(Nanos when) { next_look_ = std::min(next_look_, when); }
 
   ControlPlane& control_;

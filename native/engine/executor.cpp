@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/agreed_form.hpp"
+#include "engine/agreed_flags.hpp"
+#include "engine/multiplexed_channel.hpp"
 
 namespace coterie {
 namespace {
 
-// Lending saves a copy, and costs a wait for the readers to be done.
-constexpr std::size_t kLeastLent = 4096;
 // After this many bytes `advance` returns, so that deadlines and signals get their turn.
 constexpr std::size_t kSlice = 1 << 20;
 
@@ -24,65 +23,72 @@ bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::si
 
 }  // namespace
 
-Executor::Executor(Channel& channel, int member, int size)
-    : channel_(channel), member_(member), operands_(size), outputs_(size + 1) {}
-
-void Executor::start(Task& task) {
+template <class Link>
+void ExecutorOn<Link>::start(Collective& task, std::uint32_t flags, bool eager) {
+  if constexpr (Link::kLends) channel_.be_eager(eager);
   task_ = &task;
-  part_ = task.parts.data();
-  header_ = {.call = static_cast<std::uint32_t>(task.call + kFirstCount),
-             .form = agreed_form::of(task),
-             .signature = task.recipe().signature};
+  part_ = &task.first, part_number_ = 0;
+  header_ = {.call = static_cast<std::uint32_t>(task.number + kFirstCount),
+             .flags = task.flags | flags,
+             .signature = task.signature};
+  bases_[kDescriptorsIn] = reinterpret_cast<std::byte*>(task.sent.data());
+  tables_[kDescriptorsIn] = task.sent_blocks.data();
+  tables_[kDescriptorsOut] = task.arrived_blocks.data();
   start_part();
 }
 
-void Executor::start_part() {
+template <class Link>
+void ExecutorOn<Link>::start_part() {
   Part& part = *part_;
-  const Recipe& recipe = *(recipe_ = part.recipe);
   const std::byte* in = part.in;
   const bool in_place = in == part.out && part.in_size == part.out_size;
   if (overlap(in, part.in_size, part.out, part.out_size) &&
-      (!in_place || recipe.aliasing == Aliasing::kCopyFirst)) [[unlikely]] {
+      (!in_place || part.aliasing == Aliasing::kCopyFirst)) [[unlikely]] {
     input_copy_ = os::allocate(part.in_size);
     copy_bytes(input_copy_.get(), in, part.in_size);
     in = input_copy_.get();
   }
-  // Plans write only to kOut and kFormOut.
+  // Plans write only to kOut and kDescriptorsOut.
   bases_[kIn] = const_cast<std::byte*>(in);
   bases_[kOut] = part.out;
-  bases_[kFormIn] = reinterpret_cast<std::byte*>(const_cast<char*>(recipe.forms.data()));
-  tables_[kIn] = part.scattered.empty() ? recipe.blocks[kIn].data() : part.scattered.data();
-  tables_[kOut] = recipe.blocks[kOut].data();
-  tables_[kFormIn] = recipe.blocks[kFormIn].data();
-  if (recipe.learns) {
-    tables_[kOut] = (part.blocks = recipe.blocks[kOut]).data();
-    tables_[kFormOut] = (part.form_blocks = recipe.blocks[kFormOut]).data();
-  }
+  tables_[kIn] = part.in_blocks.data();
+  tables_[kOut] = part.out_blocks.data();
 
   lendable_ = std::nullopt;
   offer_ = std::nullopt;
-  if (part.in_size >= kLeastLent && (lendable_ = Arena::get().locate(in, part.in_size))) {
-    if (recipe.shared_plan) {
-      const auto out = in == part.out ? lendable_ : Arena::get().locate(part.out, part.out_size);
-      if (out) offer_ = Offer{*lendable_, *out};
-    }
-    if (in == part.out && recipe.aliasing == Aliasing::kOverwrites) lendable_ = std::nullopt;
-  }
-  if (offer_) tables_[kOut] = recipe.shared_blocks.data();
-  start_plan(offer_ ? *recipe.shared_plan : *recipe.plan);
+  if (Link::kLends && in && part.in_size >= kLeastLent) look_for_shared_arrays(in);
+  start_plan(offer_ ? *part.shared_plan : *part.plan);
 }
 
-void Executor::start_plan(const Plan& plan) {
+template <class Link>
+void ExecutorOn<Link>::look_for_shared_arrays(const std::byte* in) {
+  const Part& part = *part_;
+  if (!(lendable_ = Arena::get().locate(in, part.in_size))) return;
+  if (part.shared_plan) {
+    const auto out = in == part.out ? lendable_ : Arena::get().locate(part.out, part.out_size);
+    if (out) offer_ = Offer{*lendable_, *out};
+  }
+  if (in == part.out && part.aliasing == Aliasing::kOverwrites) lendable_ = std::nullopt;
+  if (!offer_) return;
+  shared_slices_.clear();
+  slice_evenly(part.in_size, size_, shared_slices_);
+  tables_[kOut] = shared_slices_.data();
+}
+
+template <class Link>
+void ExecutorOn<Link>::start_plan(const Plan& plan) {
   steps_ = plan.steps;
   round_ = first_ = next_ = 0;
   declined_ = false;
-  brief_ = plan.is_swap && part_->in_size < std::min(kLeastLent, recipe_->least_chunk);
+  brief_ = plan.is_swap && part_->in_size < std::min(kLeastLent, chunking_.least / 2);
 }
 
-Executor::State Executor::advance() {
+template <class Link>
+Executor::State ExecutorOn<Link>::advance() {
   const std::uint64_t activity = channel_.activity();
   bool moved = false;
   const auto stall = [&] {
+    awaited_ = channel_.awaited();
     return moved || channel_.activity() != activity ? State::kMoved : State::kStalled;
   };
   if (channel_.has_backlog()) channel_.flush();
@@ -103,8 +109,8 @@ Executor::State Executor::advance() {
       bool last = true;
       if (!run(step, round_ - step.lag, last)) {
         if (!declined_) return stall();
-        tables_[kOut] = recipe_->blocks[kOut].data();
-        start_plan(*recipe_->plan);
+        tables_[kOut] = part_->out_blocks.data();
+        start_plan(*part_->plan);
         continue;
       }
       moved = true;
@@ -112,20 +118,23 @@ Executor::State Executor::advance() {
       ++next_;
     }
     if (!finish_part()) return stall();
-    if (part_ == &task_->parts.back()) return State::kFinished;
-    ++part_;
-    if (part_->recipe->number_flags && !agreed_form::needs_exact_part(header_.form)) {
+    if (++part_number_ == task_->part_count()) return State::kFinished;
+    part_ = &task_->part(part_number_);
+    if (part_->role == Part::Role::kExact &&
+        !(task_->ran_exact_part = agreed_flags::needs_exact_part(header_.flags))) {
       return State::kFinished;
     }
     start_part();
   }
 }
 
-bool Executor::finish_part() {
+template <class Link>
+bool ExecutorOn<Link>::finish_part() {
   if (!channel_.settled()) return false;
   if (offer_) check_shared();
-  if (recipe_->balanced && std::any_of(part_->out, part_->out + part_->out_size,
-                                       [](std::byte each) { return each != std::byte{0}; })) {
+  if (part_->role == Part::Role::kChecksum &&
+      std::any_of(part_->out, part_->out + part_->out_size,
+                  [](std::byte each) { return each != std::byte{0}; })) {
     return confuse();
   }
   input_copy_.reset();
@@ -134,29 +143,44 @@ bool Executor::finish_part() {
 }
 
 // Another group's failure may have moved pages at the edge of this call's memory.
-void Executor::check_shared() const {
+template <class Link>
+void ExecutorOn<Link>::check_shared() const {
   if (!Arena::get().locate(part_->out, 0) || !Arena::get().locate(bases_[kIn], 0)) {
     throw std::runtime_error("a shared array was cut off by the failure of another call");
   }
 }
 
-void Executor::abandon() {
+template <class Link>
+void ExecutorOn<Link>::abandon() {
   channel_.revoke();
   if (offer_) Arena::get().retire(part_->out, part_->out_size);
   offer_ = std::nullopt;
   input_copy_.reset();
 }
 
-bool Executor::run(const Step& step, std::size_t index, bool& last) {
+template <class Link>
+Executor::Symptoms ExecutorOn<Link>::symptoms() const {
+  const int awaited = channel_.awaited();
+  Symptoms symptoms{awaited, confused_, channel_.is_cut(awaited), channel_.quiet_after(awaited)};
+  for (int member = 0; member < size_; ++member) {
+    symptoms.heard.push_back(channel_.has_heard(member, task_->number));
+  }
+  return symptoms;
+}
+
+template <class Link>
+bool ExecutorOn<Link>::run(const Step& step, std::size_t index, bool& last) {
   using Verb = Step::Verb;
   if (step.verb == Verb::kCopy || step.verb == Verb::kReduce || step.verb == Verb::kMeet) {
     const std::size_t total = tables_[step.block.buffer][step.block.index].size;
     Extent chunk{0, total};
+    // Partial results of the 16-bit floats are twice as wide.
+    const int shift = part_->reduction.widens();
     // Meeting has no pipeline to fill.
-    const std::size_t least = step.verb == Verb::kMeet ? kSlice : recipe_->least_chunk;
-    if (total > least && step.block.buffer <= kOut) {  // forms are never cut
-      const std::size_t even = std::bit_ceil(total) >> std::countr_zero(recipe_->pieces);
-      const std::size_t each = std::max(least, std::min(even, recipe_->most_chunk));
+    const std::size_t least = step.verb == Verb::kMeet ? kSlice : chunking_.least >> shift;
+    if (total > least && step.block.buffer <= kOut) {  // descriptors are never cut
+      const std::size_t even = std::bit_ceil(total) >> std::countr_zero(chunking_.pieces);
+      const std::size_t each = std::max(least, std::min(even, chunking_.most >> shift));
       if (index * each >= total) return true;
       chunk = {index * each, std::min(each, total - index * each)};
       last = chunk.offset + chunk.size == total;
@@ -182,30 +206,35 @@ bool Executor::run(const Step& step, std::size_t index, bool& last) {
   }
 }
 
-Header Executor::header_for(std::size_t size, std::size_t total) const {
+template <class Link>
+Header ExecutorOn<Link>::header_for(std::size_t size, std::size_t total) const {
   Header header = header_;
   header.size = size;
   header.total = total;
   return header;
 }
 
-bool Executor::agrees(const Header& header) {
+template <class Link>
+bool ExecutorOn<Link>::agrees(const Header& header) {
   if (header.call != header_.call || header.signature != header_.signature) return confuse();
-  return header.form == header_.form || agreed_form::merge(header_.form, header.form) || confuse();
+  return header.flags == header_.flags || agreed_flags::merge(header_.flags, header.flags) ||
+         confuse();
 }
 
-const Header* Executor::next_header(int member, bool take_offer) {
+template <class Link>
+const Header* ExecutorOn<Link>::next_header(int member, bool take_offer) {
   for (;;) {
     const Header* header = channel_.header(member);
     if (!header || !agrees(*header)) return nullptr;
-    channel_.note_heard(member, task_->call);
+    channel_.note_heard(member, task_->number);
     if (header->location != Location::kOffer || take_offer) return header;
     channel_.release(
         member);  // that member will find that not all arrays are shared, and start over
   }
 }
 
-bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
+template <class Link>
+bool ExecutorOn<Link>::copy(const Step& step, Extent chunk, std::size_t total) {
   const Source& source = step.sources[0];
   std::byte* const into = step.writes ? address(step.block, chunk.offset) : nullptr;
   const std::byte* data = nullptr;
@@ -236,8 +265,7 @@ bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
   if (chunk.size) {
     if (staged) channel_.fill(room, data, chunk.size);
     // A reduction in place has just read these lines, so they are in the cache anyway.
-    const bool just_read =
-        bases_[kIn] == bases_[kOut] && recipe_->aliasing == Aliasing::kOverwrites;
+    const bool just_read = bases_[kIn] == bases_[kOut] && part_->aliasing == Aliasing::kOverwrites;
     const bool past_cache = total >= kLargerThanCache && !just_read;
     if (into && into != data) copy_bytes(into, data, chunk.size, past_cache);
   }
@@ -247,8 +275,9 @@ bool Executor::copy(const Step& step, Extent chunk, std::size_t total) {
   return true;
 }
 
-bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
-  const Reduction& reduction = recipe_->reduction;
+template <class Link>
+bool ExecutorOn<Link>::reduce(const Step& step, Extent chunk, std::size_t total) {
+  const Reduction& reduction = part_->reduction;
   const auto size_as = [&](bool partial) {
     return partial ? reduction.partial_size(chunk.size) : chunk.size;
   };
@@ -304,7 +333,8 @@ bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
 
 // These two are `copy` and `reduce` less all that can't happen in a brief call. That is the small
 // all_reduce, of whose time they save up to a tenth.
-[[gnu::flatten]] bool Executor::send_whole(const Step& step) {
+template <class Link>
+[[gnu::flatten]] bool ExecutorOn<Link>::send_whole(const Step& step) {
   const std::size_t size = tables_[kIn][0].size;
   const Channel::Room room = channel_.reserve(step.to, size);
   if (!room.data) return false;
@@ -313,7 +343,8 @@ bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
   return true;
 }
 
-[[gnu::flatten]] bool Executor::reduce_whole(const Step& step) {
+template <class Link>
+[[gnu::flatten]] bool ExecutorOn<Link>::reduce_whole(const Step& step) {
   const std::size_t size = tables_[kIn][0].size;
   Operand* operand = operands_.data();
   for (const Source& source : step.sources) {
@@ -326,7 +357,7 @@ bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
     }
     ++operand;
   }
-  recipe_->reduction.reduce({operands_.data(), operand}, {&bases_[kOut], 1}, size, false);
+  part_->reduction.reduce({operands_.data(), operand}, {&bases_[kOut], 1}, size, false);
   for (const Source& source : step.sources) {
     if (source.member >= 0) channel_.release(source.member);
   }
@@ -334,7 +365,8 @@ bool Executor::reduce(const Step& step, Extent chunk, std::size_t total) {
 }
 
 // Letting go of an offer tells its owner that this rank's block of its output is written.
-bool Executor::meet(const Step& step, Extent chunk, bool last) {
+template <class Link>
+bool ExecutorOn<Link>::meet(const Step& step, Extent chunk, bool last) {
   const std::size_t count = step.sources.size();
   const std::size_t offset = address(step.block, chunk.offset) - bases_[kOut];
   for (std::size_t i = 0; i < count; ++i) {
@@ -352,7 +384,7 @@ bool Executor::meet(const Step& step, Extent chunk, bool last) {
     operands_[i] = {channel_.reach(member, offer.in + offset, chunk.size), false};
     outputs_[i] = channel_.reach(member, offer.out + offset, chunk.size);
   }
-  recipe_->reduction.reduce({operands_.data(), count}, {outputs_.data(), count}, chunk.size, false);
+  part_->reduction.reduce({operands_.data(), count}, {outputs_.data(), count}, chunk.size, false);
   for (const Source& source : step.sources) {
     if (source.member >= 0 && !channel_.still_lent(source.member)) return false;
   }
@@ -364,7 +396,8 @@ bool Executor::meet(const Step& step, Extent chunk, bool last) {
   return true;
 }
 
-bool Executor::signal(const Step& step) {
+template <class Link>
+bool ExecutorOn<Link>::signal(const Step& step) {
   const Channel::Room room = channel_.reserve(step.to, 0);
   if (!room.data) return false;
   Header header = header_for(0, 0);
@@ -378,7 +411,8 @@ bool Executor::signal(const Step& step) {
   return true;
 }
 
-bool Executor::wait(const Step& step) {
+template <class Link>
+bool ExecutorOn<Link>::wait(const Step& step) {
   for (const Source& source : step.sources) {
     const Header* header = next_header(source.member);
     if (!header) return false;
@@ -388,9 +422,10 @@ bool Executor::wait(const Step& step) {
   return true;
 }
 
-bool Executor::learn(const Step& step) {
+template <class Link>
+bool ExecutorOn<Link>::learn(const Step& step) {
   const Source& source = step.sources[0];
-  auto& table = step.block.buffer == kOut ? part_->blocks : part_->form_blocks;
+  auto& table = step.block.buffer == kOut ? part_->out_blocks : task_->arrived_blocks;
   if (source.member < 0) {
     table[step.block.index].size = tables_[source.block.buffer][source.block.index].size;
     return true;
@@ -398,29 +433,23 @@ bool Executor::learn(const Step& step) {
   const Header* header = next_header(source.member);
   if (!header) return false;
   // No rank sends more, and so the sum of all blocks can't overflow.
-  const std::size_t most = step.block.buffer == kOut ? kLargestSum / table.size() : kLargestPayload;
+  const std::size_t most =
+      step.block.buffer == kOut ? kLargestSum / table.size() : Messages::kLongestDescriptor;
   if (header->total > most) return confuse();
   table[step.block.index].size = header->total;
   return true;
 }
 
-void Executor::place(Buffer buffer) {
-  Part& part = *part_;
-  const std::size_t spacing = buffer == kOut ? recipe_->spacing : 1;
+template <class Link>
+void ExecutorOn<Link>::place(Buffer buffer) {
+  if (buffer == kOut) return void(bases_[kOut] = task_->place(*part_));
   std::size_t size = 0;
-  for (Extent& block : buffer == kOut ? part.blocks : part.form_blocks) {
-    block.offset = (size + spacing - 1) & -spacing;
-    size = block.offset + block.size;
-  }
-  if (buffer == kFormOut) {
-    part.forms.resize(size);
-    bases_[buffer] = reinterpret_cast<std::byte*>(part.forms.data());
-    return;
-  }
-  part.size = size;
-  const bool fits = recipe_->loose ? size <= part.out_size : size == part.out_size;
-  if (part.out && fits && (part.form_blocks.empty() || recipe_->expects(part.forms))) return;
-  bases_[buffer] = (part.own = os::allocate(size)).get();
+  for (Extent& block : task_->arrived_blocks) block.offset = std::exchange(size, size + block.size);
+  task_->arrived.resize(size);
+  bases_[buffer] = reinterpret_cast<std::byte*>(task_->arrived.data());
 }
+
+template class ExecutorOn<Channel>;
+template class ExecutorOn<MultiplexedChannel>;
 
 }  // namespace coterie

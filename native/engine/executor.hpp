@@ -2,26 +2,69 @@
 #pragma once
 
 #include "engine/channel.hpp"
-#include "engine/task.hpp"
+#include "engine/collective.hpp"
 
 namespace coterie {
+
+// Lending saves a copy, and costs a wait for the readers to be done.
+constexpr std::size_t kLeastLent = 4096;
 
 class Executor {
  public:
   enum class State { kStalled, kMoved, kFinished };
 
-  Executor(Channel& channel, int member, int size);
+  // What it can tell of a call that is stalled.
+  struct Symptoms {
+    int awaited;
+    bool confused;            // for good, because a message belongs to another call than this one
+    bool is_cut;              // the awaited member's stream has ended
+    Nanos quiet_after;        // see Channel
+    std::vector<bool> heard;  // by member: whether it has sent anything in this call
+  };
 
-  void start(Task& task);
-  State advance();
+  virtual ~Executor() = default;
+
+  // `flags` are those that the engine adds to the call's own. See Channel::be_eager for the last.
+  virtual void start(Collective& task, std::uint32_t flags, bool eager) = 0;
+  virtual State advance() = 0;
   // Makes sure that no peer's late read counts, and that no late write lands.
-  void abandon();
+  virtual void abandon() = 0;
+  virtual void arm() = 0;
+  virtual Symptoms symptoms() const = 0;
 
-  // Whether it is stalled for good, because a message belongs to another call than this one.
-  bool is_confused() const { return confused_; }
+  int awaited() const { return awaited_; }
+  // Once it has finished, those of all ranks.
+  std::uint32_t flags() const { return header_.flags; }
+
+ protected:
+  Header header_{};
+  int awaited_ = 0;
+};
+
+// `Link` is a Channel or a MultiplexedChannel.
+template <class Link>
+class ExecutorOn final : public Executor {
+ public:
+  template <class... Arguments>
+  ExecutorOn(int member, int size, Chunking chunking, Arguments&&... arguments)
+      : channel_(std::forward<Arguments>(arguments)...),
+        member_(member),
+        size_(size),
+        chunking_(chunking) {
+    operands_.resize(size), outputs_.resize(size + 1);
+  }
+
+  Link& channel() { return channel_; }
+
+  void start(Collective& task, std::uint32_t flags, bool eager) override;
+  State advance() override;
+  void abandon() override;
+  void arm() override { channel_.arm(); }
+  Symptoms symptoms() const override;
 
  private:
   void start_part();
+  [[gnu::noinline]] void look_for_shared_arrays(const std::byte* in);
   void start_plan(const Plan& plan);
   bool finish_part();
   [[gnu::noinline]] void check_shared() const;
@@ -48,18 +91,19 @@ class Executor {
     return reinterpret_cast<std::byte*>(base + tables_[block.buffer][block.index].offset + offset);
   }
 
-  Channel& channel_;
-  const int member_;
+  Link channel_;
+  const int member_, size_;
+  const Chunking chunking_;
 
-  Task* task_ = nullptr;
+  Collective* task_ = nullptr;
+  std::size_t part_number_ = 0;
   Part* part_ = nullptr;
-  const Recipe* recipe_ = nullptr;
-  Header header_{};
   std::byte* bases_[kBuffers] = {};
   const Extent* tables_[kBuffers] = {};
   os::Memory input_copy_;
   std::optional<std::uint64_t> lendable_;  // the input's place in the arena
   std::optional<Offer> offer_;
+  Extents shared_slices_;
 
   // In round r, a step works on its chunk r - lag. The steps before `first_` have finished.
   std::span<const Step> steps_;
@@ -69,8 +113,8 @@ class Executor {
   bool brief_ = false;     // the plan is a swap, of one chunk that no rank lends
   bool declined_ = false;  // some member's arrays are not shared
 
-  std::vector<Operand> operands_;
-  std::vector<std::byte*> outputs_;
+  SmallVector<Operand, 4> operands_;
+  SmallVector<std::byte*, 5> outputs_;
 };
 
 }  // namespace coterie

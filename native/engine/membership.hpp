@@ -1,7 +1,7 @@
 // Who is in a group, and what has passed between them.
 #pragma once
 
-#include <unordered_map>
+#include <algorithm>
 
 #include "engine/channel.hpp"
 #include "engine/task.hpp"
@@ -21,28 +21,43 @@ struct Membership {
         collectives(ranks.size()),
         messages(ranks.size()),
         waited(ranks.size()) {
-    for (int i = 0; i < size(); ++i) member_of[ranks[i]] = i;
-    member = member_of.at(own_rank);
+    for (int i = 0; i < size(); ++i) by_rank_.push_back({ranks[i], i});
+    std::ranges::sort(by_rank_, {}, &Place::rank);
+    member = member_of(own_rank);
   }
   int size() const { return ranks.size(); }
-  // Enters a call in the journal. Needs the GIL.
-  void record(Task& task, bool blocks) const {
+  // Or -1 for a rank of the world that is not in the group.
+  int member_of(int rank) const {
+    const auto found = std::ranges::lower_bound(by_rank_, rank, {}, &Place::rank);
+    return found != by_rank_.end() && found->rank == rank ? found->member : -1;
+  }
+  // Counts a call, and enters it in the journal. Needs the journal's lock.
+  void record(Task& task, bool blocks) {
     using enum journal::Mode;
-    journal::calls.open(task.mark, heading, task.recipe(), task.call, blocks ? kBlocking : kAsync);
+    CallStats& stats = call_stats[static_cast<int>(task.summary.kind)];
+    ++stats.calls, stats.bytes += task.input_size;
+    journal::calls.open(task.mark, heading, task, blocks ? kBlocking : kAsync);
   }
 
   const std::shared_ptr<GroupHealth> health;
   const std::vector<int> ranks;  // each member's number in the world
-  std::unordered_map<int, int> member_of;
-  int member;  // this rank
+  int member;                    // this rank
   journal::Heading heading;
 
   std::vector<PeerTraffic> collectives, messages;
   std::vector<std::atomic<Nanos>> waited;
-  std::array<CallStats, Recipe::kTallies> call_stats;  // guarded by the GIL
+  std::array<CallStats, kKinds> call_stats;  // guarded by the journal's lock
 
-  // The dead that a receive from anyone has raised for. Guarded by the message engine's lock.
-  std::set<int> mourned;
+  // These change only under the message engine's lock.
+  std::atomic<int> sends = 0;      // under way
+  std::uint64_t was_sound_at = 0;  // the news at which no member had gone
+  std::set<int> reported_dead;     // those that a receive from anyone has raised for
+
+ private:
+  struct Place {
+    int rank, member;
+  };
+  SmallVector<Place, 4> by_rank_;
 };
 
 // Whether a rank is gone from a group, and how. Needs the control plane's lock.

@@ -1,46 +1,50 @@
-// Point-to-point messages, for all groups of a world.
+// Point-to-point messages, for all groups of a world, on one channel between each pair of ranks.
 //
-// A small message travels at once, while the sender has credit, and waits at the receiver if it
-// must. For any other only an envelope travels, and the data follows when a receive has matched it,
-// or for a small one when credit has come back.
-// So a channel can always be drained, at bounded cost, and no message holds up another.
+// A small message travels at once (eagerly), while the sender has credit, and waits at the receiver
+// if it must. For any other only an envelope travels, and the data follows when a receive has
+// matched it (a rendezvous), or for a small one when credit has come back. So a channel can always
+// be drained, at bounded cost, and no message holds up another.
+//
+// The channels also carry the collectives of groups that have none of their own: see
+// multiplexed_channel.hpp.
 #pragma once
 
 #include <deque>
-#include <list>
 #include <mutex>
 
-#include "engine/membership.hpp"
-#include "engine/task.hpp"
+#include "engine/message.hpp"
 
 namespace coterie {
 
 class Messages final : public Engine {
  public:
-  static constexpr std::size_t kLongestForm = 32 << 10;
+  static constexpr std::size_t kLongestDescriptor = 32 << 10;
+  static constexpr std::size_t kLargestEager = 64 << 10;
 
   explicit Messages(ControlPlane& control);
+  ~Messages() { shut(); }
 
   // Does as much of a send, receive or probe as it can at once.
-  void submit(std::shared_ptr<Membership> membership, std::shared_ptr<Task> task);
+  void submit(Message& message);
   // Ends a receive or probe that has matched nothing. Returns whether it did.
-  bool cancel(Task& task);
-  // Ends any task. It is done when this returns.
-  void abandon(Task& task, const std::string& why);
+  bool cancel(Message& message);
+  // Ends any message. It is done when this returns.
+  void abandon(Message& message, const std::string& why);
   // Lets a send that awaits it take its last step. If there is no room, it will ask again.
-  void commit(const Membership& membership, Task& task);
+  void commit(Message& send);
   // Undoes a receive that is done: the next one gets its message, which is at `data`, or its news
   // of a death.
-  void put_back(Membership& membership, const Task& task, const std::byte* data);
+  void put_back(const Message& receive, const std::byte* data);
 
   // The sender and tag of up to `most` messages that wait in a group, oldest first, and each once.
-  std::vector<std::pair<int, std::int64_t>> waiting(const Membership& membership, std::size_t most);
-  bool is_sending(const Membership& membership);
+  std::vector<std::pair<int, std::int64_t>> waiting(const Membership& group, std::size_t most);
   // The ranks whose hosts lack some of what was sent to them: those that are slow to take it, which
   // are asked to, and those that can't be reached.
   std::vector<Blame> undelivered(Nanos now);
-  // Fails a closed group's tasks and drops its messages.
-  void forget(const Membership& membership);
+  // Fails a closed group's calls and drops its messages.
+  void forget(const Membership& group);
+  // For a group that makes no more collectives here.
+  void forget_collectives(const Membership& group);
   void shut();
 
   Progress advance() override;
@@ -49,48 +53,50 @@ class Messages final : public Engine {
   bool is_idle() const override { return idle_.load(std::memory_order_acquire); }
 
  private:
-  static constexpr std::size_t kDepth = 256;
-  static constexpr std::size_t kLargestWhole = 64 << 10;
+  friend class MultiplexedChannel;
 
-  // Header::form says which of these a message is. `signature` is the group in the first two, and
-  // else the transfer's number. `total` is the length of the data in the first two, and else
-  // credit: what is given back, or what data that was sent unasked has cost.
-  enum Kind : std::uint32_t { kWhole, kEnvelope, kAccept, kData, kRetract, kCredit };
-  // The payload of a whole message or an envelope: this, the form, and then the data or the
-  // transfer's number. That has 64 bits, since a send may wait while any number of others pass it.
-  struct Label {
-    std::int64_t tag;
-    std::uint64_t form_size;
+  static constexpr std::size_t kDepth = 256;
+
+  // What a message on a channel is. That is its header's `flags`, and these are its other fields:
+  enum Packet : std::uint32_t {
+    // `signature` is the group, `total` the tag, and `call` the length of the descriptor, which
+    // begins the payload.
+    kWhole,     // The data follows.
+    kEnvelope,  // A Transfer follows.
+    kStreamed,  // The same, and the data comes unasked.
+    // `signature` is the transfer's number, and `total` credit: what is given back, or in the last
+    // chunk or a retraction what the data has cost.
+    kAccept,
+    kData,
+    kRetract,
+    kCredit,
+    // `signature` is the group.
+    kCollective,  // The payload is a collective's header and payload.
+    kConsumed,    // `total` of those have been read, in the group's `call`th round.
+  };
+  // Its number has 64 bits, since a send may wait while any number of others pass it.
+  struct Transfer {
+    std::uint64_t number, size;
   };
 
-  struct Envelope {
-    std::uint64_t group;
-    int from;
-    std::int64_t tag;
-    std::string form;
+  // A message that has come, or been announced.
+  struct Envelope : List<Envelope>::Link {
+    static constexpr bool kIsMessage = true;
+
+    Selector selector;
+    std::uint64_t order;
+    Descriptors descriptor;
     std::size_t size;
-    std::uint64_t arrival;
-    std::optional<std::uint64_t> transfer;  // if it came as an envelope
-    // An envelope has data if that came unasked, or if a receive matched it and then gave up.
+    std::uint64_t transfer = 0;  // unless it came whole
+    bool is_accepted = false;    // its data comes without being asked for again
     os::Memory data;
     std::size_t moved = 0;
-    bool filled = false;    // the last of an envelope's data has come
+    bool filled = false;    // the last of a transfer's data has come
     std::size_t price = 0;  // the credit that it holds
 
-    bool is_filling() const { return transfer && data && !filled; }
+    int from() const { return selector.source; }
+    bool is_filling() const { return transfer && is_accepted && !filled; }
   };
-  struct Entry {
-    std::shared_ptr<Membership> membership;
-    std::shared_ptr<Task> task;
-    int peer;  // -1 for anyone
-    Nanos since;
-    std::uint64_t transfer = 0;
-    std::size_t moved = 0;
-    std::size_t price = 0;   // the credit spent on sending its data unasked
-    bool announced = false;  // its envelope has left
-  };
-  // An entry is in one list at a time, and is spliced from one to the next.
-  using Entries = std::list<Entry>;
 
   // Paces requests that a rank read its channel. They come ever more rarely, since those to a
   // frozen rank pile up.
@@ -98,22 +104,57 @@ class Messages final : public Engine {
     Nanos due = 0, pause = kMillisecond;
   };
 
-  struct Peer {
-    Peer(ControlPlane& control, std::shared_ptr<GroupHealth> health, int rank,
-         Channel::Capacity capacity)
-        : channel(control, std::move(health), {rank}, capacity, &traffic) {}
+  // A collective's message that waits to be sent or to be read.
+  struct Piece : List<Piece>::Link {
+    struct Free {
+      void operator()(Piece* piece) const { std::free(piece); }
+    };
+    using Owned = std::unique_ptr<Piece, Free>;
 
+    static Owned make(std::uint64_t group, const Header& header, const std::byte* payload);
+    const std::byte* payload() const { return reinterpret_cast<const std::byte*>(this + 1); }
+
+    std::uint64_t group;
+    alignas(16) Header header;
+  };
+  struct Pieces : List<Piece> {
+    ~Pieces() { clear(); }
+    void clear();
+    Piece::Owned pop();
+  };
+  // What has come from one rank for one group's collectives.
+  struct Inbound {
+    Pieces pieces;
+    std::uint32_t round = 0;
+    std::uint64_t consumed = 0;  // of what this rank has sent it in that round
+  };
+  using GroupInbound = std::unordered_map<int, Inbound>;
+
+  struct Peer {
+    Peer(ControlPlane& control, std::shared_ptr<GroupHealth> health, int number,
+         Channel::Capacity capacity)
+        : rank(number), channel(control, std::move(health), {number}, capacity, &traffic) {}
+
+    bool has_more() const {
+      return !notes.empty() || !pieces.empty() || !unsent.empty() || !sending.empty();
+    }
+
+    const int rank;
     PeerTraffic traffic;
     Channel channel;
-    Entries unsent, unaccepted, sending, uncommitted, receiving;
+    List<Message> unsent, unaccepted, sending, uncommitted, receiving;
+    // By their transfers' numbers.
+    std::unordered_map<std::uint64_t, Message*> sends, receives;
+    std::unordered_map<std::uint64_t, Envelope*> envelopes;
     std::deque<Header> notes;
+    Pieces pieces;
     std::size_t spent = 0;  // credit in use at the peer
     std::size_t owed = 0;   // credit to give back to it
     std::uint64_t transfers = 0;
     std::size_t listeners = 0;  // unmatched receives that name it
+    std::size_t filling = 0;    // envelopes whose data is on its way
     bool draining = false;
-    bool filling = false;  // some envelope from it may be
-    bool stuck = false;    // on a full channel
+    bool stuck = false;  // on a full channel
     bool nudged = false;
     bool starved = false;  // a small message waits for credit
     Reminder reminder;
@@ -121,55 +162,86 @@ class Messages final : public Engine {
     bool silent = false;            // it has ended, and all that it sent has been read
   };
 
-  // message engine.cpp: moving messages.
-  std::unique_lock<std::mutex> enter();
-  Progress advance_locked();
-  // The count of unmatched receives that name a rank, or for -1 anyone.
-  std::size_t& listeners(int rank) { return rank < 0 ? listening_to_all_ : peers_[rank].listeners; }
-  bool listens_to(const Peer& peer) const;
-  bool send_some(int rank);
-  bool send_next(Peer& peer);
-  bool send_label(Peer& peer);
-  void send_to_self(Entries& fresh, bool needs_commit);
-  bool holds_back(Peer& peer, Entries& list);
-  void on_credit(Peer& peer, std::size_t credit);
-  Envelope* find_envelope(int rank, std::uint64_t transfer);
-  bool receive_one(int rank);
-  void read_label(int rank, const Header& header, const std::byte* payload);
-  void on_retract(int rank, std::uint64_t transfer);
-  void arrive(Envelope envelope, const std::byte* data);
-  void search(Entries::iterator entry);
-  static bool wants(const Entry& entry, const Envelope& envelope);
-  bool match(Entries::iterator entry, Envelope& envelope, const std::byte* data);
-  void repay(int rank, std::size_t price);
-  void finish(Entries& list, Entries::iterator entry, SharedFailure failure = nullptr);
-  void update_idle();
+  // What a message takes of its receiver's credit.
+  static std::size_t cost(std::size_t described, std::size_t size) {
+    return 256 + described + size;
+  }
+  template <class T>
+  static T* find(const std::unordered_map<std::uint64_t, T*>& all, std::uint64_t transfer) {
+    const auto found = all.find(transfer);
+    return found == all.end() ? nullptr : found->second;
+  }
 
-  // message engine_faults.cpp: ending those that can't finish.
+  // messages.cpp
+  std::unique_lock<std::mutex> enter();
+  SharedFailure obstacle(Message& message);
+  bool exchange(Peer& peer);
+  // The count of unmatched receives that name a rank, or for -1 anyone.
+  std::size_t& listeners(int rank) {
+    return rank < 0 ? listening_to_all_ : peers_[rank]->listeners;
+  }
+  bool listens_to(const Peer& peer) const;
+  void listen(Message& receive);
+  void unlink(Message& message);
+  void move_to(List<Message>& list, Message& message) { unlink(message), list.push_back(message); }
+  void finish(Message& message, SharedFailure failure = nullptr);
+  void wake_waiters();
+  void update_idle();
+  void arm(Peer& peer, bool listens);
+
+  // messages_sending.cpp
+  void begin_send(Message& send);
+  void send_to_self(Message& send, bool needs_commit);
+  bool open(Peer& peer);
+  bool send_some(Peer& peer);
+  void post(Peer& peer, const Header& header, const std::byte* payload);
+  bool send_next(Peer& peer);
+  bool send_envelope(Peer& peer);
+  bool send_data(Peer& peer);
+  bool send_piece(Peer& peer, std::uint64_t group, const Header& header, const std::byte* payload);
+  bool holds_back(Peer& peer, Message& send);
+  void on_credit(Peer& peer, std::size_t credit);
+
+  // messages_receiving.cpp
+  bool receive_one(Peer& peer);
+  bool receive_data(Peer& peer, const Header& header);
+  void on_envelope(Peer& peer, const Header& header, const std::byte* payload);
+  void on_retract(Peer& peer, std::uint64_t transfer);
+  void on_collective(Peer& peer, const Header& header, const std::byte* payload);
+  void arrive(Envelope& envelope, const std::byte* data);
+  void search(Message& receive);
+  bool match(Message& receive, Envelope& envelope, const std::byte* data);
+  void discard(Envelope& envelope);
+  void repay(int rank, std::size_t price);
+
+  // messages_faults.cpp: ending those that can't finish.
   template <class Visit>
-  void for_each_entry(Visit visit);
-  void drop(Entries& list, Entries::iterator entry, SharedFailure failure);
-  void salvage(Entries::iterator entry, SharedFailure failure);
+  void for_each_message(Visit visit);
+  void drop(Message& message, SharedFailure failure);
+  void salvage(Message& receive, SharedFailure failure);
+  SharedFailure given_up(const Message& message, const std::string& why) const;
   void fail_all(const std::string& why);
   void remind(int rank, Nanos now);
   void collect_last_words(Nanos now);
   std::optional<Blame> silenced(const GroupHealth& health, int rank);
-  SharedFailure verdict(const Entry& entry, Nanos now);
-  SharedFailure lost(const Entry& entry, std::vector<Blame> blames);
+  SharedFailure verdict(const Message& message, Nanos now);
+  SharedFailure lost(const Message& message, std::vector<Blame> blames);
 
   ControlPlane& control_;
   std::size_t chunk_, credit_;
   std::mutex mutex_;
   std::atomic<int> knocking_ = 0;
-  std::deque<Peer> peers_;
-  std::list<Envelope> envelopes_;  // that nothing has matched, oldest first
-  Entries listening_;              // receives and probes that have matched nothing, oldest first
-  std::uint64_t arrivals_ = 0;
+  std::vector<std::unique_ptr<Peer>> peers_;
+  MatchQueue<Envelope> unexpected_;  // that nothing has matched. It owns them.
+  MatchQueue<Message> posted_;       // receives and probes that have matched nothing
+  std::unordered_map<std::uint64_t, GroupInbound> inbound_;
+  std::uint64_t arrivals_ = 0, posts_ = 0;
   std::size_t listening_to_all_ = 0;
-  std::size_t entries_ = 0;
+  std::size_t under_way_ = 0;
   std::atomic<bool> idle_ = true;
-  Nanos next_look_ = kNever;
+  Nanos next_look_ = kNever, rests_until_ = 0;
   std::uint64_t news_ = 0;
+  std::pair<std::uint64_t, std::uint64_t> open_group_;  // one that was, and the news at that time
 };
 
 }  // namespace coterie

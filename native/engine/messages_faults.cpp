@@ -13,130 +13,116 @@ constexpr Nanos kBeforeLinkingAll = kSecond;
 
 }  // namespace
 
-// `visit` may drop the entry that it is given. That can move on a listening one, so they go first.
+// `visit` may drop the message that it is given.
 template <class Visit>
-void Messages::for_each_entry(Visit visit) {
-  const auto visit_list = [&](Entries& list) {
-    for (auto next = list.begin(); next != list.end();) visit(list, next++);
-  };
-  visit_list(listening_);
-  for (Peer& peer : peers_) {
-    for (Entries* list :
-         {&peer.receiving, &peer.unsent, &peer.unaccepted, &peer.sending, &peer.uncommitted}) {
+void Messages::for_each_message(Visit visit) {
+  const auto visit_list = [&](const List<Message>& list) { list.for_each(visit); };
+  visit_list(posted_.all());  // first, since dropping any other can move one of these on
+  for (const auto& peer : peers_) {
+    for (const List<Message>* list :
+         {&peer->receiving, &peer->unsent, &peer->unaccepted, &peer->sending, &peer->uncommitted}) {
       visit_list(*list);
     }
   }
 }
 
-void Messages::drop(Entries& list, Entries::iterator entry, SharedFailure failure) {
-  if (entry->peer >= 0) {
-    Peer& peer = peers_[entry->peer];
-    if (entry->announced) {
-      peer.notes.push_back({.form = kRetract, .signature = entry->transfer, .total = entry->price});
-    } else if (&list == &peer.uncommitted && entry->peer == control_.rank()) {
-      on_retract(entry->peer, entry->transfer);
+SharedFailure Messages::given_up(const Message& message, const std::string& why) const {
+  return std::make_shared<Failure>(gave_up(control_.rank(), message, why));
+}
+
+void Messages::drop(Message& message, SharedFailure failure) {
+  if (message.rank >= 0) {
+    Peer& peer = *peers_[message.rank];
+    if (message.announced) {
+      peer.notes.push_back({0, kRetract, message.transfer, message.price});
+    } else if (message.list == &peer.uncommitted && peer.rank == control_.rank()) {
+      on_retract(peer, message.transfer);
     }
     const bool gives_up = failure->kind == Failure::Kind::kDeadline ||
                           failure->blames.front().cause == Cause::kGaveUp;
-    if (&list == &peer.receiving && gives_up) return salvage(entry, std::move(failure));
+    if (message.list == &peer.receiving && gives_up) return salvage(message, std::move(failure));
   }
-  finish(list, entry, std::move(failure));
+  finish(message, std::move(failure));
 }
 
 // The sender has been told to go ahead, and will take its message for delivered. So the message
 // goes back among the envelopes, and the rest of it arrives there.
-void Messages::salvage(Entries::iterator entry, SharedFailure failure) {
-  Peer& peer = peers_[entry->peer];
-  Part& part = entry->task->parts[0];
-  Envelope envelope{
-      entry->membership->health->id, entry->peer,     entry->task->tag,    part.forms,  part.size,
-      entry->task->arrival,          entry->transfer, std::move(part.own), entry->moved};
+void Messages::salvage(Message& receive, SharedFailure failure) {
+  const Selector selector{receive.selector.group, receive.tag, receive.rank};
+  Envelope envelope{{},
+                    selector,
+                    receive.arrival,
+                    receive.arrived,
+                    receive.arrived_size,
+                    receive.transfer,
+                    true,
+                    std::move(receive.own),
+                    receive.moved};
   try {
     if (!envelope.data) {
       envelope.data = os::allocate(envelope.size);
       // A stream may have put some of the next chunk in place already.
-      copy_bytes(envelope.data.get(), part.out, std::min(envelope.moved + chunk_, envelope.size));
+      copy_bytes(envelope.data.get(), receive.data,
+                 std::min(envelope.moved + chunk_, envelope.size));
     }
   } catch (const std::bad_alloc&) {
-    failure = std::make_shared<Failure>(
-        gave_up(control_.rank(), *entry->task, "it ran out of memory, and its message is lost"));
+    failure = given_up(receive, "it ran out of memory, and its message is lost");
   }
-  finish(peer.receiving, entry, std::move(failure));
-  if (!envelope.data) return;
-  peer.filling = true;
-  const std::byte* const data = envelope.data.get();
-  arrive(std::move(envelope), data);
+  finish(receive, std::move(failure));
+  if (envelope.data) arrive(envelope, envelope.data.get());
 }
 
-bool Messages::cancel(Task& task) {
+bool Messages::cancel(Message& message) {
   const auto lock = enter();
-  const auto entry =
-      std::ranges::find(listening_, &task, [](auto& each) { return each.task.get(); });
-  if (entry == listening_.end()) return false;
-  task.cancelled = true;
-  finish(listening_, entry);
+  if (!posted_.contains(message)) return false;
+  message.cancelled = true;
+  finish(message);
   update_idle();
   return true;
 }
 
-void Messages::abandon(Task& task, const std::string& why) {
+void Messages::abandon(Message& message, const std::string& why) {
   const auto lock = enter();
-  for_each_entry([&](Entries& list, Entries::iterator entry) {
-    if (entry->task.get() != &task) return;
-    drop(list, entry, std::make_shared<Failure>(gave_up(control_.rank(), task, why)));
-  });
+  if (!message.is_done()) drop(message, given_up(message, why));
   update_idle();
 }
 
-void Messages::put_back(Membership& membership, const Task& task, const std::byte* data) {
+void Messages::put_back(const Message& receive, const std::byte* data) {
   const auto lock = enter();
-  if (task.failure) {
-    if (task.failure->kind != Failure::Kind::kLost || task.recipe().member >= 0) return;
-    for (const Blame& blame : task.failure->blames) membership.mourned.erase(blame.rank);
-  } else if (task.recipe().action == Recipe::Action::kReceive && !task.unfit) {
-    const Part& part = task.parts[0];
-    arrive({membership.health->id, membership.ranks[task.member], task.tag, part.forms, part.size,
-            task.arrival},
-           data);
-    membership.messages[task.member].received += -part.size;
+  Membership& group = *receive.membership;
+  if (receive.failure) {
+    if (receive.failure->kind != Failure::Kind::kLost || receive.summary.peer >= 0) return;
+    for (const Blame& blame : receive.failure->blames) group.reported_dead.erase(blame.rank);
+  } else if (receive.action() == Action::kReceive && !receive.unfit) {
+    const Selector selector{group.health->id, receive.tag, group.ranks[receive.member]};
+    Envelope envelope{{}, selector, receive.arrival, receive.arrived, receive.arrived_size};
+    arrive(envelope, data);
+    group.messages[receive.member].received += -receive.arrived_size;
     update_idle();
   }
 }
 
-std::vector<std::pair<int, std::int64_t>> Messages::waiting(const Membership& membership,
+std::vector<std::pair<int, std::int64_t>> Messages::waiting(const Membership& group,
                                                             std::size_t most) {
   const auto lock = enter();
   std::vector<std::pair<int, std::int64_t>> found;
-  for (auto envelope = envelopes_.begin(); envelope != envelopes_.end() && found.size() < most;
-       ++envelope) {
-    if (envelope->group != membership.health->id) continue;
-    const std::pair each(membership.member_of.at(envelope->from), envelope->tag);
-    if (std::ranges::find(found, each) == found.end()) found.push_back(each);
+  for (Envelope* each = unexpected_.all().front(); each && found.size() < most; each = each->next) {
+    if (each->selector.group != group.health->id) continue;
+    const std::pair entry(group.member_of(each->from()), each->selector.tag);
+    if (std::ranges::find(found, entry) == found.end()) found.push_back(entry);
   }
   return found;
 }
 
 void Messages::fail_all(const std::string& why) {
-  for_each_entry([&](Entries& list, Entries::iterator entry) {
-    drop(list, entry, std::make_shared<Failure>(gave_up(control_.rank(), *entry->task, why)));
-  });
-  for (Peer& peer : peers_) peer.draining = false;
+  for_each_message([&](Message& message) { drop(message, given_up(message, why)); });
+  for (const auto& peer : peers_) peer->draining = false;
   update_idle();
-}
-
-bool Messages::is_sending(const Membership& membership) {
-  const auto lock = enter();
-  bool found = false;
-  for_each_entry([&](Entries&, Entries::iterator entry) {
-    found |= entry->membership.get() == &membership &&
-             entry->task->recipe().action == Recipe::Action::kSend;
-  });
-  return found;
 }
 
 // Needs the control plane's lock.
 void Messages::remind(int rank, Nanos now) {
-  Reminder& reminder = peers_[rank].reminder;
+  Reminder& reminder = peers_[rank]->reminder;
   if (now < reminder.due) return;
   control_.request_drain(rank);
   reminder.due = now + reminder.pause;
@@ -148,7 +134,7 @@ std::vector<Blame> Messages::undelivered(Nanos now) {
   std::lock_guard control_lock(control_.mutex);
   std::vector<Blame> blames;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (!peers_[rank].expects_delivery || peers_[rank].channel.delivered()) continue;
+    if (!peers_[rank]->expects_delivery || peers_[rank]->channel.delivered()) continue;
     if (const std::optional<Blame>& end = control_.peer(rank).end; !end) {
       remind(rank, now);
       blames.push_back({rank, Cause::kSlow, ""});
@@ -159,29 +145,48 @@ std::vector<Blame> Messages::undelivered(Nanos now) {
   return blames;
 }
 
-void Messages::forget(const Membership& membership) {
+void Messages::forget(const Membership& group) {
   const auto lock = enter();
-  for_each_entry([&](Entries& list, Entries::iterator entry) {
-    // A closed health record's ending no longer changes.
-    if (entry->membership.get() == &membership) drop(list, entry, membership.health->ending);
-  });
-  envelopes_.remove_if([&](const Envelope& envelope) {
-    return envelope.group == membership.health->id && (repay(envelope.from, envelope.price), true);
-  });
-  // Its messages that are still in a channel hold credit too.
-  for (Peer& peer : peers_) peer.draining = true;
+  const GroupHealth& health = *group.health;
+  if (under_way_) {
+    for_each_message([&](Message& message) {
+      // A closed group's ending no longer changes.
+      if (message.membership == &group) drop(message, health.ending);
+    });
+  }
+  while (Envelope* const envelope = unexpected_.selected_by({health.id, 0, 0, Selector::kBoth})) {
+    repay(envelope->from(), envelope->price);
+    discard(*envelope);
+  }
   std::lock_guard control_lock(control_.mutex);
-  for (const int rank : membership.health->missed) {
+  for (const int rank : group.ranks) {
+    // Its messages that are still in a channel hold credit too.
+    peers_[rank]->draining = true;
     // The program knows that it is lost, or has gone on without it.
-    if (!membership.health->departures.contains(rank)) peers_[rank].expects_delivery = false;
+    if (health.missed.contains(rank) && !health.departures.contains(rank)) {
+      peers_[rank]->expects_delivery = false;
+    }
+  }
+  update_idle();
+}
+
+void Messages::forget_collectives(const Membership& group) {
+  const auto lock = enter();
+  inbound_.erase(group.health->id);
+  for (const int rank : group.ranks) {
+    Pieces& pieces = peers_[rank]->pieces;
+    pieces.for_each([&](Piece& piece) {
+      if (piece.group == group.health->id) pieces.erase(piece), Piece::Free()(&piece);
+    });
   }
   update_idle();
 }
 
 void Messages::shut() {
   const auto lock = enter();
+  unexpected_.all().for_each([&](Envelope& envelope) { discard(envelope); });
+  inbound_.clear();
   peers_.clear();
-  envelopes_.clear();
   update_idle();
 }
 
@@ -190,31 +195,30 @@ Nanos Messages::supervise(Nanos now) {
   const std::uint64_t news = control_.news();
   if (std::exchange(news_, news) == news && now < next_look_) return next_look_;
   next_look_ = now + kBetweenLooks;
+  // However many calls are under way, looking at them all takes a small share of the time.
+  rests_until_ = now + under_way_ * 2 * kMicrosecond;
 
   try {
     collect_last_words(now);
   } catch (const std::exception& error) {
     fail_all(error.what());
   }
-  for_each_entry([&](Entries& list, Entries::iterator entry) {
+  for_each_message([&](Message& message) {
     std::unique_lock control_lock(control_.mutex);
-    SharedFailure failure = verdict(*entry, now);
+    SharedFailure failure = verdict(message, now);
     control_lock.unlock();
-    if (failure) return drop(list, entry, std::move(failure));
-    next_look_ = std::min(next_look_, entry->task->deadline);
+    if (failure) return drop(message, std::move(failure));
+    next_look_ = std::min(next_look_, message.deadline);
   });
   std::unique_lock control_lock(control_.mutex);
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    Peer& peer = peers_[rank];
+  for (const auto& each : peers_) {
+    Peer& peer = *each;
     peer.nudged = false;
     if ((peer.starved &= !peer.unaccepted.empty())) {
-      remind(rank, now);
-      next_look_ = std::min(next_look_, peer.reminder.due);
+      remind(peer.rank, now);
+      next_look_ = std::min(next_look_, std::max(peer.reminder.due, rests_until_));
     }
-    if (control_.peer(rank).end) peer.notes.clear(), peer.stuck = false;
-    peer.filling = peer.filling && !peer.silent && std::ranges::any_of(envelopes_, [&](auto& each) {
-                     return each.from == rank && each.is_filling();
-                   });
+    if (control_.peer(peer.rank).end) peer.notes.clear(), peer.pieces.clear(), peer.stuck = false;
   }
   control_lock.unlock();
   update_idle();
@@ -224,16 +228,16 @@ Nanos Messages::supervise(Nanos now) {
 // Reads what waits in the channels, so that no receive fails while its message is there.
 void Messages::collect_last_words(Nanos now) {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    Peer& peer = peers_[rank];
+    Peer& peer = *peers_[rank];
     if (rank == control_.rank() || !listens_to(peer)) continue;
     std::unique_lock control_lock(control_.mutex);
     const bool ended = control_.peer(rank).end.has_value();
     const Nanos ago = now - control_.peer(rank).ended_at;
     control_lock.unlock();
     std::size_t most = 2 * kDepth;  // a living rank could send for ever
-    for (; most > 0 && listens_to(peer) && receive_one(rank); --most) count_move();
+    for (; most > 0 && listens_to(peer) && receive_one(peer); --most) count_move();
     const bool emptied = most > 0 && listens_to(peer);
-    peer.silent |= ended && emptied && peer.channel.is_quiet(0, ago);
+    peer.silent |= ended && emptied && ago >= peer.channel.quiet_after(0);
     if (ended && !peer.silent) next_look_ = now + 10 * kMillisecond;
   }
 }
@@ -244,18 +248,17 @@ std::optional<Blame> Messages::silenced(const GroupHealth& health, int rank) {
   if (!end) return {};
   const auto left = health.departures.find(rank);
   const bool read = left != health.departures.end()
-                        ? peers_[rank].channel.received(0) >= left->second.messages
+                        ? peers_[rank]->channel.received(0) >= left->second.messages
                         : end->cause == Cause::kUnreachable;
-  if (read || peers_[rank].silent) return end;
+  if (read || peers_[rank]->silent) return end;
   next_look_ = std::min(next_look_, os::now() + 10 * kMillisecond);
   return {};
 }
 
 // Needs the control plane's lock.
-SharedFailure Messages::verdict(const Entry& entry, Nanos now) {
-  Membership& membership = *entry.membership;
+SharedFailure Messages::verdict(const Message& message, Nanos now) {
+  Membership& membership = *message.membership;
   GroupHealth& health = *membership.health;
-  const Task& task = *entry.task;
   if (health.ending) return health.ending;
 
   // Once asked, a rank has a link on which it will say when it leaves.
@@ -263,38 +266,40 @@ SharedFailure Messages::verdict(const Entry& entry, Nanos now) {
     if (!health.reports.contains(rank)) control_.ask(health, rank, now);
   };
   std::vector<Blame> gone, awaited;
-  if (entry.peer >= 0) {
-    const bool sends = task.recipe().action == Recipe::Action::kSend;
-    const auto end = sends ? absence(control_, health, entry.peer) : silenced(health, entry.peer);
-    if (end && task.recipe().member < 0) membership.mourned.insert(entry.peer);
-    if (end) return lost(entry, {*end});
-    link(entry.peer);
-    awaited.push_back({entry.peer, Cause::kSlow, ""});
+  if (message.rank >= 0) {
+    const bool sends = message.action() == Action::kSend;
+    const auto end =
+        sends ? absence(control_, health, message.rank) : silenced(health, message.rank);
+    if (end && message.summary.peer < 0) membership.reported_dead.insert(message.rank);
+    if (end) return lost(message, {*end});
+    link(message.rank);
+    awaited.push_back({message.rank, Cause::kSlow, ""});
   } else {
     for (const int rank : membership.ranks) {
       if (rank == control_.rank()) continue;
       const auto end = silenced(health, rank);
-      if (end && is_death(*end) && membership.mourned.insert(rank).second)
-        return lost(entry, {*end});
-      if (now > entry.since + kBeforeLinkingAll) link(rank);
+      if (end && is_death(*end) && membership.reported_dead.insert(rank).second)
+        return lost(message, {*end});
+      if (now > message.since + kBeforeLinkingAll) link(rank);
       end ? gone.push_back(*end) : awaited.push_back({rank, Cause::kSlow, ""});
     }
-    if (awaited.empty() && !gone.empty()) return lost(entry, gone);
+    if (awaited.empty() && !gone.empty()) return lost(message, gone);
   }
-  if (auto failure = summons(health, kNoCall, task.recipe().text)) {
+  if (auto failure = summons(health, kNoCall, "")) {
+    failure->during = message.text();
     return std::make_shared<Failure>(std::move(*failure));
   }
-  if (now < task.deadline) return nullptr;
+  if (now < message.deadline) return nullptr;
   return std::make_shared<Failure>(Failure{Failure::Kind::kDeadline, kNoCall,
-                                           control_.blame_shortages(awaited), task.recipe().text,
-                                           task.timeout});
+                                           control_.blame_shortages(awaited), message.text(),
+                                           message.timeout});
 }
 
 // Needs the control plane's lock.
-SharedFailure Messages::lost(const Entry& entry, std::vector<Blame> blames) {
-  for (const Blame& blame : blames) entry.membership->health->missed.insert(blame.rank);
+SharedFailure Messages::lost(const Message& message, std::vector<Blame> blames) {
+  for (const Blame& blame : blames) message.membership->health->missed.insert(blame.rank);
   return std::make_shared<Failure>(
-      Failure{Failure::Kind::kLost, kNoCall, std::move(blames), entry.task->recipe().text});
+      Failure{Failure::Kind::kLost, kNoCall, std::move(blames), message.text()});
 }
 
 }  // namespace coterie

@@ -5,70 +5,62 @@
 #include <optional>
 
 #include "control/health.hpp"
-#include "engine/plan.hpp"
 #include "journal/entry.hpp"
+#include "journal/summary.hpp"
+#include "os/small_vector.hpp"
 #include "transport/message.hpp"
 
 namespace coterie {
 
-// One recipe applied to memory. Whoever made it keeps the recipe and the memory alive.
-struct Part {
-  const Recipe* recipe = nullptr;
-  const std::byte* in = nullptr;
-  std::size_t in_size = 0;
-  std::vector<Extent> scattered;  // instead of `in`: blocks at their addresses
-  std::byte* out = nullptr;
-  std::size_t out_size = 0;
-
-  // What arrived, when the call describes itself. It is in `own` if it didn't suit `out`.
-  std::vector<Extent> blocks, form_blocks;
-  std::string forms;
-  os::Memory own;
-  std::size_t size = 0;
+// The dtypes and shapes that travel with arrays. Engines carry them without looking inside.
+struct Descriptors : SmallVector<char, 32> {
+  operator std::string_view() const { return {data(), size()}; }
 };
 
 class Engine;
 
+// Whoever made it keeps it, and its memory, alive until it is done.
 struct Task {
-  Task() : parts(1) {}
+  Task() = default;
+  Task(const Task&) = delete;
+  virtual ~Task() = default;
 
-  std::vector<Part> parts;
-  const Recipe* lead = nullptr;    // the first part's, which speaks for the whole call
-  std::shared_ptr<Engine> engine;  // unless it is a collective or a message
-  std::uint64_t call = 0;
-  Nanos timeout = kNever;
-  Nanos deadline = 0;  // set when the call first has to wait
-  mutable Nanos noticed_late = 0;
-  journal::Mark mark;
-  // A send that a signal may yet interrupt stops short of the step that delivers it, and says so
-  // in `awaits_commit`. Its caller looks for signals, and then has the message engine commit it.
-  bool needs_commit = false;
-  std::atomic<bool> awaits_commit = false;
+  Action action() const { return action_of(summary.kind); }
+  virtual std::string text() const { return words.empty() ? in_words(summary) : words; }
 
-  // The outcome, published by `done`.
-  std::atomic<bool> done = false;
-  SharedFailure failure;
-  bool cancelled = false;
-  bool unfit = false;  // the message that a receive matched isn't what it expects, and still waits
-  int member = -1;     // the sender of a message
-  std::int64_t tag = 0;
-  std::uint64_t arrival = 0;  // the message's place among all that have come to this rank
-
-  const Recipe& recipe() const { return *lead; }
+  // An engine must not touch the task afterwards.
   void finish(SharedFailure why = nullptr) {
     using enum journal::State;
     mark.close(why ? kFailed : cancelled ? kCancelled : kDone, member);
-    failure = std::move(why);
+    if (why) failure = std::move(why);
     done.store(true, std::memory_order_release);
   }
   bool is_done() const { return done.load(std::memory_order_acquire); }
   void start_clock(Nanos now) {
     if (!deadline) deadline = std::min(now + timeout, kNever), mark.waits_since(now);
   }
+
+  Summary summary;
+  std::string words;               // instead of the summary's
+  std::shared_ptr<Engine> engine;  // unless it is a collective or a message
+  std::uint64_t number = 0;        // a collective's place in its group's order
+  std::uint64_t signature = 0;     // a hash of what its ranks must agree on
+  std::size_t input_size = 0;
+  bool is_large = false;  // its caller should let other threads run from the start
+  Nanos timeout = kNever;
+  Nanos deadline = 0;  // set when the call first has to wait
+  mutable Nanos noticed_late = 0;
+  journal::Mark mark;
+
+  // The outcome, published by `done`.
+  std::atomic<bool> done = false;
+  bool cancelled = false;
+  int member = -1;  // the sender of a message
+  SharedFailure failure;
 };
 
 inline Failure gave_up(int rank, const Task& task, const std::string& why) {
-  return {Failure::Kind::kLost, task.call, {{rank, Cause::kGaveUp, why}}, task.recipe().text};
+  return {Failure::Kind::kLost, task.number, {{rank, Cause::kGaveUp, why}}, task.text()};
 }
 
 enum class Progress { kStalled, kMoved };
@@ -88,7 +80,7 @@ class Engine {
   virtual Nanos supervise(Nanos now) = 0;
   virtual bool is_idle() const = 0;
 
-  const std::uint32_t bell;
+  std::atomic<std::uint32_t> bell;
   // Grows when anything moves.
   std::atomic<std::uint64_t> moves = 0;
   void count_move() {
@@ -96,7 +88,10 @@ class Engine {
   }
   // Threads that wait for a task. The service thread keeps out of their way.
   std::atomic<int> drivers = 0;
-  Nanos next_supervision = 0;  // the service thread's
+  // Whether the service thread will soon look at it without being woken. See World::engage.
+  enum class Attention : std::uint8_t { kAsleep, kNapping, kEngagedAgain };
+  std::atomic<Attention> attention = Attention::kAsleep;
+  Nanos next_supervision = 0, naps_until = 0;  // the service thread's
 };
 
 // Counts the tasks that have finished in the background, for waiting on several at once.

@@ -16,6 +16,10 @@ class Caller {
   virtual void step_aside() = 0;
   // Runs signal handlers and the like, once a tick. Returns false to break off the wait.
   virtual bool check(Nanos waited) = 0;
+  // Undoes `step_aside`, before a step that the interpreter must see happen at once.
+  virtual void resume() {}
+  // Resumes, and runs signal handlers now. Returns false if one has raised.
+  virtual bool may_go_on() { return true; }
 
  protected:
   ~Caller() = default;
@@ -23,9 +27,8 @@ class Caller {
 
 struct Patience {
   static constexpr Nanos kKeepInterpreter = 10 * kMicrosecond;
-  static constexpr Nanos kYield = kMillisecond;
-  // Spinning helps only while every rank has a core to itself.
-  Nanos spin;
+  // How long to spin, and then to yield, before sleeping.
+  Nanos spin, yield;
 };
 
 // Drives an engine until `task` is done, and returns true, or until the caller breaks off.
@@ -66,7 +69,7 @@ bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patienc
 
     if (now - idle_since < patience.spin) {
       os::relax();
-    } else if (now - idle_since < patience.spin + Patience::kYield) {
+    } else if (now - idle_since < patience.spin + patience.yield) {
       os::yield();
     } else if (!armed) {
       // Whatever happens from here on rings, and whatever happened before shows in the next poll.

@@ -14,9 +14,12 @@ enum class Mode : std::uint8_t {
 };
 enum class State : std::uint8_t { kDone, kFailed, kCancelled, kOpen };
 
-// The holder of the GIL fills an entry, and whichever thread ends the call sets its state. A reader
-// takes no lock: it copies the entry, and keeps the copy if the serial is the same afterwards.
+// An entry is filled under the journal's lock, and whichever thread ends the call sets its state. A
+// reader takes no lock: it copies the entry, and keeps the copy if the serial is the same
+// afterwards.
 struct alignas(64) Entry {
+  static constexpr std::uint8_t kSummary = 255;  // as a length
+
   std::uint64_t serial;  // 0 while it is being filled
   std::uint64_t group;
   std::uint64_t number;  // of a collective, from 1. The last step of start-up is 0.
@@ -28,8 +31,8 @@ struct alignas(64) Entry {
   std::int32_t member;
   Mode mode;
   State state;
-  std::uint8_t action, stats, any_tag, length;
-  char text[122];
+  std::uint8_t action, kind, any_tag, length;
+  char text[122];  // or a Summary, until it is read
 };
 static_assert(sizeof(Entry) == 192);
 

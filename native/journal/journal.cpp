@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::uint64_t kMostRecent = 32;
 
+static_assert(sizeof(Summary) <= sizeof Entry::text);
+
 Entry first_memory[Journal::kBlocking + Journal::kAsync];
 
 template <class T>
@@ -33,6 +35,11 @@ std::string Journal::read() const {
       std::memcpy(&copy, &entry, sizeof copy);
       std::atomic_thread_fence(std::memory_order_acquire);
       if (load(entry.serial) != serial) continue;
+      if (copy.length == Entry::kSummary) {
+        Summary summary;
+        std::memcpy(&summary, copy.text, sizeof summary);
+        copy.length = in_words(summary).copy(copy.text, sizeof copy.text);
+      }
       bytes.append(reinterpret_cast<const char*>(&copy), sizeof copy);
       if (bytes.size() >= 2 * (kBlocking + kAsync) * sizeof copy) return bytes;  // only in a trace
     }
@@ -65,11 +72,11 @@ void Journal::describe(std::string_view group) {
   std::atomic_ref(trace_->groups_size).store(size + group.size(), std::memory_order_release);
 }
 
-void Journal::open_traced(Mark& mark, Entry& entry, const Recipe& recipe) {
+void Journal::open_traced(Mark& mark, Entry& entry, const std::string& text) {
   static std::uint32_t threads = 0;
   thread_local const std::uint32_t thread = ++threads;
   entry.thread = thread;
-  entry.stats = recipe.stats;
+  entry.length = text.copy(entry.text, sizeof entry.text);
   entry.began = os::now();
   mark.traced_ = &entry;
 }
@@ -81,7 +88,7 @@ void Mark::close_traced(State state, int member) {
   if (member >= 0) entry.member = member;
   const bool starts_up = entry.action == 0 && entry.number == 0;
   if (entry.mode != Mode::kWaiting && !starts_up) {
-    Preface::Total& total = calls.trace_->totals[entry.stats];
+    Preface::Total& total = calls.trace_->totals[entry.kind];
     std::atomic_ref(total.calls).fetch_add(1, std::memory_order_relaxed);
     std::atomic_ref(total.time).fetch_add(entry.ended - entry.began, std::memory_order_relaxed);
   }

@@ -2,11 +2,12 @@
 // large, timed, and kept in memory that the launcher holds on to.
 #pragma once
 
+#include <cstring>
+#include <mutex>
 #include <string>
 
-#include "engine/plan.hpp"
 #include "journal/entry.hpp"
-#include "kernels/copy.hpp"
+#include "journal/summary.hpp"
 
 namespace coterie::journal {
 
@@ -19,12 +20,11 @@ struct alignas(64) Preface {
 
   std::uint64_t capacity;  // of each ring
   std::uint64_t groups_size;
-  Total totals[Recipe::kTallies];
+  Total totals[kKinds];
   char groups[(1 << 20) - 16 - sizeof totals];  // their descriptions, end to end
 };
 static_assert(sizeof(Preface) == 1 << 20);
 
-// Only `read` may be called without the GIL.
 class Journal {
  public:
   static constexpr std::size_t kBlocking = 64, kAsync = 256;
@@ -32,7 +32,12 @@ class Journal {
   constexpr explicit Journal(Entry* memory)
       : rings_{{memory, kBlocking - 1}, {memory + kBlocking, kAsync - 1}} {}
 
-  void open(Mark& mark, const Heading& group, const Recipe& recipe, std::uint64_t call, Mode mode) {
+  // Calls take their places in their groups' orders under it too, so that one lock serves both.
+  os::SpinLock lock;
+
+  // Needs the lock. `Task` is the engines'.
+  template <class Task>
+  void open(Mark& mark, const Heading& group, const Task& task, Mode mode) {
     mark.blocks = mode != Mode::kAsync;
     Entry* const entry = take(mode);
     if (!entry) [[unlikely]]
@@ -40,21 +45,25 @@ class Journal {
     std::atomic_ref(entry->serial).store(0, std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_release);
     entry->group = group.key;
-    entry->number = call + 1 - group.uncounted;
-    entry->signature = recipe.signature;
-    entry->tag = recipe.tag;
+    const Summary& summary = task.summary;
+    const bool is_message = task.action() != Action::kCollective;
+    entry->number = task.number + 1 - group.uncounted;
+    entry->signature = task.signature;
+    entry->tag = is_message ? summary.number : 0;
     entry->began = 0;
-    entry->member = recipe.member;
+    entry->member = is_message ? summary.peer : -1;
     entry->mode = mode;
     entry->state = State::kOpen;
-    entry->action = static_cast<std::uint8_t>(recipe.action);
-    entry->any_tag = recipe.any_tag;
-    entry->length = std::min(recipe.text.size(), sizeof entry->text);
-    copy_short(entry->text, recipe.text.data(), entry->length);
+    entry->action = static_cast<std::uint8_t>(task.action());
+    entry->kind = static_cast<std::uint8_t>(summary.kind);
+    entry->any_tag = is_message && summary.flag;
     if (trace_) [[unlikely]] {
-      open_traced(mark, *entry, recipe);
+      open_traced(mark, *entry, task.text());  // Another process reads it, maybe after this one.
+    } else if (mark.entry_ = entry; task.words.empty()) [[likely]] {
+      entry->length = Entry::kSummary;
+      std::memcpy(entry->text, &summary, sizeof summary);
     } else {
-      mark.entry_ = entry;
+      entry->length = task.words.copy(entry->text, sizeof entry->text);
     }
     std::atomic_ref(entry->serial).store(++serial_, std::memory_order_release);
   }
@@ -69,6 +78,7 @@ class Journal {
   void start_afresh();
   // Adds a group's description to the trace, if there is one and it has room.
   void describe(std::string_view group);
+  bool is_tracing() const { return trace_; }
 
  private:
   friend class Mark;
@@ -93,7 +103,7 @@ class Journal {
     missed_.store(missed() + 1, std::memory_order_relaxed);
     return nullptr;
   }
-  void open_traced(Mark& mark, Entry& entry, const Recipe& recipe);
+  void open_traced(Mark& mark, Entry& entry, const std::string& text);
 
   Ring rings_[2];
   std::uint64_t serial_ = 0;
@@ -107,9 +117,11 @@ extern Journal calls;
 // Shows a thread as blocked on a call for as long as it lasts, unless the call's own entry does.
 class Wait {
  public:
-  Wait(const Mark& awaited, const Heading& group, const Recipe& recipe, std::uint64_t call) {
-    if (awaited.blocks) return;
-    calls.open(mark_, group, recipe, call, Mode::kWaiting);
+  template <class Task>
+  Wait(const Task& awaited, const Heading& group) {
+    if (awaited.mark.blocks) return;
+    std::lock_guard lock(calls.lock);
+    calls.open(mark_, group, awaited, Mode::kWaiting);
     mark_.waits_since(os::now());
   }
   ~Wait() { mark_.close(State::kDone); }

@@ -29,6 +29,13 @@ class Reduction {
   // Throws std::invalid_argument for a pair with no meaning. `divisor` is 1 except in an average.
   Reduction(Type type, Op op, int divisor, const Loops& loops = *instruction_sets()[0].loops);
 
+  Reduction divided_by(int divisor) const {
+    Reduction average = *this;
+    average.divisor_ = divisor;
+    return average;
+  }
+
+  bool widens() const { return widen_; }
   // The bytes that a partial result takes for `size` bytes of input.
   std::size_t partial_size(std::size_t size) const { return widen_ ? 2 * size : size; }
 

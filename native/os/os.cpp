@@ -196,7 +196,13 @@ Memory allocate(std::size_t size) {
   constexpr std::size_t kHugePage = 2 << 20;
   const bool huge = size >= 2 * kHugePage;
   void* memory = nullptr;
-  if (posix_memalign(&memory, 64, std::max<std::size_t>(size, 1)) != 0) throw std::bad_alloc();
+  // Asking for an alignment takes several times as long as malloc does.
+  if (size < 32 << 10) {
+    memory = std::malloc(std::max<std::size_t>(size, 1));
+  } else if (posix_memalign(&memory, 64, size) != 0) {
+    memory = nullptr;
+  }
+  if (!memory) throw std::bad_alloc();
   if (huge) {
     const std::size_t start = reinterpret_cast<std::uintptr_t>(memory);
     const std::size_t page = round_up(start, page_size());

@@ -54,6 +54,20 @@ inline void prefetch_to_write(const void* address) {
 }
 
 void yield();
+
+// For a few instructions on the path of every call. Unlike a mutex's, its release is a plain store.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+      yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
+
 void random_bytes(std::span<std::byte> out);
 std::size_t page_size();
 std::size_t memory_size();
@@ -140,7 +154,8 @@ struct Free {
   void operator()(void* memory) const { std::free(memory); }
 };
 using Memory = std::unique_ptr<std::byte[], Free>;
-// Private memory, aligned to a cache line, on huge pages if it is large. Throws std::bad_alloc.
+// Private memory that suits any type. If it is large it is aligned to a cache line, or lies on huge
+// pages. Throws std::bad_alloc.
 Memory allocate(std::size_t size);
 
 // Sleeps while `word` is `expected`, until `deadline` or a wake that shares one of `bits`.

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/arguments.hpp"
 #include "python/group.hpp"
 #include "python/submodules.hpp"
 
@@ -78,7 +79,7 @@ void evict(Owner owner, const Members& members) {
 }
 
 bool is_evicted(Group& group) {
-  if (group.is_closed() || group.is_inherited()) return false;
+  if (group.core->is_closed()) return false;
   std::lock_guard lock(group.world()->control().mutex);
   const GroupHealth* health = group.membership().health.get();
   while (health && !health->agreement.evicted) health = health->agreement.parent.get();
@@ -97,7 +98,7 @@ nb::tuple collect(Owner owner) {
   owner.p->raise_for(owner.h, ending);
   nb::list heard;
   for (const auto& [rank, note] : notes) {
-    const int member = sitting.membership.member_of.at(rank);
+    const int member = sitting.membership.member_of(rank);
     heard.append(nb::make_tuple(member, nb::bytes(note.data(), note.size())));
   }
   return nb::make_tuple(news, heard, to_python(ends), broken);

@@ -54,6 +54,12 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+inline bool is_true(nb::handle object) {
+  const int truth = PyObject_IsTrue(object.ptr());
+  if (truth < 0) throw nb::python_error();
+  return truth;
+}
+
 // Text from another process, which may have been cut in the middle of a character.
 inline nb::object decode(const std::string& text) {
   return checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
@@ -68,7 +74,22 @@ inline nb::object byte_array(std::byte* data, std::size_t size, void (*release)(
   return array;
 }
 
-void bind_recipes(nb::module_& module);
+// Sets Python's error for the exception that is being handled.
+void set_current_error() noexcept;
+
+// For a function that the interpreter calls directly.
+template <class Body>
+[[gnu::always_inline]] inline PyObject* to_python(Body body) noexcept try {
+  return nb::object(body()).release().ptr();
+} catch (const std::exception&) {
+  return set_current_error(), nullptr;
+}
+
+void bind_planner(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_prepared(nb::module_& module);
+void bind_envelope(nb::module_& module);
+void bind_work(nb::module_& module);
 void bind_methods(nb::module_& module);
 
 }  // namespace coterie

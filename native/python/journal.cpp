@@ -71,16 +71,16 @@ void open_status_server(Group& group, const Key& key, std::uint64_t version,
   control.connections().status_server = StatusServer{key, answer};
 }
 
-// A call that waits in Python, and so has no task.
+// A call that waits in Python, and that no engine runs.
 struct Span {
   Span(Group& group, std::string text) {
-    Recipe about{.action = Recipe::Action::kOneSided, .stats = Recipe::kTallies - 1};
-    about.text = std::move(text);
-    calls.open(mark, group.membership().heading, about, 0, Mode::kBlocking);
-    mark.waits_since(os::now());
+    task.words = std::move(text);
+    std::lock_guard lock(calls.lock);
+    calls.open(task.mark, group.membership().heading, task, Mode::kBlocking);
+    task.mark.waits_since(os::now());
   }
 
-  Mark mark;
+  Task task;
 };
 
 struct Inquirer {
@@ -107,7 +107,7 @@ const Submodule submodule("journal", [](nb::module_& module) {
   nb::class_<Span>(module, "Span")
       .def(nb::init<Group&, std::string>())
       .def("close", [](Span& self, bool failed) {
-        self.mark.close(failed ? State::kFailed : State::kDone);
+        self.task.mark.close(failed ? State::kFailed : State::kDone);
       });
   nb::class_<Inquirer>(module, "Inquirer")
       .def(nb::init<const Key&>())

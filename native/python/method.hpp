@@ -1,18 +1,27 @@
 // A native method of Group.
 #pragma once
 
-#include "python/interpreter.hpp"
+#include "python/arguments.hpp"
 
 namespace coterie {
 
 struct Method {
+  static constexpr int kMostParameters = 10;
+
+  // Calls its Python function.
+  nb::object ask_python(nb::handle self, const Arguments& arguments) const;
+
   PyObject ob_base;
   vectorcallfunc call;
   PyObject* dict;
-  PyObject* prepare;
-  PyObject* simplify;  // or null
+  PyObject* function;
+  Kind kind;  // kOther if it always asks its function
   bool collective;
-  bool ignores_autograd;  // takes tensors that require grad, and writes without telling
+  bool for_torch_backend;  // it takes a contiguous tensor as a vector, and ignores autograd
+  // The function's parameters, after the group.
+  int count, positional, required;
+  PyObject* names[kMostParameters];
+  Slot slots[kMostParameters];
 };
 
 extern PyTypeObject* method_type;

@@ -7,87 +7,12 @@
 
 #include <system_error>
 
-#include "python/pending.hpp"
+#include "python/arguments.hpp"
+#include "python/group.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
 namespace {
-
-// What a group is made from. A world's first group takes the world out of it.
-struct Origin {
-  std::shared_ptr<World> world;
-  nb::object parent;
-};
-
-Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
-                  std::vector<int> listening, bool crowded, const verbs::Fabric& fabric) {
-  std::vector<os::Fd> listeners;
-  for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
-  std::vector<os::Address> addresses;
-  for (auto& [host, port] : table) addresses.push_back({std::move(host), port});
-  return {std::make_shared<World>(rank, key, std::move(addresses), std::move(listeners), crowded,
-                                  fabric)};
-}
-
-nb::tuple statistics(Group& group) {
-  const Membership& membership = group.membership();
-  nb::list calls, peers;
-  for (const Membership::CallStats& stats : membership.call_stats) {
-    calls.append(nb::make_tuple(stats.calls, stats.bytes, stats.waited * 1e-9));
-  }
-  for (int member = 0; member < membership.size(); ++member) {
-    const PeerTraffic &collectives = membership.collectives[member],
-                      &mail = membership.messages[member];
-    peers.append(nb::make_tuple(collectives.sent.get() + mail.sent.get(),
-                                collectives.received.get() + mail.received.get(),
-                                membership.waited[member] * 1e-9));
-  }
-  return nb::make_tuple(calls, peers);
-}
-
-void bind_group(nb::module_& module) {
-  nb::class_<Origin>(module, "Origin");
-  module.def("open_world", open_world);
-
-  nb::class_<Group>(module, "Group")
-      .def("__init__",
-           [](Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
-              std::size_t depth, std::size_t bytes, std::size_t pair_buffer_bytes,
-              nb::handle timeout) {
-             const Nanos limit = parse_timeout(timeout.ptr());
-             // Another thread may have closed the parent since, and ended the world with it.
-             if (origin.parent) nb::inst_ptr<Group>(origin.parent)->check_open(origin.parent);
-             new (self) Group(std::move(origin.world), id, std::move(ranks),
-                              {depth, bytes, pair_buffer_bytes});
-             self->timeout = limit;
-           })
-      .def("_origin",
-           [](nb::pointer_and_handle<Group> self) {
-             self.p->check_open(self.h);
-             return Origin{self.p->world(), nb::borrow(self.h)};
-           })
-      .def("_is_closed", [](Group& self) { return self.is_closed() || self.is_inherited(); })
-      .def("_start_counting", &Group::start_counting)
-      .def("_refuse", &Group::refuse)
-      .def("_abort", &Group::abort)
-      .def("_break_off",
-           [](Group& self, const std::string& during) {
-             self.break_off(self.next_call(), during, kInterrupted);
-           })
-      .def("_count_unclaimed", [](Group& self, int change) { self.unclaimed += change; })
-      .def("_waiting",
-           [](Group& self, std::size_t most) {
-             using Envelopes = std::vector<std::pair<int, std::int64_t>>;
-             if (self.is_closed() || self.is_inherited()) return Envelopes();
-             return self.world()->messages().waiting(self.membership(), most);
-           })
-      .def("_deliver",
-           [](Group& self, bool is_failing) { return to_python(self.deliver(is_failing)); })
-      .def("_leave",
-           [](Group& self, const std::string& error) { return to_python(self.close(error)); })
-      .def("_lost", &Group::lost)
-      .def("_statistics", statistics);
-}
 
 nb::object shared_bytes(std::size_t size) {
   Arena& arena = Arena::get();
@@ -117,12 +42,37 @@ nb::object array_at(nb::object owner, std::uintptr_t address, nb::handle dtype,
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const BadArgument& error) {
+    set_in_python(error);
   } catch (const std::system_error& error) {
     PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
   }
 }
 
 }  // namespace
+
+void set_in_python(const BadArgument& error) {
+  PyErr_SetObject(error.sort == BadArgument::kType ? PyExc_TypeError : PyExc_ValueError,
+                  decode(error.what()).ptr());
+}
+
+void set_current_error() noexcept {
+  try {
+    translate(std::current_exception(), nullptr);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const nb::builtin_exception& error) {
+    const bool is_value = error.type() == nb::exception_type::value_error;
+    PyErr_SetString(is_value ? PyExc_ValueError : PyExc_TypeError, error.what());
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
 }  // namespace coterie
 
 NB_MODULE(_native, module) {
@@ -131,9 +81,11 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a class keeps its methods for ever
   nb::register_exception_translator(translate);
 
-  bind_recipes(module);
+  bind_planner(module);
   bind_group(module);
-  bind_pending(module);
+  bind_prepared(module);
+  bind_envelope(module);
+  bind_work(module);
   bind_methods(module);
   for (const Submodule* part : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(part->name);
@@ -141,12 +93,6 @@ NB_MODULE(_native, module) {
   }
 
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
-  module.attr("LONGEST_FORM") = Messages::kLongestForm;
-  module.def("finish_deliveries", [] {
-    nb::list failures;
-    for (const Undelivered& left : finish_deliveries()) failures.append(to_python(left));
-    return failures;
-  });
   // After the interpreter's own end, so that its files are flushed.
   module.def("fail_at_exit", [] {
     static pid_t process;

@@ -109,7 +109,7 @@ void fetch(HeldCall& held, Self group,
   call->awaits_confirmation = !async;
   held.thing = call;
   rma_engine.origin->submit(call);
-  if (async) group.p->hand_over(*held.world, *call);
+  if (async) group.p->core->hurry(*call);
 }
 
 void confirm(HeldCall& held) {

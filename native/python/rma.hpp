@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/arguments.hpp"
 #include "python/arrays.hpp"
 #include "python/group.hpp"
 #include "python/holds.hpp"
@@ -71,8 +72,9 @@ template <class Kind>
 std::shared_ptr<Kind> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
                                 int member, nb::handle timeout, bool async) {
   auto call = std::make_shared<Kind>(group.p->shared_membership(), std::move(text), member);
-  call->timeout = timeout.is_none() ? group.p->timeout : parse_timeout(timeout.ptr());
+  call->timeout = timeout.is_none() ? group.p->core->timeout : parse_timeout(timeout.ptr());
   call->engine = std::move(engine);
+  std::lock_guard lock(journal::calls.lock);
   call->membership->record(*call, !async);
   return call;
 }

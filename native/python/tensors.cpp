@@ -1,6 +1,6 @@
 #include "python/tensors.hpp"
 
-#include "python/cache.hpp"
+#include "python/dtypes.hpp"
 #include "python/method.hpp"
 #include "python/submodules.hpp"
 
@@ -12,7 +12,7 @@ struct Description {
   std::int32_t device_type, device;
   std::int32_t axes;
   std::uint8_t code, bits;
-  std::uint16_t channels;
+  std::uint16_t lanes;
   const std::int64_t *shape, *strides;
   std::uint64_t byte_offset;
 };
@@ -52,8 +52,6 @@ nb::object ask(PyObject* tensor, PyObject* method) {
   return checked(PyObject_CallMethodNoArgs(tensor, method));
 }
 
-bool is_true(const nb::object& answer) { return answer.ptr() != Py_False; }
-
 bool is_in_graph(PyObject* tensor) {
   return is_true(checked(PyObject_GetAttr(tensor, requires_grad_name))) &&
          is_true(checked(PyObject_CallNoArgs(torch.is_grad_enabled)));
@@ -80,7 +78,7 @@ bool covers(const StorageImpl* storage, std::size_t offset, std::size_t size) {
 // for the floats, so those are asked for only once.
 PyObject* dtype_of(PyObject* tensor, const Description& description) {
   const auto ask_tensor = [&] { return checked(PyObject_GetAttr(tensor, dtype_name)).ptr(); };
-  if (description.code != kFloat || description.channels != 1) return ask_tensor();
+  if (description.code != kFloat || description.lanes != 1) return ask_tensor();
   static PyObject* floats[256];  // by bits
   PyObject*& known = floats[description.bits];
   return known ? known : known = ask_tensor();
@@ -100,11 +98,6 @@ void bind(nb::module_& module) {
   compiler_name = PyUnicode_InternFromString("torch._dynamo.eval_frame");
 
   TensorHold::bind(module);
-  module.def("ignore_autograd", [](nb::object method) {
-    if (Py_TYPE(method.ptr()) != method_type) throw nb::type_error("not a native method");
-    reinterpret_cast<Method*>(method.ptr())->ignores_autograd = true;
-    return method;
-  });
   module.def("read_blocking_op", read_blocking_op);
   // The type's slot stays as it is, and that is what the interpreter uses.
   module.def("explain_binding", [](nb::callable function) {
@@ -114,7 +107,7 @@ void bind(nb::module_& module) {
 
   module.def("introduce", [](nb::type_object tensor, nb::type_object parameter, nb::handle capsule,
                              nb::callable is_grad_enabled, nb::callable increment_version,
-                             nb::callable owner, nb::type_object wrapper) {
+                             nb::callable from_numpy) {
     constexpr const char* kName = "dlpack_exchange_api";
     if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
     const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
@@ -127,8 +120,7 @@ void bind(nb::module_& module) {
              api,
              is_grad_enabled.release().ptr(),
              increment_version.release().ptr(),
-             owner.release().ptr(),
-             type(wrapper)};
+             from_numpy.release().ptr()};
   });
 }
 
@@ -141,15 +133,6 @@ std::optional<std::byte*> address_of(PyObject* tensor) {
   if (!is_tensor(tensor)) return std::nullopt;
   if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), std::nullopt;
   return address_in(description);
-}
-
-nb::object owner_of(nb::handle view) {
-  const TensorHold& hold = TensorHold::of(PyArray_BASE(as_array(view)));
-  if (!hold.has_moved()) [[likely]]
-    return nb::borrow(hold.tensor);
-  Untraced untraced;
-  untraced.begin();
-  return nb::handle(torch.owner)(view);
 }
 
 void Untraced::begin() {
@@ -169,50 +152,42 @@ void Untraced::end() {
   Py_DECREF(callback_);
 }
 
-bool Tensor::read(PyObject* tensor, bool heeds_autograd, Fingerprint& key) {
+nb::object describe_tensor(PyObject* tensor, bool heeds_autograd, Array& array, PyObject*& dtype) {
   Description description;
-  if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), false;
-  const std::size_t itemsize = description.bits * description.channels / 8;
-  if (description.device_type != kCpu || description.axes > kMostAxes || !itemsize) return false;
+  if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), nb::object();
+  const std::int64_t itemsize = description.bits * description.lanes / 8;
+  if (description.device_type != kCpu || !itemsize) return {};
 
   // The description is good only until torch runs again.
-  npy_intp count = 1;
-  for (int axis = (axes_ = description.axes) - 1; axis >= 0; --axis) {
-    shape_[axis] = description.shape[axis];
-    if (shape_[axis] > 1 && description.strides && description.strides[axis] != count) return false;
-    count *= shape_[axis];
+  std::byte* const data = address_in(description);
+  array.shape.assign({description.shape, std::size_t(description.axes)});
+  array.strides.resize(description.axes);
+  std::int64_t count = 1, reach = itemsize;
+  for (int axis = description.axes - 1; axis >= 0; count *= array.shape[axis--]) {
+    array.strides[axis] = (description.strides ? description.strides[axis] : count) * itemsize;
+    if (array.strides[axis] < 0) return {};
+    reach += array.strides[axis] * (array.shape[axis] - 1);
   }
-  data_ = address_in(description);
-  size_ = count * itemsize;
-  if (count == 0 || !data_ || reinterpret_cast<std::uintptr_t>(data_) % itemsize != 0) return false;
-  if (has_lazy_sign(tensor, description) || (heeds_autograd && is_in_graph(tensor))) return false;
-  const StorageImpl* const storage = inside(storage_ = storage_of(tensor));
-  if (!storage || !covers(storage, offset_ = data_ - storage->data, size_)) return false;
+  if (count == 0 || !data) return {};
+  if (has_lazy_sign(tensor, description) || (heeds_autograd && is_in_graph(tensor))) return {};
+  PyObject* const torch_dtype = dtype_of(tensor, description);
+  const KnownDType& known = known_torch(torch_dtype);
+  nb::object storage = storage_of(tensor);
+  const StorageImpl* const memory = inside(storage);
+  if (!memory || std::int64_t(known.dtype->itemsize) != itemsize) return {};
+  const std::size_t offset = data - memory->data;
+  if (!covers(memory, offset, reach)) return {};
 
-  key.add_tensor(dtype_ = dtype_of(tensor, description), std::span(shape_, axes_));
-  object_ = tensor;
-  return true;
-}
-
-bool Tensor::is_all_of(nb::handle array) const {
-  return PyArray_Check(array.ptr()) && PyArray_DATA(as_array(array)) == data_ &&
-         PyArray_NBYTES(as_array(array)) == size_;
-}
-
-nb::object Tensor::view(nb::handle dtype) const {
-  nb::object hold = TensorHold::make(object_, storage_, dtype_, offset_);
-  if (!covers(inside(storage_), offset_, size_)) {
+  nb::object hold = TensorHold::make(tensor, std::move(storage), torch_dtype, offset);
+  if (!covers(memory, offset, reach)) {
     throw std::runtime_error("another thread freed a tensor's memory while it was being passed");
   }
-  nb::object array = checked(PyArray_NewFromDescr(
-      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), axes_, shape_,
-      nullptr, TensorHold::of(hold).address, NPY_ARRAY_WRITEABLE, nullptr));
-  PyArray_SetBaseObject(as_array(array), hold.release().ptr());
-  return array;
+  array.data = TensorHold::of(hold).address, array.dtype = known.dtype, dtype = known.numpy;
+  return array.settle(), hold;
 }
 
-void Tensor::mark_written() const {
-  checked(PyObject_CallOneArg(torch.increment_version, checked(PyTuple_Pack(1, object_)).ptr()));
+void mark_written(PyObject* tensor) {
+  checked(PyObject_CallOneArg(torch.increment_version, checked(PyTuple_Pack(1, tensor)).ptr()));
 }
 
 }  // namespace coterie

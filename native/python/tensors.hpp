@@ -3,20 +3,16 @@
 
 #include <span>
 
+#include "communicator/array.hpp"
 #include "python/holds.hpp"
 
 namespace coterie {
-
-class Fingerprint;
 
 // What coterie/_arrays/tensors.py has said about torch. All null until it has seen a tensor.
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const struct ExchangeApi* exchange;
-  PyObject *is_grad_enabled, *increment_version;
-  // The two kinds of `finish` that hold nothing of one call's own, and so can be remembered.
-  PyObject* owner;
-  PyTypeObject* wrapper;
+  PyObject *is_grad_enabled, *increment_version, *from_numpy;
 };
 extern Torch torch;
 
@@ -28,8 +24,11 @@ inline bool is_tensor(PyObject* object) {
 // Where a tensor's first element is, unless only Python can tell.
 std::optional<std::byte*> address_of(PyObject* tensor);
 
-// The result of a call that wrote to a tensor's view: see `owner` in coterie/_arrays/tensors.py.
-nb::object owner_of(nb::handle view);
+// Fills in `array`, and `dtype` with NumPy's for it, and returns the TensorHold of its memory. That
+// is null for a tensor that only Python can judge.
+nb::object describe_tensor(PyObject* tensor, bool heeds_autograd, Array& array, PyObject*& dtype);
+// Autograd then refuses a backward pass that needs the old values.
+void mark_written(PyObject* tensor);
 
 // From `begin` to its end, torch.compile leaves this thread's Python code alone. It would otherwise
 // take the functions that prepare and finish a call for the user's, and rewrite their NumPy as
@@ -46,33 +45,6 @@ class Untraced {
   void end();
 
   PyObject* callback_ = nullptr;
-};
-
-// A tensor argument.
-class Tensor {
- public:
-  // Adds the dtype and shape to `key`. Returns false for a tensor that only Python can judge.
-  bool read(PyObject* tensor, bool heeds_autograd, Fingerprint& key);
-  bool is_read() const { return object_; }
-
-  // The rest is for one that was read.
-  bool is_all_of(nb::handle array) const;
-  // An array over its memory, whose base is a TensorHold.
-  nb::object view(nb::handle dtype) const;
-  // Autograd then refuses a backward pass that needs the old values.
-  void mark_written() const;
-
- private:
-  static constexpr int kMostAxes = 8;
-
-  PyObject* object_ = nullptr;
-  nb::object storage_;
-  PyObject* dtype_;
-  std::byte* data_;
-  std::size_t offset_;  // in the storage
-  npy_intp size_;
-  int axes_;
-  npy_intp shape_[kMostAxes];
 };
 
 }  // namespace coterie

@@ -65,7 +65,7 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
   const std::size_t size = draft.batch->validate(
       window.memory, member, window.links.at(member)->length, member == window.membership->member);
   transfer->batch = draft.batch;
-  transfer->parts[0].in_size = size;
+  transfer->is_large = size >= kLargeCall;
   HeldCall held(group, transfer, draft.kept);
   ++draft.submissions;
   {
@@ -74,7 +74,7 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::s
     rma_engine.origin->submit(self.thing, member, transfer);
   }
   if (!async) return complete(held, group), nb::none();
-  group.p->hand_over(*held.world, *transfer);
+  group.p->core->hurry(*transfer);
   return nb::cast(std::move(held));
 }
 
@@ -84,10 +84,10 @@ void wait_notify(HeldWindow& self, HeldCall& held, Self group, int member, std::
   const auto watch =
       make_call<Watch>(group, rma_engine.target, std::move(text), member, timeout, async);
   watch->window = self.thing;
-  watch->rank = watch->membership->ranks.at(member), watch->tag = tag;
+  watch->rank = watch->membership->ranks.at(member), watch->summary.number = tag;
   held.thing = watch;
   rma_engine.target->watch(watch);
-  if (async) group.p->hand_over(*held.world, *watch);
+  if (async) group.p->core->hurry(*watch);
 }
 
 HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::optional<int> type,

@@ -13,22 +13,15 @@ struct Call : Task {
   // `peer` is the member that it waits for, or -1.
   Call(std::shared_ptr<Membership> group, std::string text, int peer)
       : membership(std::move(group)) {
-    about.action = Recipe::Action::kOneSided;
-    about.stats = Recipe::kTallies - 1;
-    about.text = std::move(text);
-    about.member = peer;
-    lead = &about;
+    words = std::move(text);
+    summary.peer = peer;
   }
 
-  virtual ~Call() = default;
-
   SharedFailure failure_of(Failure::Kind kind, std::vector<Blame> blames) const {
-    return std::make_shared<Failure>(
-        Failure{kind, kNoCall, std::move(blames), about.text, timeout});
+    return std::make_shared<Failure>(Failure{kind, kNoCall, std::move(blames), words, timeout});
   }
 
   const std::shared_ptr<Membership> membership;
-  Recipe about;
 };
 
 // An origin's lock comes before a target's, and that before the control plane's.
@@ -86,7 +79,7 @@ class Endpoint : public Engine {
     }
     if (!blames.empty()) return call.failure_of(Failure::Kind::kLost, blames);
     if (!now) return nullptr;
-    if (auto failure = summons(health, kNoCall, call.about.text)) {
+    if (auto failure = summons(health, kNoCall, call.words)) {
       return std::make_shared<Failure>(std::move(*failure));
     }
     if (*now < call.deadline) return nullptr;

@@ -9,7 +9,7 @@
 
 namespace coterie::rma {
 
-// A header's `form`. For windows, `signature` is the window and `call` the last request's number.
+// A header's `flags`. For windows, `signature` is the window and `call` the last request's number.
 // For values, `call` is the reader's ticket.
 enum Kind : std::uint32_t {
   kChain,    // `total` entries, and then their data

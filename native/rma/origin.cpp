@@ -119,7 +119,7 @@ bool Origin::receive(int rank) {
   if (!next) return false;
   const Header header = *next;
   bool taken;
-  if (header.form == kPart || header.form == kRetract) {
+  if (header.flags == kPart || header.flags == kRetract) {
     taken = receive_value(peer, header);
   } else {
     // A link that has broken since is not in use, and its replies are dropped.
@@ -169,7 +169,7 @@ void Origin::break_link(int rank, const Window& window, Window::Link& link,
   {
     std::lock_guard lock(control_.mutex);
     const char* const fate = failure->kind == Failure::Kind::kDeadline ? " timed out" : " failed";
-    const std::string& text = transfers.empty() ? failure->during : transfers.front()->about.text;
+    const std::string& text = transfers.empty() ? failure->during : transfers.front()->words;
     control_.quit(rank, window.id, Cause::kGaveUp, text + fate, true);
   }
   for (const auto& transfer : transfers) finish(*transfer, failure);
@@ -241,7 +241,7 @@ void Origin::abandon(Call& call, const std::string& why) {
     call.cancelled = why.empty();
     end(*fetch->first, why.empty() ? nullptr : given_up(call, why));
   } else if (!why.empty()) {
-    const int rank = call.membership->ranks[call.about.member];
+    const int rank = call.membership->ranks[call.summary.peer];
     std::erase_if(peers_[rank].uses, [&](const Use& use) {
       if (&*use.link->flow != static_cast<Transfer&>(call).flow) return false;
       return break_link(rank, *use.window, *use.link, given_up(call, why)), true;

@@ -66,7 +66,7 @@ bool Origin::receive_value(Peer& peer, const Header& header) {
   const auto found = peer.items.find(header.call);
   if (found == peer.items.end()) return peer.line.payload() != nullptr;
   const auto [fetch, item] = found->second;
-  if (header.form == kRetract) {
+  if (header.flags == kRetract) {
     item->parts.clear(), item->left = 0;
     return true;
   }

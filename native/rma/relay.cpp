@@ -71,7 +71,7 @@ std::uint64_t Relay::poll() {
 }
 
 bool Relay::receive(const Header& header) {
-  if (header.form == kRefusal) {
+  if (header.flags == kRefusal) {
     const auto* const words = reinterpret_cast<const char*>(line_.payload());
     if (words && refusal_.empty()) refusal_.assign(words, header.size);
     return words;

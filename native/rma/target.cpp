@@ -69,7 +69,7 @@ bool Target::receive(int rank) {
   const Header* const next = peer.line.header();
   if (!next) return false;
   const Header header = *next;
-  if (const std::uint32_t kind = header.form & ~kWantsReply; kind == kChain || kind == kStore) {
+  if (const std::uint32_t kind = header.flags & ~kWantsReply; kind == kChain || kind == kStore) {
     if (!receive_requests(rank, header)) return false;
   } else {
     const auto* const name = reinterpret_cast<const char*>(peer.line.payload());
@@ -120,7 +120,7 @@ bool Target::settle(Watch& watch) {
   }
   Window& window = *watch.window;
   if (window.ending) return finish(watch, window.ending), true;
-  if (const auto notice = window.notices.find({watch.rank, watch.tag});
+  if (const auto notice = window.notices.find({watch.rank, watch.summary.number});
       notice != window.notices.end()) {
     if (--notice->second == 0) window.notices.erase(notice);
     return finish(watch), true;
@@ -176,7 +176,7 @@ void Target::take_back(Call& call) {
   const auto lock = enter();
   Watch& watch = static_cast<Watch&>(call);
   if (!watch.window || watch.failure || std::exchange(watch.cancelled, true)) return;
-  ++watch.window->notices[{watch.rank, watch.tag}], stirred_ = true;
+  ++watch.window->notices[{watch.rank, watch.summary.number}], stirred_ = true;
   settle_all();
 }
 

@@ -80,7 +80,7 @@ bool Target::copy_own(std::uint32_t ticket, std::vector<Bytes>& parts) {
 }
 
 void Target::hear(int rank, const Header& header, std::string_view text) {
-  if (header.form != kAsk) return end_ask(rank, header.call, header.form == kReceipt);
+  if (header.flags != kAsk) return end_ask(rank, header.call, header.flags == kReceipt);
   {
     std::lock_guard lock(control_.mutex);
     if (control_.has_closed(header.signature)) return;

@@ -66,8 +66,8 @@ bool Target::receive_requests(int rank, const Header& header) {
   if (found == windows_.end()) return refuse(rank, header, "has closed the window");
   Window& window = *found->second;
   if (window.quits.contains(rank)) return refuse(rank, header, "no longer serves this rank");
-  return (header.form & ~kWantsReply) == kStore ? store(rank, header, window)
-                                                : run_chain(rank, header, window);
+  return (header.flags & ~kWantsReply) == kStore ? store(rank, header, window)
+                                                 : run_chain(rank, header, window);
 }
 
 std::optional<Blame> Target::closing_of(const Window& window, int rank) {
@@ -85,7 +85,7 @@ bool Target::store(int rank, const Header& header, Window& window) {
   std::byte* const into = window.memory.at(header.total);
   const std::byte* const data = peer.line.payload(into);
   if (!data) return false;
-  const bool replies = header.form & kWantsReply;
+  const bool replies = header.flags & kWantsReply;
   std::byte* const room = replies ? peer.line.reserve(0) : nullptr;
   if ((peer.blocked = replies && !room)) return false;
   if (data != into) {
@@ -103,7 +103,7 @@ bool Target::run_chain(int rank, const Header& header, Window& window) {
   if (header.total > header.size / sizeof(Entry)) return refuse_range(rank, header, window);
   const std::span entries(reinterpret_cast<const Entry*>(payload), header.total);
   const Memory& memory = window.memory;
-  const bool replies = header.form & kWantsReply;
+  const bool replies = header.flags & kWantsReply;
   std::size_t size = entries.size_bytes(), returned = 0;
   bool fits = true;
   for (const Entry& entry : entries) {
@@ -140,7 +140,7 @@ bool Target::refuse(int rank, const Header& header, std::string_view why) {
   Peer& peer = peers_[rank];
   if (!peer.line.payload()) return false;
   // A later message wants a reply if this one doesn't, and is refused as well.
-  if (!(header.form & kWantsReply)) return true;
+  if (!(header.flags & kWantsReply)) return true;
   const std::uint32_t size = why.size();
   peer.blocked = !peer.line.send({header.call, kRefusal, header.signature, 0, size}, why.data());
   return !peer.blocked;

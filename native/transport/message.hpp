@@ -23,7 +23,7 @@ enum class Location : std::uint32_t {
 
 struct Header {
   std::uint32_t call;       // the collective's sequence number, from kFirstCount
-  std::uint32_t form;       // a hash of what only some ranks may know about the call, or 0
+  std::uint32_t flags;      // a hash of what only some ranks may know about the call, or 0
   std::uint64_t signature;  // a hash of what all ranks must agree on
   std::uint64_t total;      // the length of the block that this is a chunk of
   std::uint32_t size : 24;  // the length of the payload

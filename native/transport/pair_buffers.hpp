@@ -18,13 +18,13 @@ class PairBuffers {
  public:
   static constexpr std::size_t kEach = 3;
 
-  PairBuffers() = default;
-  PairBuffers(std::byte* own, std::size_t bytes) : bytes_(bytes) {
+  // These come in either order, the second before the other's first message is read.
+  void add_own(std::byte* own, std::size_t bytes) {
+    bytes_ = bytes;
     for (std::size_t i = 0; i < kEach; ++i) places_[i] = own + i * bytes, take(i);
   }
-  // Comes before the other's first message is read.
-  void add_theirs(std::byte* theirs) {
-    for (std::size_t i = 0; i < kEach; ++i) places_[kEach + i] = theirs + i * bytes_;
+  void add_theirs(std::byte* theirs, std::size_t bytes) {
+    for (std::size_t i = 0; i < kEach; ++i) places_[kEach + i] = theirs + i * bytes;
   }
 
   // The pair buffer that came last, if there is one and it is large enough.

@@ -94,9 +94,7 @@ class Outbox {
   Outbox(const Dimensions& dimensions, bool reserved);
 
   std::byte* segment() const { return mapping_.data(); }
-  PairBuffers pair_buffers(std::size_t reader) const {
-    return {layout_.pair_buffers(reader), layout_.preamble->pair_buffer_bytes};
-  }
+  std::byte* pair_buffers(std::size_t reader) const { return layout_.pair_buffers(reader); }
   // For passing to the readers. The outbox itself doesn't keep it open.
   os::SharedFd take_descriptor() { return std::move(descriptor_); }
 
@@ -122,7 +120,7 @@ class Outbox {
     // The reader polls this line. Stores in one burst take it from that core only once.
     copy_short(slot.payload, trailer, length);
     slot.header.call = header.call;
-    slot.header.form = header.form;
+    slot.header.flags = header.flags;
     slot.header.signature = header.signature;
     slot.header.total = header.total;
     // Assigning to the bit fields would first read the line, which is a trip to the reader's core.

@@ -29,12 +29,13 @@ if TYPE_CHECKING:
     from coterie._group import Group
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
+    from coterie._native import Envelope
     from coterie._placement import place
     from coterie._rma.batch import Batch
     from coterie._rma.values import Publication
     from coterie._rma.window import Window
     from coterie._sparse.rows import SparseRows
-    from coterie._work import Work, wait_any
+    from coterie._work import Work, wait_all, wait_any
     from coterie._world import init, join, world
 
     __version__: str
@@ -45,6 +46,7 @@ __all__ = [
     "ClosedError",
     "CoterieError",
     "DeadlineError",
+    "Envelope",
     "Group",
     "MismatchError",
     "PeerLostError",
@@ -61,6 +63,7 @@ __all__ = [
     "place",
     "shared_arrays",
     "spawn",
+    "wait_all",
     "wait_any",
     "world",
 ]
@@ -68,6 +71,7 @@ __all__ = [
 # Loaded on first use, so that a launcher needs no NumPy and a rank no launcher.
 _HOMES = {
     "Batch": "_rma.batch",
+    "Envelope": "_native",
     "Group": "_group",
     "Publication": "_rma.values",
     "ReduceOp": "_calls.ops",
@@ -79,8 +83,9 @@ _HOMES = {
     "join": "_world",
     "join_actors": "_launch.actors",
     "place": "_placement",
-    "shared_arrays": "_shared",
+    "shared_arrays": "_arrays.shared",
     "spawn": "_launch.spawn",
+    "wait_all": "_work",
     "wait_any": "_work",
     "world": "_world",
 }

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
-from coterie import _arrivals, _cuda, _gpu, _native, _sparse
+from coterie import _cuda, _gpu, _native, _sparse
 from coterie._arrays import checks, shared
-from coterie._calls import exchanges, gathers, messages, objects, reductions, spreads
-from coterie._calls.recipe import Request
-from coterie._calls.shortcuts import simplify
+from coterie._calls import moves, reductions
+from coterie._calls.prepared import Prepared, prepare
 from coterie._gpu.group import OnGpus
 
 if TYPE_CHECKING:
@@ -19,26 +18,27 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 
-def _collective(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
-    """The native method that makes a call, given the function that prepares it.
+def _collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
+    """The native method that makes the call of this name.
 
-    It handles `timeout` and `async_op` itself, and skips `prepare` for arguments that it knows.
+    It reads ordinary arguments itself, and `timeout` and `async_op` always. It calls `function`
+    only to prepare a call whose other arguments need Python.
     """
-    return _named_after(prepare, _native.method(prepare, True, None))
+    return _named_after(function, _native.method(function, function.__name__, True))
 
 
-def _reduction(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
-    """The same, with a shortcut for numbers."""
-    return _named_after(prepare, _native.method(prepare, True, simplify))
-
-
-def _message(prepare: Callable[P, Request | Start]) -> Callable[P, Any]:
+def _message(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
     """The same for a call that has no place in the order of the collectives."""
-    return _named_after(prepare, _native.method(prepare, False, None))
+    return _named_after(function, _native.method(function, function.__name__, False))
 
 
-def _named_after(prepare: Callable[P, object], method: Any) -> Callable[P, Any]:
-    return cast(Callable[P, Any], functools.update_wrapper(method, prepare))
+def _python_collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
+    """The same for a collective that `function` always prepares."""
+    return _named_after(function, _native.method(function, None, True))
+
+
+def _named_after(function: Callable[P, object], method: Any) -> Callable[P, Any]:
+    return cast(Callable[P, Any], functools.update_wrapper(method, function))
 
 
 class Group(OnGpus):
@@ -52,7 +52,7 @@ class Group(OnGpus):
 
     __module__ = "coterie"
 
-    @_reduction
+    @_collective
     def all_reduce(
         self,
         x: Any,
@@ -61,13 +61,13 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """The reduction of all ranks' `x`, on every rank."""
         if _sparse.is_sparse(x):
             return _sparse.reducing.all_reduce(self._planner, x, op, out)
         if _cuda.involves(x, out):
             return _gpu.reductions.all_reduce(self, x, op, out)
-        return reductions.all_reduce(self._planner, x, op, out)
+        return reductions.reduction(self._planner, "all_reduce", x, op, out)
 
     @_collective
     def all_reduce_many(
@@ -78,13 +78,13 @@ class Group(OnGpus):
         out: Sequence[Any] | None = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """A list with the all_reduce of each array. Dtypes and shapes may be mixed."""
         if _cuda.among(xs, out):
             return _gpu.reductions.all_reduce_many(self, xs, op, out)
         return reductions.all_reduce_many(self._planner, xs, op, out)
 
-    @_reduction
+    @_collective
     def reduce(
         self,
         x: Any,
@@ -94,15 +94,15 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """The reduction on `root`, and None elsewhere."""
         if _sparse.is_sparse(x):
             return _sparse.reducing.reduce(self._planner, x, op, root, out)
         if _cuda.involves(x, out):
             return _gpu.reductions.reduce(self, x, op, root, out)
-        return reductions.reduce(self._planner, x, op, root, out)
+        return reductions.reduction(self._planner, "reduce", x, op, out, root=root)
 
-    @_reduction
+    @_collective
     def reduce_scatter(
         self,
         x: Any,
@@ -113,7 +113,7 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """This rank's block of the reduction, cut along axis 0 by `counts` or as np.array_split.
 
         SparseRows keep their numbers, and with `layout="cyclic"` rank r gets rows r, r + size, ...
@@ -124,9 +124,9 @@ class Group(OnGpus):
             raise ValueError(f"an array is cut into blocks, and layout={layout!r} is not that")
         if _cuda.involves(x, out):
             return _gpu.reductions.reduce_scatter(self, x, op, counts, out)
-        return reductions.reduce_scatter(self._planner, x, op, counts, out)
+        return reductions.reduction(self._planner, "reduce_scatter", x, op, out, counts=counts)
 
-    @_reduction
+    @_collective
     def scan(
         self,
         x: Any,
@@ -136,14 +136,14 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """The reduction over ranks up to this one, folded from the left.
 
         If `exclusive`, this rank's `x` is left out, and rank 0 gets None.
         """
         if _cuda.involves(x, out):
             return _gpu.reductions.scan(self, x, op, exclusive, out)
-        return reductions.scan(self._planner, x, op, exclusive, out)
+        return reductions.reduction(self._planner, "scan", x, op, out, exclusive=exclusive)
 
     @_collective
     def all_gather(
@@ -155,7 +155,7 @@ class Group(OnGpus):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """All ranks' `x` joined along `axis`, where lengths may differ. Scalars give a vector.
 
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
@@ -165,7 +165,7 @@ class Group(OnGpus):
             return _sparse.carrying.all_gather(self._planner, x, axis, out, return_counts)
         if _cuda.involves(x, out):
             return _gpu.moves.all_gather(self, x, axis, out, return_counts)
-        return gathers.all_gather(self._planner, x, axis, out, return_counts)
+        return moves.gather(self._planner, x, axis, out, return_counts)
 
     @_collective
     def gather(
@@ -178,15 +178,15 @@ class Group(OnGpus):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """As all_gather on `root`. Elsewhere None, or (None, None) with `return_counts`."""
         if _sparse.is_sparse(x):
             return _sparse.carrying.gather(self._planner, x, root, axis, out, return_counts)
         if _cuda.involves(x, out):
             return _gpu.moves.gather(self, x, root, axis, out, return_counts)
-        return gathers.gather(self._planner, x, root, axis, out, return_counts)
+        return moves.gather(self._planner, x, axis, out, return_counts, root=root)
 
-    @_collective
+    @_python_collective
     def gather_rows(
         self,
         shard: Any,
@@ -212,11 +212,11 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """This rank's block of the root's `x`, cut as in reduce_scatter. Others may pass None."""
         if _cuda.involves(x, out):
             return _gpu.moves.scatter(self, x, root, counts, out)
-        return spreads.scatter(self._planner, x, root, counts, out)
+        return moves.spread(self._planner, "scatter", x, root=root, counts=counts, out=out)
 
     @_collective
     def broadcast(
@@ -227,13 +227,13 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """The root's `x`. Other ranks pass None, or an array of the same dtype and shape."""
         if _sparse.is_sparse(x):
             return _sparse.carrying.broadcast(self._planner, x, root, out)
         if _cuda.involves(x, out):
             return _gpu.moves.broadcast(self, x, root, out)
-        return spreads.broadcast(self._planner, x, root, out, _arrivals.unpack)
+        return moves.spread(self._planner, "broadcast", x, root=root, out=out)
 
     @_collective
     def all_to_all(
@@ -247,7 +247,7 @@ class Group(OnGpus):
         return_counts: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """Send block i of `x` to rank i, and join the blocks that arrive, whatever their lengths.
 
         A list with an array for each rank gives a list. `return_counts` is as in all_gather.
@@ -256,8 +256,14 @@ class Group(OnGpus):
             return _gpu.moves.all_to_all(
                 self, x, counts, split_axis, concat_axis, out, return_counts
             )
-        return exchanges.all_to_all(
-            self._planner, x, counts, split_axis, concat_axis, out, return_counts
+        return moves.all_to_all(
+            self._planner,
+            x,
+            out,
+            return_counts,
+            counts=counts,
+            split_axis=split_axis,
+            concat_axis=concat_axis,
         )
 
     @_collective
@@ -270,11 +276,11 @@ class Group(OnGpus):
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """The `x` of rank `rank - by`, whatever its shape, or None if there is no such rank."""
         if _cuda.involves(x, out):
             return _gpu.moves.shift(self, x, by, periodic, out)
-        return spreads.shift(self._planner, x, by, periodic, out)
+        return moves.shift(self._planner, x, by, periodic, out)
 
     @_collective
     def exchange(
@@ -285,19 +291,19 @@ class Group(OnGpus):
         out: Mapping[int, Any] | None = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """Send `xs[dst]` to each `dst`, and return {src: array} for each of `sources`.
 
         Every rank calls it, and `sources` must be exactly the ranks that send to this one.
         """
         if _cuda.among(xs, out):
             return _gpu.moves.exchange(self, xs, sources, out)
-        return exchanges.exchange(self._planner, xs, sources, out)
+        return prepare(self._planner, "exchange", xs=xs, sources=sources, out=out)
 
     @_collective
-    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Request:
+    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Prepared:
         """Return once every rank has called it."""
-        return objects.barrier(self._planner)
+        return prepare(self._planner, "barrier")
 
     @_collective
     def broadcast_object(
@@ -307,23 +313,23 @@ class Group(OnGpus):
         root: int = 0,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Prepared:
         """The root's `obj`, which may be any picklable value."""
-        return objects.broadcast(self._planner, obj, root)
+        return prepare(self._planner, "broadcast_object", obj=obj, root=root)
 
     @_collective
     def all_gather_object(
         self, obj: Any, *, timeout: float | None = None, async_op: bool = False
-    ) -> Request:
+    ) -> Prepared:
         """A list of all ranks' `obj`."""
-        return objects.all_gather(self._planner, obj)
+        return prepare(self._planner, "all_gather_object", obj=obj)
 
     @_collective
     def gather_object(
         self, obj: Any, *, root: int = 0, timeout: float | None = None, async_op: bool = False
-    ) -> Request:
+    ) -> Prepared:
         """A list of all ranks' `obj` on `root`, and None elsewhere."""
-        return objects.gather(self._planner, obj, root)
+        return prepare(self._planner, "gather_object", obj=obj, root=root)
 
     @_collective
     def scatter_object(
@@ -333,9 +339,16 @@ class Group(OnGpus):
         root: int = 0,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Prepared:
         """This rank's entry of the root's `objs`."""
-        return objects.scatter(self._planner, objs, root)
+        return prepare(self._planner, "scatter_object", objs=objs, root=root)
+
+    @_collective
+    def all_to_all_object(
+        self, objs: Sequence[Any], *, timeout: float | None = None, async_op: bool = False
+    ) -> Prepared:
+        """Send `objs[i]` to rank i, and return a list of what each rank had for this one."""
+        return prepare(self._planner, "all_to_all_object", objs=objs)
 
     @_message
     def send(
@@ -344,37 +357,44 @@ class Group(OnGpus):
         dst: int,
         *,
         tag: int = 0,
+        synchronous: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
+    ) -> Prepared | Start:
         """Send `x`, and return when it may be changed again.
 
-        That is at once for up to 64 KiB while buffer credit lasts, and else when it is received.
+        That is at once for up to 64 KiB while buffer credit lasts. A larger send, or one that is
+        `synchronous`, ends only once a receive has matched it.
         """
         if _sparse.is_sparse(x):
-            return _sparse.carrying.send(self._planner, x, dst, tag)
+            return _sparse.carrying.send(
+                self._planner, x, dst=dst, tag=tag, synchronous=synchronous
+            )
         if _cuda.is_device(x):
-            return _gpu.messages.send(self, x, dst, tag)
-        return messages.send(self._planner, x, dst, tag)
+            return _gpu.messages.send(self, x, dst, tag, synchronous)
+        return prepare(self._planner, "send", x=x, dst=dst, tag=tag, synchronous=synchronous)
 
     @_message
     def recv(
         self,
         src: int | None = None,
         *,
-        tag: int = 0,
+        tag: int | None = 0,
         out: Any = None,
         return_source: bool = False,
+        return_tag: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request | Start:
-        """The next array from `src`, or from anyone, with this tag; or (array, its sender).
+    ) -> Prepared | Start:
+        """The next array from `src` with this tag, where None means any.
 
+        With `return_source` or `return_tag` it is a tuple of the array and those, in that order.
         A message that doesn't fit `out` raises ValueError and stays to be received.
         """
         if _cuda.is_device(out):
-            return _gpu.messages.recv(self, src, tag, out, return_source)
-        return messages.recv(self._planner, src, tag, out, return_source, _arrivals.take)
+            return _gpu.messages.recv(self, src, tag, out, return_source, return_tag)
+        extras: dict[str, Any] = {"return_source": return_source, "return_tag": return_tag}
+        return prepare(self._planner, "recv", src=src, tag=tag, out=out, **extras)
 
     @_message
     def probe(
@@ -384,9 +404,9 @@ class Group(OnGpus):
         tag: int | None = None,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
-        """Wait for a message, and return its (src, tag) without receiving it."""
-        return messages.probe(self._planner, src, tag)
+    ) -> Prepared:
+        """Wait for a message, and return its Envelope without receiving it."""
+        return prepare(self._planner, "probe", src=src, tag=tag)
 
     @_message
     def send_object(
@@ -395,26 +415,31 @@ class Group(OnGpus):
         dst: int,
         *,
         tag: int = 0,
+        synchronous: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Prepared:
         """As send, for any picklable value."""
-        return messages.send_object(self._planner, obj, dst, tag)
+        return prepare(
+            self._planner, "send_object", obj=obj, dst=dst, tag=tag, synchronous=synchronous
+        )
 
     @_message
     def recv_object(
         self,
         src: int | None = None,
         *,
-        tag: int = 0,
+        tag: int | None = 0,
         return_source: bool = False,
+        return_tag: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Prepared:
         """As recv, for a value from send_object."""
-        return messages.recv_object(self._planner, src, tag, return_source)
+        extras: dict[str, Any] = {"return_source": return_source, "return_tag": return_tag}
+        return prepare(self._planner, "recv_object", src=src, tag=tag, **extras)
 
-    @_collective
+    @_python_collective
     def split(
         self,
         color: Hashable,
@@ -422,7 +447,7 @@ class Group(OnGpus):
         *,
         timeout: float | None = None,
         async_op: bool = False,
-    ) -> Request:
+    ) -> Prepared:
         """A group of the ranks that pass an equal `color`, ordered by `key` and then by rank.
 
         A rank whose color is None joins none, and gets None.
@@ -430,8 +455,6 @@ class Group(OnGpus):
         if not isinstance(color, Hashable) or color != color:
             raise TypeError(f"color must be a hashable value that equals itself, not {color!r}")
         order = self.rank if key is None else checks.integer(key, "key")
-        parts, _ = objects.all_gather(self._planner, (color, order), "split")
-        label = self._next_label("split")  # Last, so that no way of being refused uses one up.
 
         def finish(choices: list[tuple[Hashable, int]]) -> Group | None:
             if color is None:
@@ -440,7 +463,9 @@ class Group(OnGpus):
             ranked = sorted((at, rank) for rank, (other, at) in enumerate(choices) if other == own)
             return self._child(tuple(rank for _, rank in ranked), label)
 
-        return parts, finish
+        prepared = prepare(self._planner, "split", obj=(color, order), finish=finish)
+        label = self._next_label("split")  # Last, so that no way of being refused uses one up.
+        return prepared
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
         """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.

@@ -19,10 +19,9 @@ import numpy as np
 from coterie import _native
 from coterie._bootstrap import tether
 from coterie._bootstrap.directory import Directory
-from coterie._calls.recipe import digest
 from coterie._native import journal as native
 from coterie._system import files
-from coterie._wire import Fields, frame, valid_text
+from coterie._wire import Fields, digest, frame, valid_text
 
 VERSION = 1
 """Of the answer to an inquiry, and all that is in it."""
@@ -39,13 +38,20 @@ ENTRY = np.dtype(
         *[(name, "<u8") for name in ("serial", "group", "number", "signature")],
         *[(name, "<i8") for name in ("tag", "began", "ended")],
         *[("thread", "<u4"), ("member", "<i4")],
-        *[(name, "u1") for name in ("mode", "state", "action", "tally", "any_tag", "length")],
+        *[(name, "u1") for name in ("mode", "state", "action", "kind", "any_tag", "length")],
         ("text", "S122"),
     ]
 )
-"""As in native/journal/entry.hpp, and so are the next two."""
+"""As in native/journal/entry.hpp, and so are the next three."""
 
 Entries = np.ndarray[Any, np.dtype[np.void]]
+
+
+class Action(IntEnum):
+    COLLECTIVE = 0
+    SEND = 1
+    RECEIVE = 2
+    PROBE = 3
 
 
 class Mode(IntEnum):

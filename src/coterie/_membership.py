@@ -8,20 +8,19 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from coterie import _delivery, _ending, _failures, _journal, _native
 from coterie._arrays import checks
 from coterie._bootstrap.directory import Directory
-from coterie._calls.recipe import CALLS, Planner, digest
 from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._failures import Finding, Found
 from coterie._log import logger
+from coterie._plans.planner import Planner
 from coterie._system.signals import is_interruption
-from coterie._wire import valid_text
-from coterie._work import Work
+from coterie._wire import digest, valid_text
 
 _LONGEST_REFUSAL = 300
 _MOST_TAGS_LISTED = 8
@@ -44,8 +43,7 @@ class Membership(_native.Group):
         self._timeout = timeout
         self._planner = Planner.of(directory.topology(ranks), self._ranks.index(directory.rank))
         self._children: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
-        room = self._planner.capacity
-        super().__init__(origin, identity, self._ranks, room.depth, room.ring, room.tray, timeout)
+        super().__init__(origin, identity, self._ranks, self._planner, timeout)
         _journal.enrol(self, directory, self._ranks, identity, name)
         _ending.enrol(self)
 
@@ -99,7 +97,7 @@ class Membership(_native.Group):
         return {
             "calls": {
                 name: {"calls": count, "bytes": size, "wait_time": waited}
-                for name, (count, size, waited) in zip(CALLS, calls, strict=False)
+                for name, (count, size, waited) in zip(_native.CALLS, calls, strict=False)
                 if count
             },
             "peers": {
@@ -182,8 +180,6 @@ class Membership(_native.Group):
         return _failures.explain(finding, self._blames(finding.found), self._name, self.rank)
 
     # The core calls the rest.
-
-    _track: Callable[[_native.Pending], Work] = staticmethod(Work)
 
     def _error(self, *fields: Any) -> CoterieError:
         finding = Finding(*fields)

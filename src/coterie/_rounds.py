@@ -1,6 +1,6 @@
 """Collectives of several rounds, in which each round follows from what the last one brought.
 
-Such a call is a generator that yields the request for a round, and is sent its result. To the other
+Such a call is a generator that yields each round, prepared, and is sent its result. To the other
 ranks it is one call: it has one number, signature and deadline, and later collectives wait for its
 end. If the generator raises, the call fails on all ranks. An error that leaves no rank waiting is
 returned instead, and the group stays usable.
@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar, cast
 
 from coterie import _native
-from coterie._calls.recipe import Draft, Planner, Request, cached
+from coterie._calls.prepared import Prepared, Words
 from coterie._membership import Membership
 from coterie._native.rounds import Turn
 from coterie._stepper import stepper
@@ -46,11 +46,15 @@ class Pause:
         """How long to sleep before the next look: a small part of the wait so far."""
         return TICK if self.work else min((time.monotonic() - self.since) / 8, _LONGEST_NAP)
 
+    def __post_init__(self) -> None:
+        if self.work is not None:
+            self.work._hurry()
+
     def sit_out(self) -> None:
         wait_for_calls(self.is_over, math.inf, [self.work] if self.work else [], self.nap)
 
 
-Rounds = Generator[Request | Pause | None, Any, T]
+Rounds = Generator[Prepared | Pause | None, Any, T]
 
 Start = Callable[[Any, int, bool], Any]
 """Makes a call, given its group, its timeout in nanoseconds and `async_op`."""
@@ -61,24 +65,16 @@ def run_alone(rounds: Rounds[T]) -> T:
     return cast(T, _run(_NO_TURN, rounds))
 
 
-@cached
-def lead_recipe(
-    planner: Planner, call: str, arguments: str, agreed: str | None = None
-) -> _native.Recipe:
-    """A recipe with a call's words and signature, and no plan."""
-    return Draft(planner, call, arguments, agreed).build()
-
-
 @dataclass(slots=True)
 class Call:
-    """What a native method's function may return instead of a request.
+    """What a native method's function may return instead of a prepared call.
 
-    `lead` comes from `lead_recipe`, and `size` is its input's, in bytes.
-    A call with no `lead` only pauses, and has no place in the order. It is a message, which
+    `size` is its input's, in bytes.
+    A call with no `words` only pauses, and has no place in the order. It is a message, which
     `cancel` and `withdraw` may undo as those of a Pending do.
     """
 
-    lead: _native.Recipe | None
+    words: Words | None
     size: int
     rounds: Rounds[Any]
     cancel: Callable[[], bool] = lambda: False
@@ -86,8 +82,8 @@ class Call:
 
     def __call__(self, group: Membership, nanos: int, in_background: bool) -> Any:
         turn = _NO_TURN
-        if self.lead is not None:
-            turn = Turn(group, self.lead, self.size, nanos, not in_background)
+        if self.words is not None:
+            turn = Turn(group, self.words, self.size, nanos, not in_background)
         try:
             if in_background:
                 call = _Background(group, turn, self)
@@ -123,9 +119,7 @@ def _run(turn: Turn, rounds: Rounds[Any]) -> Any:
             elif isinstance(step, Pause):
                 step.sit_out()
             else:
-                pending = turn.submit(step)
-                pending.wait(math.inf)
-                result = pending.result()
+                result = turn.run(step)
     except StopIteration as stop:
         return stop.value
     except BaseException as error:
@@ -164,16 +158,16 @@ class _Background:
         self._group = group
         self._turn = turn
         self._rounds = call.rounds
-        self._round: _native.Pending | None = None
+        self._round: _native.Work | None = None
         self._outcome: Any = None
         self._done = False
 
     def step(self) -> float | None:
         try:
-            while self._round is None or self._round.done():
+            while self._round is None or self._round._is_done():
                 if self.pause is not None and not self.pause.is_over():
                     break
-                result = None if self._round is None else self._round.result()
+                result = None if self._round is None else self._round.wait()
                 self._round = self.pause = None
                 step = self._rounds.send(result)
                 if step is END_OF_TURN:
@@ -181,7 +175,7 @@ class _Background:
                 elif isinstance(step, Pause):
                     self.pause = step
                 else:
-                    self._round = self._turn.submit(step)
+                    self._round = self._turn.start(step)
                     _native.add_completion()  # A thread that waits can now move this round along.
             return self.pause.nap() if self.pause else TICK
         except StopIteration as stop:
@@ -207,8 +201,8 @@ class _Background:
             seen, current = _native.completions(), self._round
             if self._done or (left := deadline - time.monotonic()) <= 0:
                 return self._done
-            if current is not None and not current.done():
-                current.wait(left)
+            if current is not None and not current._is_done():
+                current._drive(left)
             else:
                 _native.await_completion(seen, min(left, TICK))
                 if self.pause is not None:  # In a round, the core's wait warns.
@@ -216,8 +210,8 @@ class _Background:
 
     def warn(self, warning: _native.WaitWarning, waited: float) -> bool:
         pause = self.pause
-        awaited = pause.work._pending if pause and pause.work else self._round
-        return awaited is not None and awaited.warn(warning, waited)
+        awaited = pause.work if pause and pause.work else self._round
+        return awaited is not None and awaited._warn(warning, waited)
 
     def result(self) -> Any:
         return result_of(self._outcome)
@@ -233,11 +227,8 @@ class _Background:
     def finishes(self) -> bool:
         return False
 
-    def sends(self) -> bool:
-        return False
-
     def withdraw(self) -> bool:
-        if self._call.lead is None:
+        if self._call.words is None:
             self._cancelled = self._cancelled or self._call.withdraw()
             _native.add_completion()
             return self._cancelled

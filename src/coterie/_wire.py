@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import socket
 import struct
 
@@ -81,3 +82,8 @@ class Fields:
 def valid_text(text: str) -> str:
     """`text` without lone surrogates, which file names can hold and MessagePack can't."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def digest(text: str) -> int:
+    """A hash of 64 bits that is the same in every process, and never zero."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) or 1

@@ -8,85 +8,45 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
-from coterie._system.signals import is_interruption
 from coterie._system.waiting import TICK, Bell, wait_until
 
 _IDLE_TICKS = 20
 
 
 class Pending(Protocol):
-    """What a Work needs of a call. `_native.Pending` says what each method does."""
+    """What a Work needs of a call that Python makes."""
 
     def done(self) -> bool: ...
     def cancelled(self) -> bool: ...
-    def finishes(self) -> bool: ...
-    def sends(self) -> bool: ...
+    def finishes(self) -> bool:
+        """Whether `result` has work to do that should not wait for a caller."""
+
     def cancel(self) -> bool: ...
     def wait(self, timeout: float, /) -> bool: ...
     def warn(self, warning: _native.WaitWarning, waited: float, /) -> bool: ...
-    def result(self) -> Any: ...
-    def withdraw(self) -> bool: ...
-    def claim(self) -> None: ...
+    def result(self) -> Any:
+        """It can be asked for again if it was interrupted."""
+
+    def withdraw(self) -> bool:
+        """See `_native.Work._withdraw`."""
+
+    def claim(self) -> None:
+        """The program knows the outcome. Frees what `withdraw` would need."""
 
 
-class Work:
+class Work(_native.Work):
     """A call that goes on in the background, whether or not anyone waits for it.
 
     Leave its input unchanged, and its `out` unread, until it is done. It can be awaited.
     """
 
     __module__ = "coterie"
-    __slots__ = (
-        "__weakref__",
-        "_callbacks",
-        "_claimed",
-        "_failure",
-        "_lock",
-        "_pending",
-        "_result",
-        "_settled",
-    )
-
-    def __init__(self, pending: Pending) -> None:
-        self._pending = pending
-        self._lock = threading.RLock()
-        self._settled = False
-        self._claimed = False  # The program has seen that it is done, so it can't be withdrawn.
-        self._result: Any = None
-        self._failure: Failure | None = None
-        self._callbacks: list[Callable[[Work], object]] = []
-        _watcher.watch(self, promptly=pending.finishes())
-
-    def wait(self, timeout: float | None = None) -> Any:
-        """The call's result, or its error, every time that it is asked for.
-
-        `timeout` bounds this wait only: the call goes on until its own deadline.
-        """
-        if timeout is not None:
-            self._wait_for(timeout)
-        elif not self._settled:
-            self._pending.wait(math.inf)
-        self._settle(claims=True)
-        return self._peek()
-
-    def done(self) -> bool:
-        """Whether the call has finished, failed or been cancelled."""
-        if not self._pending.done():
-            return False
-        self._settle(claims=True)
-        return True
-
-    def cancel(self) -> bool:
-        """Withdraw a receive or probe that has matched no message. Returns whether it did.
-
-        `wait` then raises concurrent.futures.CancelledError.
-        """
-        return self._pending.cancelled() or (not self._pending.done() and self._pending.cancel())
+    __slots__ = ()
 
     def add_done_callback(self, callback: Callable[[Work], object]) -> None:
         """Have `callback(work)` called when it is done.
@@ -95,15 +55,14 @@ class Work:
         """
         if not callable(callback):
             raise TypeError(f"the callback must be callable, not {type(callback).__name__}")
-        self._callbacks.append(callback)
-        _watcher.watch(self, promptly=True)
+        _watcher.watch(self, callback)
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Cancelling it undoes a message's call. A collective goes on, and must be waited for."""
         from coterie import _awaiting
 
         late = None
-        while not self._pending.done():
+        while not self._is_done():
             try:
                 yield from self._future().__await__()
             except BaseException as error:
@@ -118,7 +77,7 @@ class Work:
     # be cancelled before it ever ran, and the call would not hear of that.
 
     def send(self, _: None, /) -> Any:
-        if self._pending.done():
+        if self._is_done():
             raise StopIteration(self.wait())
         return next(self._future().__await__())
 
@@ -133,21 +92,22 @@ class Work:
         self._withdraw()
 
     def __repr__(self) -> str:
-        return f"<coterie.Work, {'done' if self._pending.done() else 'under way'}>"
+        return f"<coterie.Work, {'done' if self._is_done() else 'under way'}>"
 
     def _wait_for(self, timeout: float) -> None:
         _native.check_timeout(timeout)
         deadline = time.monotonic() + timeout
         # The core's wait is the quicker to see the call finish, but only stops at a tick.
-        if timeout > 2 * TICK and not self._settled:
-            self._pending.wait(timeout - TICK)
+        if timeout > 2 * TICK:
+            self._drive(timeout - TICK)
         if _first_done([self], deadline) is None:
             raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
 
     def _future(self) -> Any:
         from coterie import _awaiting
 
-        return _awaiting.future_of(self._pending.done, WaitWarning([self]).keep)
+        self._hurry()
+        return _awaiting.future_of(self._is_done, LongWait([self]).keep)
 
     def _outlasts(self, error: BaseException, insists: bool) -> bool:
         """Whether an await goes on after `error`, since its call can no longer be undone."""
@@ -155,63 +115,33 @@ class Work:
 
         if self._withdraw() or not _awaiting.is_cancellation(error):
             return False
-        return self._pending.done() or not insists
-
-    def _withdraw(self) -> bool:
-        """For when the waiter goes away. Returns False if the call has to be seen to its end."""
-        with self._lock:
-            if self._claimed:
-                return self._pending.cancelled()
-            if not self._pending.withdraw():
-                return False
-            if self._settled and self._pending.cancelled():
-                if self._failure is not None:
-                    self._failure.raised = True
-                self._result, self._failure = None, _cancelled()
-            return True
-
-    def _poll(self) -> bool:
-        """As `done`, for Coterie's own threads."""
-        if done := self._pending.done():
-            self._settle(claims=False)
-        return done
-
-    def _peek(self) -> Any:
-        """The outcome, once it is settled."""
-        if self._failure is not None:
-            self._failure.raised = True
-            raise self._failure.error
-        return self._result
-
-    def _settle(self, claims: bool) -> None:
-        with self._lock:
-            if not self._settled:
-                try:
-                    if self._pending.cancelled():
-                        self._failure = _cancelled()
-                    else:
-                        self._result = self._pending.result()
-                except BaseException as error:
-                    on_main = threading.current_thread() is threading.main_thread()
-                    if on_main and is_interruption(error):
-                        raise  # The result can be asked for again.
-                    self._failure = Failure(error, self._pending.sends())
-                self._settled = True
-            if claims:
-                self._claimed = True
-                self._pending.claim()
-        _watcher.release(self)
+        return self._is_done() or not insists
 
 
-def _cancelled() -> Failure:
-    return Failure(CancelledError("the call was cancelled"))
+def wait_all(works: Iterable[Work], timeout: float | None = None) -> list[Any]:
+    """The results of `works`, in order, once all have finished.
+
+    If some have failed, it raises the error of the first of those. `timeout` bounds this wait only.
+    """
+    works = _checked(works, "wait_all")
+    if timeout is not None:
+        _native.check_timeout(timeout)
+        deadline = time.monotonic() + timeout
+        for work in works:
+            if _first_done([work], deadline) is None:
+                left = sum(not each._is_done() for each in works)
+                raise DeadlineError(
+                    f"{left} of the {len(works)} calls are still under way after {timeout:g} s"
+                )
+    # All first, so that none still uses its arrays when an error is raised.
+    for work in works:
+        work._drive(math.inf)
+    return [work.wait() for work in works]
 
 
 def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
     """The first of `works` to finish. Of several that have, it is the first listed."""
-    works = list(works)
-    if not all(isinstance(work, Work) for work in works):
-        raise TypeError("wait_any takes the Work objects that calls with async_op=True return")
+    works = _checked(works, "wait_any")
     if not works:
         raise ValueError("wait_any needs at least one Work")
     _native.check_timeout(0 if timeout is None else timeout)
@@ -219,6 +149,14 @@ def wait_any(works: Iterable[Work], timeout: float | None = None) -> Work:
     if first is None:
         raise DeadlineError(f"none of the {len(works)} calls finished in {timeout:g} s")
     return first
+
+
+def _checked(works: Iterable[Work], call: str) -> list[Work]:
+    works = list(works)
+    for work in works:
+        if not isinstance(work, Work):
+            raise TypeError(f"{call} takes the Work objects that calls with async_op=True return")
+    return works
 
 
 def _first_done(works: list[Work], deadline: float) -> Work | None:
@@ -237,7 +175,7 @@ def wait_for_calls(
     nap: Callable[[], float] = lambda: TICK,
 ) -> bool:
     """As `wait_until`, woken by any call that finishes. A long wait warns of one of `works`."""
-    seen, warning = _native.completions(), WaitWarning(works)
+    seen, warning = _native.completions(), LongWait(works)
 
     def sleep(seconds: float) -> None:
         nonlocal seen
@@ -248,7 +186,7 @@ def wait_for_calls(
     return wait_until(condition, sleep, deadline)
 
 
-class WaitWarning:
+class LongWait:
     """Has a wait in Python log the one warning that the core's own does when it grows long."""
 
     def __init__(self, works: Sequence[Work]) -> None:
@@ -259,17 +197,21 @@ class WaitWarning:
         if (waited := time.monotonic() - self._since) < TICK:
             return
         for work in self._works:
-            if not work._pending.done() and work._pending.warn(self._state, waited):
+            if not work._is_done() and work._warn(self._state, waited):
                 return
 
 
 class Failure:
     """A call's error, which is logged if the Work goes away without having raised it."""
 
-    def __init__(self, error: BaseException, of_send: bool = False) -> None:
+    def __init__(self, error: BaseException, of_send: bool = False, is_quiet: bool = False) -> None:
         self.error = error
-        self.raised = False
+        self.raised = is_quiet
         self._of_send = of_send
+
+    def throw(self) -> NoReturn:
+        self.raised = True
+        raise self.error
 
     def __del__(self) -> None:
         # Closing and cancelling are how a program says that it wants no more of a call. But one
@@ -282,8 +224,12 @@ class Failure:
             logger().warning("a call that nobody waited for failed: %s", self.error)
 
 
+def cancellation() -> Failure:
+    return Failure(CancelledError("the call was cancelled"))
+
+
 class _Watcher:
-    """Keeps each Work, and so its arrays, alive until it is done, and runs the callbacks.
+    """Settles the calls that nobody waits for, which frees their arrays, and runs the callbacks.
 
     Its thread wakes for every completion only while some Work needs that, and ends when idle.
     """
@@ -293,28 +239,32 @@ class _Watcher:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
+        _native.forget_works()
         self._lock = threading.RLock()  # Finalizers and signal handlers may make calls.
-        self._works: dict[Work, None] = {}
-        self._prompt: dict[Work, None] = {}
+        self._prompt: dict[Work, list[Callable[[Work], object]]] = {}  # With their callbacks.
         self._bell = Bell()
         self._thread: threading.Thread | None = None
         self._calling = False
         self._is_ending = False
 
-    def watch(self, work: Work, promptly: bool) -> None:
+    def watch(self, work: Work | None, *callbacks: Callable[[Work], object]) -> None:
+        """Have the thread run. It sees promptly to `work`, and to the others once a tick."""
         with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="coterie-callbacks", daemon=True)
                 thread.start()
                 self._thread = thread
-            (self._prompt if promptly else self._works)[work] = None
-        if promptly:
-            self._bell.ring()
-            _native.add_completion()
+            if work is None:
+                return
+            self._prompt.setdefault(work, []).extend(callbacks)
+        if callbacks:
+            work._hurry()
+        self._bell.ring()
+        _native.add_completion()
 
     def finish(self, timeout: float) -> bool:
         def is_quiet() -> bool:
-            due = any(work._callbacks and work._pending.done() for work in list(self._prompt))
+            due = any(some and work._is_done() for work, some in list(self._prompt.items()))
             return not due and not self._calling
 
         self._is_ending = True
@@ -323,12 +273,6 @@ class _Watcher:
             return False
         self._sweep()  # So that failures are logged.
         return True
-
-    def release(self, work: Work) -> None:
-        with self._lock:
-            self._works.pop(work, None)
-            if not work._callbacks:
-                self._prompt.pop(work, None)
 
     def _run(self) -> None:
         idle, swept = 0, 0.0
@@ -342,8 +286,8 @@ class _Watcher:
                 self._sweep()
                 swept = time.monotonic()
             with self._lock:
-                idle = 0 if self._works or self._prompt else idle + 1
-                if idle > _IDLE_TICKS:
+                idle = 0 if _native.has_had_work() or self._prompt else idle + 1
+                if idle > _IDLE_TICKS and _native.stop_watching():
                     self._thread = None
                     return
             if self._prompt:
@@ -352,24 +296,31 @@ class _Watcher:
                 self._bell.wait(TICK)
 
     def _sweep(self) -> None:
-        for work in list(self._works):
+        for work in _native.unsettled_works():
             work._poll()
 
     def _call_back(self) -> None:
         # Looked at from the newest, a call that is done shows all before it in its group as done.
         for work in reversed([work for work in reversed(list(self._prompt)) if work._poll()]):
             self._calling = True
-            while work._callbacks:
+            while (callback := self._next_callback(work)) is not None:
                 try:
-                    work._callbacks.pop(0)(work)
+                    callback(work)
                 except BaseException as error:
                     if not (self._is_ending and isinstance(error, ClosedError)):
                         logger().exception("a callback of a Work raised")
             self._calling = False
-            self.release(work)
+
+    def _next_callback(self, work: Work) -> Callable[[Work], object] | None:
+        with self._lock:
+            if callbacks := self._prompt[work]:
+                return callbacks.pop(0)
+            del self._prompt[work]
+            return None
 
 
 _watcher = _Watcher()
+watch = _watcher.watch
 
 
 def finish_callbacks(timeout: float) -> bool:

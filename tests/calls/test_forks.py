@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
-from faulting import stop, twin
+from faulting import busy_twin, stop
 from harness import SHM
 from polling import eventually
 
@@ -129,7 +129,7 @@ def fail_a_call_on(group, array):
 def test_a_failed_call_loses_no_write_to_the_rest_of_its_pages():
     def job(world):
         for _ in range(3):
-            group, whole = twin(world), world.zeros(2**21, np.int64)
+            group, whole = busy_twin(world), world.zeros(2**21, np.int64)
             over, counts = threading.Event(), []
 
             def count(whole=whole, over=over, counts=counts):
@@ -164,7 +164,7 @@ def limited(kind, kib):
 def test_a_failed_call_needs_no_room_for_a_second_mapping_and_survives_a_refusal():
     def job(world):
         for is_refused in (False, True):
-            group, x = twin(world), world.zeros(2**23)
+            group, x = busy_twin(world), world.zeros(2**23)
             group.barrier()
             x[:] = 1
             limit = (resource.RLIMIT_AS, kib("VmSize") + 2**14)
@@ -178,7 +178,7 @@ def test_a_failed_call_needs_no_room_for_a_second_mapping_and_survives_a_refusal
 
 def test_pages_that_two_failed_calls_share_keep_what_was_written_between_them():
     def job(world):
-        groups, whole = [twin(world), twin(world)], world.zeros(20_000)
+        groups, whole = [busy_twin(world), busy_twin(world)], world.zeros(20_000)
         if world.rank == 0:
             parts = whole[:10_001], whole[10_001:]
             works = [

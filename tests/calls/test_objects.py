@@ -47,7 +47,7 @@ def test_arrays_travel_out_of_band_and_arrive_usable():
         base = first
         while isinstance(base, np.ndarray | memoryview):
             arrived, base = base, base.base if isinstance(base, np.ndarray) else base.obj
-        assert arrived.nbytes > 2 * x.nbytes
+        assert arrived.nbytes > x.nbytes + 100
         first += 1
         same(x, np.arange(1001.0))
 

@@ -1,4 +1,4 @@
-"""A group remembers prepared calls by their arguments. It must never take one for another."""
+"""The binding reads ordinary arguments itself. It must never take one for another."""
 
 import itertools
 
@@ -92,10 +92,10 @@ def outcome(method, group, arguments, options):
     return result, [result is each for each in arrays], [each.tobytes() for each in arrays]
 
 
-def test_every_call_behaves_as_if_it_were_the_first():
+def test_the_binding_takes_every_argument_as_python_does():
     def job(world):
-        def new_method(name):  # Nothing is remembered for it, and it takes no shortcut.
-            return _native.method(getattr(coterie.Group, name).__wrapped__, True, None)
+        def new_method(name):  # It always goes through Python.
+            return _native.method(getattr(coterie.Group, name).__wrapped__, None, True)
 
         calls = look_alike_calls(world.rank)
         firsts = [outcome(new_method(name), world, *rest) for name, *rest in calls]
@@ -164,7 +164,7 @@ def test_arguments_that_change_between_calls_are_read_again():
     SHM.run(job, 2)
 
 
-def test_more_shapes_than_are_remembered():
+def test_thousands_of_shapes():
     def job(world):
         ones = np.ones(2600, "i1")
         for length in [*range(2600), *range(0, 2600, 7)]:

@@ -164,7 +164,7 @@ def repeated_calls_are_like_the_first(world, torch):
                 yield outcome(method, name, torch.ones(2, 2), out)
 
     def new_method(name):
-        return _native.method(getattr(coterie.Group, name).__wrapped__, True, None)
+        return _native.method(getattr(coterie.Group, name).__wrapped__, None, True)
 
     firsts = list(outcomes(new_method))
     for _ in range(2):

@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from faulting import others, stop, twin
+from faulting import busy_twin, others, stop
 from harness import SHM
 
 from coterie import CoterieError, DeadlineError, _native
@@ -50,7 +50,7 @@ def test_stopped_between_a_check_and_the_copy_that_follows_it(board, name):
     def ranks(world):
         pid = world.broadcast(os.getpid(), root=1)
         for turn in range(3):
-            group, x = twin(world), world.zeros(LENGTH)
+            group, x = busy_twin(world), world.zeros(LENGTH)
             if world.rank == 1:
                 with pytest.raises(CoterieError):
                     while True:

@@ -13,8 +13,7 @@ import socket
 import msgspec
 import numpy as np
 
-from coterie import CoterieError, SparseRows, _arrivals, _errors
-from coterie._arrays import descriptors
+from coterie import CoterieError, SparseRows, _arrivals, _errors, _native
 from coterie._arrays.inputs import Kind
 from coterie._bootstrap import protocol
 from coterie._bootstrap.hosting import Host
@@ -116,11 +115,11 @@ def joiner(data):
 def form(data):
     """The description of an array or of SparseRows, and the bytes that come with it."""
     given = _Input(data)
-    shape = ",".join(str(given.number()) for _ in range(given.byte() % 4))
+    shape = [abs(given.number()) % 2**63 for _ in range(given.byte() % 4)]
     name = given.pick(_DTYPES) if given.byte() < 128 else given.some().decode("latin1")
     kind = given.pick([kind for kind in Kind if kind not in (Kind.TORCH, Kind.JAX)])
-    mark = given.pick([descriptors.ANY_ARRAY, descriptors.SPARSE])
-    text = bytes([kind]) + mark + f"4;{shape};{name};".encode()
+    itemsize = np.dtype(name).itemsize if name in np.sctypeDict else 4
+    text = _native.describe(kind, given.pick([False, True]), name, itemsize, shape)
     if given.byte() > 240:
         text = text[:1] + given.some()
     counts = np.array([given.number() for _ in range(4)]).tobytes()

@@ -24,7 +24,7 @@ foreach(loops ${targets})
 endforeach()
 # Optimising instrumented code, and parsing the same headers, would take most of the build's time.
 target_compile_options(_native PRIVATE -O0)
-target_precompile_headers(_native PRIVATE ${root}/native/engine/world.hpp)
+target_precompile_headers(_native PRIVATE ${root}/native/communicator/world.hpp)
 
 # The programs share the module's objects, so that nothing is compiled twice.
 function(add_program name)

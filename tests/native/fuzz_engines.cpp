@@ -27,7 +27,7 @@ std::string some_message(Input& input) {
   }
   payload.append(number(input) % 10'000, 'x');
   Header header{static_cast<std::uint32_t>(number(input)), 0, number(input), number(input)};
-  header.form = number(input) | (input.ConsumeBool() ? std::uint32_t{rma::kWantsReply} : 0);
+  header.flags = number(input) | (input.ConsumeBool() ? std::uint32_t{rma::kWantsReply} : 0);
   header.size = payload.size();
   std::string bytes;
   append(bytes, header);
@@ -72,7 +72,7 @@ void fuzz_collectives(Input& input) {
   Arrays arrays;
   Collectives engine(subject.control, subject.membership, {8, 4096});
   std::vector<Step> steps;
-  for (const auto& [in, out] : {std::pair(kFormIn, kFormOut), std::pair(kIn, kOut)}) {
+  for (const auto& [in, out] : {std::pair(kDescriptorsIn, kDescriptorsOut), std::pair(kIn, kOut)}) {
     const Source own{-1, {in, 0}}, peer{1};
     steps.push_back({Step::Verb::kLearn, 0, {out, 0}, false, false, {peer}});
     steps.push_back({Step::Verb::kLearn, 0, {out, 1}, false, false, {own}});
@@ -82,8 +82,8 @@ void fuzz_collectives(Input& input) {
   }
   Recipe recipe = collective(steps, 8);
   recipe.learns = true, recipe.forms = "form", recipe.spacing = 16;
-  recipe.blocks[kFormIn] = {{0, 4}};
-  recipe.blocks[kOut] = recipe.blocks[kFormOut] = {{}, {}};
+  recipe.blocks[kDescriptorsIn] = {{0, 4}};
+  recipe.blocks[kOut] = recipe.blocks[kDescriptorsOut] = {{}, {}};
   play(input, subject.byte_stream(kGroup), engine, [&](int what) {
     const auto job = std::make_shared<Job>(recipe, arrays.make(8), arrays.make(8 * what));
     job->call = engine.issue();

@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "calls.hpp"
+#include "communicator/world.hpp"
 #include "engine/collectives.hpp"
-#include "engine/world.hpp"
 
 using namespace coterie;
 using namespace coterie::testing;

@@ -321,7 +321,7 @@ class TestLengths:
         )
 
     def test_the_output_is_never_placed(self):
-        assert "before it has placed FORM_OUT" in verdict(
+        assert "before it has placed DESCRIPTORS_OUT" in verdict(
             broadcast.tree, without(broadcast.tree, Verb.PLACE)
         )
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 from coterie._plans.cost import Chunking
-from coterie._plans.steps import FORM_IN, FORM_OUT, IN, OUT, Block, Buffer
+from coterie._plans.steps import DESCRIPTORS_IN, DESCRIPTORS_OUT, IN, OUT, Block, Buffer
 from simulator.roles import Content, Role
 
 
@@ -47,7 +47,7 @@ class Memory:
         self.cuts = (Cuts.of(chunking), Cuts.of(chunking), _UNCUT, _UNCUT)
         self._name = str(rank)
         self._in_place = role.in_place
-        self._expected = {OUT: role.expected, FORM_OUT: role.expected_forms}
+        self._expected = {OUT: role.expected, DESCRIPTORS_OUT: role.expected_forms}
         self._written = {buffer: [0] * len(self.lengths[buffer]) for buffer in self._expected}
         # For each buffer that is yet to be placed, the blocks whose lengths have been learned.
         self._unplaced: dict[Buffer, set[int]] = {}
@@ -77,7 +77,7 @@ class Memory:
 
     def read(self, block: Block, chunk: int, total: int) -> Content:
         buffer, number = block
-        if buffer is IN or buffer is FORM_IN:
+        if buffer is IN or buffer is DESCRIPTORS_IN:
             content = self._name, block
             overwritten = self._in_place and buffer is IN and self._written[OUT][number] > chunk
             if overwritten and self._expected[OUT][number] != content:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from coterie._plans import cost
-from coterie._plans.steps import FORM_IN, IN, Block
+from coterie._plans.steps import DESCRIPTORS_IN, IN, Block
 from coterie._plans.topology import Topology
 
 Content = tuple[str, Block]
@@ -227,7 +227,7 @@ def _moved(
             role = role._replace(
                 forms=lengths.forms(blocks),
                 arriving_forms=lengths.forms(outputs),
-                expected_forms=[(names[source], FORM_IN.block(i)) for source, i in wanted],
+                expected_forms=[(names[source], DESCRIPTORS_IN.block(i)) for source, i in wanted],
             )
         roles.append(role)
     return roles

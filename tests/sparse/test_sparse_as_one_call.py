@@ -18,7 +18,6 @@ from tables import check, sample
 
 import coterie
 from coterie import SparseRows
-from coterie._calls import raw
 from coterie._sparse import reducing, transfers
 
 
@@ -164,8 +163,8 @@ def test_one_deadline_covers_all_rounds(board, async_op):
         world.barrier()
         reducing.STRETCH = 1  # So that there are many rounds, none of which takes too long.
         if world.rank == 0:
-            to_each = raw.to_each
-            raw.to_each = lambda *arguments: (time.sleep(0.2), to_each(*arguments))[1]
+            to_each = prepared.to_each
+            prepared.to_each = lambda *arguments: (time.sleep(0.2), to_each(*arguments))[1]
         with pytest.raises(coterie.DeadlineError, match=r"call 1 of .*SparseRows.* 1 s") as caught:
             group.all_reduce(ones(), timeout=1 if world.rank else 30, async_op=async_op).wait()
         assert caught.value.ranks == [2]

@@ -51,11 +51,22 @@ def ranks(values: Any, name: str, size: int) -> tuple[int, ...]:
     return numbers
 
 
-def tag(value: object) -> int:
-    number = integer(value, "tag")
+def integer_of_64_bits(value: object, name: str) -> int:
+    number = integer(value, name)
     if not -(2**63) <= number < 2**63:
-        raise ValueError(f"tag must fit in 64 bits, and {number} does not")
+        raise ValueError(f"{name} must fit in 64 bits, and {number} does not")
     return number
+
+
+def tag(value: object) -> int:
+    return integer_of_64_bits(value, "tag")
+
+
+def axes(shape: tuple[int, ...], split_axis: object, concat_axis: object) -> tuple[int, int]:
+    """Those of an all_to_all."""
+    if not shape:
+        raise ValueError("all_to_all cuts an axis, and a scalar has none")
+    return axis(split_axis, "split_axis", len(shape)), axis(concat_axis, "concat_axis", len(shape))
 
 
 def axis(value: object, name: str, ndim: int) -> int:

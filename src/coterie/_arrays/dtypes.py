@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import importlib
 from typing import Any
@@ -25,6 +26,12 @@ def name_of(dtype: DType) -> str:
     if dtype.kind in "SUV" and dtype.isbuiltin != 2:
         return dtype.str[1:]
     return dtype.name
+
+
+def describe(dtype: DType) -> tuple[str, bool, DType]:
+    """For the binding: its name, whether it has gaps, and a copy that nothing will change."""
+    own = dtype if dtype.names is None else copy.deepcopy(dtype)
+    return name_of(own), has_gaps(own), own
 
 
 @functools.lru_cache(maxsize=256)

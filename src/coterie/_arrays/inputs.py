@@ -34,6 +34,11 @@ class Kind(IntEnum):
     JAX = 5
 
 
+def in_words(name: str, shape: Shape, any_axis: int | None = None) -> str:
+    lengths = ("*" if axis == any_axis else str(length) for axis, length in enumerate(shape))
+    return f"{name}[{', '.join(lengths)}]"
+
+
 class Spec(NamedTuple):
     """An array's type. `dtype` holds its elements, and only stands in for some of torch's."""
 
@@ -42,7 +47,7 @@ class Spec(NamedTuple):
     shape: Shape
 
     def __str__(self) -> str:
-        return f"{self.name}[{', '.join(map(str, self.shape))}]"
+        return in_words(self.name, self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -67,21 +72,6 @@ class Input(NamedTuple):
     def dense(self) -> NDArray:
         return _dense(self.view, self.spec)
 
-    def axis_first(self, axis: int) -> Input:
-        """With `axis` moved to the front. A scalar becomes a vector of one."""
-        if axis == 0 and self.view.ndim:
-            return self
-        view = np.moveaxis(self.view, axis, 0) if self.view.ndim else self.view.reshape(1)
-        return Input(view, self.spec.shaped(*view.shape), self.kind)
-
-    def wrapper(self) -> Callable[[NDArray], Any] | None:
-        """What turns a result into this input's kind, unless it is that already."""
-        if self.kind is Kind.NUMPY:
-            return None
-        if self.kind is Kind.TORCH:
-            return tensors.wrapper(self.spec.name)
-        return functools.partial(wrap, name=self.spec.name, kind=self.kind)
-
 
 class Output:
     """An `out` argument."""
@@ -98,11 +88,6 @@ class Output:
         if not self.is_dense and _repeats_elements(self.view):
             raise ValueError(f"{what} is a view in which several elements share their memory")
 
-    def first(self, length: int, axis: int) -> Any:
-        """The start of `out` along an axis. Buffers can't all be sliced, so they give an array."""
-        sliceable = isinstance(self.value, np.ndarray) or tensors.is_tensor(self.value)
-        return (self.filled() if sliceable else self.view)[(slice(None),) * axis + (slice(length),)]
-
     def expect(self, spec: Spec) -> Output:
         check_fit(self.what, self.spec, spec)
         return self
@@ -111,23 +96,43 @@ class Output:
         """Where the core writes: the user's memory if that will do."""
         return self.view if self.is_dense else np.empty(self.spec.shape, self.spec.dtype)
 
-    def finisher(self) -> Callable[[NDArray], Any] | None:
-        if self.is_dense and self.view is self.value:
-            return None
-        if self.is_dense and tensors.is_view_of(self.view, self.value):
-            return tensors.owner
-        return self.take
-
-    def take(self, result: NDArray) -> Any:
-        """Make `result` the contents of `out`, and return that."""
+    def take(self, result: NDArray, length: int | None = None, axis: int = 0) -> Any:
+        """Fill `out`, or its first `length` along `axis`, from `result`, and return that."""
+        is_whole = length is None or length == self.spec.shape[axis]
+        start: Any = ... if is_whole else (slice(None),) * axis + (slice(length),)
         if result is not self.view:
-            self.view[...] = result.view(self.spec.dtype)
-        return self.filled()
+            self.view[start] = result.view(self.spec.dtype)[start]
+        # Buffers can't all be sliced, so they give an array.
+        sliceable = isinstance(self.value, np.ndarray) or tensors.is_tensor(self.value)
+        return self.filled() if is_whole else (self.filled() if sliceable else self.view)[start]
 
     def filled(self) -> Any:
         """What holds the result, once that is in `view`. A tensor may have moved meanwhile."""
         is_tensor = tensors.is_view_of(self.view, self.value)
         return tensors.owner(self.view) if is_tensor else self.value
+
+
+# The binding calls these three.
+
+
+def converted_input(value: object, what: str) -> tuple[NDArray, str, int]:
+    """Its elements in the machine's byte order, the name of their dtype, and its kind."""
+    view, spec, kind = value if isinstance(value, Input) else Input.of(value, what)
+    return view if _is_native(view.dtype) else _dense(view, spec), spec.name, int(kind)
+
+
+def converted_output(value: object, what: str) -> tuple[NDArray, str, Callable[..., Any]]:
+    """Where the core writes, the name of the dtype, and `Output.take` of that."""
+    if isinstance(value, Input):  # Coterie's own, whose dtype may stand in for another.
+        return value.view, value.spec.name, lambda: value.view
+    target = Output(value, what)
+    suits = _is_native(target.view.dtype) and not dtypes.has_gaps(target.view.dtype)
+    array = target.view if suits else target.dense()
+    return array, target.spec.name, functools.partial(target.take, array)
+
+
+def first_of(value: Any, length: int, axis: int) -> Any:
+    return value[(slice(None),) * axis + (slice(length),)]
 
 
 def check_fit(what: str, out: Spec, result: Spec) -> None:
@@ -137,8 +142,9 @@ def check_fit(what: str, out: Spec, result: Spec) -> None:
         raise ValueError(f"{what} is {out}, but the result is {result}")
 
 
-def wrap(array: NDArray, name: str, kind: Kind) -> Any:
+def wrap(array: NDArray, name: str, kind: int) -> Any:
     """A result as an object of the given kind. Only a 0-d one becomes a scalar."""
+    kind = Kind(kind)
     if kind is Kind.TORCH:
         return tensors.wrap(array, name)
     if kind is Kind.JAX:

@@ -1,4 +1,8 @@
-"""Objects as bytes: a table of lengths, the pickle, and the buffers that it keeps out of band."""
+"""Objects as bytes. Most are just their pickle, which the binding reads itself.
+
+One with buffers that it keeps out of band has a zero, their count, a table of lengths, the pickle
+and those buffers.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +21,20 @@ from coterie._arrays.inputs import NDArray
 _ALIGNMENT = 64
 
 
-def pack(value: object, what: str = "obj") -> NDArray:
+def pack(value: object, what: str = "obj") -> bytes | NDArray:
     buffers: list[pickle.PickleBuffer] = []
     try:
         pickled = _pickling.dumps(value, buffer_callback=buffers.append)
     except Exception as error:
         raise TypeError(f"{what} can't be pickled: {error}") from error
+    if not buffers:
+        return pickled
     parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
     lengths = [part.nbytes for part in parts]
     starts = _starts(lengths)
     packed = np.zeros(starts[-1], np.uint8)
     memory = packed.data
-    struct.pack_into(f"<{len(parts) + 1}Q", memory, 0, len(parts), *lengths)
+    struct.pack_into(f"<II{len(parts)}Q", memory, 0, 0, len(parts), *lengths)
     for start, part in zip(starts, parts, strict=False):
         memory[start : start + part.nbytes] = part
     return packed
@@ -37,12 +43,10 @@ def pack(value: object, what: str = "obj") -> NDArray:
 def unpack(packed: NDArray) -> Any:
     """The object, whose arrays may be views of `packed`. That is left fit to be unpacked again."""
     memory = packed.data
-    (count,) = struct.unpack_from("<Q", memory)
+    (count,) = struct.unpack_from("<I", memory, 4)
     lengths = struct.unpack_from(f"<{count}Q", memory, 8)
     parts = [memory[start : start + n] for start, n in zip(_starts(lengths), lengths, strict=False)]
     pickled, *buffers = parts
-    if not buffers:
-        return _pickling.loads(pickled)
     try:
         return _OnlyArrays(io.BytesIO(pickled), buffers=buffers).load()
     except _RunsOtherCode:

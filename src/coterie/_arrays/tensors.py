@@ -100,11 +100,11 @@ def plain(tensor: Any, what: str, writing: bool) -> Any:
 
 @functools.cache
 def _introduce(torch: Any) -> None:
-    """Let the native methods repeat a call on tensors that `view` would take as they are."""
+    """Let the binding read the tensors that `view` would take as they are."""
     if (exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is not None:
         types = torch.Tensor, torch.nn.Parameter
         autograd = torch.is_grad_enabled, torch._C._increment_version
-        native.introduce(*types, exchange, *autograd, owner, Wrapper)
+        native.introduce(*types, exchange, *autograd, torch.from_numpy)
 
 
 def _has_memory(torch: Any, tensor: Any) -> bool:
@@ -132,6 +132,7 @@ def _span(shape: Sequence[int], steps: Sequence[int]) -> int:
 
 def wrap(array: np.ndarray[Any, Any], name: str) -> Any:
     torch = sys.modules.get("torch") or importlib.import_module("torch")
+    _introduce(torch)
     dtype = getattr(torch, name)
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
@@ -157,24 +158,6 @@ def owner(view: np.ndarray[Any, Any]) -> Any:
         if hold.tensor.data_ptr() == now.start + offset:
             return hold.tensor
     return wrap(view.copy(), describe_dtype(hold.dtype)[0])
-
-
-class Wrapper:
-    """Finishes a call whose result is to be a new tensor of the named dtype."""
-
-    def __init__(self, name: str) -> None:
-        torch = sys.modules["torch"]
-        self._name = name
-        self._from_numpy = torch.from_numpy
-        self._is_numpys = describe_dtype(getattr(torch, name))[1].name == name
-
-    def __call__(self, array: np.ndarray[Any, Any]) -> Any:
-        if self._is_numpys and array.size:
-            return self._from_numpy(array)
-        return wrap(array, self._name)
-
-
-wrapper = functools.cache(Wrapper)
 
 
 def _bind(method: Any, group: Any, owner: type | None = None) -> Any:

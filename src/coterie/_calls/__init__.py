@@ -1,5 +1,4 @@
-"""Preparing calls: checking their arguments, and working out the recipes that the core runs.
+"""The calls that the binding can't make by itself: those on Python's lists and large integers.
 
-Each function here returns a `Request`. None communicates, and none runs again for arguments that
-the native method has seen before.
+Each function here converts such arguments, and prepares the call through the binding all the same.
 """

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +14,12 @@ from coterie._arrays import dtypes, lists
 from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, wrap
 from coterie._calls import numbers, ops
 from coterie._calls.numbers import Numbers
-from coterie._calls.recipe import Part, Planner
-from coterie._errors import MismatchError
 from coterie._plans.topology import Topology
 
 Values = Sequence[Any]
 
 CARRIERS = ("int64", "float64")
 """Their plans are alike, so a call's signature leaves out which of them a rank has."""
-
-_ON_INTS_AND_FLOATS = ("sum", "prod", "min", "max", "any", "all")
 
 
 def read(value: object, op: str, what: str = "x") -> Numbers | Input:
@@ -60,6 +56,11 @@ def carried(given: Numbers, op: str, ranks: int) -> tuple[Input, int]:
     carrier = CARRIERS[floats]
     sent = given.source if spec.name == carrier else numbers.as_input(view.astype(carrier), kind)
     return sent, flags
+
+
+def name_of_carrier(sent: Input, flags: int) -> str | None:
+    """None if no dtype holds the numbers."""
+    return None if flags & numbers.MIXED else sent.spec.name
 
 
 def limit(op: str, ranks: int, floats: bool) -> int:
@@ -112,72 +113,6 @@ def deliver(result: Any, given: Numbers, op: str, target: Output | None) -> Any:
     if target is None:
         return wrap(array, dtypes.name_of(array.dtype), kind)
     return target.take(numbers.fit(array, target))
-
-
-class Words(NamedTuple):
-    arguments: str
-    agreed: str
-
-
-class Batch:
-    """The inputs of all_reduce_many, of which any may be Python's numbers."""
-
-    def __init__(self, xs: Sequence[object], op: str, topology: Topology) -> None:
-        self._op, self._topology, self._flags = op, topology, 0
-        self.sources: list[Input] = []
-        self.numbers: dict[int, Numbers] = {}
-        self._carriers: list[str | None] = []  # None where no dtype holds the numbers.
-        for i, x in enumerate(xs):
-            given, flags = read(x, op, f"xs[{i}]"), 0
-            if isinstance(given, Numbers):
-                self.numbers[i] = given
-                given, flags = carried(given, op, topology.size)
-            self._flags |= flags
-            self.sources.append(given)
-            self._carriers.append(None if flags & numbers.MIXED else given.spec.name)
-
-    def packs_of(self, i: int) -> Sequence[str]:
-        """A scalar has a place among the ints and the floats, since ranks may differ in that."""
-        spec = self.sources[i].spec
-        either = not spec.shape and spec.name in CARRIERS and self._op in _ON_INTS_AND_FLOATS
-        return CARRIERS if either else (spec.name,)
-
-    def words(self) -> Words:
-        specs = [str(source.spec) for source in self.sources]
-        agreed = [spec if len(self.packs_of(i)) == 1 else "number" for i, spec in enumerate(specs)]
-        return Words(*(f"[{', '.join(each)}], op={self._op}" for each in (specs, agreed)))
-
-    def target(self, i: int, out: object) -> Output:
-        target, source = Output(out, f"out[{i}]"), self.sources[i]
-        if (given := self.numbers.get(i)) is None:
-            return target.expect(source.spec)
-        return target.expect(given.spec_in(target, result_spec(given, source, self._op)))
-
-    def exact_parts(self, planner: Planner) -> list[Part]:
-        values = {i: given.values for i, given in self.numbers.items()}
-        share = values, self._carriers, self.words().arguments
-        return [numbers.exact_part(planner, self._flags, share)] if values else []
-
-    def correct(self, results: list[Any], shares: list[Any]) -> None:
-        """Replace the kernels' result wherever all ranks have passed Python's numbers."""
-        values, carriers, texts = zip(*shares, strict=True)
-        for i, names in enumerate(zip(*carriers, strict=True)):
-            if all(i in each for each in values):
-                everyone = [each[i] for each in values]
-                total = reduce(self._op, self._topology, everyone)
-                results[i] = shaped(total, self.numbers[i], everyone)
-            elif len(set(names)) > 1:
-                raise MismatchError(
-                    f"xs[{i}] of all_reduce_many is an array on some ranks, and its dtype doesn't "
-                    "suit what others have. Pass one dtype, or Python's numbers on all ranks.",
-                    {rank: f"all_reduce_many({text})" for rank, text in enumerate(texts)},
-                )
-
-    def deliver(self, i: int, result: Any, target: Output | None) -> Any:
-        if i in self.numbers:
-            return deliver(result, self.numbers[i], self._op, target)
-        _, spec, kind = self.sources[i]
-        return target.take(result) if target else wrap(result.view(spec.dtype), spec.name, kind)
 
 
 def _stays_bool(given: Numbers, op: str) -> bool:

@@ -2,26 +2,22 @@
 
 They have no fixed dtype: an int never wraps, and one rank may have 0 where another has 1.5. They
 travel just as an array of them would, so that other ranks may pass arrays. Flags in the headers
-tell all ranks whether that gave the right result (native/engine/agreed_form.hpp). If not, the call
+tell all ranks whether that gave the right result (native/engine/agreed_flags.hpp). If not, the call
 goes on to its *exact part*, in which each rank gets every rank's numbers and works the result out
 in Python. If some rank has passed an array, its dtype holds for all, and that part never runs.
 """
 
 from __future__ import annotations
 
-import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from coterie import _native
 from coterie._arrays import dtypes, inputs, lists
 from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec
-from coterie._calls import raw
-from coterie._calls.recipe import Blocks, Draft, Part, Planner, cached
 
-# As in native/engine/agreed_form.hpp.
+# As in native/engine/agreed_flags.hpp.
 NUMBERS, MIXED, MAY_OVERFLOW = 1, 2, 4
 
 TYPES = (int, float, complex, list, tuple, range)
@@ -31,7 +27,6 @@ DTYPES = ("bool", "int64", "uint64", "float64", "complex128")
 """Those that NumPy gives them, from the narrowest."""
 
 _PLAIN = frozenset({bool, int, float})
-BYTES = np.dtype(np.uint8)
 
 
 class Numbers(NamedTuple):
@@ -71,24 +66,8 @@ def read(value: Any, what: str = "x") -> Numbers | Input:
         return Numbers(as_input(np.zeros(contents.array.shape, dtype), kind), values, fits=False)
 
 
-def source_of(given: Numbers | Input) -> Input:
-    return given.source if isinstance(given, Numbers) else given
-
-
 def as_input(array: NDArray, kind: Kind) -> Input:
     return Input(array, Spec(dtypes.name_of(array.dtype), array.dtype, array.shape), kind)
-
-
-def exact_part(planner: Planner, flags: int, own: Any) -> Part:
-    """Its result is the list of every rank's `own`, or None if it didn't have to run."""
-    return exact_recipe(planner, flags), [np.frombuffer(marshal.dumps(own), BYTES)], None
-
-
-@cached
-def exact_recipe(planner: Planner, flags: int) -> _native.Recipe:
-    draft = Draft(planner, "all_gather", plan=raw.gather_plan(planner, None), in_sizes=[0])
-    draft.learned, draft.settle, draft.number_flags = planner.size, _unpack, flags
-    return draft.build()
 
 
 def fit(result: NDArray, target: Output) -> NDArray:
@@ -121,7 +100,3 @@ def _are_pythons(contents: lists.Contents) -> bool:
     if any(issubclass(kind, int) and kind is not bool for kind in contents.types):
         return True
     return not contents.dtypes and all(issubclass(kind, TYPES) for kind in contents.types)
-
-
-def _unpack(out: None, data: NDArray, blocks: Blocks, *_: object) -> list[Any]:
-    return [marshal.loads(data.data[offset : offset + size]) for offset, size in blocks]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from enum import StrEnum
 from typing import NamedTuple
+
+from coterie import _native
 
 
 class ReduceOp(StrEnum):
@@ -36,11 +39,6 @@ class Reduction(NamedTuple):
     op: int
     divisor: int
 
-    @property
-    def widens(self) -> bool:
-        """Whether partial results are twice as wide as the input."""
-        return DTYPES[self.type] in _HALVES
-
 
 def op_name(op: object) -> str:
     if not isinstance(op, str):
@@ -50,26 +48,10 @@ def op_name(op: object) -> str:
     return str(op)
 
 
+@functools.lru_cache(maxsize=256)
 def reduction(op: str, dtype: str, ranks: int) -> Reduction:
     """The kernel for an op on a dtype, in a group of `ranks`."""
-    if advice := _objection(op, dtype):
-        raise TypeError(f"op={op!r} is not defined for {dtype}: {advice}")
+    _native.check_op(op, dtype)
     if op == "avg":
         return Reduction(DTYPES.index(dtype), _OPS.index("sum"), ranks)
     return Reduction(DTYPES.index(dtype), _OPS.index(op), 1)
-
-
-def _objection(op: str, dtype: str) -> str | None:
-    if dtype not in DTYPES:
-        return f"convert it with astype to one of {', '.join(DTYPES)}"
-    if dtype == "bool" and op == "sum":
-        return "use op='any' for a logical or, or x.astype(int) to count"
-    if op == "avg" and (dtype == "bool" or dtype in _INTEGERS):
-        return "use x.astype(float) for a fraction, or op='sum' and // to round down"
-    if dtype in _COMPLEX and op in ("min", "max"):
-        return "complex numbers have no order; reduce abs(x) or x.real"
-    if dtype in _COMPLEX and op in ("any", "all"):
-        return "reduce x != 0"
-    if op in ("band", "bor", "bxor") and dtype != "bool" and dtype not in _INTEGERS:
-        return "use x.view with an integer dtype to combine its bits"
-    return None

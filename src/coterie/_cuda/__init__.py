@@ -74,7 +74,7 @@ def wrap(array: NDArray, name: str, kind: Any) -> Any:
 
 
 def decode(form: bytes) -> tuple[Spec, Any]:
-    """As `descriptors.decode`, but an array from a GPU gets a `Place`, if this rank has one for it."""
+    """As `descriptors.decode`, but an array from a GPU gets a `Place` if this rank has one."""
     if form[0] & descriptors.ON_GPU:
         from coterie._cuda.places import Place
 

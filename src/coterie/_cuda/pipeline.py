@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from coterie._arrays.inputs import NDArray
-from coterie._calls.recipe import Request
+from coterie._calls.prepared import Prepared
 from coterie._cuda.devices import Device
 from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event
@@ -27,7 +27,7 @@ class Step(NamedTuple):
     """
 
     downloads: Sequence[Span]
-    work: Callable[[NDArray, NDArray], Request | None]
+    work: Callable[[NDArray, NDArray], Prepared | None]
     uploads: Sequence[Span]
 
 

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from coterie._arrays.inputs import NDArray
-from coterie._calls import raw, spreads
-from coterie._calls.recipe import Planner, Request
+from coterie._calls import prepared
+from coterie._calls.prepared import Prepared
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
 from coterie._cuda.places import NOWHERE, Span
 from coterie._gpu import routes
 from coterie._gpu.passage import Passage
 from coterie._gpu.routes import Route
+from coterie._plans.planner import Planner
 from coterie._rounds import Rounds
 
 
@@ -41,9 +42,9 @@ def exchange(
         yield from passage.launch(route, sends + receives)
         return
 
-    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Request:
+    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Prepared:
         blocks = np.split(given, list(itertools.accumulate(part.size for part in parts[:-1])))
-        return [raw.to_each(planner, blocks, taken)], None
+        return prepared.to_each(planner, blocks, taken)
 
     steps = []
     for parts in pipeline.slices(outgoing + incoming, largest, planner.size):
@@ -57,8 +58,8 @@ def all_gather(passage: Passage, route: Route, own: Span, blocks: Sequence[Span]
     planner = passage.planner
     if route.reason:
 
-        def work(given: NDArray, taken: NDArray) -> Request:
-            return [raw.to_all(planner, given, out=taken)], None
+        def work(given: NDArray, taken: NDArray) -> Prepared:
+            return prepared.to_all(planner, given, out=taken)
 
         cuts = pipeline.slices([own, *blocks], max(block.size for block in blocks), planner.size)
         yield from passage.stage([pipeline.Step([part], work, parts) for part, *parts in cuts])
@@ -81,7 +82,7 @@ def broadcast(passage: Passage, route: Route, span: Span, root: int) -> Rounds[N
         return
     planner = passage.planner
 
-    def work(given: NDArray, taken: NDArray) -> Request:
+    def work(given: NDArray, taken: NDArray) -> Prepared:
         return _broadcast_chunk(planner, given if planner.rank == root else taken, root)
 
     steps = [
@@ -98,5 +99,5 @@ def broadcast_to_host(planner: Planner, data: NDArray, root: int) -> Rounds[None
         yield _broadcast_chunk(planner, data[start : start + pipeline.CHUNK], root)
 
 
-def _broadcast_chunk(planner: Planner, chunk: NDArray, root: int) -> Request:
-    return spreads.broadcast(planner, chunk, root, chunk)
+def _broadcast_chunk(planner: Planner, chunk: NDArray, root: int) -> Prepared:
+    return prepared.prepare(planner, "broadcast", x=chunk, root=root, out=chunk)

@@ -6,6 +6,7 @@ receiver. A large one is offered, and then travels in a link.
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -15,8 +16,7 @@ import numpy as np
 from coterie import _native
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray, Spec
-from coterie._calls import messages
-from coterie._calls.recipe import Request
+from coterie._calls.prepared import Prepared, prepare
 from coterie._cuda import mirrors
 from coterie._cuda.places import Array, Place
 from coterie._errors import ClosedError
@@ -36,21 +36,27 @@ _ANSWERED = -1
 _NEVER = 2**62 - 1  # In nanoseconds, as the core has it.
 
 
-def _as_prepared(group: Group, request: Request, **_: object) -> Request:
-    return request
+def _as_prepared(group: Group, call: Prepared, *, timeout: float, async_op: bool) -> Prepared:
+    return call
 
 
-_make = _native.method(_as_prepared, False, None)
+_make = _native.method(_as_prepared, None, False)
 
 
-def send(group: Group, x: object, dst: object, tag: object) -> Start:
+def send(group: Group, x: object, dst: object, tag: object, synchronous: object) -> Start:
     planner, place = group._planner, Place.of(x, "x")
     array = place.dense(place.read(x, "x"))
     peer, number = checks.rank(dst, "dst", group.size), checks.tag(tag)
 
-    def request(kind: int, data: NDArray) -> Request:
-        recipe = messages.send_recipe(planner, descriptors.encode(array.spec, kind), peer, number)
-        return [(recipe, data, None)], None
+    options: dict[str, Any] = {
+        "dst": peer,
+        "tag": number,
+        "synchronous": checks.flag(synchronous, "synchronous"),
+    }
+
+    def request(kind: int, data: NDArray) -> Prepared:
+        descriptor = descriptors.encode(array.spec, kind)
+        return prepare(planner, "send", x=data, descriptor=descriptor, **options)
 
     def eagerly(_: object, nanos: int, in_background: bool) -> Any:
         # Even in the background it is copied now, or a later message could overtake it.
@@ -93,14 +99,20 @@ def send(group: Group, x: object, dst: object, tag: object) -> Start:
     return eagerly if array.spec.nbytes <= LARGEST_EAGER or peer == group.rank else by_offer
 
 
-def recv(group: Group, src: object, tag: object, out: object, sourced: object) -> Start:
+def recv(
+    group: Group, src: object, tag: object, out: object, sourced: object, tagged: object
+) -> Start:
     """Into an `out` on a GPU, from any kind of array."""
     place = Place.of(out, "out")
     passage = Passage(group, place)
     target = passage.target(out)
     assert target is not None
-    spec, with_source = target.array.spec, checks.flag(sourced, "return_source")
-    request = messages.recv_raw(group._planner, src, tag, spec)
+    spec = target.array.spec
+    wanted = checks.flag(sourced, "return_source"), checks.flag(tagged, "return_tag")
+    options: dict[str, Any] = {"return_source": True, "return_tag": True, "raw": True}
+    request = prepare(
+        group._planner, "recv", src=src, tag=tag, descriptor=descriptors.encode(spec), **options
+    )
     array, deliver = passage.room(spec, target)
     passage.ready()
 
@@ -117,7 +129,8 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
                     arrival._withdraw()
                 raise
 
-        def take(form: bytes, data: NDArray, source: int) -> Rounds[Any]:
+        def take(message: tuple[bytes, NDArray], source: int, found_tag: int) -> Rounds[Any]:
+            form, data = message
             # What is left of a short timeout must not lose a message that has matched.
             deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
             if descriptors.is_offer(form):
@@ -127,7 +140,8 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
                 yield from mirrors.copying(place, array, pairs, False, left, passage.ready())
                 group._station.counts["staged"] += 1
                 passage.start_clock(Words("recv", str(spec)), _nanos(deadline))
-            finish: Finish = (lambda: (deliver(), source)) if with_source else deliver
+            extras = list(itertools.compress((source, found_tag), wanted))
+            finish: Finish = (lambda: (deliver(), *extras)) if extras else deliver
             return (yield from passage.conclude(finish, in_background))
 
         return Call(None, 0, rounds(), arrival.cancel, arrival.cancel)(group, nanos, in_background)
@@ -135,27 +149,32 @@ def recv(group: Group, src: object, tag: object, out: object, sourced: object) -
     return start
 
 
-def take_offer(group: Any, form: bytes, offer: NDArray, source: int, out: NDArray | None) -> Any:
+def take_offer(group: Any, form: bytes, offer: NDArray, source: int) -> Any:
     """For a receive that didn't know of any GPU when it began. This waits for the whole array."""
     spec, deadline = descriptors.spec_of(form), time.monotonic() + group._timeout
-    place = Place.like_senders(form) if out is None else None
+    place = Place.like_senders(form)
     if place is not None:
         passage = Passage(group, place)
         array, deliver = passage.room(spec, None)
         passage.ready()
         run_alone(_accept(group, source, offer, deadline, passage, array, in_background=True))
         return result_of(run_alone(passage.conclude(deliver, in_background=True)))
+    data = take_offer_to_host(group, form, offer, source)
+    return descriptors.unpack(descriptors.for_host(form), data)
 
-    data = np.empty(spec.nbytes, np.uint8) if out is None else mirrors.as_bytes(out)
+
+def take_offer_to_host(group: Any, form: bytes, offer: NDArray, source: int) -> NDArray:
+    spec, deadline = descriptors.spec_of(form), time.monotonic() + group._timeout
+    data = np.empty(spec.nbytes, np.uint8)
 
     def begin(link: Link) -> Work:
         planner = link.group._planner
         rounds = carriage.broadcast_to_host(planner, data, SENDER)
-        call = Call(_words(spec).lead(planner), 0, rounds)
+        call = Call(_words(spec).on_a_gpu(), 0, rounds)
         return cast(Work, call(link.group, _nanos(deadline), True))
 
     run_alone(_answer(group, source, offer, deadline, begin))
-    return descriptors.unpack(descriptors.for_host(form), data) if out is None else out
+    return data
 
 
 def _accept(
@@ -215,7 +234,7 @@ def _outcome(group: Group, work: Work) -> Rounds[Any]:
 
 
 def _withdraw(work: Work) -> bool:
-    return work._withdraw() and work._pending.cancelled()
+    return work._withdraw() and work._is_cancelled()
 
 
 def _check_open(group: _native.Group) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from coterie._arrays import checks, descriptors
-from coterie._arrays.inputs import Spec
-from coterie._calls import exchanges, gathers, spreads
+from coterie._arrays.inputs import Shape, Spec, in_words
+from coterie._calls import lists, moves
+from coterie._calls.prepared import prepare
 from coterie._cuda.places import Array
 from coterie._gpu import carriage
 from coterie._gpu.passage import Finish, Passage, Target, Words, begin
@@ -17,6 +21,33 @@ from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus
+
+
+class Joining(NamedTuple):
+    """How a call joins rows. `spec` is the input's, with `axis` moved to the front."""
+
+    call: str
+    spec: Spec
+    axis: int
+    root: int | None = None
+    loose: bool = False
+
+    @property
+    def row_size(self) -> int:
+        return self.spec.dtype.itemsize * math.prod(self.spec.shape[1:])
+
+    def shape(self, length: int) -> Shape:
+        others = self.spec.shape[1:]
+        return *others[: self.axis], length, *others[self.axis :]
+
+    def in_words(self, length: int | None) -> str:
+        return in_words(
+            self.spec.name, self.shape(length or 0), self.axis if length is None else None
+        )
+
+    def arguments(self, length: int | None) -> str:
+        root = "" if self.root is None else f", root={self.root}"
+        return f"{self.in_words(length)}{root}, axis={self.axis}"
 
 
 def all_gather(group: OnGpus, x: object, axis: object, out: object, counted: object) -> Start:
@@ -40,12 +71,12 @@ def _gather(
         (source,) = source.rows([1])
     call = "all_gather" if root is None else "gather"
     sent = dict.fromkeys(range(group.size) if root is None else [root], source)
-    joining = gathers.Joining(call, source.spec, number, (), root)
+    joining = Joining(call, source.spec, number, root)
     return _join(passage, joining, sent, out, counted)
 
 
 def broadcast(group: OnGpus, x: object, root: object, out: object) -> Start:
-    top = spreads.checked_root(group._planner, x, root)
+    top = _checked_root(group, x, root)
     passage = begin(group, x=x, out=out)
     given = None if x is None else passage.place.read(x, "x")
     source = passage.source(given) if given is not None and group.rank == top else None
@@ -66,7 +97,7 @@ def broadcast(group: OnGpus, x: object, root: object, out: object) -> Start:
 
 
 def scatter(group: OnGpus, x: object, root: object, counts: object, out: object) -> Start:
-    top = spreads.checked_root(group._planner, x, root)
+    top = _checked_root(group, x, root)
     passage = begin(group, x=x, out=out)
     given = None if x is None else passage.place.read(x, "x")
     rows = checks.blocks("scatter", counts, group.size, given and given.spec.shape)
@@ -91,7 +122,10 @@ def shift(group: OnGpus, x: object, by: object, periodic: object, out: object) -
 
 def exchange(group: OnGpus, xs: Any, sources: object, out: Any) -> Start:
     planner = group._planner
-    destinations, origins = exchanges.edges(planner, xs, sources, out)
+    xs, origins, out = lists.plain_edges(group.size, xs, sources, out)
+    destinations = tuple(xs)
+    # An exchange of nothing on the host finds ranks that disagree about the edges.
+    check = prepare(planner, "exchange", xs=dict.fromkeys(xs, np.empty(0)), sources=origins)
     inputs = {f"the array for rank {rank}": x for rank, x in xs.items()}
     outs = {f"out[{rank}]": None if out is None else out[rank] for rank in origins}
     passage = begin(group, **inputs, **outs)
@@ -99,10 +133,10 @@ def exchange(group: OnGpus, xs: Any, sources: object, out: Any) -> Start:
     targets = dict(zip(origins, _targets(passage, outs), strict=True))
 
     def rounds() -> Rounds[Finish]:
-        yield [(*exchanges.edge_check(planner, destinations, origins), None)], None
+        yield check
         return (yield from _each(passage, sent, targets, lambda got, _: got))
 
-    arguments = exchanges.edges_in_words(destinations, origins)
+    arguments = f"to={sorted(destinations)}, sources={sorted(origins)}"
     return passage.call(Words("exchange", arguments, ""), rounds())
 
 
@@ -117,20 +151,18 @@ def all_to_all(
 ) -> Start:
     loose = checks.flag(counted, "return_counts")
     if isinstance(x, list | tuple):
-        exchanges.check_list(group._planner, x, counts, split_axis, concat_axis, out)
+        lists.check_list(group.size, x, counts, split_axis, concat_axis, out)
         return _of_list(group, x, out, loose)
     passage = begin(group, x=x, out=out)
     array = passage.place.read(x, "x")
-    split, concat = exchanges.axes(array.spec, split_axis, concat_axis)
+    split, concat = checks.axes(array.spec.shape, split_axis, concat_axis)
     rows = checks.counts(counts, group.size, array.spec.shape[split])
     source = passage.source(array, split)
     sent = dict(enumerate(source.rows(rows)))
     if split == concat:
-        return _join(
-            passage, gathers.Joining("all_to_all", source.spec, split, ()), sent, out, loose
-        )
+        return _join(passage, Joining("all_to_all", source.spec, split), sent, out, loose)
 
-    whole = gathers.Joining("all_to_all", _in_front(array.spec, concat), concat, ())
+    whole = Joining("all_to_all", _in_front(array.spec, concat), concat)
     own = list(array.spec.shape)
     own[split] = rows[group.rank]
     joining = whole._replace(spec=_in_front(array.spec.shaped(*own), concat), loose=loose)
@@ -157,7 +189,7 @@ def all_to_all(
 
         return finish
 
-    arguments = f"{whole.in_words('*')}, counts={list(rows)}, {split=}, {concat=}"
+    arguments = f"{whole.in_words(None)}, counts={list(rows)}, {split=}, {concat=}"
     return passage.call(Words("all_to_all", arguments), rounds())
 
 
@@ -173,6 +205,13 @@ def _of_list(group: OnGpus, xs: Sequence[object], out: Any, counted: bool) -> St
 
     rounds = _each(passage, dict(enumerate(sent)), dict(enumerate(targets)), result)
     return passage.call(Words("all_to_all", "a list of arrays"), rounds)
+
+
+def _checked_root(group: OnGpus, x: object, root: object) -> int:
+    top = checks.rank(root, "root", group.size)
+    if x is None and group.rank == top:
+        raise TypeError(f"x is None on rank {top}, the root, which is the one that must give it")
+    return top
 
 
 def _sources(passage: Passage, inputs: Mapping[str, object]) -> list[Array]:
@@ -238,29 +277,31 @@ def _each(
     return lambda: result({rank: finish() for rank, (_, finish) in rooms.items()}, specs)
 
 
-def _joined_target(passage: Passage, joining: gathers.Joining, out: object) -> Target | None:
+def _joined_target(passage: Passage, joining: Joining, out: object) -> Target | None:
     if (target := passage.target(out)) is not None:
-        joining.check_output(target.array.spec)
+        name, _, shape = target.array.spec
+        moves.check_joined_out(name, shape, joining.spec.name, joining.shape(0), joining.axis)
     return target
 
 
-def _misfit(
-    joining: gathers.Joining, target: Target | None, counts: list[int]
-) -> ValueError | None:
-    length = sum(counts) if target is None else target.array.spec.shape[joining.axis]
-    return None if joining.fits(length, counts) else joining.misfit(length, counts)
+def _misfit(joining: Joining, target: Target | None, counts: list[int]) -> ValueError | None:
+    if target is None:
+        return None
+    (name, _, shape), length = target.array.spec, sum(counts)
+    fits = length <= shape[joining.axis] if joining.loose else length == shape[joining.axis]
+    return None if fits else moves.misfit(name, shape, joining.axis, length)
 
 
 def _join(
     passage: Passage,
-    joining: gathers.Joining,
+    joining: Joining,
     sent: Mapping[int, Array],
     out: object,
     counted: object,
 ) -> Start:
     """Blocks of rows come from all ranks, and are joined."""
     joining = joining._replace(loose=checks.flag(counted, "return_counts"))
-    call, spec, axis, _, root = joining[:5]
+    call, spec, axis, root, _ = joining
     rank, target = passage.planner.rank, _joined_target(passage, joining, out)
 
     def rounds() -> Rounds[Finish]:
@@ -286,5 +327,5 @@ def _join(
             yield from _carry(passage, route, sent, dict(enumerate(blocks)), largest)
         return lambda: misfit or ((finish(), counts) if joining.loose else finish())
 
-    words = Words(call, joining.arguments(spec.shape[0]), joining.arguments("*"))
+    words = Words(call, joining.arguments(spec.shape[0]), joining.arguments(None))
     return passage.call(words, rounds())

@@ -15,8 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._arrays.inputs import Spec, check_fit
-from coterie._calls import objects
-from coterie._calls.recipe import Planner
+from coterie._calls import prepared
 from coterie._cuda import is_device, pipeline
 from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event, Operation
@@ -25,8 +24,8 @@ from coterie._errors import CoterieError
 from coterie._gpu import routes
 from coterie._gpu.routes import Note, Route
 from coterie._gpu.station import NcclFlight
-from coterie._native import Recipe, health
-from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start, lead_recipe
+from coterie._native import health
+from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus
@@ -53,15 +52,15 @@ class Target(NamedTuple):
 class Words(NamedTuple):
     call: str
     arguments: str
-    agreed: str | None = None  # As in a Draft.
+    agreed: str | None = None  # As in prepared.Words.
 
     def __str__(self) -> str:
         return f"{self.call}({self.arguments}, on a GPU)"[:400]
 
-    def lead(self, planner: Planner) -> Recipe:
+    def on_a_gpu(self) -> prepared.Words:
         """Its signature is that of no call on host arrays, whose rounds would be others."""
         agreed = self.arguments if self.agreed is None else self.agreed
-        return lead_recipe(planner, self.call, f"{self.arguments}, on a GPU", f"{agreed} GPU")
+        return prepared.Words(self.call, f"{self.arguments}, on a GPU", f"{agreed} GPU")
 
 
 class Passage:
@@ -165,7 +164,7 @@ class Passage:
             with self.place.fenced(self._ends):
                 return (yield from rounds)
 
-        return Call(words.lead(self.planner), size, fenced())(self.group, nanos, in_background)
+        return Call(words.on_a_gpu(), size, fenced())(self.group, nanos, in_background)
 
     def ready(self) -> Event:
         if self._ready is None:
@@ -199,7 +198,7 @@ class Passage:
             route.launch([each for each in operations if each.length], self.ready())
             yield Pause(lambda: self._check() or route.is_ready())
             end = route.mark()
-            yield objects.barrier(self.planner)
+            yield prepared.prepare(self.planner, "barrier")
         except BaseException as error:
             try:
                 if route.aborted:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from coterie import _native
 from coterie._arrays import checks
-from coterie._arrays.inputs import NDArray, Spec
-from coterie._calls import ops
-from coterie._calls import reductions as on_host
-from coterie._calls.recipe import Request
+from coterie._arrays.inputs import Input, Kind, NDArray, Spec
+from coterie._calls import lists, ops
+from coterie._calls.prepared import Prepared, prepare
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
 from coterie._cuda.places import NOWHERE, Array, Span
 from coterie._gpu.passage import Finish, Passage, Words, begin
+from coterie._plans.planner import Planner
 from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def all_reduce(group: OnGpus, x: object, op: object, out: object) -> Start:
 
 
 def all_reduce_many(group: OnGpus, xs: Any, op: object, out: Any) -> Start:
-    on_host.check_lists(xs, out)
+    lists.check_lists(xs, out)
     inputs = {f"xs[{i}]": x for i, x in enumerate(xs)}
     outs = {f"out[{i}]": None if out is None else out[i] for i in range(len(xs))}
     passage, name = begin(group, **inputs, **outs), ops.op_name(op)
@@ -70,10 +69,7 @@ def scan(group: OnGpus, x: object, op: object, exclusive: object, out: object) -
     def rounds() -> Rounds[Finish]:
         yield from passage.meet()
         yield from passage.stage(
-            _steps(
-                [(source, span)],
-                lambda spec: on_host.scan_recipe(group._planner, spec, name, excludes),
-            )
+            _steps(group._planner, [(source, span)], "scan", op=name, exclusive=excludes)
         )
         return finish
 
@@ -90,10 +86,10 @@ def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: ob
     shares = source.span, source.span.address - own.span.address
     result, finish = passage.room(own.spec, target and target.expect(own.spec), shares=shares)
 
-    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Request:
+    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Prepared:
         lengths = tuple(part.size // spec.dtype.itemsize for part in parts)
-        recipe = on_host.reduce_scatter_recipe(planner, spec.shaped(sum(lengths)), name, lengths)
-        return [(recipe, given, taken)], None
+        x, into = _elements(given, spec), _elements(taken, spec)
+        return prepare(planner, "reduce_scatter", x=x, op=name, counts=lengths, out=into)
 
     def rounds() -> Rounds[Finish]:
         route, _ = yield from passage.meet()
@@ -161,10 +157,9 @@ def _reduce(
         else:
             operations.append(_operation(call, source, span, op, root or 0))
     if staged:
-        recipe = functools.partial(on_host.reduce_recipe, passage.planner, op=op, root=root)
-        yield from passage.stage(
-            [step for some in staged.values() for step in _steps(some, recipe)]
-        )
+        options = {"op": op, "root": root or 0}
+        cuts = (_steps(passage.planner, some, call, **options) for some in staged.values())
+        yield from passage.stage([step for steps in cuts for step in steps])
     if operations:
         yield from passage.launch(route, operations)
     return finish
@@ -177,14 +172,19 @@ def _operation(call: str, source: Array, target: Span, op: str, root: int = 0) -
 
 
 def _steps(
-    pairs: Sequence[tuple[Array, Span]], recipe: Callable[[Spec], _native.Recipe]
+    planner: Planner, pairs: Sequence[tuple[Array, Span]], call: str, **options: Any
 ) -> list[pipeline.Step]:
     """The arrays have one dtype. No element's result depends on how they are cut into chunks."""
     spec = pairs[0][0].spec
 
-    def work(given: NDArray, taken: NDArray) -> Request:
-        flat = spec.shaped(len(given) // spec.dtype.itemsize)
-        return [(recipe(flat), given, taken if len(taken) else None)], None
+    def work(given: NDArray, taken: NDArray) -> Prepared:
+        out = _elements(taken, spec) if len(taken) else None
+        return prepare(planner, call, x=_elements(given, spec), out=out, **options)
 
     cuts = pipeline.chunks((source.span, span) for source, span in pairs)
     return [pipeline.Step(downloads, work, uploads) for downloads, uploads in cuts]
+
+
+def _elements(data: NDArray, spec: Spec) -> Input:
+    view = data.view(spec.dtype)
+    return Input(view, spec.shaped(len(view)), Kind.NUMPY)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coterie._calls import raw
-from coterie._calls.recipe import Planner
+from coterie._calls import prepared
 from coterie._cuda import devices
 from coterie._cuda.interface import Communicator, Event, Gpu, Operation
 from coterie._errors import CoterieError, name_ranks
 from coterie._log import logger
+from coterie._plans.planner import Planner
 from coterie._rounds import Pause, Rounds
 
 _HEAD = struct.Struct("<32sqq")
@@ -128,7 +128,7 @@ def meet(
         arrived = yield from _tell_all(planner, head + forms)
     else:
         notes = [np.frombuffer(head + form, np.uint8) for form in forms]
-        arrived = list(map(bytes, (yield [raw.to_each(planner, notes)], None)))
+        arrived = list(map(bytes, (yield prepared.to_each(planner, notes))))
         arrived[planner.rank] = head + forms[planner.rank]
     return [Note._make((*_HEAD.unpack_from(note), note[_HEAD.size :])) for note in arrived]
 
@@ -199,5 +199,5 @@ def _progress(route: Route) -> Rounds[bytes]:
 
 
 def _tell_all(planner: Planner, words: bytes) -> Rounds[list[bytes]]:
-    arrived = yield [raw.to_all(planner, np.frombuffer(words, np.uint8))], None
+    arrived = yield prepared.to_all(planner, np.frombuffer(words, np.uint8))
     return list(map(bytes, arrived))

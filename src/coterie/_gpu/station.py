@@ -18,8 +18,8 @@ from coterie._log import logger
 from coterie._rounds import Pause, Rounds
 
 if TYPE_CHECKING:
-    from coterie._calls.recipe import Planner
     from coterie._gpu.links import Link
+    from coterie._plans.planner import Planner
 
 _LONGEST_ABORT = 5.0
 _judging = threading.local()

@@ -8,24 +8,56 @@ import numpy as np
 from coterie._native import verbs as verbs
 
 PROTOCOL_VERSION: int
-LONGEST_FORM: int
+CALLS: tuple[str, ...]
+"""The names of the kinds of call, in the order of their statistics."""
 
 Undelivered = tuple[list[tuple[int, int, str]], float, bool, bool]
 """Blames for the ranks that lack messages, the seconds that they had, whether this rank has another
 error to deal with, and whether delivery goes on in the background."""
 
-class Plan:
-    """Steps from coterie._plans.steps, with their stages `stride` rounds apart.
+class Planner:
+    """`choices` has the all_reduce from each size up, and `write` gives an algorithm's steps."""
 
-    A swap only sends its whole input and folds that with what arrives, and has a shorter path.
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        capacity: Any,
+        is_shared_memory: bool,
+        choices: Sequence[tuple[int, int]],
+        write: Callable[[int, Sequence[int]], Iterable[Any]],
+        /,
+    ) -> None: ...
+
+class Prepared:
+    """A call whose arguments have been read. It is made once."""
+
+def prepare(
+    planner: Planner,
+    call: str,
+    /,
+    *,
+    words: tuple[str, str, str | None] | None = None,
+    finish: Callable[..., Any] | None = None,
+    numbers: tuple[int, object] | None = None,
+    descriptor: bytes | None = None,
+    raw: bool = False,
+    **arguments: Any,
+) -> Prepared:
+    """Read the `arguments` of the Group's method of that name. An array may be an Input.
+
+    A collective's result is `finish(result)`. `numbers` has the flags of coterie._calls.numbers,
+    and what all get from this rank in the exact part; `finish` then also gets a list of those, or
+    None. `descriptor` stands for that of `x`, or in a receive of `out`. With `raw`, objects are
+    arrays of bytes and so is what arrives, in a receive together with its descriptor.
     """
 
-    def __init__(self, steps: Iterable[Any], stride: int, is_swap: bool, /) -> None: ...
-
-class Recipe:
-    """A coterie._calls.recipe.Draft, ready to run."""
-
-    def __init__(self, draft: Any, /) -> None: ...
+class Envelope(tuple[int, int]):
+    source: int
+    tag: int
+    nbytes: int
+    shape: tuple[int, ...] | None
+    dtype: str | None
 
 class Origin:
     """A world, for making one group in it."""
@@ -49,9 +81,7 @@ class Group:
         origin: Origin,
         id: int,
         ranks: Sequence[int],
-        depth: int,
-        ring: int,
-        tray: int,
+        planner: Planner,
         limit: float,
         /,
     ) -> None: ...
@@ -65,7 +95,7 @@ class Group:
     def _break_off(self, call: str, /) -> None:
         """Fail the next collective and all later ones, on all ranks: this one was interrupted."""
     def _count_unclaimed(self, change: int, /) -> None:
-        """See `Pending.withdraw`."""
+        """See `Work._withdraw`."""
     def _waiting(self, most: int, /) -> list[tuple[int, int]]:
         """The sender and tag of messages that nothing has received."""
     def _deliver(self, is_failing: bool, /) -> Undelivered:
@@ -79,36 +109,61 @@ class Group:
 class WaitWarning:
     """What a wait remembers, in order to log one warning when it grows long."""
 
-class Pending:
-    """A call made with async_op=True. It must be kept until it is done."""
+class Work:
+    """The base of coterie.Work. One that Python makes takes a Pending of coterie/_work.py."""
 
+    def __init__(self, pending: Any, /) -> None: ...
+    def wait(self, timeout: float | None = None) -> Any: ...
     def done(self) -> bool: ...
-    def cancelled(self) -> bool: ...
-    def finishes(self) -> bool:
-        """Whether `result` has work to do, such as filling a strided `out`."""
     def cancel(self) -> bool: ...
-    def wait(self, timeout: float, /) -> bool: ...
-    def warn(self, warning: WaitWarning, waited: float, /) -> bool:
+    def _is_done(self) -> bool: ...
+    def _is_cancelled(self) -> bool: ...
+    def _poll(self) -> bool:
+        """As `done`, but it can still be withdrawn afterwards."""
+    def _peek(self) -> Any:
+        """The outcome, once `_poll` has found it done."""
+    def _drive(self, timeout: float, /) -> bool:
+        """Move the call along until it is done, and return whether it is."""
+    def _hurry(self) -> None:
+        """For a caller that will look for its end, and not wait."""
+    def _warn(self, warning: WaitWarning, waited: float, /) -> bool:
         """For each tick of a wait other than `wait`. Returns whether the call has a deadline."""
-    def result(self) -> Any:
-        """The result, or the error, when done. It can be asked for again if it was interrupted."""
-    def sends(self) -> bool: ...
-    def withdraw(self) -> bool:
+    def _withdraw(self) -> bool:
         """For when its waiter goes away. Returns False if it has taken effect, or is about to.
 
-        A message's call is undone, and is then `cancelled`. A collective goes on, and until
-        `claim` the group's next one breaks the group, since it may be meant as a second try.
+        A message's call is undone, and is then cancelled. A collective goes on, and until it is
+        waited for the group's next one breaks the group, since it may be meant as a second try.
         """
-    def claim(self) -> None:
-        """The program knows the outcome. Frees what `withdraw` would need."""
+
+def unsettled_works() -> list[Work]: ...
+def has_had_work() -> bool:
+    """Since this was last asked."""
+
+def stop_watching() -> bool:
+    """Unless a Work is unsettled. The next one then calls `watch` in coterie/_work.py."""
+
+def forget_works() -> None:
+    """For a forked child."""
 
 def method(
-    prepare: Callable[..., Any], collective: bool, simplify: Callable[..., Any] | None, /
+    function: Callable[..., Any],
+    call: str | None,
+    collective: bool,
+    /,
+    for_torch_backend: bool = False,
 ) -> Any:
-    """A Group method that runs the requests that `prepare` returns, and remembers plain ones.
+    """A method of Group with the signature of `function`, that makes the call of this name.
 
-    `simplify(x)` is asked for a plain stand-in when `x` is not an array and there is no `out`.
+    For arguments that need Python, and always if there is no `call`, `function` gives a Prepared
+    or a Start of coterie/_rounds.py.
     """
+
+def check_op(op: str, dtype: str, /) -> None: ...
+def describe(
+    kind: int, sparse: bool, dtype: str, itemsize: int, shape: Sequence[int], /
+) -> bytes: ...
+def read_descriptor(descriptor: bytes, /) -> tuple[str, int, tuple[int, ...]]:
+    """The dtype's name, its itemsize, and the shape."""
 
 def array_at(
     owner: object, address: int, dtype: np.dtype[Any], shape: Any, strides: Any, /

@@ -27,14 +27,10 @@ def introduce(
     exchange_api: object,
     is_grad_enabled: Callable[[], bool],
     increment_version: Callable[[tuple[Any]], None],
-    owner: Callable[..., Any],
-    wrapper: type,
+    from_numpy: Callable[..., Any],
     /,
 ) -> None:
-    """From now on calls with these two types are remembered, if DLPack's table is one it knows."""
-
-def ignore_autograd(method: Any, /) -> Any:
-    """Have a native method repeat its calls whether or not tensors require grad, and unrecorded."""
+    """From now on the binding reads these two types, if DLPack's table is one it knows."""
 
 def read_blocking_op(options: Any, /) -> int | None:
     """From the memory of torch's AllreduceOptions: the op, if they block and have no timeout."""

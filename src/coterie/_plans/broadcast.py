@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from coterie._plans.barrier import barrier
-from coterie._plans.steps import FORM_IN, FORM_OUT, IN, OUT, Plan, Source, own
+from coterie._plans.steps import DESCRIPTORS_IN, DESCRIPTORS_OUT, IN, OUT, Plan, Source, own
 
 
 def tree(plan: Plan, root: int) -> None:
-    """The form and then the chunks run down a binary tree of hosts, and fan out inside each."""
+    """The descriptor and the chunks run down a binary tree of hosts, and fan out in each."""
     hosts, first = plan.topology.hosts, plan.topology.host_number(root)
     heads = [root, *(host[0] for host in hosts[first + 1 :] + hosts[:first])]
     near_root = {*hosts[first], *heads[1:3]}
@@ -24,11 +24,11 @@ def tree(plan: Plan, root: int) -> None:
         plan.stage += 1
 
     if plan.rank == root:
-        plan.send(FORM_IN.block(), children)
+        plan.send(DESCRIPTORS_IN.block(), children)
         plan.send(IN.block(), children)
         plan.receive(own(IN.block()), OUT.block())
         return
-    for buffer in (FORM_OUT, OUT):
+    for buffer in (DESCRIPTORS_OUT, OUT):
         plan.learn(buffer.block(), Source(parent))
         plan.place(buffer)
         plan.receive(Source(parent), buffer.block(), forward=children)

@@ -51,9 +51,24 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
     return times
 
 
+def all_reduces(topology: Topology) -> list[tuple[int, Algorithm]]:
+    """The quickest algorithm from each size up, beginning at 0. Times are straight lines."""
+    fixed, large = all_reduce_times(topology, 0), all_reduce_times(topology, MiB)
+    slope = {each: (large[each] - fixed[each]) / MiB for each in fixed}
+    choices = [(0, min(fixed, key=lambda each: (fixed[each], slope[each])))]
+    while flatter := [each for each in fixed if slope[each] < slope[choices[-1][1]] * (1 - 1e-9)]:
+        least, last = choices[-1]
+        crossings = {
+            each: int((fixed[each] - fixed[last]) / (slope[last] - slope[each])) + 1
+            for each in flatter
+        }
+        following = min(flatter, key=crossings.__getitem__)
+        choices.append((max(least, crossings[following]), following))
+    return choices
+
+
 def choose_all_reduce(topology: Topology, size: int) -> Algorithm:
-    times = all_reduce_times(topology, size)
-    return min(times, key=times.__getitem__)
+    return next(each for least, each in reversed(all_reduces(topology)) if least <= size)
 
 
 def choose_reduce(topology: Topology, size: int) -> Algorithm:
@@ -83,14 +98,14 @@ class Capacity(NamedTuple):
     """What a rank can have under way: `depth` messages to each rank and `ring` bytes to all.
 
     It suffices for every plan when stages lie `stride` rounds apart, as the simulator shows.
-    Pairs on one host also share a few buffers of `tray` bytes, which only make them faster.
+    Pairs on one host also share a few buffers of `pair_buffer` bytes, which only make them faster.
     """
 
     depth: int
     ring: int
     stride: int
     chunking: Chunking
-    tray: int = 0
+    pair_buffer: int = 0
 
 
 def capacity(topology: Topology) -> Capacity:
@@ -103,7 +118,7 @@ def capacity(topology: Topology) -> Capacity:
         chunks_a_round = ranks + 1 if len(topology.hosts) == 1 else ranks + 3
     stride = 1
     # The slowest rank must be able to send a round while the last is unread. The third share is
-    # for the forms that go ahead of the first, and for the unused end of the ring.
+    # for the descriptors that go ahead of the first, and for the unused end of the ring.
     chunks = (stride + 2) * chunks_a_round
     if not topology.is_shared_memory:
         best = Chunking(256 * KiB, 256 * KiB, 1)  # Each chunk costs system calls.
@@ -120,9 +135,9 @@ def capacity(topology: Topology) -> Capacity:
         -ranks // min((len(host) for host in topology.hosts if len(host) > 1), default=ranks)
     )
     depth = max(_ceil_power((stride + 1) * (2 * carried + 4)), 32)
-    # With more ranks, a tray would have left the cache by the time that it is used again.
-    has_trays = topology.shared and 1 < max(map(len, topology.hosts)) <= 8
-    return Capacity(depth, ring, stride, chunking, most if has_trays else 0)
+    # With more ranks, a pair buffer would have left the cache by the time that it is used again.
+    has_pair_buffers = topology.shared and 1 < max(map(len, topology.hosts)) <= 8
+    return Capacity(depth, ring, stride, chunking, most if has_pair_buffers else 0)
 
 
 def _floor_power(n: int) -> int:

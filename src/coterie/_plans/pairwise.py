@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from coterie._plans.barrier import barrier
-from coterie._plans.steps import FORM_IN, FORM_OUT, IN, OUT, Plan, Source, own
+from coterie._plans.steps import DESCRIPTORS_IN, DESCRIPTORS_OUT, IN, OUT, Plan, Source, own
 
 
 def exchange(plan: Plan, targets: Sequence[int], sources: Sequence[int], described: bool) -> None:
     """Input block i goes to `targets[i]`, and output block i comes from `sources[i]`.
 
-    A block's first chunk gives its length. If `described`, its form goes ahead of it.
+    A block's first chunk gives its length. If `described`, its descriptor goes ahead of it.
     This checks no signatures but those of `sources`.
     """
-    buffers = [(FORM_IN, FORM_OUT), (IN, OUT)] if described else [(IN, OUT)]
+    buffers = [(DESCRIPTORS_IN, DESCRIPTORS_OUT), (IN, OUT)] if described else [(IN, OUT)]
     # Ranks start with different targets, so that they don't all send to the same one at once.
     order = sorted(range(len(targets)), key=lambda i: (targets[i] - plan.rank) % plan.size)
     for given, _ in buffers:

@@ -27,14 +27,14 @@ from coterie._plans.topology import Topology
 class Buffer(IntEnum):
     IN = 0
     OUT = 1
-    FORM_IN = 2  # Forms give an array's dtype and shape to a rank that doesn't know them.
-    FORM_OUT = 3
+    DESCRIPTORS_IN = 2  # Dtypes and shapes, for a rank that doesn't know them.
+    DESCRIPTORS_OUT = 3
 
     def block(self, number: int = 0) -> Block:
         return _block(self, number)
 
 
-IN, OUT, FORM_IN, FORM_OUT = Buffer
+IN, OUT, DESCRIPTORS_IN, DESCRIPTORS_OUT = Buffer
 
 
 class Block(NamedTuple):

@@ -13,7 +13,7 @@ _GRACE = 0.2
 
 
 class Pending:
-    """See _native.Pending. `finish` makes the result, and `keep` lives until then."""
+    """A Pending of coterie/_work.py. `finish` makes the result, and `keep` lives until then."""
 
     __slots__ = ("_call", "_finish", "_group", "_keep", "_result")
 
@@ -35,9 +35,6 @@ class Pending:
 
     def finishes(self) -> bool:
         return self._finish is not None
-
-    def sends(self) -> bool:
-        return False
 
     def cancel(self) -> bool:
         return self._call.cancel()

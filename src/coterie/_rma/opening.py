@@ -9,10 +9,10 @@ import numpy as np
 from coterie import _cuda, _failures, _native, _pickling
 from coterie._arrays import checks, dtypes
 from coterie._arrays.inputs import NUMBERS, Input, Kind, NDArray, Output
-from coterie._calls.recipe import digest
 from coterie._errors import CoterieError
 from coterie._native import rma
 from coterie._rma.elements import Elements
+from coterie._wire import digest
 
 if TYPE_CHECKING:
     from coterie._group import Group

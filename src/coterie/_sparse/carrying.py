@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from coterie._arrays import checks, descriptors
-from coterie._arrays.descriptors import Expectation
 from coterie._arrays.inputs import NDArray
-from coterie._calls import messages, raw
-from coterie._calls.recipe import Aliasing, Draft, Planner, Request
-from coterie._plans import broadcast as broadcast_plans
+from coterie._calls.prepared import Prepared, Words, prepare
+from coterie._plans.planner import Planner
 from coterie._sparse import parcels
 from coterie._sparse.entries import in_words
 from coterie._sparse.rows import SparseRows, refuse_out, take_apart
@@ -15,44 +15,42 @@ from coterie._sparse.rows import SparseRows, refuse_out, take_apart
 
 def all_gather(
     planner: Planner, x: SparseRows, axis: object, out: object, counted: object
-) -> Request:
+) -> Prepared:
     return _gather(planner, x, None, axis, out, counted)
 
 
 def gather(
     planner: Planner, x: SparseRows, root: object, axis: object, out: object, counted: object
-) -> Request:
+) -> Prepared:
     return _gather(planner, x, checks.rank(root, "root", planner.size), axis, out, counted)
 
 
-def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Request:
+def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Prepared:
     refuse_out(out)
     top = checks.rank(root, "root", planner.size)
     table, kind, given = take_apart(x)
-    draft = Draft(planner, "broadcast", f"{in_words(table)}, root={top}", agreed=f"root={top}")
-    draft.known, draft.plan = in_words(table), planner.plan(broadcast_plans.tree, top)
-    if planner.rank != top:
-        expectation = Expectation(unpack=lambda _, parcel: parcels.unpack(table, kind, parcel))
-        return [(expectation.apply(draft).build(), None, None)], None
-    parcel = parcels.pack(table, given)
-    draft.sent_forms = [descriptors.encode(table, int(kind), descriptors.SPARSE)]
-    draft.in_sizes = draft.out_sizes = [parcel.nbytes]
-    draft.aliasing = Aliasing.LEAVES_ALONE
-    return [(draft.build(), parcel, parcel)], lambda _: parcels.unpack(table, kind, parcel)
-
-
-def send(planner: Planner, x: SparseRows, dst: object, tag: object) -> Request:
-    table, kind, given = take_apart(x)
-    peer, number = checks.rank(dst, "dst", planner.size), checks.tag(tag)
-    recipe = messages.send_recipe(
-        planner, descriptors.encode(table, int(kind), descriptors.SPARSE), peer, number
+    parcel = parcels.pack(table, given) if planner.rank == top else None
+    return prepare(
+        planner,
+        "broadcast",
+        x=parcel,
+        root=top,
+        out=parcel,
+        descriptor=descriptors.encode(table, int(kind), sparse=True),
+        raw=True,
+        finish=lambda data: parcels.unpack(table, kind, data),
     )
-    return [(recipe, parcels.pack(table, given), None)], None
+
+
+def send(planner: Planner, x: SparseRows, **options: Any) -> Prepared:
+    table, kind, given = take_apart(x)
+    descriptor = descriptors.encode(table, int(kind), sparse=True)
+    return prepare(planner, "send", x=parcels.pack(table, given), descriptor=descriptor, **options)
 
 
 def _gather(
     planner: Planner, x: SparseRows, root: int | None, axis: object, out: object, counted: object
-) -> Request:
+) -> Prepared:
     refuse_out(out)
     if checks.integer(axis, "axis") != 0 or checks.flag(counted, "return_counts"):
         raise TypeError("SparseRows are gathered into a list, and take no axis or return_counts")
@@ -62,5 +60,6 @@ def _gather(
     def finish(arrived: list[NDArray] | None) -> list[SparseRows] | None:
         return None if arrived is None else [parcels.unpack(table, kind, p) for p in arrived]
 
-    recipe = raw.gathering(planner, "all_gather" if root is None else "gather", arguments, root)
-    return [(recipe, [parcels.pack(table, given)], None)], finish
+    words = Words("all_gather" if root is None else "gather", arguments)
+    options: dict[str, Any] = {"root": root or 0, "words": words, "raw": True, "finish": finish}
+    return prepare(planner, f"{words.call}_object", obj=parcels.pack(table, given), **options)

@@ -10,10 +10,11 @@ import numpy as np
 
 from coterie import _cuda
 from coterie._arrays.inputs import Input, NDArray, Spec
-from coterie._calls import raw
-from coterie._calls.recipe import Planner
+from coterie._calls import prepared
+from coterie._calls.prepared import Words
 from coterie._native.sparse import Grouping
-from coterie._rounds import Call, Rounds, lead_recipe
+from coterie._plans.planner import Planner
+from coterie._rounds import Call, Rounds
 from coterie._sparse import transfers
 from coterie._sparse.entries import ROW, empty_values
 from coterie._sparse.layouts import Layout, layout_name
@@ -40,12 +41,12 @@ def gather_rows(planner: Planner, shard: object, ids: object, layout: object) ->
     if not source.spec.shape:
         raise ValueError("shard needs a dimension for its rows, and a scalar has none")
     shape = ", ".join(["*", *map(str, source.spec.shape[1:])])
-    lead = lead_recipe(planner, "gather_rows", f"{source.spec.name}[{shape}], layout={name}")
-    return Call(lead, wanted.nbytes, _look_up(planner, source, wanted, name == "cyclic"))
+    words = Words("gather_rows", f"{source.spec.name}[{shape}], layout={name}")
+    return Call(words, wanted.nbytes, _look_up(planner, source, wanted, name == "cyclic"))
 
 
 def _look_up(planner: Planner, shard: _Shard, ids: NDArray, cyclic: bool) -> Rounds[Any]:
-    arrived = yield [raw.to_all(planner, np.array(shard.spec.shape[:1], ROW))], None
+    arrived = yield prepared.to_all(planner, np.array(shard.spec.shape[:1], ROW))
     lengths = tuple(np.concatenate(arrived).view(ROW).tolist())
     layout = Layout(cyclic, sum(lengths), planner.size)
     if lengths != layout.lengths:
@@ -69,7 +70,7 @@ def _look_up(planner: Planner, shard: _Shard, ids: NDArray, cyclic: bool) -> Rou
     answers[planner.rank] = np.split(distinct, bounds)[planner.rank]
     for rows, answer in zip(asked, answers, strict=True):
         shard.take(rows - starts[planner.rank], answer)
-    yield [raw.to_each(planner, answers, distinct)], None
+    yield prepared.to_each(planner, answers, distinct)
 
     if refusal is not None:
         return refusal

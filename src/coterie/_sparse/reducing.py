@@ -19,11 +19,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from coterie._arrays import checks
-from coterie._arrays.inputs import Kind, NDArray, Spec
-from coterie._calls import ops, raw, reductions
-from coterie._calls.recipe import Planner
+from coterie._arrays.inputs import Input, Kind, NDArray, Spec
+from coterie._calls import ops, prepared
+from coterie._calls.prepared import Words
 from coterie._native.sparse import Grouping
-from coterie._rounds import Call, Rounds, lead_recipe
+from coterie._plans.planner import Planner
+from coterie._rounds import Call, Rounds
 from coterie._sparse import entries, transfers
 from coterie._sparse.entries import ROW, Entries, Merger
 from coterie._sparse.layouts import Layout, layout_name
@@ -80,7 +81,7 @@ class _Reduction:
 
     def call(self, name: str, options: str, rounds: Rounds[SparseRows | None]) -> Call:
         arguments = f"{entries.in_words(self.table)}, op={self.op}{options}"
-        return Call(lead_recipe(self.planner, name, arguments), self.given.nbytes, rounds)
+        return Call(Words(name, arguments), self.given.nbytes, rounds)
 
     def scatter(self, layout: Layout) -> Rounds[SparseRows]:
         own = Merger(self.table, self.given._replace(rows=layout.places(self.given.rows)))
@@ -125,7 +126,7 @@ class _Reduction:
         # Otherwise each rank first rids a share of them of repeats.
         lists = yield from transfers.swap_rows(self.planner, _deal(rows, size))
         share = np.append(Grouping(lists).rows(), sum(map(len, lists)))
-        arrived = yield [raw.to_all(self.planner, share)], None
+        arrived = yield prepared.to_all(self.planner, share)
         shares = [data.view(ROW) for data in arrived]
         return Grouping([s[:-1] for s in shares]).rows(), sum(int(s[-1]) for s in shares)
 
@@ -144,7 +145,7 @@ class _Reduction:
             at = rank * rounds + i
             out = part[bounds[at] - start : bounds[at + 1] - start]
             self._fold((yield from self._swap(sent)), out)
-        yield [raw.to_all(self.planner, part, root, values if wanted else None)], None
+        yield prepared.to_all(self.planner, part, root, values if wanted else None)
         return values
 
     def _densely(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
@@ -155,11 +156,10 @@ class _Reduction:
             gaps = np.ones(len(union), bool)
             gaps[places] = False
             values[places], values[gaps] = own.values, entries.zero(self.table)
-        spec = self.table.shaped(*values.shape)
-        recipe = reductions.reduce_recipe(self.planner, spec, self.op, root)
+        source = Input(values, self.table.shaped(*values.shape), Kind.NUMPY)
         is_input = np.may_share_memory(values, self.given.values)
-        in_place = not is_input and root in (None, self.planner.rank)
-        result: NDArray = yield [(recipe, values, values if in_place else None)], None
+        out = None if is_input or root not in (None, self.planner.rank) else source
+        result: NDArray = yield prepared.reduction(self.planner, source, self.op, root, out)
         return result
 
     def _swap(self, parts: list[Entries]) -> Rounds[list[Entries]]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from coterie._arrays.inputs import NDArray, Spec
-from coterie._calls import raw
-from coterie._calls.recipe import Planner
+from coterie._calls import prepared
+from coterie._plans.planner import Planner
 from coterie._rounds import Rounds
 from coterie._sparse.entries import ROW, Entries
 
@@ -22,7 +22,7 @@ def are_withheld(rows: NDArray) -> bool:
 
 def swap_rows(planner: Planner, lists: Sequence[NDArray]) -> Rounds[list[NDArray]]:
     """List i goes to rank i, and one comes from each."""
-    arrived = yield [raw.to_each(planner, lists)], None
+    arrived = yield prepared.to_each(planner, lists)
     rows = [data.view(ROW) for data in arrived]
     rows[planner.rank] = lists[planner.rank]
     return rows
@@ -30,9 +30,11 @@ def swap_rows(planner: Planner, lists: Sequence[NDArray]) -> Rounds[list[NDArray
 
 def swap_entries(planner: Planner, table: Spec, parts: Sequence[Entries]) -> Rounds[list[Entries]]:
     """The same with values."""
-    sent = [raw.to_each(planner, arrays) for arrays in zip(*parts, strict=True)]
-    arrived = yield sent, lambda rows, values: zip(rows, values, strict=True)
-    received = [_as_entries(table, rows.view(ROW), data) for rows, data in arrived]
+    arrived = []
+    for arrays in zip(*parts, strict=True):
+        arrived.append((yield prepared.to_each(planner, arrays)))
+    pairs = zip(*arrived, strict=True)
+    received = [_as_entries(table, rows.view(ROW), data) for rows, data in pairs]
     received[planner.rank] = parts[planner.rank]
     return received
 

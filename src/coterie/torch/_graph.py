@@ -19,11 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coterie._arrays.inputs import Input, NDArray
-from coterie._calls.recipe import Request
-from coterie._calls.reductions import all_reduce_draft
+from coterie._arrays.inputs import NDArray
+from coterie._calls.prepared import Prepared, Words, prepare
 from coterie._errors import MismatchError, name_ranks
-from coterie._group import Group, _collective
+from coterie._group import Group, _python_collective
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -143,11 +142,12 @@ def _largest(group: Group, words: str, value: int, timeout: float | None) -> Seq
     return both
 
 
-@_collective
-def _check(group: Group, values: NDArray, words: str, *, timeout: float | None) -> Request:
+@_python_collective
+def _check(group: Group, values: NDArray, words: str, *, timeout: float | None) -> Prepared:
     """An all_reduce with `words` for a signature, so that it matches no other call."""
-    draft = all_reduce_draft(group._planner, Input.of(values).spec, "max", "all_reduce", words)
-    return [(draft.build(), values, None)], None
+    return prepare(
+        group._planner, "all_reduce", x=values, op="max", words=Words("all_reduce", words)
+    )
 
 
 @contextlib.contextmanager

@@ -9,9 +9,8 @@ from typing import Any
 
 from coterie import _failures, _journal
 from coterie._bootstrap.venue import TcpVenue
-from coterie._calls.recipe import Action
 from coterie._failures import Cause
-from coterie._journal import GroupInfo, Mode, State
+from coterie._journal import Action, GroupInfo, Mode, State
 from coterie._system import processes
 from coterie._tools.status.inquiry import Answer, Reply
 from coterie._tools.status.jobs import Job, is_gone

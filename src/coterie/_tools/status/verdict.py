@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from coterie._calls.recipe import Action
 from coterie._errors import name_ranks
-from coterie._journal import State
+from coterie._journal import Action, State
 from coterie._tools.status.picture import Call, Rank
 
 

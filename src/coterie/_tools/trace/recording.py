@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from coterie import _journal
-from coterie._calls.recipe import CALLS
 from coterie._journal import ENTRY, Entries, GroupInfo, State
 from coterie._launch.job import Rank
+from coterie._native import CALLS
 from coterie._system import files
 
 CAPACITY = 1 << 17
@@ -57,7 +57,7 @@ class Recording:
 
         counts = preface["totals"].copy()
         for entry in entries[unfinished & (entries["mode"] != _journal.Mode.WAITING)]:
-            counts[entry["tally"]] += 1, end - entry["began"]
+            counts[entry["kind"]] += 1, end - entry["began"]
         totals = dict(zip(CALLS, counts.tolist(), strict=False))
         totals["other"] = counts[len(CALLS) :].sum(axis=0).tolist()
         is_whole = len(entries) == entries["serial"].max(initial=0)

@@ -9,8 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from coterie import _journal
-from coterie._calls.recipe import Action
-from coterie._journal import Mode, State
+from coterie._journal import Action, Mode, State
 from coterie._tools.trace.recording import Recording
 
 _VERSION = 1

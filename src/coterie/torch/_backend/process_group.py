@@ -85,8 +85,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, *others: Any, **named: Any) -> Any:
         if type(opts) is _ALL_REDUCE and type(tensors) is list and len(tensors) == 1:
             x, code = tensors[0], blocking_op(opts)
-            if code is not None and not self._sequencer.jobs:
-                result = all_reduce_at_once(self.group, x, code, out=x, timeout=self._timeout)
+            op = None if code is None else reductions.plain_op(code, x.dtype)
+            if op is not None and not self._sequencer.jobs:
+                result = all_reduce_at_once(self.group, x, op, out=x, timeout=self._timeout)
                 if result is not None:
                     return FINISHED
             elif opts.asyncOp:

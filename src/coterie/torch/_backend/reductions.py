@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -33,11 +34,13 @@ def all_reduce(group: Group, options: Any, tensor: Tensor) -> Call:
     return call
 
 
-def plain_op(code: int, tensor: Tensor) -> str | None:
-    """The Group's op that does all that torch's with this `code` does to `tensor`, if one does."""
-    if code == _PREMUL_SUM or tensor.dtype is torch.bool:
+@functools.cache
+def plain_op(code: int, dtype: Any) -> str | None:
+    """The Group's op that does all that torch's with this `code` does to `dtype`, if one does."""
+    if code == _PREMUL_SUM or dtype is torch.bool:
         return None
-    return None if code == _AVG and not has_fractions(tensor) else _OPS.get(code)
+    has_fractions = dtype.is_floating_point or dtype.is_complex
+    return None if code == _AVG and not has_fractions else _OPS.get(code)
 
 
 def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> Call:

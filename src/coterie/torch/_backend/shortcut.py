@@ -6,35 +6,22 @@ import datetime
 import itertools
 from typing import Any
 
-import torch
 from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
 
 from coterie import _native
-from coterie._calls import reductions
 from coterie._group import Group
 from coterie._native import tensors as native
 from coterie.torch._backend.arguments import UNSET
-from coterie.torch._backend.call import Tensor, source
-from coterie.torch._backend.reductions import plain_op
+from coterie.torch._backend.call import Tensor
 
 
-def all_reduce(group: Group, x: Tensor, code: int, *, out: Tensor, timeout: float) -> Any:
-    """Prepares the native method. Should it raise, the other ranks are told its name."""
-    if (
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and (x.is_cpu and x.layout is torch.strided and x.is_contiguous())
-        and (op := plain_op(code, x))
-    ):
-        flat = source(x)
-        return reductions.all_reduce(group._planner, flat, op, flat)
+def all_reduce(group: Group, x: Tensor, op: str, *, out: Tensor, timeout: float) -> Any:
+    """For a tensor that the binding can't read. A refusal has this function's name."""
     return lambda *_: None
 
 
-all_reduce_at_once = native.ignore_autograd(_native.method(all_reduce, True, None))
-"""Reduces `x` into itself by torch's op with this `code`, in no Python code when it is repeated.
-
-It makes no call, and returns None, unless one call of a Group is all that this takes.
-"""
+all_reduce_at_once = _native.method(all_reduce, "all_reduce", True, for_torch_backend=True)
+"""Reduces `x` into itself. It makes no call, and returns None, unless `x` is a plain tensor."""
 
 
 def _ask_blocking_op(options: Any, /) -> int | None:

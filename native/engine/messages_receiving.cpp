@@ -1,0 +1,205 @@
+// The message engine's way in.
+#include "engine/messages.hpp"
+
+namespace coterie {
+
+bool Messages::receive_one(Peer& peer) {
+  const Header* const next = peer.channel.header(0);
+  if (!next) return false;
+  const Header header = *next;
+  if (header.flags == kData) return receive_data(peer, header);
+  const std::byte* const payload = peer.channel.payload(0);
+  if (!payload) return false;
+  switch (header.flags) {
+    case kWhole:
+    case kEnvelope:
+    case kStreamed:
+      on_envelope(peer, header, payload);
+      break;
+    case kAccept:
+      if (Message* send = find(peer.sends, header.signature);
+          send && send->list == &peer.unaccepted) {
+        move_to(peer.sending, *send);
+      }
+      break;
+    case kRetract:
+      on_retract(peer, header.signature);
+      repay(peer.rank, header.total);
+      break;
+    case kCredit:
+      on_credit(peer, header.total);
+      break;
+    case kCollective:
+    case kConsumed:
+      on_collective(peer, header, payload);
+  }
+  peer.channel.release(0);
+  return true;
+}
+
+// Data that is for neither a receive nor an envelope, as after a close, is read and dropped.
+bool Messages::receive_data(Peer& peer, const Header& header) {
+  Message* const receive = find(peer.receives, header.signature);
+  Envelope* const envelope = receive ? nullptr : find(peer.envelopes, header.signature);
+  if (envelope && envelope->filled) throw BadFrame();
+  if (envelope && !envelope->data) {
+    if (envelope->size > kLargestEager) throw BadFrame();  // only a small one comes unasked
+    envelope->data = os::allocate(envelope->size);
+    peer.filling += !std::exchange(envelope->is_accepted, true);
+  }
+  std::byte* into = nullptr;
+  const auto aim = [&](std::byte* start, std::size_t size, std::size_t moved) {
+    if (header.size > size - moved) throw BadFrame();
+    into = start + moved;
+  };
+  if (receive) aim(receive->received(), receive->arrived_size, receive->moved);
+  if (envelope) aim(envelope->data.get(), envelope->size, envelope->moved);
+  const std::byte* const payload = peer.channel.payload(0, into);
+  if (!payload) return false;
+
+  if (into && payload != into) copy_bytes(into, payload, header.size);
+  if (envelope) {
+    envelope->price = header.total;
+    envelope->filled = (envelope->moved += header.size) == envelope->size;
+    peer.filling -= envelope->filled;
+  } else {
+    repay(peer.rank, header.total);
+  }
+  if (receive && (receive->moved += header.size) == receive->arrived_size) finish(*receive);
+  peer.channel.release(0);
+  return true;
+}
+
+void Messages::on_envelope(Peer& peer, const Header& header, const std::byte* payload) {
+  const std::size_t described = header.call, rest = header.size - described;
+  if (described > std::min<std::size_t>(kLongestDescriptor, header.size)) throw BadFrame();
+  const Selector selector{header.signature, static_cast<std::int64_t>(header.total), peer.rank};
+  Envelope envelope{{}, selector, ++arrivals_, {}, rest};
+  envelope.descriptor.assign({reinterpret_cast<const char*>(payload), described});
+  if (header.flags == kWhole) {
+    envelope.price = cost(described, rest);
+  } else {
+    Transfer transfer;
+    if (rest != sizeof transfer) throw BadFrame();
+    std::memcpy(&transfer, payload + described, sizeof transfer);
+    envelope.transfer = transfer.number, envelope.size = transfer.size;
+    envelope.is_accepted = header.flags == kStreamed;
+    const bool is_known =
+        peer.envelopes.contains(transfer.number) || peer.receives.contains(transfer.number);
+    if (!transfer.number || is_known) throw BadFrame();
+  }
+  if (header.flags != kEnvelope && envelope.size > kLargestEager) throw BadFrame();
+  arrive(envelope, envelope.transfer ? nullptr : payload + described);
+}
+
+// The send timed out or was interrupted, so a receive that had matched it listens again.
+void Messages::on_retract(Peer& peer, std::uint64_t transfer) {
+  if (Envelope* const envelope = find(peer.envelopes, transfer)) discard(*envelope);
+  Message* const receive = find(peer.receives, transfer);
+  if (!receive) return;
+  peer.receives.erase(std::exchange(receive->transfer, 0));
+  unlink(*receive);
+  receive->own.reset();
+  receive->moved = 0;
+  if (receive->summary.peer < 0) receive->rank = -1;
+  listen(*receive);
+}
+
+void Messages::on_collective(Peer& peer, const Header& header, const std::byte* payload) {
+  auto group = inbound_.find(header.signature);
+  if (group == inbound_.end()) {
+    std::lock_guard lock(control_.mutex);
+    if (control_.has_closed(header.signature)) return;
+    group = inbound_.try_emplace(header.signature).first;
+  }
+  Inbound& inbound = group->second[peer.rank];
+  if (header.flags == kConsumed) {
+    inbound.round = header.call, inbound.consumed = header.total;
+  } else {
+    Header inner;
+    if (header.size < sizeof inner) throw BadFrame();
+    std::memcpy(&inner, payload, sizeof inner);
+    if (inner.size != header.size - sizeof inner || inner.location != Location::kInline) {
+      throw BadFrame();
+    }
+    inbound.pieces.push_back(*Piece::make(0, inner, payload + sizeof inner).release());
+  }
+  // Whoever waits for it may be asleep, on a socket that this thread has just emptied.
+  if (!peer.channel.is_local(0)) wake_waiters();
+}
+
+// `data` is what there is of it so far. The envelope is moved from if it has to wait.
+void Messages::arrive(Envelope& envelope, const std::byte* data) {
+  while (Message* const receive = posted_.selecting(envelope.selector)) {
+    if (match(*receive, envelope, data)) return;
+  }
+  if (const std::uint64_t news = control_.news();
+      open_group_ != std::pair(envelope.selector.group, news)) {
+    std::unique_lock lock(control_.mutex);
+    if (control_.has_closed(envelope.selector.group)) return repay(envelope.from(), envelope.price);
+    open_group_ = {envelope.selector.group, news};
+  }
+  if (!envelope.transfer) {
+    envelope.data = os::allocate(envelope.size);
+    copy_bytes(envelope.data.get(), data, envelope.size);
+  }
+  Envelope& kept = *new Envelope(std::move(envelope));
+  Peer& peer = *peers_[kept.from()];
+  peer.filling += kept.is_filling();
+  unexpected_.insert(kept);
+  if (kept.transfer) peer.envelopes.emplace(kept.transfer, &kept);
+}
+
+void Messages::search(Message& receive) {
+  Envelope* const envelope = unexpected_.selected_by(receive.selector);
+  if (envelope && match(receive, *envelope, envelope->data.get())) discard(*envelope);
+}
+
+void Messages::discard(Envelope& envelope) {
+  Peer& peer = *peers_[envelope.from()];
+  if (envelope.transfer) peer.envelopes.erase(envelope.transfer);
+  peer.filling -= envelope.is_filling();
+  unexpected_.erase(envelope);
+  delete &envelope;
+}
+
+// Takes a receive or probe off the posted ones. Returns whether that uses the envelope up.
+bool Messages::match(Message& receive, Envelope& envelope, const std::byte* data) {
+  const bool probes = receive.action() == Action::kProbe;
+  receive.unfit = !probes && !receive.expects(envelope.descriptor);
+  receive.member = receive.membership->member_of(envelope.from());
+  if (receive.member < 0) throw BadFrame();
+  receive.tag = envelope.selector.tag;
+  receive.arrival = envelope.order;
+  receive.arrived = envelope.descriptor;
+  receive.arrived_size = envelope.size;
+  if (probes || receive.unfit) return finish(receive), false;
+
+  if (!receive.data || receive.size != envelope.size) {
+    receive.own = envelope.data ? std::move(envelope.data) : os::allocate(envelope.size);
+  }
+  std::byte* const into = receive.received();
+  if (!envelope.transfer || envelope.filled) {
+    if (into != data) copy_bytes(into, data, envelope.size);
+    repay(envelope.from(), envelope.price);
+    return finish(receive), true;
+  }
+  Peer& peer = *peers_[envelope.from()];
+  peer.receives.emplace(envelope.transfer, &receive);
+  move_to(peer.receiving, receive);
+  receive.rank = peer.rank, receive.transfer = envelope.transfer, receive.moved = envelope.moved;
+  if (!envelope.is_accepted) {
+    peer.notes.push_back({.flags = kAccept, .signature = envelope.transfer});
+  } else if (data && into != data) {
+    copy_bytes(into, data, std::min(envelope.moved + chunk_, envelope.size));  // as in salvage
+  }
+  return true;
+}
+
+void Messages::repay(int rank, std::size_t price) {
+  Peer& peer = *peers_[rank];
+  if ((peer.owed += price) < credit_ / 4) return;
+  peer.notes.push_back({.flags = kCredit, .total = std::exchange(peer.owed, 0)});
+}
+
+}  // namespace coterie

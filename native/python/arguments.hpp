@@ -1,0 +1,55 @@
+// A call's arguments, by what they stand for. Those that are not plain go to
+// coterie/_arrays/checks.py, which converts them or says what is wrong.
+#pragma once
+
+#include "communicator/call.hpp"
+#include "python/interpreter.hpp"
+
+namespace coterie {
+
+enum Slot : std::uint8_t {
+  kInput,
+  kOp,
+  kOutput,
+  kPeer,
+  kCounts,  // or an exchange's sources
+  kLayout,
+  kFlag,  // exclusive, periodic or synchronous
+  kAxis,
+  kConcatAxis,
+  kWithCounts,  // or with the source
+  kWithTag,
+  kNumber,  // a tag, or the distance of a shift
+  kTimeout,
+  kAsync,
+  kSlots,
+};
+
+// The slot of a parameter, or kSlots.
+Slot slot_named(PyObject* name);
+
+// Null where none was given.
+struct Arguments : std::array<PyObject*, kSlots> {
+  bool is_none(Slot slot) const { return !(*this)[slot] || (*this)[slot] == Py_None; }
+  // Each has the default that most calls do.
+  ReduceOp op() const;
+  bool flag(Slot slot, const char* name) const;
+  int rank(const char* name, int size) const;
+  int axis(Slot slot, const char* name, int ndim) const;
+  std::int64_t integer(const char* name, std::int64_t otherwise) const;
+  // `length` is that of the axis, if this rank knows it.
+  void counts(SmallVector<std::int64_t, 4>& into, int size,
+              std::optional<std::int64_t> length) const;
+};
+
+// One of Python's or NumPy's integers, if it fits.
+std::optional<std::int64_t> plain_integer(PyObject* value);
+// Distinct ranks, from any iterable.
+void read_ranks(PyObject* values, const char* name, int size, SmallVector<int, 4>& into);
+// A list with an entry for each rank.
+nb::object by_rank(PyObject* values, const char* name, int size);
+
+// Seconds as a Python caller gives them. Raises TypeError or ValueError.
+Nanos parse_timeout(PyObject* seconds);
+
+}  // namespace coterie

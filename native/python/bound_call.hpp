@@ -1,0 +1,152 @@
+// A request of the core's, together with the Python objects that go into it and come out of it.
+#pragma once
+
+#include "python/arguments.hpp"
+#include "python/group.hpp"
+#include "python/operands.hpp"
+#include "python/work.hpp"
+
+namespace coterie {
+
+struct Method;
+
+class BoundCall : public Pending {
+ public:
+  // Reads the arguments and prepares the request. Returns false, and is then of no use, if one of
+  // them needs Python and `operands` doesn't convert.
+  virtual bool bind(Kind kind, const Arguments& arguments, const Planner& planner) = 0;
+  virtual Task& task() = 0;
+  // Makes the call, and returns its result.
+  virtual nb::object run(Group& group, nb::handle self) = 0;
+  // Makes it in the background. Once its Work exists, `begin` must follow.
+  void adopt(nb::handle self) { group_ = nb::borrow(self), operands.hold(); }
+  virtual void begin() = 0;
+
+  bool is_done() override { return task().is_done() || group().core->is_inherited(); }
+  bool is_cancelled() override { return task().is_done() && task().cancelled; }
+  bool wait(Nanos patience) override { return group().await(group_, task(), patience); }
+  void hurry() override { group().core->hurry(task()); }
+  bool warn(WaitWarning& warning, Nanos waited) override {
+    return group().warn(group_, task(), warning, waited);
+  }
+  nb::object result() override;
+  void claim() override { release(); }
+
+  Operands operands;
+  // What Python may add, before `bind`. _native/__init__.pyi says what they are.
+  nb::object finish, descriptor, numbers;
+  bool raw = false;
+
+ protected:
+  Group& group() const { return *nb::inst_ptr<Group>(group_); }
+  // It can be asked for again if it throws.
+  virtual nb::object make_result(nb::handle self) = 0;
+  void release();
+  void set_descriptor(Call& call) const;
+  // Lets other threads run while large arrays are packed.
+  template <class Prepare>
+  void prepare(std::size_t size, Prepare prepare) {
+    if (!operands.has_strides || size < kLargeCall) [[likely]]
+      return prepare();
+    operands.hold();
+    Gil gil;
+    gil.drop();
+    prepare();
+  }
+
+  nb::object group_;
+  nb::object memory_;  // the owner of what arrived, once it has been made
+  int making_ = 0;     // calls of `result` under way: a signal's handler may make a second
+};
+
+class BoundCollective final : public BoundCall {
+ public:
+  BoundCollective() {}
+
+  bool bind(Kind kind, const Arguments& arguments, const Planner& planner) override;
+  Task& task() override { return request; }
+  nb::object run(Group& group, nb::handle self) override;
+  void begin() override;
+  // As a round of `whole`.
+  void begin_round(const Task& whole) { group().core->start_round(whole, request); }
+  void abandon() { group().core->abandon(request, kInterrupted); }
+
+  bool cancel() override { return false; }
+  bool withdraw() override;
+  void claim() override;
+  bool sends() override { return false; }
+
+  CollectiveRequest request;
+  // Whose Python function makes the result, if Python's numbers turn out to need it.
+  const Method* method = nullptr;
+  bool flattens = false;  // it takes only a contiguous input, as a vector
+
+ private:
+  // bound_collectives.cpp
+  bool bind_reduction(const Arguments& arguments, const Planner& planner);
+  bool bind_many(const Arguments& arguments, const Planner& planner);
+  bool bind_rows(const Arguments& arguments, const Planner& planner);
+  bool bind_spread(const Arguments& arguments, const Planner& planner);
+  bool bind_list(const Arguments& arguments, const Planner& planner);
+  bool bind_exchange(const Arguments& arguments, const Planner& planner);
+  void bind_objects(const Arguments& arguments, const Planner& planner);
+  bool read_out(const Arguments& arguments);
+  nb::object read_number(PyObject* value, int ranks, Array& array, Target& target);
+  void set_exact(const Arguments& arguments, nb::handle share);
+
+  // bound_results.cpp
+  nb::object make_result(nb::handle self) override;
+  nb::object plain_result();
+  nb::object rows_result();
+  nb::object list_result();
+  nb::object objects_result();
+  nb::object arrival(std::size_t i);
+  nb::handle memory();
+
+  Target target_;
+  SmallVector<Target, 2> targets_;
+  PyObject* dtype_ = nullptr;           // NumPy's, for joined rows
+  std::optional<std::uint8_t> origin_;  // what to make of arrays that arrive
+  PyObject* object_ = nullptr;          // the root's, in a broadcast
+  bool unclaimed_ = false;
+  std::unique_ptr<Arguments> with_numbers_;  // for `method`
+};
+
+class BoundMessage final : public BoundCall {
+ public:
+  BoundMessage() {}
+
+  bool bind(Kind kind, const Arguments& arguments, const Planner& planner) override;
+  Task& task() override { return request; }
+  nb::object run(Group& group, nb::handle self) override;
+  void begin() override;
+
+  bool cancel() override { return group().core->cancel(request); }
+  bool withdraw() override { return cancel() || group().core->withdraw(request, received()); }
+  bool sends() override { return request.action() == Action::kSend; }
+
+  MessageRequest request;
+
+ private:
+  nb::object make_result(nb::handle self) override;
+  nb::object value(nb::handle self);
+  nb::object envelope() const;
+  std::byte* received() const { return memory_ ? arrived_ : request.received(); }
+
+  Target target_;
+  std::byte* arrived_ = nullptr;  // in `memory_`
+  bool with_source_ = false, with_tag_ = false;
+};
+
+// A call that Python has prepared. It is made once.
+struct Prepared {
+  std::unique_ptr<BoundCall> call;
+
+  std::unique_ptr<BoundCall> take();
+};
+
+// Gives a task the name, words and signature of Words in coterie/_calls/prepared.py.
+void relabel(Task& task, nb::handle words);
+Kind kind_named(nb::handle name);
+
+}  // namespace coterie

@@ -1,0 +1,140 @@
+// The results of the collectives.
+#include <Python.h>
+#include <marshal.h>
+
+#include "python/bound_call.hpp"
+#include "python/hooks.hpp"
+#include "python/method.hpp"
+
+namespace coterie {
+namespace {
+
+using enum Kind;
+
+constinit Hook unpack_in_python("coterie._arrivals", "unpack");
+
+template <class Make>
+nb::object list_of(std::size_t count, Make make) {
+  nb::object list = checked(PyList_New(count));
+  // It is not whole while `make` runs Python code.
+  PyObject_GC_UnTrack(list.ptr());
+  for (std::size_t i = 0; i < count; ++i)
+    PyList_SET_ITEM(list.ptr(), i, nb::object(make(i)).release().ptr());
+  PyObject_GC_Track(list.ptr());
+  return list;
+}
+
+}  // namespace
+
+nb::object BoundCollective::make_result(nb::handle self) {
+  request.check_fit();
+  if (!finish && !request.ran_exact_part) [[likely]]
+    return plain_result();
+  Untraced untraced;
+  untraced.begin();
+  if (request.call.exact.empty()) return finish(plain_result());
+  if (!request.ran_exact_part) return finish(plain_result(), nb::none());
+  const nb::object everyone = list_of(request.rest.back().out_blocks.size(), [&](int member) {
+    const auto share = request.exact_from(member);
+    return checked(
+        PyMarshal_ReadObjectFromString(reinterpret_cast<const char*>(share.data()), share.size()));
+  });
+  const nb::object inexact = request.call.kind == kAllReduceMany ? plain_result() : nb::none();
+  if (finish) return finish(inexact, everyone);
+  // The binding has read these numbers itself. Python does so again, for what it makes of them.
+  const nb::object again = method->ask_python(self, *with_numbers_);
+  return nb::cast<Prepared&>(again).call->finish(inexact, everyone);
+}
+
+nb::object BoundCollective::plain_result() {
+  const CollectiveCall& call = request.call;
+  switch (call.kind) {
+    case kAllReduce:
+    case kReduce:
+    case kReduceScatter:
+    case kScan:
+    case kBarrier:
+      return request.receives() ? result_in(target_, call.out) : nb::none();
+    case kAllReduceMany:
+      return list_of(targets_.size(),
+                     [&](std::size_t i) { return result_in(targets_[i], call.outs[i]); });
+    case kAllGather:
+    case kGather:
+    case kAllToAll:
+      return call.in ? rows_result() : list_result();
+    case kBroadcast:
+    case kScatter:
+    case kShift:
+      return !request.receives() ? nb::none()
+             : call.out          ? result_in(target_, call.out)
+                                 : arrival(0);
+    case kExchange: {
+      nb::dict by_source;
+      for (std::size_t i = 0; i < call.sources.size(); ++i) {
+        by_source[nb::int_(call.sources[i])] =
+            targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
+      }
+      return by_source;
+    }
+    default:
+      return objects_result();
+  }
+}
+
+nb::handle BoundCollective::memory() {
+  if (!memory_) memory_ = owner_of(request.take_memory());
+  return memory_;
+}
+
+nb::object BoundCollective::arrival(std::size_t i) {
+  const auto [described, data, size] = request.arrival(i);
+  if (raw) return bytes_in(memory(), data, size);
+  if (nb::object value = unpack(described, memory(), data, size, origin_)) return value;
+  return unpack_in_python(nb::bytes(described.data(), described.size()),
+                          bytes_in(memory(), data, size),
+                          origin_ ? nb::cast(int{*origin_}) : nb::none());
+}
+
+nb::object BoundCollective::rows_result() {
+  const CollectiveCall& call = request.call;
+  if (!request.receives())
+    return call.loose ? nb::object(nb::make_tuple(nb::none(), nb::none())) : nb::none();
+  const Dims shape = request.joined_shape();
+  nb::object rows;
+  if (call.out) {
+    rows = start_of(target_, call.out, shape[call.concat_axis], call.concat_axis);
+  } else {
+    auto* const data = static_cast<std::byte*>(PyCapsule_GetPointer(memory().ptr(), nullptr));
+    rows = wrap(array_in(memory(), data, dtype_, shape), *call.in.dtype, call.in.origin);
+  }
+  if (!call.loose) return rows;
+  const auto counts = request.row_counts();
+  return nb::make_tuple(rows,
+                        list_of(counts.size(), [&](std::size_t i) { return nb::int_(counts[i]); }));
+}
+
+nb::object BoundCollective::list_result() {
+  const CollectiveCall& call = request.call;
+  const nb::object arrays = list_of(request.arrival_count(), [&](std::size_t i) {
+    return targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
+  });
+  if (!call.loose) return arrays;
+  return nb::make_tuple(arrays, list_of(request.arrival_count(), [&](std::size_t i) {
+                          const descriptor::Fields fields(request.arrival(i).descriptor);
+                          return nb::int_(fields.shape.empty() ? 1 : fields.shape[0]);
+                        }));
+}
+
+nb::object BoundCollective::objects_result() {
+  const CollectiveCall& call = request.call;
+  if (!request.receives()) return call.kind == kBroadcastObject ? nb::borrow(object_) : nb::none();
+  if (call.out) return result_in(target_, call.out);
+  const auto value = [&](std::size_t i) {
+    const auto [described, data, size] = request.arrival(i);
+    return raw ? bytes_in(memory(), data, size) : unpickle(memory(), data, size);
+  };
+  if (call.kind == kBroadcastObject || call.kind == kScatterObject) return value(0);
+  return list_of(request.arrival_count(), value);
+}
+
+}  // namespace coterie

@@ -1,0 +1,52 @@
+// Objects as bytes. Plain data goes straight to the standard pickler, and all else to Python.
+#include "python/hooks.hpp"
+#include "python/operands.hpp"
+
+namespace coterie {
+namespace {
+
+constinit Hook dumps("pickle", "dumps");
+constinit Hook loads("pickle", "loads");
+constinit Hook pack("coterie._arrays.pickles", "pack");
+constinit Hook unpack_in_python("coterie._arrays.pickles", "unpack");
+
+constexpr std::byte kPickleStart{0x80};
+// Beyond these, looking costs as much as it saves. They also end a list that holds itself.
+constexpr int kMostItems = 1024, kDeepest = 16;
+
+bool is_plain(PyObject* value, int& budget, int depth) {
+  if (--budget < 0) return false;
+  const PyTypeObject* const type = Py_TYPE(value);
+  if (type == &PyUnicode_Type || type == &PyLong_Type || type == &PyFloat_Type ||
+      type == &PyBool_Type || value == Py_None || type == &PyBytes_Type) {
+    return true;
+  }
+  if (depth == kDeepest) return false;
+  const auto holds_plain = [&](PyObject* item) { return is_plain(item, budget, depth + 1); };
+  if (type == &PyList_Type || type == &PyTuple_Type) {
+    return std::all_of(PySequence_Fast_ITEMS(value),
+                       PySequence_Fast_ITEMS(value) + PySequence_Fast_GET_SIZE(value), holds_plain);
+  }
+  if (type != &PyDict_Type) return false;
+  PyObject *key, *item;
+  for (Py_ssize_t at = 0; PyDict_Next(value, &at, &key, &item);) {
+    if (!holds_plain(key) || !holds_plain(item)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+nb::object pickle(nb::handle value, Name name) {
+  int budget = kMostItems;
+  if (!is_plain(value.ptr(), budget, 0)) return pack(value, name.str());
+  return checked(PyObject_CallOneArg(dumps.get().ptr(), value.ptr()));
+}
+
+nb::object unpickle(nb::handle owner, std::byte* data, std::size_t size) {
+  if (size == 0 || *data != kPickleStart) return unpack_in_python(bytes_in(owner, data, size));
+  const bool is_short = size <= 4096;  // A copy is then quicker to make than a view.
+  return loads(is_short ? nb::bytes(data, size) : bytes_in(owner, data, size));
+}
+
+}  // namespace coterie

@@ -1,0 +1,85 @@
+"""Hands the core each plan that it asks for. It asks once, whatever lengths and tags come."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from coterie import _native
+from coterie._plans import (
+    all_reduce,
+    barrier,
+    broadcast,
+    cost,
+    pairwise,
+    reduce,
+    reduce_scatter,
+    scan,
+)
+from coterie._plans.steps import Plan, Step
+from coterie._plans.topology import Topology
+
+
+def _all_gather(plan: Plan) -> None:
+    cost.choose_all_gather(plan.topology)(plan)
+
+
+def _rotate(plan: Plan, by: int) -> None:
+    pairwise.shift(plan, by, periodic=True)
+
+
+def _shift(plan: Plan, by_plus_size: int) -> None:
+    pairwise.shift(plan, by_plus_size - plan.size, periodic=False)
+
+
+def _exchange(plan: Plan, count: int, *ranks: int) -> None:
+    pairwise.exchange(plan, ranks[:count], ranks[count:], described=True)
+
+
+# In the order of Algorithm in native/communicator/planner.hpp.
+_WITHOUT_ARGUMENTS: tuple[cost.Algorithm, ...] = (
+    barrier.barrier,
+    all_reduce.everyone_reduces,
+    all_reduce.recursive_doubling,
+    all_reduce.slices,
+    all_reduce.shared_slices,
+    reduce_scatter.direct,
+    _all_gather,
+)
+_ALGORITHMS: tuple[Callable[..., None], ...] = (
+    *_WITHOUT_ARGUMENTS,
+    pairwise.all_to_all,
+    scan.chain,
+    reduce.funnel,
+    reduce.slices,
+    pairwise.gather,
+    pairwise.scatter,
+    broadcast.tree,
+    _rotate,
+    _shift,
+    _exchange,
+)
+
+
+class Planner(_native.Planner):
+    """One rank's place in a topology. Groups that are alike share one."""
+
+    def __init__(self, topology: Topology, rank: int) -> None:
+        self.topology = topology
+        self.rank = rank
+        self.size = topology.size
+        self.capacity = cost.capacity(topology)
+        choices = [(least, _ALGORITHMS.index(each)) for least, each in cost.all_reduces(topology)]
+        write = functools.partial(_write, topology, rank)
+        super().__init__(rank, self.size, self.capacity, topology.is_shared_memory, choices, write)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=64)
+    def of(topology: Topology, rank: int) -> Planner:
+        return Planner(topology, rank)
+
+
+def _write(topology: Topology, rank: int, algorithm: int, arguments: Sequence[int]) -> list[Step]:
+    plan = Plan(topology, rank)
+    _ALGORITHMS[algorithm](plan, *(arguments if algorithm >= len(_WITHOUT_ARGUMENTS) else ()))
+    return plan.steps
