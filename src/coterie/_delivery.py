@@ -26,6 +26,14 @@ def error(found: Found, timeout: float, ranks: Sequence[int] = ()) -> CoterieErr
     )
 
 
+def raise_or_report(left: _native.Undelivered, ranks: Sequence[int]) -> None:
+    """For `close`, which raises unless delivery goes on or the rank has an error already."""
+    found, timeout, is_failing, goes_on = left
+    if not (is_failing or goes_on):
+        raise error(found, timeout, ranks)
+    report(left)
+
+
 def report(left: _native.Undelivered) -> bool:
     """For when it can't be raised. Returns whether it must fail the process."""
     found, timeout, is_failing, goes_on = left

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import sys
 import traceback
@@ -23,8 +22,6 @@ _CALLBACKS_AFTER_ERROR = 10.0
 
 
 class Open(Protocol):
-    _timeout: float
-
     def _close(self, error: str, /) -> None: ...
     def _deliver(self, is_failing: bool, /) -> _native.Undelivered: ...
 
@@ -35,19 +32,25 @@ class _Process:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.groups: weakref.WeakValueDictionary[int, Open] = weakref.WeakValueDictionary()
-        self.timeout: float | None = None  # The longest of any group so far.
+        self.groups: dict[weakref.ref[Open], None] = {}  # Oldest first.
+        self.timeout: float | None = None  # The longest of any world so far.
+
+    def living(self) -> list[Open]:
+        return [group for each in self.groups.copy() if (group := each()) is not None]
 
 
 _process = _Process()
-_serials = itertools.count()
+
+
+def add_world(timeout: float) -> None:
+    if _process.timeout is None:
+        before_child_exits(_flush)
+    _process.timeout = max(_process.timeout or 0, timeout)
 
 
 def enrol(group: Open) -> None:
-    if _process.timeout is None:
-        before_child_exits(_flush)
-    _process.timeout = max(_process.timeout or 0, group._timeout)
-    _process.groups[next(_serials)] = group
+    groups = _process.groups
+    groups[weakref.ref(group, groups.pop)] = None
 
 
 def printable(text: str) -> str:
@@ -69,7 +72,7 @@ def close_groups(error: BaseException | None) -> None:
     timeout = _process.timeout or 0
     # Callbacks may make calls, but the other ranks must hear of an error at once.
     in_time = bool(words) or finish_callbacks(timeout)
-    for group in reversed(list(_process.groups.values())):
+    for group in reversed(_process.living()):
         try:
             group._close(words)
         except CoterieError as failure:
@@ -94,7 +97,7 @@ def _flush() -> None:
     """Leaves the groups open, since the child's other threads and its handlers may yet use them."""
     is_failing, timeout = bool(last_words(sys.exception())), _process.timeout or 0
     finish_callbacks(min(timeout, _CALLBACKS_AFTER_ERROR) if is_failing else timeout)
-    left = [group._deliver(is_failing) for group in list(_process.groups.values())]
+    left = [group._deliver(is_failing) for group in _process.living()]
     if sum(map(_delivery.report, left + _native.finish_deliveries())):
         sys.exit(1)
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from coterie import _ending, _journal
 from coterie._arrays import checks
 from coterie._bootstrap import startup, tether
 from coterie._bootstrap import token as tokens
@@ -11,18 +10,21 @@ from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._bootstrap.venue import Seat
 from coterie._errors import DeadlineError, PeerLostError
-from coterie._journal import WORLD_IDENTITY
 from coterie._log import logger
-
-if TYPE_CHECKING:
-    from coterie._group import Group
+from coterie._recovery import group as recovery
+from coterie._runtime.layout import Layout, Lineage
+from coterie._runtime.protocol import AnyGroup
 
 _MOST_RANKS = 1 << 20
 
 
 def found(
-    kind: type[Group], seat: Seat | None, timeout: float, transport: str, token: str | bytes | None
-) -> Group:
+    kind: type[AnyGroup],
+    seat: Seat | None,
+    timeout: float,
+    transport: str,
+    token: str | bytes | None,
+) -> AnyGroup:
     """A group of all the ranks that meet at the seat's venue, or with no seat of this one."""
     if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
         raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
@@ -44,10 +46,13 @@ def found(
                 error.add_note("With transport='shm', all ranks must be on one host.")
             raise
     ranks = range(len(directory.members))
-    group = kind(origin, directory, ranks, WORLD_IDENTITY, "world", timeout)
+    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, Lineage())
+    _ending.add_world(timeout)
+    group = kind(origin, layout)
+    _journal.open_status_server(group, directory)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.
     try:
-        group._take_seat(seat, token)
+        recovery.start(group, seat, token)
         group.barrier(timeout=max(timeout, SETTLING_TIME))
         group._start_counting()
     except BaseException as error:

@@ -1,21 +1,39 @@
-"""Group: the public calls."""
+"""Group: the public calls. It holds a group's parts, and hands each call to one of them."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, cast
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
-from coterie import _cuda, _gpu, _native, _sparse
+from coterie import _cuda, _delivery, _ending, _failures, _gpu, _native, _sparse
 from coterie._arrays import checks, shared
 from coterie._calls import moves, reductions
 from coterie._calls.prepared import Prepared, prepare
-from coterie._gpu.group import OnGpus
+from coterie._errors import ClosedError, CoterieError, DeadlineError
+from coterie._failures import Cause, Finding, Found, Kind
+from coterie._native import agreement, journal
+from coterie._recovery import group as recovery
+from coterie._runtime import reports, statistics
+from coterie._runtime.layout import Layout, child_name, mesh_lines
+from coterie._system.signals import is_interruption
+from coterie._wire import digest, valid_text
 
 if TYPE_CHECKING:
+    from coterie._gpu.station import Station
+    from coterie._recovery.council import Council
+    from coterie._rma.group import RmaState
+    from coterie._rma.values import Publication
+    from coterie._rma.window import Window
     from coterie._rounds import Start
 
 P = ParamSpec("P")
+
+_LONGEST_REFUSAL = 300
+_MOST_LAYOUTS_KEPT = 32
 
 
 def _collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
@@ -38,10 +56,10 @@ def _python_collective(function: Callable[P, Prepared | Start]) -> Callable[P, A
 
 
 def _named_after(function: Callable[P, object], method: Any) -> Callable[P, Any]:
-    return cast(Callable[P, Any], functools.update_wrapper(method, function))
+    return functools.update_wrapper(method, function)
 
 
-class Group(OnGpus):
+class Group(_native.Group):
     """Processes that make calls together. It comes from `coterie.init` or from another group.
 
     A call returns its result, of the same kind as its input, and leaves the input alone unless
@@ -51,6 +69,67 @@ class Group(OnGpus):
     """
 
     __module__ = "coterie"
+
+    # Parts that few groups need are made on first use. None of them holds the group, so dropping
+    # the last reference closes it.
+    _rma_if_any: RmaState | None = None
+    _station_if_any: Station | None = None
+
+    def __init__(self, origin: _native.Origin, layout: Layout, serial: int = 0) -> None:
+        self._directory = layout.directory
+        self._ranks = layout.ranks  # The members' numbers in the world.
+        self._planner = layout.planner
+        self._identity = identity = layout.seed ^ serial
+        self._name = layout.name
+        self._timeout = layout.timeout
+        self._lineage = layout.lineage
+        self._serials: dict[str, itertools.count[int]] = {}
+        self._layouts: dict[object, Layout] = {}  # Of recent children.
+        super().__init__(origin, identity, layout.ranks, layout.planner, layout.timeout)
+        key = layout.world_key ^ identity
+        journal.enrol(self, key, layout.uncounted, key.to_bytes(8, "little") + layout.description)
+        _ending.enrol(self)
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the group."""
+        return self._planner.rank
+
+    @property
+    def size(self) -> int:
+        return self._planner.size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the group's ranks on its host."""
+        return self._planner.topology.host_of(self.rank).index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return len(self._planner.topology.host_of(self.rank))
+
+    @property
+    def lost(self) -> list[int]:
+        """The ranks known to have died or failed, or to have left while a call needed them."""
+        return self._lost()
+
+    @property
+    def generation(self) -> int:
+        """How often `shrink` and `grow` have made a new group on the way to this one."""
+        return self._lineage.generation
+
+    @property
+    def joined(self) -> bool:
+        """Whether this rank is a newcomer of this generation, with none of the job's state."""
+        return self._lineage.joined
+
+    @property
+    def ranks(self) -> list[int]:
+        """Each member's number in the first world. A newcomer has one that was free."""
+        numbers = self._lineage.numbers
+        return [rank if numbers is None else numbers[rank] for rank in self._ranks]
+
+    # Collectives and messages.
 
     @_collective
     def all_reduce(
@@ -439,6 +518,81 @@ class Group(OnGpus):
         extras: dict[str, Any] = {"return_source": return_source, "return_tag": return_tag}
         return prepare(self._planner, "recv_object", src=src, tag=tag, **extras)
 
+    # One-sided calls.
+
+    def publish(
+        self,
+        name: str,
+        value: Any,
+        *,
+        readers: Sequence[int] | Literal["any"] | None = None,
+        copy: bool = True,
+    ) -> Publication:
+        """Offer an array or a SparseRows under `name`, and serve it in the background.
+
+        The name is free again once each of `readers`, by default all other ranks, has fetched it.
+        With "any" it is served until withdrawn. With `copy=False`, leave it unchanged meanwhile.
+        """
+        from coterie._rma import values
+
+        return values.publish(self, name, value, readers, copy)
+
+    def fetch(
+        self,
+        requests: Iterable[tuple[int, str]],
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """The value for each `(owner, name)`, in a list. It waits for those not yet published."""
+        from coterie._rma import fetching
+
+        return fetching.fetch(self, requests, timeout, async_op)
+
+    def window(self, array: Any, *, queue_depth: int = 512, timeout: float | None = None) -> Window:
+        """Open each rank's `array` to the others' reads and writes. Every rank calls this.
+
+        The arrays have one dtype, and any lengths. At most `queue_depth` requests are under way
+        from one rank to another.
+        """
+        from coterie._rma.window import Window
+
+        return Window(self, array, queue_depth, timeout)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
+        """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.
+
+        This is a local call. The array works with any group, and outlives them all.
+        """
+        return shared.zeros(shape, dtype)
+
+    def zeros(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
+        """As `empty`, filled with zeros."""
+        return shared.zeros(shape, dtype)
+
+    # New groups.
+
+    def subgroup(self, ranks: Sequence[int]) -> Self:
+        """A group of `ranks`, numbered in that order. Only they call this, and it doesn't wait."""
+        members = checks.ranks(ranks, "ranks", self.size)
+        if self.rank not in members:
+            raise ValueError(f"only members call subgroup, and rank {self.rank} is not in {ranks}")
+        label = f"subgroup{members}"
+        return self._child(tuple(members), label, None, self._next_serial(label))
+
+    def mesh(self, **axes: int) -> dict[str, Self]:
+        """This rank's group along each axis of a grid, in which the last axis varies fastest.
+
+        One axis may be -1, and takes what is left. Every rank calls this, and it doesn't wait.
+        """
+        lines = mesh_lines(axes, self.rank, self.size)
+        label = f"mesh{[(axis, len(line)) for axis, line in lines.items()]}"
+        serial = self._next_serial(label)
+        return {
+            axis: self._child(line, label + axis, f"{self._name}.{axis}", serial)
+            for axis, line in lines.items()
+        }
+
     @_python_collective
     def split(
         self,
@@ -461,19 +615,203 @@ class Group(OnGpus):
                 return None
             own = choices[self.rank][0]
             ranked = sorted((at, rank) for rank, (other, at) in enumerate(choices) if other == own)
-            return self._child(tuple(rank for _, rank in ranked), label)
+            return self._child(tuple(rank for _, rank in ranked), "split", None, serial)
 
         prepared = prepare(self._planner, "split", obj=(color, order), finish=finish)
-        label = self._next_label("split")  # Last, so that no way of being refused uses one up.
+        serial = self._next_serial("split")  # Last, so that no way of being refused uses one up.
         return prepared
 
-    def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
-        """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.
+    # Recovery.
 
-        This is a local call. The array works with any group, and outlives them all.
+    def agree(self, flag: bool, *, timeout: float | None = None) -> bool:
+        """Whether every survivor passed True. All get the same verdict, whoever dies meanwhile.
+
+        It works in a group whose collectives have failed. It needs a quorum, and leaves out ranks,
+        as `shrink` does.
         """
-        return shared.zeros(shape, dtype)
+        return recovery.agree(self, flag, timeout)
 
-    def zeros(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
-        """As `empty`, filled with zeros."""
-        return shared.zeros(shape, dtype)
+    def shrink(self, *, min_size: int | None = None, timeout: float | None = None) -> Self:
+        """A new group of the survivors, in their old order. All of them call this.
+
+        It needs more than half of the ranks that are not known to have exited, or else `min_size`.
+        A rank that is frozen, or has not come within `timeout`, is left out and gets ClosedError.
+        Survivors that wait in other calls, in subgroups too, get PeerLostError and can come.
+        """
+        return recovery.shrink(self, min_size, timeout)
+
+    def grow(
+        self,
+        *,
+        min_size: int | None = None,
+        address: str | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        """A new group of these ranks and then the newcomers that wait; this one, if none do.
+
+        It waits until there would be `min_size` ranks: by default the launcher's minimum, or else
+        not at all. Rank 0 listens for newcomers where the job first met, or at `address`, a
+        "host:port". They have `joined` set, and need the job's state from the others.
+        """
+        from coterie._recovery import growth
+
+        terms = recovery.growth_terms(self, min_size, address, timeout)
+        return self if terms is None else growth.grow(self, *terms)
+
+    # Statistics and closing.
+
+    def stats(self) -> dict[str, Any]:
+        """What this rank has done in the group so far.
+
+        `["calls"][name]` has `calls`, `bytes` given as input, and `wait_time` in seconds.
+        `["peers"][rank]` has `transport`, `bytes_sent`, `bytes_received` and `wait_time`.
+        After a call on a GPU, `["gpu"]` has the `route`, its `reason`, and `calls` by route.
+        The transfers of `fetch` and of windows are not counted.
+        """
+        station = self._station_if_any
+        return statistics.read(self) | ({} if station is None else {"gpu": station.statistics()})
+
+    def abort(self, reason: object = "no reason was given") -> None:
+        """Make every pending and later call of the group raise ClosedError, on all ranks."""
+        self._abort(_ending.printable(str(reason)))
+
+    def close(self) -> None:
+        """Leave the group, without waiting for the others. What was sent is still delivered.
+
+        Calls that are under way get a moment to finish, and then raise ClosedError. Work that
+        calls have left on a GPU is waited for, and its error raised if no call has done so.
+        """
+        self._close("")
+        if self._station_if_any is not None:
+            self._station_if_any.report()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._close(_ending.last_words(error))
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._is_closed() else ""
+        return f"<coterie.Group {self._name!r}: rank {self.rank} of {self.size}{state}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group belongs to one process and can't be pickled or copied")
+
+    # For the other layers.
+
+    @property
+    def _rma(self) -> RmaState:
+        if self._rma_if_any is None:
+            from coterie._rma.group import RmaState
+
+            vars(self).setdefault("_rma_if_any", RmaState())  # Another thread may be first.
+        assert self._rma_if_any is not None
+        return self._rma_if_any
+
+    @property
+    def _station(self) -> Station:
+        if self._station_if_any is None:
+            from coterie._gpu.group import state_for
+
+            vars(self).setdefault("_station_if_any", state_for(self))
+        assert self._station_if_any is not None
+        return self._station_if_any
+
+    @functools.cached_property
+    def _council(self) -> Council:
+        from coterie._recovery.council import Council
+
+        return Council()
+
+    def _next_serial(self, label: str) -> int:
+        """Numbers the things that are made in one way, alike on all ranks that make them."""
+        return next(self._serials.get(label) or self._serials.setdefault(label, itertools.count()))
+
+    def _child(
+        self, members: tuple[int, ...], label: str, name: str | None = None, serial: int = 0
+    ) -> Self:
+        """A new group. `label` and `serial` tell it from this one's others of the same members."""
+        layout = self._layouts.get((members, label))
+        if layout is None:
+            if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
+                self._layouts.clear()
+            layout = self._layouts[members, label] = Layout(
+                self._directory,
+                [self._ranks[member] for member in members],
+                digest(f"{self._identity}/{label}/{members}"),
+                name or child_name(self._name, members),
+                self._timeout,
+                dataclasses.replace(self._lineage, seat=None),
+            )
+        child = type(self)(self._origin(), layout, serial)
+        agreement.descend(child, self)
+        return child
+
+    def _close(self, error: str, /) -> None:
+        """`error` is what the other ranks are told, if this one leaves because of one."""
+        if self._station_if_any is None:
+            return self._close_on_host(error)
+        from coterie._gpu.group import close
+
+        close(self._station_if_any, error, self._close_on_host)
+
+    def _close_on_host(self, error: str) -> None:
+        try:
+            left = self._leave(error)
+        finally:
+            if (rma := self._rma_if_any) is not None and self._is_closed():
+                vars(self).pop("_rma_if_any", None)
+                rma.windows.close_all()
+        if left[0]:
+            _delivery.raise_or_report(left, self._ranks)
+
+    def _break_if_interrupted(self, call: str, error: BaseException) -> bool:
+        """For a collective that is partly Python code. Making it again would be out of step."""
+        if interrupted := is_interruption(error):
+            self._break_off(f"{call}(...)")
+        return interrupted
+
+    def _refuse_for(self, call: str, error: BaseException) -> None:
+        """Use up a refused call's place in the order, or this rank's next would be taken for it."""
+        if not self._break_if_interrupted(call, error) and not self._is_closed():
+            reason = valid_text(str(error)[:_LONGEST_REFUSAL])
+            self._refuse(f"{call}(...), refused with {type(error).__name__}: {reason}")
+
+    def _explain(self, finding: Finding) -> CoterieError:
+        """The error for a failed call. The parts learn of the failure here."""
+        # A message that times out leaves the group usable, and tells of no work on a GPU.
+        is_harmless = finding.call is None and finding.kind == Kind.DEADLINE
+        if self._station_if_any is not None and not is_harmless:
+            self._station_if_any.heed_error()
+        # Whoever learns of an abort may reuse the arrays, and a frozen rank hasn't heard of it.
+        is_aborted = any(cause == Cause.ABORTED for _, cause, _ in finding.found)
+        if (rma := self._rma_if_any) is not None and is_aborted:
+            rma.windows.close_all()
+        return recovery.explain(self, finding)
+
+    # The core calls the rest.
+
+    def _error(self, *fields: Any) -> CoterieError:
+        finding = Finding(*fields)
+        error = self._explain(finding)
+        if isinstance(error, DeadlineError) and finding.during.startswith(("recv", "probe")):
+            error.args = (f"{error}{reports.list_waiting(self)}",)
+        return error
+
+    def _closed_error(self, forked: bool) -> ClosedError:
+        return _failures.closed(self._name, forked)
+
+    def _busy_error(self) -> CoterieError:
+        return reports.busy(self)
+
+    def _warn(self, during: str, waited: float, found: Found) -> None:
+        reports.warn(self, during, waited, found)

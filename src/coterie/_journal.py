@@ -23,7 +23,7 @@ from coterie._native import journal as native
 from coterie._system import files
 from coterie._wire import Fields, digest, frame, valid_text
 
-VERSION = 1
+VERSION = 2
 """Of the answer to an inquiry, and all that is in it."""
 
 TRACE_NAME = "coterie-trace"
@@ -70,12 +70,12 @@ class State(IntEnum):
 class GroupInfo(msgspec.Struct, array_like=True):
     """A group, as one member describes it."""
 
-    key: int
     name: str
     world: int
     ranks: Sequence[int]  # The members, as their world numbers them.
     member: int
     uncounted: int  # Collectives that are part of start-up.
+    key: int = 0  # It travels apart, so that groups that are alike share one encoding.
 
 
 class Process(msgspec.Struct, array_like=True):
@@ -91,19 +91,21 @@ class WorldInfo(msgspec.Struct, array_like=True):
     processes: list[Process]
 
 
-def enrol(
-    group: _native.Group, directory: Directory, ranks: Sequence[int], identity: int, name: str
-) -> None:
-    """Make a new group known to the journal. A world's first also opens it to inquiries."""
+def world_key(directory: Directory) -> int:
+    """Tells a world from the others of its processes. A group's key is this ^ the group's id."""
     # Only a world of one has no socket, and so no name that is its own.
-    world = digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
-    first = identity == WORLD_IDENTITY
-    key = digest(f"{world}/{identity}")
-    info = GroupInfo(key, valid_text(name), world, ranks, ranks.index(directory.rank), int(first))
-    native.enrol(group, key, info.uncounted, frame(msgspec.msgpack.encode(info)))
-    if first and directory.inquiry_key:
-        about = msgspec.msgpack.encode(_describe(directory, world))
-        native.open_status_server(group, directory.inquiry_key, VERSION, about)
+    return digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
+
+
+def encode_group(info: GroupInfo) -> bytes:
+    """What follows a group's key in answers and in the trace."""
+    return frame(msgspec.msgpack.encode(msgspec.structs.replace(info, name=valid_text(info.name))))
+
+
+def open_status_server(world: _native.Group, directory: Directory) -> None:
+    if directory.inquiry_key:
+        about = msgspec.msgpack.encode(_describe(directory, world_key(directory)))
+        native.open_status_server(world, directory.inquiry_key, VERSION, about)
 
 
 @contextlib.contextmanager
@@ -118,10 +120,13 @@ def calling(group: _native.Group, text: str) -> Iterator[None]:
 
 
 def read_groups(frames: bytes) -> Iterator[GroupInfo]:
-    """The descriptions that `enrol` made, from end to end."""
+    """The descriptions that `native.enrol` wrote, from end to end."""
     fields = Fields(frames)
     while fields.rest:
-        yield msgspec.msgpack.decode(fields.frame(), type=GroupInfo)
+        key = fields.number()
+        info = msgspec.msgpack.decode(fields.frame(), type=GroupInfo)
+        info.key = key
+        yield info
 
 
 def words(text: bytes, length: int) -> str:

@@ -19,7 +19,6 @@ from typing import Any, Final, TypeVar, cast
 
 from coterie import _native
 from coterie._calls.prepared import Prepared, Words
-from coterie._membership import Membership
 from coterie._native.rounds import Turn
 from coterie._stepper import stepper
 from coterie._system.waiting import TICK
@@ -80,7 +79,7 @@ class Call:
     cancel: Callable[[], bool] = lambda: False
     withdraw: Callable[[], bool] = lambda: False
 
-    def __call__(self, group: Membership, nanos: int, in_background: bool) -> Any:
+    def __call__(self, group: _native.Group, nanos: int, in_background: bool) -> Any:
         turn = _NO_TURN
         if self.words is not None:
             turn = Turn(group, self.words, self.size, nanos, not in_background)
@@ -151,7 +150,7 @@ class _Background:
     Only the stepper runs its generator, so an interrupted wait leaves it unharmed.
     """
 
-    def __init__(self, group: Membership, turn: Turn, call: Call) -> None:
+    def __init__(self, group: _native.Group, turn: Turn, call: Call) -> None:
         self._call = call
         self._cancelled = self._unclaimed = False
         self.pause: Pause | None = None

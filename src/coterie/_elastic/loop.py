@@ -13,7 +13,7 @@ from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostEr
 from coterie._group import Group
 from coterie._log import logger
 from coterie._recovery.door import has_door
-from coterie._recovery.group import Flag
+from coterie._recovery.group import Flag, decide, least_size
 
 _State = TypeVar("_State", bound=dict[Any, Any])
 
@@ -80,7 +80,7 @@ class _Loop:
         while True:
             flags, error = self._attempt()
             # A rank that has failed goes straight to shrink, which to the others is a no.
-            outcome = None if error else self.group._decide("elastic", flags, self.group._timeout)
+            outcome = None if error else decide(self.group, "elastic", flags, self.group._timeout)
             if outcome is None or not outcome.flags & Flag.SUCCEEDED:
                 self._recover(error)
                 continue
@@ -101,7 +101,7 @@ class _Loop:
         """Set up or take a step. Returns this rank's say in the commit, or the loss that it met."""
         flags = Flag.SUCCEEDED | Flag.GOES_ON | Flag.KEEPS_SHUT
         try:
-            if self.looks or self.group.size < self.group._least():
+            if self.looks or self.group.size < least_size(self.group):
                 self._look_for_newcomers()
             if not self.is_set_up:
                 self._set_up()

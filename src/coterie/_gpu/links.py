@@ -17,7 +17,7 @@ import numpy as np
 
 from coterie._errors import CoterieError
 from coterie._failures import Cause, Finding, Found
-from coterie._membership import Membership
+from coterie._runtime import reports
 from coterie._work import Work
 
 if TYPE_CHECKING:
@@ -45,9 +45,7 @@ class Link:
                 (rank, Cause.GAVE_UP if cause == Cause.ABORTED else cause, text)
                 for rank, cause, text in finding.found
             ]
-            return Membership._explain(
-                group, finding._replace(call=None, found=found, during=words)
-            )
+            return reports.explain(group, finding._replace(call=None, found=found, during=words))
 
         def warn(during: str, waited: float, found: Found) -> None:
             if (group := owner()) is not None:

@@ -1,7 +1,7 @@
 """The C++ core. Private: nothing here is promised to stay."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -73,8 +73,8 @@ def open_world(
 ) -> Origin:
     """Start the service thread, which owns `listeners`. Port 0 means an abstract Unix socket."""
 
-class Group:
-    """The base of coterie.Group, which must give it the hooks that are named in group.cpp."""
+class Group(Protocol):
+    """The base of coterie.Group. As a protocol, the lower layers can add what else they need."""
 
     def __init__(
         self,
@@ -105,6 +105,12 @@ class Group:
     def _lost(self) -> list[int]: ...
     def _statistics(self) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
         """(calls, bytes, waited) for each kind of call, and (sent, received, waited) by rank."""
+
+    # The core calls these, and coterie.Group defines them.
+    def _error(self, *fields: Any) -> Exception: ...
+    def _closed_error(self, forked: bool) -> Exception: ...
+    def _busy_error(self) -> Exception: ...
+    def _warn(self, during: str, waited: float, found: list[tuple[int, int, str]]) -> None: ...
 
 class WaitWarning:
     """What a wait remembers, in order to log one warning when it grows long."""

@@ -17,9 +17,10 @@ from coterie import _failures
 from coterie._bootstrap.rendezvous import WARN_AFTER
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._failures import Cause
-from coterie._membership import Membership
 from coterie._native import agreement as native
 from coterie._recovery.agreement import Note, Outcome, View
+from coterie._runtime import reports
+from coterie._runtime.protocol import GroupLike
 from coterie._system.waiting import TICK
 
 SILENCE = 3.0
@@ -78,9 +79,9 @@ class Council:
     )
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
-    def decide(self, group: Membership, request: Request) -> Outcome:
+    def decide(self, group: GroupLike, request: Request) -> Outcome:
         if group.rank in self.absent or native.is_evicted(group):
-            raise group._left_out_error()
+            raise reports.left_out(group)
         if not self.lock.acquire(blocking=False):
             raise group._busy_error()
         try:
@@ -88,14 +89,14 @@ class Council:
         finally:
             self.lock.release()
         if group.rank in self.absent:
-            raise group._left_out_error()
+            raise reports.left_out(group)
         return outcome
 
 
 class _Sitting:
     """One call's part in an agreement. Its times are seconds for which it has been awake."""
 
-    def __init__(self, council: Council, group: Membership, request: Request) -> None:
+    def __init__(self, council: Council, group: GroupLike, request: Request) -> None:
         self.council, self.group, self.request = council, group, request
         self.minutes = council.minutes[council.number]
         self.gone: dict[int, _failures.Blame] = {}
@@ -147,7 +148,7 @@ class _Sitting:
                 (minutes.overdue.add if letter.overdue else minutes.overdue.discard)(sender)
                 self.changed = self.now
         if len(ends) > len(self.gone):
-            self.gone = {blame.rank: blame for blame in self.group._blames(ends)}
+            self.gone = {blame.rank: blame for blame in reports.blames(self.group, ends)}
             self._confirm_exits()
         self.troubled |= broken or bool(ends)
         return news
@@ -252,7 +253,7 @@ class _Sitting:
         words = f"That leaves {name_ranks(trusted - late)}, and {need}."
         error: CoterieError
         if view.is_quorum(trusted):
-            hold_ups = _failures.hold_ups(group._blames(self._hold_ups(late)))
+            hold_ups = _failures.hold_ups(reports.blames(group, self._hold_ups(late)))
             message = f"{where} timed out after {request.timeout:g} s: {hold_ups}\n{words}"
             error = DeadlineError(f"{message} Calling it again takes up the wait.", sorted(late))
         else:
@@ -267,7 +268,7 @@ class _Sitting:
         return error
 
 
-def _has_exited(group: Membership, end: _failures.Blame) -> bool:
+def _has_exited(group: GroupLike, end: _failures.Blame) -> bool:
     """Whether a rank that is gone can take no more part, on any side of a partition."""
     directory, rank = group._directory, group._ranks[end.rank]
     if end.cause == Cause.UNREACHABLE:

@@ -15,7 +15,7 @@ import math
 import secrets
 import socket
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
@@ -27,10 +27,9 @@ from coterie._founding import found
 from coterie._log import logger
 from coterie._recovery import news
 from coterie._recovery.door import MEETING_TIME, Door, Ticket
-from coterie._recovery.group import Flag, Lineage
-
-if TYPE_CHECKING:
-    from coterie._group import Group
+from coterie._recovery.group import AnyGroup, Flag, decide, next_name
+from coterie._runtime.layout import Lineage
+from coterie._runtime.protocol import GroupLike
 
 LAG = MEETING_TIME + 2 * SETTLING_TIME
 """How much later than another, beyond the group's timeout, a rank may learn that a start failed."""
@@ -39,7 +38,7 @@ _ROUND_TIME = 2.0  # What rank 0 may spend at the door while the others wait for
 
 # Small groups that keep old worlds open. A rank that was left out of one must be able to learn so
 # when it wakes, and not conclude that all the others have exited.
-_sentries: collections.deque[Group] = collections.deque(maxlen=8)
+_sentries: collections.deque[GroupLike] = collections.deque(maxlen=8)
 
 
 class _Word(enum.Enum):
@@ -55,7 +54,7 @@ class _Overdue(NamedTuple):
     missing: list[int]  # The job's first numbers that no member or newcomer has.
 
 
-def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
+def grow(group: AnyGroup, seat: Seat, least: int, timeout: float) -> AnyGroup:
     """`seat` has the door."""
     deadline = time.monotonic() + timeout
     patience = min(timeout, group._timeout) + _ROUND_TIME
@@ -94,8 +93,8 @@ def grow(group: Group, seat: Seat, least: int, timeout: float) -> Group:
 
 
 def start_world(
-    kind: type[Group], ticket: Ticket, meeting: Seat, lineage: Lineage, timeout: float
-) -> Group:
+    kind: type[AnyGroup], ticket: Ticket, meeting: Seat, lineage: Lineage, timeout: float
+) -> AnyGroup:
     world = found(kind, meeting, timeout, ticket.transport, lineage.token)
     world._name = ticket.name
     world._lineage = dataclasses.replace(
@@ -104,7 +103,7 @@ def start_world(
     return world
 
 
-def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | None:
+def _move(group: AnyGroup, ticket: Ticket, seat: Seat, usher: _Usher) -> AnyGroup | None:
     """The new world, or None if a newcomer has kept it from starting."""
     lineage = dataclasses.replace(group._lineage, joined=False, seat=seat)
     with contextlib.ExitStack() as on_failure:
@@ -119,7 +118,7 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
         flags = 0 if grown is None else Flag.HAS_GROWN
         # A member that answers may still be waiting for the start. One that doesn't is frozen.
         silent_timeout = 0 if grown is None else group._timeout
-        outcome = group._decide("grow", flags, group._timeout + LAG, silent_timeout=silent_timeout)
+        outcome = decide(group, "grow", flags, group._timeout + LAG, silent_timeout=silent_timeout)
         succeeded = not outcome.absent and outcome.flags & Flag.HAS_GROWN
         if grown is not None and not succeeded:
             news.left_out(grown, range(group.size, grown.size), group.generation)
@@ -144,7 +143,7 @@ def _move(group: Group, ticket: Ticket, seat: Seat, usher: _Usher) -> Group | No
 class _Usher(contextlib.ExitStack):
     """Rank 0's work at the door, for one attempt. On other ranks it only watches the group."""
 
-    def __init__(self, group: Group, seat: Seat, least: int, deadline: float) -> None:
+    def __init__(self, group: GroupLike, seat: Seat, least: int, deadline: float) -> None:
         super().__init__()
         self._group, self._seat, self._least, self._deadline = group, seat, least, deadline
         self._door: Door | None = None
@@ -195,7 +194,7 @@ class _Usher(contextlib.ExitStack):
         host, port = self._listen(job)
         transport = group._directory.members[group._directory.rank].transport
         numbers = _numbers(group.ranks, wishes, self._seat.size)
-        generation, name = group.generation + 1, group._next_name()
+        generation, name = group.generation + 1, next_name(group)
         return Ticket(job, host, port, numbers, generation, name, transport, self._seat.size)
 
     def _listen(self, job: str) -> tuple[str, int]:

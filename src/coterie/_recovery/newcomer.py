@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.launchers.own import KeptSeat
@@ -14,13 +13,11 @@ from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
 from coterie._recovery import growth, news
 from coterie._recovery.door import Knocker
-from coterie._recovery.group import Lineage
-
-if TYPE_CHECKING:
-    from coterie._group import Group
+from coterie._recovery.group import AnyGroup
+from coterie._runtime.layout import Lineage
 
 
-def enter(kind: type[Group], seat: Seat, timeout: float, token: str | bytes | None) -> Group:
+def enter(kind: type[AnyGroup], seat: Seat, timeout: float, token: str | bytes | None) -> AnyGroup:
     """Knock until let in. The seat's rank is the number to ask for."""
     # A launcher ends the wait when the job ends.
     patience = math.inf if isinstance(seat, KeptSeat) else timeout

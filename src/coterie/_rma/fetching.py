@@ -47,7 +47,7 @@ class _Fetch(Pending):
 
     def __init__(self, group: OneSided, keys: Sequence[Key]) -> None:
         super().__init__(group, rma.Call(group))
-        self._keys, self._unread = keys, group._unread
+        self._keys, self._unread = keys, group._rma.unread
         self._asked: list[Key] = []  # Of their owners.
         self._taken: dict[Key, list[NDArray]] = {}  # From the unread values.
         self._is_unpacked = self._withdrawn = False

@@ -15,7 +15,7 @@ from coterie._rma.elements import Elements
 from coterie._wire import digest
 
 if TYPE_CHECKING:
-    from coterie._group import Group
+    from coterie._rma.group import OneSided
 
 _DEEPEST = 1 << 20
 
@@ -28,10 +28,10 @@ class Opened(NamedTuple):
     carriers: list[str]
 
 
-def open_window(group: Group, array: Any, queue_depth: object, timeout: float | None) -> Opened:
+def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float | None) -> Opened:
     native = None
     try:
-        identity = digest(f"{group._identity}/{group._next_label('window')}")
+        identity = digest(f"{group._identity}/window#{group._next_serial('window')}")
         source, depth = _own_part(array), checks.integer(queue_depth, "queue_depth")
         if not 1 <= depth <= _DEEPEST:
             raise ValueError(f"queue_depth must be from 1 to {_DEEPEST}, not {depth}")

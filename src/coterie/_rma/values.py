@@ -46,12 +46,12 @@ class Publication:
                 "wait for; withdraw() ends it"
             )
         self._native.wait(self._group, f"the wait for the readers of {self._name!r}", timeout)
-        self._group._published.forget(self._native)
+        self._group._rma.published.forget(self._native)
 
     def withdraw(self) -> None:
         """Free the name now. Fetches that don't have all of the value wait for its next one."""
         self._native.withdraw()
-        self._group._published.forget(self._native)
+        self._group._rma.published.forget(self._native)
 
     def __repr__(self) -> str:
         state = "live" if self._native.is_live() else "ended"
@@ -74,7 +74,7 @@ def publish(
     native = rma.make_publication(group, text, parts, readers, copies)
     handle = Publication(group, text, native, readers is None)
     try:
-        group._published.keep(native)
+        group._rma.published.keep(native)
         # Last, since a reader that is waiting may have the value at once.
         if not native.offer(group):
             raise ValueError(

@@ -20,7 +20,7 @@ from coterie._rma.calls import Pending
 from coterie._rma.elements import Verb
 
 if TYPE_CHECKING:
-    from coterie._group import Group
+    from coterie._rma.group import OneSided
 
 
 class Window:
@@ -32,13 +32,13 @@ class Window:
 
     __module__ = "coterie"
 
-    def __init__(self, group: Group, array: Any, depth: int, timeout: float | None) -> None:
+    def __init__(self, group: OneSided, array: Any, depth: int, timeout: float | None) -> None:
         self._group, self._rank, self._size = group, group.rank, group.size
         opened = opening.open_window(group, array, depth, timeout)
         self._native, self._elements, self._view, self._writable, self._carriers = opened
         self._hold = tensors.hold_under(self._view)
         self._has_moved = False
-        self._open_windows = group._windows
+        self._open_windows = group._rma.windows
         self._open_windows.add(self, self._native, self._hold)
 
     def put(
