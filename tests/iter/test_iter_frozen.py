@@ -10,7 +10,7 @@ from harness import SHM
 from polling import LONG, eventually
 
 import coterie
-from coterie.iter import ParallelIteratorWorker, ShardError, _watch, from_actors, from_iterators
+from coterie.iter import ParallelIteratorWorker, ShardError, _watchdog, from_actors, from_iterators
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_busy_worker_gets_one_warning_even_if_it_holds_the_gil(
     it = engine.from_range(2, 1).for_each(lambda n: ctypes.PyDLL(None).usleep(700_000 * n) or n)
     items = it.gather_sync()
     assert next(items) == 0
-    monkeypatch.setattr(_watch, "WARN_AFTER", 0.1)
+    monkeypatch.setattr(_watchdog, "WARN_AFTER", 0.1)
     assert next(items) == 1
     (warning,) = (record.message for record in caplog.records if record.name == "coterie")
     assert "for shard 0, whose worker (" in warning

@@ -17,17 +17,19 @@ from typing import Any, NamedTuple
 from coterie._launch.modules import fall_back_on, module_files
 from coterie._system.processes import is_stopped
 from coterie.iter import _records
-from coterie.iter._errors import Failure
-from coterie.iter._link import STOPPED, Callback, Link
-from coterie.iter._parcels import Parcel
+from coterie.iter._connection import STOPPED, Callback, Connection
+from coterie.iter._errors import WorkerFailure
+from coterie.iter._pickles import Pickled
 
 Message = bytes | tuple[Any, ...]
 """A request or a reply. Ray passes bytes on as they are, which costs far less than its pickling."""
 
-_MOMENT = 0.005
+_SHORT_WAIT = 0.005
 _RETURN_SECONDS = 10.0  # A custom actor hears of a return only between its calls.
 _SMALL_BYTES = 64 << 10
-_DISCONNECTED = Failure("lost its worker, since this process has left the Ray cluster", fatal=True)
+_DISCONNECTED = WorkerFailure(
+    "lost its worker, since this process has left the Ray cluster", fatal=True
+)
 
 
 class Actor(NamedTuple):
@@ -52,7 +54,7 @@ def ray_is_pickling() -> bool:
     return bool(context.is_in_band_serialization())
 
 
-class ActorLink(Link):
+class ActorConnection(Connection):
     batch_bytes = 4 << 20
     leases = True
 
@@ -89,7 +91,7 @@ class ActorLink(Link):
 
     def expect(self) -> None:
         for reference, _ in self.signals():
-            self._receive(reference, _MOMENT)
+            self._receive(reference, _SHORT_WAIT)
 
     def stop(self) -> None:
         with self._lock:
@@ -113,7 +115,7 @@ class ActorLink(Link):
                 method = method.options(concurrency_group="returns")
             self._ray.wait([method.remote(cursor, taken)], timeout=_RETURN_SECONDS)
 
-    def _place(self) -> tuple[int, str]:
+    def _location(self) -> tuple[int, str]:
         """The actor's pid and node. The pid is 0 while it has no process."""
         facts = self._ray._private.state.actors(self.handle._actor_id.hex())
         if facts.get("State") not in ("ALIVE", "PENDING_CREATION"):
@@ -121,12 +123,12 @@ class ActorLink(Link):
         return facts["Pid"], facts["Address"]["NodeID"]
 
     def _describe(self) -> str:
-        pid, node = self._place()
+        pid, node = self._location()
         where = f"pid {pid} on node {node[:8]}" if pid else "not running yet"
         return f" (actor {self.handle._actor_id.hex()}, {where})"
 
     def _is_stopped(self) -> bool:
-        pid, node = self._place()
+        pid, node = self._location()
         if not pid or node == self._ray.get_runtime_context().get_node_id():
             return bool(pid) and is_stopped(pid)
         # A task looks on the other node, and a later call reads its answer. If the whole node has
@@ -159,7 +161,7 @@ class ActorLink(Link):
             except self._ray.exceptions.GetTimeoutError:
                 return
             except self._ray.exceptions.RayError as error:
-                self._fail(Failure(f"lost its worker: {error}", fatal=True))
+                self._fail(WorkerFailure(f"lost its worker: {error}", fatal=True))
             except BaseException as error:
                 self._break(error)
                 raise
@@ -169,7 +171,7 @@ def read_request(message: Message) -> tuple[Any, ...]:
     return marshal.loads(message) if isinstance(message, bytes) else message
 
 
-def answer(failure: Failure | None, value: Any, parts: Sequence[bytes]) -> Message:
+def answer(failure: WorkerFailure | None, value: Any, parts: Sequence[bytes]) -> Message:
     """A reply as an actor returns it."""
     data = b"".join(parts)
     if failure is None and len(data) < _SMALL_BYTES:
@@ -185,21 +187,21 @@ class Shard:
     The pipeline runs on a thread of its own, so a call can return while an item is in the making.
     """
 
-    def __init__(self, source: Parcel, files: dict[str, str]) -> None:
+    def __init__(self, source: Pickled, files: dict[str, str]) -> None:
         # These import this module.
-        from coterie.iter._inlet import load_source
+        from coterie.iter._partition_source import load_source
         from coterie.iter._server import Server
 
         fall_back_on(files)
-        parcels = [source]
+        sources = [source]
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._server = Server(lambda: load_source(parcels.pop(), []), self._jobs.put)
+        self._server = Server(lambda: load_source(sources.pop(), []), self._jobs.put)
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="coterie-shard", daemon=True).start()
 
     def _par_iter_serve(self, message: Message) -> Message:
         request = read_request(message)
-        if self._server.needs_no_turn(request):
+        if self._server.is_immediate(request):
             self._server.handle(request, self._reply)
         else:
             self._jobs.put(functools.partial(self._server.handle, request, self._reply))
@@ -215,11 +217,11 @@ class Shard:
         finally:
             os._exit(1)  # Only a dead actor ends the call that waits for this thread.
 
-    def _reply(self, failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
+    def _reply(self, failure: WorkerFailure | None, value: Any, parts: Sequence[bytes]) -> None:
         self._answers.put(answer(failure, value, parts))
 
 
-def start(sources: Sequence[Parcel]) -> list[ActorLink]:
+def start(sources: Sequence[Pickled]) -> list[ActorConnection]:
     """Start an actor for each source, without waiting for it."""
     from coterie._launch.actors import import_ray  # It needs NumPy, which a worker may not.
 
@@ -229,7 +231,7 @@ def start(sources: Sequence[Parcel]) -> list[ActorLink]:
     _records.keep_freed_memory()
     files = ray.put(module_files())
     actors = [_actor_class(ray).remote(source, files) for source in sources]
-    return [ActorLink(actor, batches=True, owned=True) for actor in actors]
+    return [ActorConnection(actor, batches=True, owned=True) for actor in actors]
 
 
 @functools.cache

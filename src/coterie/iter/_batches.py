@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from coterie.iter import _records
-from coterie.iter._errors import Failure
+from coterie.iter._errors import WorkerFailure
 from coterie.iter._records import Encoder, Record
 
 
 class Cursor:
-    """One reading of a shard."""
+    """A worker's position in one reading of its shard."""
 
     def __init__(self, encoder: Encoder, items: Iterator[Any]) -> None:
         self.encoder, self.records, self.items = encoder, map(encoder.record, items), items
         self.late: list[Record] = []  # Made after their batch had gone.
         self.ended = False
-        self.failure: Failure | None = None
+        self.failure: WorkerFailure | None = None
         self.block: mmap.mmap | None = None
 
     def one(self) -> list[Record]:
@@ -28,13 +28,16 @@ class Cursor:
             for record in self.records:
                 return [record]
         except BaseException as error:
-            self.failure = Failure.of(error, self.encoder.known)
+            self.failure = WorkerFailure.of(error, self.encoder.known)
         self.ended = True
         return []
 
 
 class Batch:
-    """Small arrays like the first are rows of a block, which costs less than a record each.
+    """The items of one reply.
+
+    Leading small arrays of one shape are stored as rows of a block, which costs less than a record
+    each.
 
     The rows come before the records. Another thread may `pack` while one thread is in `fill`.
     """
@@ -47,7 +50,10 @@ class Batch:
         self._packed = 0, 0
 
     def fill(self, count: int, room: int) -> None:
-        """Take at least one item if there is one, and none after a look at the passed deadline."""
+        """Take up to `count` items or `room` bytes, until the deadline.
+
+        Takes at least one, if any.
+        """
         cursor, clock, deadline = self._cursor, time.monotonic, self.deadline
         try:
             records: Iterator[Record] = cursor.records
@@ -65,7 +71,7 @@ class Batch:
                 if not count or room <= 0 or clock() > deadline:
                     return
         except BaseException as error:
-            cursor.failure = Failure.of(error, cursor.encoder.known)
+            cursor.failure = WorkerFailure.of(error, cursor.encoder.known)
         cursor.ended = True
 
     def pack(self) -> tuple[list[Any], list[Any]]:
@@ -75,7 +81,7 @@ class Batch:
         self._packed = rows, len(records)
         runs, parts = _records.pack(records)
         if rows:
-            shape, dtype = self._form
+            shape, dtype = self._layout
             runs.insert(0, ((rows, *shape), dtype.str))
             parts.insert(0, memoryview(self._block)[: rows * self._row_bytes])
         return runs, parts
@@ -86,7 +92,7 @@ class Batch:
         late: list[Record] = []
         for row in range(rows, self._rows):
             size = self._row_bytes
-            late.append((self._form, self._block[row * size : (row + 1) * size], size))
+            late.append((self._layout, self._block[row * size : (row + 1) * size], size))
         return late + self._records[records:]
 
     def _fill_block(
@@ -97,7 +103,7 @@ class Batch:
         if cursor.block is None or len(cursor.block) < room:
             cursor.block = mmap.mmap(-1, room, mmap.MAP_PRIVATE)
         self._block, self._row_bytes = cursor.block, len(first[1])
-        shape, dtype = self._form = first[0]
+        shape, dtype = self._layout = first[0]
         array, write = cursor.encoder.array, self._block.write
         most = min(count, room // self._row_bytes)
         self._block.seek(0)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from coterie.iter import _parcels
+from coterie.iter import _pickles
 
 
 def amount(name: str, value: Any) -> float:
@@ -24,10 +24,10 @@ def function(call: str, fn: object) -> None:
         raise TypeError(f"{call} needs a function, not {type(fn).__name__}")
 
 
-def portable_function(call: str, fn: object) -> _parcels.Parcel:
+def portable_function(call: str, fn: object) -> _pickles.Pickled:
     function(call, fn)
     name = getattr(fn, "__qualname__", None) or repr(fn)
-    return _parcels.wrap(fn, f"the function {name} given to {call}, or something that it uses")
+    return _pickles.dumps(fn, f"the function {name} given to {call}, or something that it uses")
 
 
 def resources(value: Any) -> dict[str, Any]:

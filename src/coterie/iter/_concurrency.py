@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from coterie._system.files import Bell
-from coterie.iter import _parcels
+from coterie.iter import _pickles
 from coterie.iter._actors import running_ray
-from coterie.iter._errors import Failure, Relayed
+from coterie.iter._errors import Relayed, WorkerFailure
 from coterie.iter._metrics import SharedMetrics, current
 from coterie.iter._snapshots import private
 from coterie.iter._waiting import Wait
@@ -107,20 +107,20 @@ class _Threads:
 
 
 class _CarriedError(Exception):
-    """Brings the `Failure` of an exception whose class Ray would replace with a copy."""
+    """Brings the `WorkerFailure` of an exception whose class Ray would replace with a copy."""
 
 
 class _Tasks:
     """The function, items and results go in our own pickles, in which classes keep identity."""
 
     def __init__(self, ray: Any, fn: Callable[[Any], Any], resources: dict[str, Any]) -> None:
-        parcel = _parcels.wrap(fn, "the function given to for_each")
+        pickled = _pickles.dumps(fn, "the function given to for_each")
         loaded: list[Any] = []
 
         def for_each(item: Any, wrapped: bool, known: list[str]) -> Any:
             if not loaded:
-                loaded.append(parcel.unwrap())
-            return _run_task(loaded[0], item.unwrap() if wrapped else item, known)
+                loaded.append(pickled.load())
+            return _run_task(loaded[0], item.load() if wrapped else item, known)
 
         self._ray = ray
         self._task = ray.remote(for_each).options(**resources)
@@ -129,8 +129,8 @@ class _Tasks:
 
     def start(self, item: object) -> None:
         wrapped = not isinstance(item, self._ray.ObjectRef)  # Ray passes a reference's value.
-        argument = _parcels.wrap(item, "an item") if wrapped else item
-        self._running[self._task.remote(argument, wrapped, _parcels.known())] = True
+        argument = _pickles.dumps(item, "an item") if wrapped else item
+        self._running[self._task.remote(argument, wrapped, _pickles.known())] = True
 
     def ready(self) -> bool:
         return bool(self._finished)
@@ -144,7 +144,7 @@ class _Tasks:
         except self._ray.exceptions.RayTaskError as error:
             carried = isinstance(error.cause, _CarriedError) and error.cause.args[0].cause()
             raise carried or error.cause from error
-        return _parcels.load(pickled, map(bytearray, buffers), references)
+        return _pickles.load(pickled, map(bytearray, buffers), references)
 
     def close(self) -> None:
         if self._ray.is_initialized():
@@ -160,7 +160,7 @@ def _run_task(fn: Callable[[Any], Any], item: Any, known: list[str]) -> Any:
     try:
         result = fn(item)
     except Exception as error:
-        if type(error) in _parcels.classes.values():
-            raise _CarriedError(Failure.of(error, known)) from error
+        if type(error) in _pickles.classes.values():
+            raise _CarriedError(WorkerFailure.of(error, known)) from error
         raise
-    return _parcels.ItemPickler(known).snapshot(result)
+    return _pickles.ItemPickler(known).snapshot(result)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from coterie._arrays import checks
-from coterie.iter import _checks, _parcels
+from coterie.iter import _checks, _pickles
 from coterie.iter._actors import Actor
 from coterie.iter._parallel import ParallelIterator, pipeline
-from coterie.iter._session import Shard
+from coterie.iter._worker_set import Shard
 
 T = TypeVar("T")
 
@@ -91,9 +91,9 @@ def _quick_to_pickle(rows: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy is None or not rows or any(type(row) is not numpy.ndarray for row in rows):
         return rows
-    forms = {(row.shape, row.dtype, row.flags.c_contiguous) for row in rows}
-    shape, dtype, contiguous = forms.pop()
-    alike = not forms and shape and contiguous and dtype.kind in "fiubc"
+    layouts = {(row.shape, row.dtype, row.flags.c_contiguous) for row in rows}
+    shape, dtype, contiguous = layouts.pop()
+    alike = not layouts and shape and contiguous and dtype.kind in "fiubc"
     # An array that is listed many times pickles once, and would not in a block.
     if alike and len(set(map(id, rows))) == len(rows):
         return _Block(numpy.array(rows, dtype))
@@ -122,5 +122,5 @@ def _from(
     for index, source in enumerate(sources):
         label = getattr(source, "__qualname__", None) or f"a {type(source).__name__}"
         what = f"the source of shard {index} ({label}); pass a function that makes it instead"
-        shards.append(Shard(_parcels.wrap((source, bool(repeat)), what)))
+        shards.append(Shard(_pickles.dumps((source, bool(repeat)), what)))
     return pipeline(shards, engine, name)

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from coterie._errors import ClosedError
-from coterie.iter._nodes import Held, Node, Reading
+from coterie.iter._nodes import Node, Reading, Resource
 from coterie.iter._snapshots import snapshot
 from coterie.iter._spill import SpillQueue, footprint
 from coterie.iter._stages import Stream
@@ -64,7 +64,7 @@ class Copy(Node):
         self._waiting = False
         tee.copies.add(self)
 
-    def open(self, held: list[Held], scope: object) -> Stream:
+    def open(self, held: list[Resource], scope: object) -> Stream:
         self._check_open()
         self._scope = scope
         return self._read()

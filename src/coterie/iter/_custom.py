@@ -11,7 +11,7 @@ from typing import Any
 from coterie.iter._actors import Message, answer, read_request
 from coterie.iter._local import LocalIterator
 from coterie.iter._server import Server
-from coterie.iter._sources import GivenSource, Visit
+from coterie.iter._sources import GivenSource, ReadOptions
 
 
 class ParallelIteratorWorker:
@@ -46,7 +46,7 @@ class ParallelIteratorWorker:
 
     def par_iter_init(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
         """Prepare to be read by hand. Each transform maps a `LocalIterator` to another."""
-        items: Any = LocalIterator(lambda _: self.__source.open(None, Visit())[0])
+        items: Any = LocalIterator(lambda _: self.__source.open(None, ReadOptions())[0])
         for transform in transforms:
             items = transform(items)
         self.__items = iter(items)

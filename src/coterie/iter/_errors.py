@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from coterie._errors import CoterieError, DeadlineError
 from coterie._pickling import BareError
-from coterie.iter import _parcels
+from coterie.iter import _pickles
 
 
 class ShardError(CoterieError):
@@ -66,7 +66,7 @@ def _both(cls: type) -> type[ShardError]:
     return type(f"ShardError({cls.__name__})", (ShardError, cls), {"__module__": "coterie.iter"})
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     """What went wrong, in a form that always pickles."""
 
     words: str  # They follow "shard 2".
@@ -76,7 +76,7 @@ class Failure(NamedTuple):
     fatal: bool = False
 
     @classmethod
-    def of(cls, error: BaseException, known: Iterable[str] = ()) -> Failure:
+    def of(cls, error: BaseException, known: Iterable[str] = ()) -> WorkerFailure:
         if isinstance(error, Relayed):
             return error.failure
         pickles = []
@@ -85,14 +85,14 @@ class Failure(NamedTuple):
             bare = BareError(type(error), args, state)
             for candidate in (error, bare) if isinstance(error, OSError) else (bare,):
                 with contextlib.suppress(Exception):
-                    pickles.append(_parcels.ItemPickler(known).snapshot(candidate))
+                    pickles.append(_pickles.ItemPickler(known).snapshot(candidate))
         summary = traceback.format_exception_only(error)[-1].strip()
         return cls(f"raised {summary}", "".join(traceback.format_exception(error)), tuple(pickles))
 
     def cause(self) -> Any:
         for snapshot in self.pickles:
             with contextlib.suppress(Exception):  # Its class may exist only in the worker.
-                return _parcels.load(*snapshot)
+                return _pickles.load(*snapshot)
         return None
 
     def error(self, shard: int) -> ShardError:
@@ -103,11 +103,13 @@ class Failure(NamedTuple):
         return shard_error(f"{who} {self.words}\n\n{self.trace}".rstrip(), shard, self.trace, cause)
 
 
-FORGOTTEN = Failure("lost its place: its actor was restarted, or its pipeline closed", fatal=True)
+FORGOTTEN = WorkerFailure(
+    "lost its place: its actor was restarted, or its pipeline closed", fatal=True
+)
 
 
 class Relayed(BaseException):
     """Carries a failure through a partition's stages, whose `except Exception` must not eat it."""
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: WorkerFailure) -> None:
         self.failure = failure

@@ -11,29 +11,29 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from coterie.iter import _parcels
-from coterie.iter._errors import Failure
-from coterie.iter._feeds import Feed, Pace
-from coterie.iter._link import Link, ignore
-from coterie.iter._session import Partition, Session, Shard, Worker, wrap_stages
+from coterie.iter import _pickles
+from coterie.iter._connection import Connection, ignore
+from coterie.iter._errors import WorkerFailure
+from coterie.iter._readers import Prefetch, Reader
 from coterie.iter._spill import SpillQueue, footprint
 from coterie.iter._stages import Stage
 from coterie.iter._waiting import sleep
+from coterie.iter._worker_set import Partition, Shard, Worker, WorkerSet, dump_stages
 
 if TYPE_CHECKING:
     from coterie._group import Group
 
-_MOMENT = 0.005  # How long a rank with nothing to send holds up the others.
+_SHORT_WAIT = 0.005  # How long a rank with nothing to send holds up the others.
 
 
-class Share:
+class RankShards:
     """One rank's part of a list of shards: those at `rank`, `rank + size`..."""
 
     def __init__(self, shards: Sequence[Shard], engine: str | None, rank: int, size: int) -> None:
         self.shards = {index: shards[index] for index in range(rank, len(shards), size)}
         # A partition's worker has no source of its own, and its stages come with each reading.
-        idle = Shard(_parcels.wrap(((), False), "an empty source"))
-        self.session = Session(
+        idle = Shard(_pickles.dumps(((), False), "an empty source"))
+        self.worker_set = WorkerSet(
             {i: idle if isinstance(s.source, Partition) else s for i, s in self.shards.items()},
             engine,
         )
@@ -45,7 +45,7 @@ class Share:
         self.branches = [_Branch(each, engine, rank, size) for each in partitions.values()]
 
     def roots(self) -> Iterator[tuple[int, Worker]]:
-        yield from self.session.roots(self.plain)
+        yield from self.worker_set.roots(self.plain)
         for branch in self.branches:
             yield from branch.upstream.roots()
 
@@ -53,7 +53,7 @@ class Share:
         for branch in self.branches:
             branch.discard(force=force)
             branch.upstream.stop(force=force)
-        self.session.stop(self.shards, force=force)
+        self.worker_set.stop(self.shards, force=force)
 
     def close(self) -> None:
         self.stop(force=True)
@@ -69,13 +69,13 @@ class Share:
 
     def open(
         self, held: list[Any], timeout: float, resumed: Sequence[Exchange | None] = ()
-    ) -> tuple[list[Feed], list[Exchange]]:
-        """A feed for each shard, and an exchange for each branch. `held` gets what to release."""
-        self.session.start(list(self.shards))
-        feeds = self.session.open(self.plain, held, timeout)
+    ) -> tuple[list[Reader], list[Exchange]]:
+        """A reader for each shard, and an exchange for each branch. `held` gets what to release."""
+        self.worker_set.start(list(self.shards))
+        readers = self.worker_set.open(self.plain, held, timeout)
         exchanges = []
         for branch, old in itertools.zip_longest(self.branches, resumed):
-            exchange = old or Exchange(branch.owners, branch.count, branch.pace)
+            exchange = old or Exchange(branch.owners, branch.count, branch.prefetch)
             exchange.released = exchange.was_read = False
             held.append(exchange)
             if old is None:
@@ -87,18 +87,20 @@ class Share:
                     branch.exchanges.remove(exchange)
                     exchange.discard()
                     raise
-            feeds += exchange.outputs.values()
+            readers += exchange.outputs.values()
             exchanges.append(exchange)
-        return sorted(feeds, key=lambda feed: feed.shard), exchanges
+        return sorted(readers, key=lambda reader: reader.shard), exchanges
 
     def _connect(self, exchange: Exchange, branch: _Branch, timeout: float) -> None:
         exchange.inputs, exchange.inner = branch.upstream.open(exchange.held, timeout)
         for index, number in branch.ours.items():
-            (worker,) = self.session.start([index])
-            worker.link.watch.timeout, worker.link.watch.shard = timeout, index
-            feed = exchange.outputs[number] = _Pushed(worker.link, index, self.shards[index].stages)
-            worker.feeds[:] = [*(each for each in worker.feeds if not each.released), feed]
-            exchange.held.append(feed)
+            (worker,) = self.worker_set.start([index])
+            worker.conn.watchdog.timeout, worker.conn.watchdog.shard = timeout, index
+            reader = exchange.outputs[number] = _PushedReader(
+                worker.conn, index, self.shards[index].stages
+            )
+            worker.readers[:] = [*(each for each in worker.readers if not each.released), reader]
+            exchange.held.append(reader)
 
 
 class _Progress(NamedTuple):
@@ -110,7 +112,7 @@ class _Progress(NamedTuple):
 
 
 def _goes_on(ranks: Sequence[_Progress]) -> bool:
-    """Lists restart, but not while that would drop items of generators."""
+    """Whether to resume an exchange. Lists restart, unless that would drop generators' items."""
     restarts = any(each.has_lists for each in ranks) and all(each.ended for each in ranks)
     return any(each.has_generators for each in ranks) and not restarts
 
@@ -122,8 +124,8 @@ class _Branch:
         self, partitions: Mapping[int, Partition], engine: str | None, rank: int, size: int
     ) -> None:
         first = next(iter(partitions.values()))
-        self.upstream = Share(first.upstream, engine, rank, size)
-        self.count, self.pace = first.partitions, first.pace
+        self.upstream = RankShards(first.upstream, engine, rank, size)
+        self.count, self.prefetch = first.partitions, first.prefetch
         self.owners = {each.number: index % size for index, each in partitions.items()}
         self.ours = {i: each.number for i, each in partitions.items() if i % size == rank}
         self.exchanges: list[Exchange] = []
@@ -141,14 +143,14 @@ class _Branch:
 class Exchange:
     """One pass through a branch. Once released, it keeps its items for the next reading."""
 
-    def __init__(self, owners: Mapping[int, int], count: int, pace: Pace) -> None:
-        self.inputs: list[Feed] = []
-        self.outputs: dict[int, _Pushed] = {}
+    def __init__(self, owners: Mapping[int, int], count: int, prefetch: Prefetch) -> None:
+        self.inputs: list[Reader] = []
+        self.outputs: dict[int, _PushedReader] = {}
         self.inner: list[Exchange] = []  # Those whose outputs are among our inputs.
         self.held: list[Any] = []
         self.released = False
         self.was_read = False  # Its last reading came to its end.
-        self._owners, self._count, self._pace = owners, count, pace
+        self._owners, self._count, self._prefetch = owners, count, prefetch
         self._dealt: collections.Counter[int] = collections.Counter()
 
     def release(self) -> None:
@@ -159,9 +161,11 @@ class Exchange:
             self.held.pop().release()
 
     def progress(self) -> _Progress:
-        sources = [f for each in self.tree() for f in each.inputs if not isinstance(f, _Pushed)]
-        generators = [feed for feed in sources if feed.continues]
-        ended = self.was_read and all(feed.drained() for feed in generators)
+        sources = [
+            f for each in self.tree() for f in each.inputs if not isinstance(f, _PushedReader)
+        ]
+        generators = [reader for reader in sources if reader.continues]
+        ended = self.was_read and all(reader.drained() for reader in generators)
         return _Progress(bool(generators), len(generators) < len(sources), ended)
 
     def tree(self) -> Iterator[Exchange]:
@@ -170,23 +174,23 @@ class Exchange:
         yield self
 
     def is_short(self) -> bool:
-        return any(feed.is_short() for feed in self.outputs.values())
+        return any(reader.is_short() for reader in self.outputs.values())
 
-    def _collect(self, seconds: float) -> tuple[dict[int, list[Any]], Failure | bool]:
+    def _collect(self, seconds: float) -> tuple[dict[int, list[Any]], WorkerFailure | bool]:
         """The items that have arrived, by partition, and whether they are this rank's last."""
-        live = [feed for feed in self.inputs if not feed.drained()]
-        for feed in live:
-            feed.ask(self._pace)
-        sleep(live, 0 if not live or any(feed.ready() for feed in live) else seconds)
+        live = [reader for reader in self.inputs if not reader.drained()]
+        for reader in live:
+            reader.ask(self._prefetch)
+        sleep(live, 0 if not live or any(reader.ready() for reader in live) else seconds)
         dealt = collections.defaultdict(list)
-        for feed in live:
-            first, count = self._dealt[feed.shard], len(feed.items)
+        for reader in live:
+            first, count = self._dealt[reader.shard], len(reader.items)
             for position in range(first, first + count):
-                dealt[position % self._count].append(feed.items.popleft())
-            self._dealt[feed.shard] += count
-            feed.ask(self._pace)
-        drained = [feed for feed in self.inputs if feed.drained()]
-        failure = next((feed.relayed() for feed in drained if feed.failure is not None), None)
+                dealt[position % self._count].append(reader.items.popleft())
+            self._dealt[reader.shard] += count
+            reader.ask(self._prefetch)
+        drained = [reader for reader in self.inputs if reader.drained()]
+        failure = next((reader.relayed() for reader in drained if reader.failure is not None), None)
         return dealt, failure or len(drained) == len(self.inputs)
 
     def run(self, group: Group, seconds: float) -> None:
@@ -204,14 +208,14 @@ class Exchange:
                     group.scatter_object(outgoing if root == group.rank else None, root=root)
                 )
         ends = [end for _, end in news]
-        for feed in self.outputs.values():
-            feed.end = next((end for end in ends if isinstance(end, Failure)), all(ends))
+        for reader in self.outputs.values():
+            reader.end = next((end for end in ends if isinstance(end, WorkerFailure)), all(ends))
 
     def _accept(self, dealt: Mapping[int, list[Any]]) -> None:
         for number, items in dealt.items():
-            if not (feed := self.outputs[number]).ended:
+            if not (reader := self.outputs[number]).ended:
                 for item in items:
-                    feed.queue.push(item, footprint(item))
+                    reader.queue.push(item, footprint(item))
 
 
 def run(exchanges: Sequence[Exchange], group: Group, *, waiting: bool) -> None:
@@ -219,19 +223,19 @@ def run(exchanges: Sequence[Exchange], group: Group, *, waiting: bool) -> None:
     short = group.all_gather_object([each.is_short() for each in exchanges])
     for exchange, wishes in zip(exchanges, zip(*short, strict=True), strict=True):
         if any(wishes):
-            exchange.run(group, _MOMENT if waiting else 0)
+            exchange.run(group, _SHORT_WAIT if waiting else 0)
 
 
-class _Pushed(Feed):
+class _PushedReader(Reader):
     """A partition whose worker gets its inputs from this process."""
 
-    def __init__(self, link: Link, shard: int, stages: tuple[Stage, ...]) -> None:
-        super().__init__(link, shard)
+    def __init__(self, conn: Connection, shard: int, stages: tuple[Stage, ...]) -> None:
+        super().__init__(conn, shard)
         self.queue = SpillQueue()
-        self.end: Failure | bool = False  # Whether more will join the queue.
+        self.end: WorkerFailure | bool = False  # Whether more will join the queue.
         self.continues = False
         self._hungry = True
-        link.post(("start", self.cursor, wrap_stages(stages), _parcels.known()), self._started)
+        conn.post(("start", self.cursor, dump_stages(stages), _pickles.known()), self._started)
 
     def is_short(self) -> bool:
         return not (self.queue or self.end or self.ended)
@@ -239,28 +243,28 @@ class _Pushed(Feed):
     def is_starved(self) -> bool:
         return not self._asked and self._hungry and self.is_short() and not self.items
 
-    def ask(self, pace: Pace) -> None:
+    def ask(self, prefetch: Prefetch) -> None:
         if self._asked or self.ended or self._whole_batches() or (self._hungry and self.is_short()):
             return
-        items, room = [], self.link.batch_bytes if self._hungry else 0
+        items, room = [], self.conn.batch_bytes if self._hungry else 0
         while self.queue and room > 0:
             items.append(self.queue.pop())
             room -= footprint(items[-1])
-        parcel = _parcels.wrap(items, "an item")
+        pickled = _pickles.dumps(items, "an item")
         end = False if self.queue else self.end
         self.ran_ahead = True
         self._asked.append(1)
-        self.link.post(("push", self.cursor, parcel, end, ()), self._pushed)
+        self.conn.post(("push", self.cursor, pickled, end, ()), self._pushed)
 
     def release(self) -> None:
         if not self.released:
             self.released = True
-            self.link.post(("close", {self.cursor: 0}, None, ()), ignore)
+            self.conn.post(("close", {self.cursor: 0}, None, ()), ignore)
 
-    def _started(self, failure: Failure | None, *_: Any) -> None:
+    def _started(self, failure: WorkerFailure | None, *_: Any) -> None:
         self._opened(failure, False, None)
 
-    def _pushed(self, failure: Failure | None, value: Any, data: Any) -> None:
+    def _pushed(self, failure: WorkerFailure | None, value: Any, data: Any) -> None:
         if failure is None:
             failure, self._hungry, value = value
         self._pulled(failure, value, data)

@@ -12,12 +12,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from coterie.iter import _records
-from coterie.iter._errors import Failure
-from coterie.iter._link import Reply
+from coterie.iter._connection import Reply
+from coterie.iter._errors import WorkerFailure
 
 
 class Sent(NamedTuple):
-    failure: Failure | None
+    failure: WorkerFailure | None
     runs: list[Any]
     data: bytes
     skip: int  # How many of its items an earlier reader took.
@@ -30,7 +30,7 @@ class Lease:
         self._taken = 0
 
     def recording(self, reply: Reply) -> Reply:
-        def record(failure: Failure | None, value: Any, parts: Sequence[bytes]) -> None:
+        def record(failure: WorkerFailure | None, value: Any, parts: Sequence[bytes]) -> None:
             data = b"".join(parts)
             self.keep(Sent(failure, value[0], data, value[2]))
             reply(failure, value, [data])
@@ -62,7 +62,7 @@ def orphaned(leases: Sequence[Lease]) -> Lease | None:
     return next((lease for lease in held if lease.holder not in living), None)
 
 
-LOST = Failure(
+LOST = WorkerFailure(
     "may have lost items: a Ray task or actor died while it read this generator, and held some "
     "that it had fetched. Make the pipeline anew to start from the beginning."
 )

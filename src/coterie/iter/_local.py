@@ -8,13 +8,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from coterie._arrays import checks
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _checks, _interrupts, _metrics, _parcels, _stages, _steps
+from coterie.iter import _actors, _checks, _interrupts, _methods, _metrics, _pickles, _stages
 from coterie.iter._copies import Copy, Tee
 from coterie.iter._errors import ShardError, is_frozen
-from coterie.iter._feeds import Call
 from coterie.iter._interrupts import pending
+from coterie.iter._methods import Method
 from coterie.iter._nodes import Given, Node, Reading, Staged, Union
-from coterie.iter._steps import Step
+from coterie.iter._readers import ShardCall
 from coterie.iter._waiting import Wait
 
 T = TypeVar("T")
@@ -112,12 +112,12 @@ class LocalIterator(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._reading is not None or self._ending is not None:
             raise TypeError(f"{self} has been read or closed. It pickles only until first use.")
-        parcel = _parcels.wrap_iterator(self._node, repr(self), _actors.ray_is_pickling())
-        return _restore, (parcel, self.name)
+        pickled = _pickles.dump_iterator(self._node, repr(self), _actors.ray_is_pickling())
+        return _restore, (pickled, self.name)
 
     def transform(self, fn: Callable[[Iterator[T]], Iterable[U]]) -> LocalIterator[U]:
         """The items of `fn(items)`."""
-        return self._then(_steps.transform(fn))
+        return self._then(_methods.transform(fn))
 
     def for_each(
         self,
@@ -126,34 +126,34 @@ class LocalIterator(Generic[T]):
         resources: Mapping[str, Any] | None = None,
     ) -> LocalIterator[U]:
         """`fn(item)` for each item. The options are those of `ParallelIterator.for_each`."""
-        return self._then(_steps.for_each(fn, max_concurrency, resources))
+        return self._then(_methods.for_each(fn, max_concurrency, resources))
 
     def filter(self, fn: Callable[[T], object]) -> LocalIterator[T]:
         """The items for which `fn` is true."""
-        return self._then(_steps.keep(fn))
+        return self._then(_methods.keep(fn))
 
     def batch(self, n: int) -> LocalIterator[list[T]]:
         """Lists of `n` items. The last may be shorter."""
-        return self._then(_steps.batch(n))
+        return self._then(_methods.batch(n))
 
     def flatten(self) -> LocalIterator[Any]:
         """The items of each item."""
-        return self._then(_steps.flatten())
+        return self._then(_methods.flatten())
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> LocalIterator[U]:
         """`for_each`, then `flatten`."""
-        return self._then(_steps.combine(fn))
+        return self._then(_methods.combine(fn))
 
     def shuffle(self, shuffle_buffer_size: int, seed: int | None = None) -> LocalIterator[T]:
         """Draw each item at random from a buffer of the next `shuffle_buffer_size`."""
         size = checks.count(shuffle_buffer_size, "shuffle_buffer_size")
         stage = _stages.shuffle, size, _checks.seed(seed)
         shown = f"shuffle_buffer_size={size}, seed={seed}"
-        return self._then(Step("shuffle", (stage,), shown=shown))
+        return self._then(Method("shuffle", (stage,), shown=shown))
 
     def zip_with_source_actor(self) -> LocalIterator[tuple[Any, T]]:
         """Pairs of a hashable handle of the item's worker, and the item."""
-        return self._then(Step("zip_with_source_actor", ((_stages.with_source,),)))
+        return self._then(Method("zip_with_source_actor", ((_stages.with_source,),)))
 
     def take(self, n: int) -> list[T]:
         """The next `n` items, or as many as are left."""
@@ -178,11 +178,13 @@ class LocalIterator(Generic[T]):
         """
         guard = _interrupts.Guard()
         try:
-            parcel = _checks.portable_function("for_shards", fn)
+            pickled = _checks.portable_function("for_shards", fn)
             self._check_open()
             workers = {worker: shard for shard, worker in self._node.roots()}
             results = []
-            for call in [Call(worker.link, shard, parcel) for worker, shard in workers.items()]:
+            for call in [
+                ShardCall(worker.conn, shard, pickled) for worker, shard in workers.items()
+            ]:
                 while not call.ready():
                     Wait([call]).block()
                     _interrupts.deliver()
@@ -227,11 +229,11 @@ class LocalIterator(Generic[T]):
         name = f"LocalUnion[{self}, {', '.join(map(str, others))}]"
         return LocalIterator(Union(nodes, turns), name=name)
 
-    def _then(self, step: Step) -> LocalIterator[Any]:
+    def _then(self, method: Method) -> LocalIterator[Any]:
         node = self._node
-        for stage in step.stages:
+        for stage in method.stages:
             node = Staged(node, stage)
-        return LocalIterator(node, name=f"{self.name}{step}")
+        return LocalIterator(node, name=f"{self.name}{method}")
 
     def _check_open(self) -> None:
         if isinstance(self._ending, str):
@@ -265,5 +267,5 @@ class LocalIterator(Generic[T]):
         self._reading = self._stream = None
 
 
-def _restore(parcel: _parcels.Parcel, name: str) -> LocalIterator[Any]:
-    return LocalIterator(parcel.unwrap(), name=name)
+def _restore(pickled: _pickles.Pickled, name: str) -> LocalIterator[Any]:
+    return LocalIterator(pickled.load(), name=name)

@@ -7,20 +7,20 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from coterie.iter import _parcels, _stages
-from coterie.iter._feeds import Pace, as_they_arrive, in_rounds
+from coterie.iter import _pickles, _stages
 from coterie.iter._interrupts import Guard
 from coterie.iter._metrics import SharedMetrics
-from coterie.iter._session import Session, Worker
+from coterie.iter._readers import Prefetch, as_they_arrive, in_rounds
 from coterie.iter._snapshots import private
 from coterie.iter._stages import Stage, Stream
 from coterie.iter._waiting import Wait, Yielding
+from coterie.iter._worker_set import Worker, WorkerSet
 
 _GREEDY_TURN = 100  # The most that an input of weight "*" gives in one turn.
 
 
-class Held(Protocol):
-    """What a reading has of a pipeline, such as a feed."""
+class Resource(Protocol):
+    """A resource that a reading holds until it ends, such as a shard's reader."""
 
     def release(self) -> None: ...
 
@@ -29,7 +29,7 @@ class Reading:
     """One pass over a tree, whose items share no memory. Dropping it releases what it holds."""
 
     def __init__(self, node: Node) -> None:
-        self._held: list[Held] = []
+        self._held: list[Resource] = []
         self._unread: collections.deque[Any] = collections.deque()
         try:
             self._held.append(Guard())
@@ -66,8 +66,8 @@ class Node:
     fresh = False
     """Whether each item is an object of its own, which nothing but its reader changes."""
 
-    def open(self, held: list[Held], scope: object) -> Stream:
-        """Feeds join `held` as they open. Streams of one `scope` can give way to each other."""
+    def open(self, held: list[Resource], scope: object) -> Stream:
+        """Readers join `held` as they open. Streams of one `scope` can give way to each other."""
         raise NotImplementedError
 
     def roots(self) -> Iterator[tuple[int, Worker]]:
@@ -86,7 +86,7 @@ class Given(Node):
     def __init__(self, make: Callable[[Any], Iterable[Any]], timeout: Any, shared: Any) -> None:
         self._make, self._timeout, self.shared = make, timeout, shared
 
-    def open(self, held: list[Held], scope: object) -> Stream:
+    def open(self, held: list[Resource], scope: object) -> Stream:
         return iter(self._make(self._timeout))
 
 
@@ -95,26 +95,28 @@ class Gather(Node):
 
     fresh = True
 
-    def __init__(self, session: Session, indices: Iterable[int], pace: Pace, order: str) -> None:
-        self._session, self._indices = session, list(indices)
-        self._pace, self._order = pace, order
+    def __init__(
+        self, worker_set: WorkerSet, indices: Iterable[int], prefetch: Prefetch, order: str
+    ) -> None:
+        self._worker_set, self._indices = worker_set, list(indices)
+        self._prefetch, self._order = prefetch, order
         self.shared = SharedMetrics()
 
-    def open(self, held: list[Held], scope: object) -> Stream:
-        ours = self._session.open(self._indices, held)
+    def open(self, held: list[Resource], scope: object) -> Stream:
+        ours = self._worker_set.open(self._indices, held)
         if self._order == "arrival":
-            return as_they_arrive(ours, self._pace, self.shared)
-        return in_rounds(ours, self._pace, self.shared, flat=self._order == "turns")
+            return as_they_arrive(ours, self._prefetch, self.shared)
+        return in_rounds(ours, self._prefetch, self.shared, flat=self._order == "turns")
 
     def roots(self) -> Iterator[tuple[int, Worker]]:
-        return self._session.roots(self._indices)
+        return self._worker_set.roots(self._indices)
 
     def stop(self) -> None:
-        self._session.stop(self._indices)
+        self._worker_set.stop(self._indices)
 
     def __getstate__(self) -> dict[str, Any]:
-        portable = self._session.portable(self._indices, _parcels.lending.get())
-        return vars(self) | {"_session": portable}
+        portable = self._worker_set.portable(self._indices, _pickles.lending.get())
+        return vars(self) | {"_worker_set": portable}
 
 
 class Staged(Node):
@@ -122,7 +124,7 @@ class Staged(Node):
         self.inputs, self._stage, self.shared = [node], stage, node.shared
         self.fresh = _stages.is_fresh_after(stage, node.fresh)
 
-    def open(self, held: list[Held], scope: object) -> Stream:
+    def open(self, held: list[Resource], scope: object) -> Stream:
         if self._stage[0] is _stages.transform:  # The caller's loop can't be made to give way.
             scope = object()
         (node,) = self.inputs
@@ -138,7 +140,7 @@ class Union(Node):
         self.fresh = all(node.fresh for node in inputs)
         self.shared = SharedMetrics([node.shared for node in inputs])
 
-    def open(self, held: list[Held], scope: object) -> Stream:
+    def open(self, held: list[Resource], scope: object) -> Stream:
         pairs = zip(self.inputs, self._turns, strict=True)
         return _take_turns([(node.open(held, scope), *turn) for node, turn in pairs if turn[0]])
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from coterie._arrays import checks
-from coterie.iter import _actors, _checks, _parcels, _stages, _steps
-from coterie.iter._feeds import Pace
+from coterie.iter import _actors, _checks, _methods, _pickles, _stages
+from coterie.iter._for_rank import ForRank
 from coterie.iter._local import LocalIterator
+from coterie.iter._methods import Method
 from coterie.iter._nodes import Gather
-from coterie.iter._ranks import Together
-from coterie.iter._session import Partition, Session, Shard
-from coterie.iter._steps import Step
+from coterie.iter._readers import Prefetch
+from coterie.iter._worker_set import Partition, Shard, WorkerSet
 
 if TYPE_CHECKING:
     from coterie._group import Group
@@ -30,9 +30,9 @@ class ParallelIterator(Generic[T]):
 
     __module__ = "coterie.iter"
 
-    def __init__(self, session: Session, name: str) -> None:
-        self._session = session
-        self._shards = tuple(session.shards.values())
+    def __init__(self, worker_set: WorkerSet, name: str) -> None:
+        self._worker_set = worker_set
+        self._shards = tuple(worker_set.shards.values())
         self.name = name
 
     def __repr__(self) -> str:
@@ -43,12 +43,12 @@ class ParallelIterator(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         lend = _actors.ray_is_pickling()
-        session = self._session.portable(range(len(self._shards)), lend)
-        return _restore, (_parcels.wrap_iterator(session, repr(self), lend), self.name)
+        worker_set = self._worker_set.portable(range(len(self._shards)), lend)
+        return _restore, (_pickles.dump_iterator(worker_set, repr(self), lend), self.name)
 
     def close(self) -> None:
         """Stop the workers, even those being read. A later reading starts from the beginning."""
-        self._session.close()
+        self._worker_set.close()
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +58,7 @@ class ParallelIterator(Generic[T]):
 
     def transform(self, fn: Callable[[Iterator[T]], Iterable[U]]) -> ParallelIterator[U]:
         """The items of `fn(items)`, for each shard."""
-        return self._then(_steps.transform(fn))
+        return self._then(_methods.transform(fn))
 
     def for_each(
         self,
@@ -72,23 +72,23 @@ class ParallelIterator(Generic[T]):
         and their results come as they finish. On Ray they are tasks with `resources` as their
         options, such as `{"num_cpus": 0.5}`. Otherwise they are threads.
         """
-        return self._then(_steps.for_each(fn, max_concurrency, resources))
+        return self._then(_methods.for_each(fn, max_concurrency, resources))
 
     def filter(self, fn: Callable[[T], object]) -> ParallelIterator[T]:
         """The items for which `fn` is true."""
-        return self._then(_steps.keep(fn))
+        return self._then(_methods.keep(fn))
 
     def batch(self, n: int) -> ParallelIterator[list[T]]:
         """Lists of `n` items of one shard. Each shard's last may be shorter."""
-        return self._then(_steps.batch(n))
+        return self._then(_methods.batch(n))
 
     def flatten(self) -> ParallelIterator[Any]:
         """The items of each item."""
-        return self._then(_steps.flatten())
+        return self._then(_methods.flatten())
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> ParallelIterator[U]:
         """`for_each`, then `flatten`."""
-        return self._then(_steps.combine(fn))
+        return self._then(_methods.combine(fn))
 
     def local_shuffle(
         self, shuffle_buffer_size: int, seed: int | None = None
@@ -101,21 +101,21 @@ class ParallelIterator(Generic[T]):
             own = f"{first}/{index}" if index and first is not None else first
             shards.append(Shard(source, (*stages, (_stages.shuffle, size, own))))
         name = f"{self.name}.local_shuffle(shuffle_buffer_size={size}, seed={seed})"
-        return pipeline(shards, self._session.engine, name)
+        return pipeline(shards, self._worker_set.engine, name)
 
     def repartition(self, num_partitions: int, batch_ms: float = 0) -> ParallelIterator[T]:
         """New shards. Item k of each present shard goes to shard k mod `num_partitions`."""
         count = checks.count(num_partitions, "num_partitions")
-        pace = _pace(batch_ms, 1)
-        shards = [Shard(Partition(self._shards, number, count, pace)) for number in range(count)]
+        ahead = _prefetch(batch_ms, 1)
+        shards = [Shard(Partition(self._shards, number, count, ahead)) for number in range(count)]
         name = f"{self.name}.repartition[num_partitions={count}]"
-        return pipeline(shards, self._session.engine, name)
+        return pipeline(shards, self._worker_set.engine, name)
 
     def union(self, other: ParallelIterator[T]) -> ParallelIterator[T]:
         """This pipeline's shards, then those of `other`."""
         if not isinstance(other, ParallelIterator):
             raise TypeError(f"other must be a ParallelIterator, not {type(other).__name__}")
-        engines = {self._session.engine, other._session.engine} - {None}
+        engines = {self._worker_set.engine, other._worker_set.engine} - {None}
         if len(engines) > 1:
             raise ValueError("these pipelines have different engines. Gather each, then union.")
         branches = [s.branch for s, _ in self._shards if isinstance(s, Partition)]
@@ -133,7 +133,7 @@ class ParallelIterator(Generic[T]):
         if not kept or len(set(kept)) < len(kept):
             raise ValueError(f"select at least one shard, and each only once, not {kept}")
         name = f"{self}.select_shards({len(kept)} total)"
-        return pipeline([self._shards[i] for i in sorted(kept)], self._session.engine, name)
+        return pipeline([self._shards[i] for i in sorted(kept)], self._worker_set.engine, name)
 
     def num_shards(self) -> int:
         return len(self._shards)
@@ -144,13 +144,13 @@ class ParallelIterator(Generic[T]):
         No shard starts on a round before the consumer has finished with the last, unless
         `prefetch` lets it make that many items ahead.
         """
-        pace = Pace(checks.count(prefetch, "prefetch", 0))
-        return self._gather(pace, "turns", "gather_sync")
+        ahead = Prefetch(checks.count(prefetch, "prefetch", 0))
+        return self._gather(ahead, "turns", "gather_sync")
 
     def batch_across_shards(self, *, prefetch: int = 0) -> LocalIterator[list[T]]:
         """The rounds of `gather_sync`, each as a list."""
-        pace = Pace(checks.count(prefetch, "prefetch", 0))
-        return self._gather(pace, "rounds", "batch_across_shards")
+        ahead = Prefetch(checks.count(prefetch, "prefetch", 0))
+        return self._gather(ahead, "rounds", "batch_across_shards")
 
     def gather_async(self, batch_ms: float = 0, num_async: int = 1) -> LocalIterator[T]:
         """Items as they arrive, each shard's in order.
@@ -158,14 +158,14 @@ class ParallelIterator(Generic[T]):
         Batches adapt by themselves. `batch_ms` sets how long one fills, and `num_async` raises how
         many are asked for ahead.
         """
-        return self._gather(_pace(batch_ms, num_async), "arrival", "gather_async")
+        return self._gather(_prefetch(batch_ms, num_async), "arrival", "gather_async")
 
     def get_shard(
         self, shard_index: int, batch_ms: float = 0, num_async: int = 1
     ) -> LocalIterator[T]:
         """One shard's items. The options are those of `gather_async`."""
         index = self._index(shard_index)
-        node = Gather(self._session, [index], _pace(batch_ms, num_async), "arrival")
+        node = Gather(self._worker_set, [index], _prefetch(batch_ms, num_async), "arrival")
         return LocalIterator(node, name=f"{self.name}.shard[{index}]")
 
     def shards(self) -> list[LocalIterator[T]]:
@@ -190,7 +190,7 @@ class ParallelIterator(Generic[T]):
                 f"Make it with num_shards={group.size}."
             )
         name = f"{self}.for_rank({group.rank} of {group.size}, uneven={uneven!r})"
-        return LocalIterator(Together(self._session, group, uneven == "pad"), name=name)
+        return LocalIterator(ForRank(self._worker_set, group, uneven == "pad"), name=name)
 
     def take(self, n: int) -> list[T]:
         """The first `n` items of a new `gather_sync`."""
@@ -200,14 +200,14 @@ class ParallelIterator(Generic[T]):
         """Print the first `n` items of a new `gather_sync`."""
         self.gather_sync().show(n)
 
-    def _then(self, step: Step) -> ParallelIterator[Any]:
-        if step.fn is not None:
-            _checks.portable_function(step.method, step.fn)
-        shards = [Shard(source, earlier + step.stages) for source, earlier in self._shards]
-        return pipeline(shards, self._session.engine, f"{self.name}{step}")
+    def _then(self, method: Method) -> ParallelIterator[Any]:
+        if method.fn is not None:
+            _checks.portable_function(method.name, method.fn)
+        shards = [Shard(source, earlier + method.stages) for source, earlier in self._shards]
+        return pipeline(shards, self._worker_set.engine, f"{self.name}{method}")
 
-    def _gather(self, pace: Pace, order: str, call: str) -> LocalIterator[Any]:
-        node = Gather(self._session, range(len(self._shards)), pace, order)
+    def _gather(self, ahead: Prefetch, order: str, call: str) -> LocalIterator[Any]:
+        node = Gather(self._worker_set, range(len(self._shards)), ahead, order)
         return LocalIterator(node, name=f"{self}.{call}()")
 
     def _index(self, index: int) -> int:
@@ -217,13 +217,13 @@ class ParallelIterator(Generic[T]):
 
 
 def pipeline(shards: Iterable[Shard], engine: str | None, name: str) -> ParallelIterator[Any]:
-    return ParallelIterator(Session(dict(enumerate(shards)), engine), name)
+    return ParallelIterator(WorkerSet(dict(enumerate(shards)), engine), name)
 
 
-def _pace(batch_ms: float, num_async: int) -> Pace:
+def _prefetch(batch_ms: float, num_async: int) -> Prefetch:
     seconds = _checks.amount("batch_ms", batch_ms) / 1000
-    return Pace(None, seconds, checks.count(num_async, "num_async"))
+    return Prefetch(None, seconds, checks.count(num_async, "num_async"))
 
 
-def _restore(parcel: _parcels.Parcel, name: str) -> ParallelIterator[Any]:
-    return ParallelIterator(parcel.unwrap(), name)
+def _restore(pickled: _pickles.Pickled, name: str) -> ParallelIterator[Any]:
+    return ParallelIterator(pickled.load(), name)

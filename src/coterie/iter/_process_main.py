@@ -16,10 +16,10 @@ from typing import Any
 from coterie._launch.modules import fall_back_on
 from coterie._system import cores
 from coterie.iter import _processes
-from coterie.iter._channel import Answerer
-from coterie.iter._inlet import load_source
-from coterie.iter._link import Link
-from coterie.iter._parcels import Parcel
+from coterie.iter._connection import Connection
+from coterie.iter._local_transport import WorkerEnd
+from coterie.iter._partition_source import load_source
+from coterie.iter._pickles import Pickled
 from coterie.iter._server import Server
 from coterie.iter._sources import Source
 
@@ -46,12 +46,12 @@ class _Worker:
         _processes.in_worker = True
         os.set_inheritable(fd, False)
         cores.never_preempt()  # The consumer has other workers still to ask.
-        self._consumer = Answerer(socket.socket(fileno=fd))
+        self._consumer = WorkerEnd(socket.socket(fileno=fd))
         self._clients = {fd: self._consumer}
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
-        self._upstream: list[Link] = []
-        self._source: list[Parcel] = []
+        self._upstream: list[Connection] = []
+        self._source: list[Pickled] = []
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._server = Server(self._load, self._jobs.put)
         # A child that held the sockets open would hide this process's death from its readers.
@@ -84,7 +84,7 @@ class _Worker:
                     self._poller.unregister(ready)
                     self._clients.pop(ready).sock.close()
                     continue
-                if self._server.needs_no_turn(request):
+                if self._server.is_immediate(request):
                     self._server.handle(request, client.reply)
                 elif not self._set_up(request, fds):
                     self._jobs.put(functools.partial(self._server.handle, request, client.reply))
@@ -98,9 +98,9 @@ class _Worker:
                 self._source.append(request[1])
             case "read":
                 sock = socket.socket(fileno=fds[0])
-                self._upstream.append(_processes.SocketLink(sock, request[1]))
+                self._upstream.append(_processes.SocketConnection(sock, request[1]))
             case "serve":
-                self._clients[fds[0]] = Answerer(socket.socket(fileno=fds[0]))
+                self._clients[fds[0]] = WorkerEnd(socket.socket(fileno=fds[0]))
                 self._poller.register(fds[0], select.POLLIN)
             case _:
                 return False

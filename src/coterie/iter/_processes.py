@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._launch.modules import module_files
 from coterie._system.processes import is_stopped
-from coterie.iter import _channel, _parcels, _records
-from coterie.iter._errors import Failure
-from coterie.iter._link import STOPPED, Callback, Link
+from coterie.iter import _local_transport, _pickles, _records
+from coterie.iter._connection import STOPPED, Callback, Connection
+from coterie.iter._errors import WorkerFailure
 
 if TYPE_CHECKING:
     from coterie._launch.job import Rank
@@ -35,8 +35,8 @@ class Process(NamedTuple):
     pid: int
 
 
-class SocketLink(Link):
-    """A line to a process that someone else started."""
+class SocketConnection(Connection):
+    """A connection to a process that someone else started."""
 
     batch_seconds = 0.004
     batch_bytes = 1 << 20
@@ -44,9 +44,9 @@ class SocketLink(Link):
     def __init__(self, sock: socket.socket, pid: int) -> None:
         super().__init__()
         self.handle, self._pid = None, pid
-        self._asker = _channel.Asker(sock)
+        self._client = _local_transport.ClientEnd(sock)
         self._signals = [(sock.fileno(), self.expect)]
-        _links.add(self)
+        _conns.add(self)
 
     def post(self, request: tuple[Any, ...], callback: Callback) -> None:
         while len(self._callbacks) >= _MOST_OPEN:
@@ -67,7 +67,7 @@ class SocketLink(Link):
         """Send a request that has no reply."""
         if self.failure is None:
             try:  # noqa: SIM105
-                self._asker.send(request, fds)
+                self._client.send(request, fds)
             except ConnectionError:  # Its last replies are still to be read, and then its end.
                 pass
 
@@ -78,9 +78,9 @@ class SocketLink(Link):
     def stop(self) -> None:
         with self._lock:
             self._fail(STOPPED)
-            self._asker.close()
+            self._client.close()
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: WorkerFailure) -> None:
         self._signals = []
         super()._fail(failure)
 
@@ -89,13 +89,13 @@ class SocketLink(Link):
             if self.failure is not None:
                 return
             try:
-                reply = self._asker.receive()
+                reply = self._client.receive()
                 self._answered += 1
                 self._callbacks.popleft()(*reply)
             except BlockingIOError:
                 return
             except EOFError:
-                self._fail(Failure(f"lost its worker{self._fate()}", fatal=True))
+                self._fail(WorkerFailure(f"lost its worker{self._fate()}", fatal=True))
             except BaseException as error:
                 self._break(error)
                 raise
@@ -110,22 +110,24 @@ class SocketLink(Link):
         return self._describe()
 
 
-_links: weakref.WeakSet[SocketLink] = weakref.WeakSet()
+_conns: weakref.WeakSet[SocketConnection] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     """A child must not take its parent's replies."""
-    for link in list(_links):
-        link._lock = threading.RLock()
-        link._fail(Failure("has a worker that belongs to the process that forked us", fatal=True))
-        link._asker.sock.close()
+    for conn in list(_conns):
+        conn._lock = threading.RLock()
+        conn._fail(
+            WorkerFailure("has a worker that belongs to the process that forked us", fatal=True)
+        )
+        conn._client.sock.close()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Crew:
-    """Processes that were started together. Its job lasts until the last is dismissed."""
+class _WorkerJob:
+    """Workers that were started together, as one job. It ends when the last is stopped."""
 
     def __init__(self, size: int) -> None:
         # Workers import this module, and have no use for these.
@@ -142,7 +144,7 @@ class _Crew:
             self._relay.close()
             raise
 
-    def hire(self, number: int, sock: socket.socket) -> Rank:
+    def start(self, number: int, sock: socket.socket) -> Rank:
         from coterie._launch.environment import worker_command
 
         argv = worker_command("coterie.iter._process_main")
@@ -155,7 +157,7 @@ class _Crew:
             self._job.wait_until(lambda: rank.status is not None, _EXIT_SECONDS)
         return "closed its connection" if rank.status is None else rank.fate
 
-    def dismiss(self, rank: Rank) -> None:
+    def stop(self, rank: Rank) -> None:
         with self._lock:
             self._members -= 1
             if not self._members:
@@ -171,49 +173,49 @@ class _Crew:
             self._relay.close(_OUTPUT_SECONDS)
 
 
-class ProcessLink(SocketLink):
-    def __init__(self, sock: socket.socket, crew: _Crew, rank: Rank) -> None:
+class ProcessConnection(SocketConnection):
+    def __init__(self, sock: socket.socket, job: _WorkerJob, rank: Rank) -> None:
         super().__init__(sock, rank.pid)
         self.handle = Process(rank.number, rank.pid)
-        self._crew, self._rank = crew, rank
+        self._job, self._rank = job, rank
 
     def stop(self) -> None:
         self._fail(STOPPED)  # First, or a reader on another thread would find a dead worker.
         try:
-            self._crew.dismiss(self._rank)
+            self._job.stop(self._rank)
         finally:
             super().stop()
 
-    def connect(self, upstream: ProcessLink) -> None:
-        """Give this worker a line of its own to another."""
-        ours, theirs = _channel.pair()
+    def connect(self, upstream: ProcessConnection) -> None:
+        """Give this worker a direct connection to `upstream`."""
+        ours, theirs = _local_transport.pair()
         with ours, theirs, upstream._lock:
             upstream.tell(("serve",), [theirs.fileno()])
             self.tell(("read", upstream._pid), [ours.fileno()])
 
     def _fate(self) -> str:
-        return f"{self._describe()}, which {self._crew.fate(self._rank)}"
+        return f"{self._describe()}, which {self._job.fate(self._rank)}"
 
 
-def start(shards: Sequence[int]) -> list[ProcessLink]:
+def start(shards: Sequence[int]) -> list[ProcessConnection]:
     """Start a worker for each shard, without waiting for it. It expects a "load" request."""
-    if in_worker and _parcels.unwrapping.get():
+    if in_worker and _pickles.loading.get():
         raise RuntimeError(
             "an iterator was read while a worker imported the module of its function, which would "
             "start workers without end. Move that into a function, or into the main script."
         )
     _records.keep_freed_memory()
-    crew = _Crew(len(shards))
-    links = []
+    job = _WorkerJob(len(shards))
+    conns = []
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(crew.close)
+        on_failure.callback(job.close)
         for shard in shards:
-            ours, theirs = _channel.pair()
+            ours, theirs = _local_transport.pair()
             on_failure.enter_context(ours)
             with theirs:
-                links.append(ProcessLink(ours, crew, crew.hire(shard, theirs)))
+                conns.append(ProcessConnection(ours, job, job.start(shard, theirs)))
         settings = ("settle", sys.argv, module_files(), dict(os.environ))
-        for link in links:
-            link.tell(settings)
+        for conn in conns:
+            conn.tell(settings)
         on_failure.pop_all()
-    return links
+    return conns

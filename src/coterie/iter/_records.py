@@ -12,16 +12,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from coterie.iter import _parcels
+from coterie.iter import _pickles
 
 Record = tuple[Any, Any, int]
-"""Its form (one of the two below, or an array's shape and dtype), its data, and its size."""
+"""Its layout (one of the two below, or an array's shape and dtype), its data, and its size."""
 
 _PLAIN, _PICKLED = "plain", "pickled"
 _NUMBERS = frozenset([int, float, bool, complex, type(None)])
 _OVERHEAD = 128  # About what a record takes beyond its data.
 _PINNED_BYTES = 64 << 10
-_form = operator.itemgetter(0)
+_layout = operator.itemgetter(0)
 
 
 class Encoder:
@@ -30,7 +30,7 @@ class Encoder:
     def __init__(self, known: Sequence[str]) -> None:
         self.known = known
         self.array: Any = None  # NumPy's class, once seen. A worker without NumPy starts sooner.
-        self._pickler = _parcels.ItemPickler(known)
+        self._pickler = _pickles.ItemPickler(known)
 
     def record(self, item: Any) -> Record:
         kind = type(item)
@@ -54,19 +54,19 @@ class Encoder:
 
 def pack(records: list[Record]) -> tuple[list[Any], list[Any]]:
     """A description of the records, and the bytes that go with it."""
-    if len(records) == 1 and type(form := records[0][0]) is tuple:  # Each lock step of arrays.
-        return [((1, *form[0]), form[1].str)], [records[0][1]]
+    if len(records) == 1 and type(layout := records[0][0]) is tuple:  # Each lock step of arrays.
+        return [((1, *layout[0]), layout[1].str)], [records[0][1]]
     runs: list[Any] = []
     parts: list[bytes] = []
-    for form, run in itertools.groupby(records, _form):
+    for layout, run in itertools.groupby(records, _layout):
         values = [record[1] for record in run]
-        if form == _PLAIN:
-            runs.append((form, values))
-        elif form == _PICKLED:
-            runs.append((form, [(p, list(map(len, b)), r) for p, b, r in values]))
+        if layout == _PLAIN:
+            runs.append((layout, values))
+        elif layout == _PICKLED:
+            runs.append((layout, [(p, list(map(len, b)), r) for p, b, r in values]))
             parts += [buffer for _, buffers, _ in values for buffer in buffers]
         else:
-            shape, dtype = form
+            shape, dtype = layout
             runs.append(((len(values), *shape), dtype.str))
             parts += values
     return runs, parts
@@ -74,34 +74,34 @@ def pack(records: list[Record]) -> tuple[list[Any], list[Any]]:
 
 def length(runs: list[Any]) -> int:
     """How many items `unpack` would give."""
-    return sum(len(values) if type(form) is str else form[0] for form, values in runs)
+    return sum(len(values) if type(layout) is str else layout[0] for layout, values in runs)
 
 
 def unpack(runs: list[Any], data: Any, items: list[Any]) -> None:
     """Append to `items`. They are copied out of `data`, so they last as long as they are held."""
     start = 0
-    for form, values in runs:
-        if form == _PLAIN:
+    for layout, values in runs:
+        if layout == _PLAIN:
             items += values
-        elif form == _PICKLED:
+        elif layout == _PICKLED:
             for pickled, lengths, references in values:
                 buffers = []
                 for length in lengths:
                     buffers.append(bytearray(data[start : start + length]))
                     start += length
-                items.append(_parcels.load(pickled, buffers, references))
+                items.append(_pickles.load(pickled, buffers, references))
         else:
             import numpy as np
 
-            if form[0] == 1:
-                items.append(np.ndarray(form[1:], values, data, start).copy())
+            if layout[0] == 1:
+                items.append(np.ndarray(layout[1:], values, data, start).copy())
                 start += items[-1].nbytes
                 continue
-            block = np.ndarray(form, values, data, start)
+            block = np.ndarray(layout, values, data, start)
             start += block.nbytes
             # Small arrays share an allocation with a few neighbours, never with the whole batch.
-            step = _PINNED_BYTES * form[0] // block.nbytes or 1
-            for first in range(0, form[0], step):
+            step = _PINNED_BYTES * layout[0] // block.nbytes or 1
+            for first in range(0, layout[0], step):
                 items.extend(block[first : first + step].copy())
 
 

@@ -14,13 +14,13 @@ from typing import Any
 
 from coterie.iter import _leases, _records, _splitter
 from coterie.iter._batches import Batch, Cursor
-from coterie.iter._errors import FORGOTTEN, Failure, Relayed
+from coterie.iter._connection import Reply
+from coterie.iter._errors import FORGOTTEN, Relayed, WorkerFailure
 from coterie.iter._leases import Lease, Sent
-from coterie.iter._link import Reply
-from coterie.iter._parcels import Parcel
-from coterie.iter._pump import Pump
+from coterie.iter._pickles import Pickled
+from coterie.iter._push import PushedStages
 from coterie.iter._records import Encoder
-from coterie.iter._sources import Source, Visit
+from coterie.iter._sources import ReadOptions, Source
 
 _WATCH_SECONDS = 0.01  # About how far past its deadline a batch waits for the item in the making.
 
@@ -38,9 +38,9 @@ class Server:
         self.closing: dict[str, int] = {}
         """Cursors to close, with how many items their readers took. Any thread may add one."""
         self._load, self._watch, self._subject = source, submit is not None, subject
-        self._source: Source | Failure | None = None
+        self._source: Source | WorkerFailure | None = None
         self._cursors: dict[str, Cursor] = {}
-        self._pumps: dict[str, Pump] = {}
+        self._pushed: dict[str, PushedStages] = {}
         self._leases: dict[str, Lease] = {}
         self._returned: dict[Hashable, collections.deque[Sent]] = {}
         self._splitter = _splitter.Splitter(self._loaded, submit or (lambda job: job()))
@@ -50,21 +50,21 @@ class Server:
             self._lock, self._filling = threading.Lock(), threading.Event()
             threading.Thread(target=self._send_stalled, name="coterie-batches", daemon=True).start()
 
-    def needs_no_turn(self, request: tuple[Any, ...]) -> bool:
-        """Whether it can be answered while an item is in the making."""
+    def is_immediate(self, request: tuple[Any, ...]) -> bool:
+        """Whether `request` can be answered while the pipeline is making an item."""
         return request[0] in _splitter.VERBS
 
     def handle(self, request: tuple[Any, ...], reply: Reply) -> None:
         if request[0] == "pull":
             self._pull(reply, *request[1:])
             return
-        if self.needs_no_turn(request):
+        if self.is_immediate(request):
             getattr(self._splitter, request[0])(reply, *request[1:])
             return
         try:
             value, parts = getattr(self, f"_{request[0]}")(*request[1:])
         except BaseException as error:
-            reply(Failure.of(error, request[-1]), None, ())
+            reply(WorkerFailure.of(error, request[-1]), None, ())
         else:
             reply(None, value, parts)
 
@@ -73,36 +73,43 @@ class Server:
             try:
                 self._source = self._load()
             except BaseException as error:
-                self._source = Failure.of(error)
-        if isinstance(self._source, Failure):
+                self._source = WorkerFailure.of(error)
+        if isinstance(self._source, WorkerFailure):
             raise Relayed(self._source)
         return self._source
 
     def _open(
-        self, cursor: str, pipeline: Hashable, stages: Parcel, visit: Visit, known: list[str]
+        self,
+        cursor: str,
+        pipeline: Hashable,
+        stages: Pickled,
+        options: ReadOptions,
+        known: list[str],
     ) -> tuple[bool, Sequence[bytes]]:
         """Returns whether the next reading would continue this one."""
         self._settle()
         if self._has_lost(pipeline):
             raise Relayed(_leases.LOST)
-        stream, continues = self._loaded().read(pipeline, stages.unwrap(), visit)
+        stream, continues = self._loaded().read(pipeline, stages.load(), options)
         self._cursors[cursor] = Cursor(Encoder(known), stream)
-        if continues and visit.leased:
-            self._leases[cursor] = Lease(pipeline, visit.holder)
+        if continues and options.leased:
+            self._leases[cursor] = Lease(pipeline, options.holder)
         return continues, ()
 
-    def _start(self, cursor: str, stages: Parcel, known: list[str]) -> tuple[None, tuple[()]]:
-        self._pumps[cursor] = Pump(stages, known)
+    def _start(self, cursor: str, stages: Pickled, known: list[str]) -> tuple[None, tuple[()]]:
+        self._pushed[cursor] = PushedStages(stages, known)
         return None, ()
 
-    def _push(self, cursor: str, items: Parcel, end: Failure | bool, _: Any) -> tuple[Any, Any]:
-        return self._pumps[cursor].push(items.unwrap(), end)
+    def _push(
+        self, cursor: str, items: Pickled, end: WorkerFailure | bool, _: Any
+    ) -> tuple[Any, Any]:
+        return self._pushed[cursor].push(items.load(), end)
 
     def _close(
         self, cursors: Mapping[str, int], pipeline: Hashable, _: Any
     ) -> tuple[None, tuple[()]]:
-        for name in cursors.keys() & self._pumps.keys():
-            self._pumps.pop(name).close()
+        for name in cursors.keys() & self._pushed.keys():
+            self._pushed.pop(name).close()
         self.closing.update(cursors)
         self._settle()
         for name in cursors:
@@ -128,9 +135,9 @@ class Server:
         leases = [each for name, each in self._leases.items() if name not in self.closing]
         return _leases.orphaned([each for each in leases if each.pipeline == pipeline]) is not None
 
-    def _call(self, fn: Parcel, known: list[str]) -> tuple[Any, Sequence[bytes]]:
+    def _call(self, fn: Pickled, known: list[str]) -> tuple[Any, Sequence[bytes]]:
         subject = self._loaded().subject() if self._subject is None else self._subject
-        return _records.pack([Encoder(known).record(fn.unwrap()(subject))])
+        return _records.pack([Encoder(known).record(fn.load()(subject))])
 
     def _pull(
         self, reply: Reply, name: str, count: int, seconds: float, room: int, taken: int

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from coterie.iter._parcels import is_ray_reference
+from coterie.iter._pickles import is_ray_reference
 from coterie.iter._waiting import Wait
 
 _CONSTANTS = frozenset([int, float, bool, complex, str, bytes, range, type(None), object, Wait])

@@ -1,4 +1,4 @@
-"""In a worker: a shard's source, and each pipeline's place in it."""
+"""In a worker: a shard's source, and each pipeline's position in it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from coterie.iter._metrics import SharedMetrics
 from coterie.iter._stages import Stage
 
 
-class Visit(NamedTuple):
+class ReadOptions(NamedTuple):
     """What a worker needs to know about the reading that it serves."""
 
     timeout: float = math.inf  # For a frozen worker before a repartition.
@@ -32,23 +32,23 @@ class Source:
     def __init__(self) -> None:
         self._heads: dict[Hashable, Iterator[Any]] = {}
 
-    def open(self, pipeline: Hashable, visit: Visit) -> tuple[Iterator[Any], bool]:
+    def open(self, pipeline: Hashable, options: ReadOptions) -> tuple[Iterator[Any], bool]:
         """The items of a reading, and whether the next reading would continue them."""
         raise NotImplementedError
 
     def subject(self) -> Any:
-        """What `for_shards` is about: the object that has the state."""
+        """The object that `for_shards` passes to its function."""
         return None
 
     def forget(self, pipeline: Hashable) -> None:
         self._heads.pop(pipeline, None)
 
     def read(
-        self, pipeline: Hashable, stages: Sequence[Stage], visit: Visit
+        self, pipeline: Hashable, stages: Sequence[Stage], options: ReadOptions
     ) -> tuple[Iterator[Any], bool]:
         """As `open`, but through `stages`."""
-        stream, continues = self.open(pipeline, visit)
-        stages = [_stages.for_pass(stage, visit.number) for stage in stages]
+        stream, continues = self.open(pipeline, options)
+        stages = [_stages.for_pass(stage, options.number) for stage in stages]
         shared, fresh = SharedMetrics(), self.fresh
         # What a stage has taken from a generator can't be made again. So the stages up to the last
         # that keeps items between its outputs are the head, which lasts as the generator does.
@@ -79,17 +79,17 @@ class GivenSource(Source):
         self._given, self._repeat = given, repeat
         self._latest: Any = None
         self._unclaimed = [self._begin()]
-        self._places: dict[Hashable, Iterable[Any]] = {}
+        self._positions: dict[Hashable, Iterable[Any]] = {}
 
-    def open(self, pipeline: Hashable, visit: Visit) -> tuple[Iterator[Any], bool]:
-        if pipeline not in self._places:
-            self._places[pipeline] = self._unclaimed.pop() if self._unclaimed else self._begin()
-        items = self._places[pipeline]
+    def open(self, pipeline: Hashable, options: ReadOptions) -> tuple[Iterator[Any], bool]:
+        if pipeline not in self._positions:
+            self._positions[pipeline] = self._unclaimed.pop() if self._unclaimed else self._begin()
+        items = self._positions[pipeline]
         return iter(items), isinstance(items, Iterator)
 
     def forget(self, pipeline: Hashable) -> None:
         super().forget(pipeline)
-        self._places.pop(pipeline, None)
+        self._positions.pop(pipeline, None)
 
     def subject(self) -> Any:
         if callable(self._given) and inspect.isgenerator(self._latest):

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import IO, Any
 
-from coterie.iter import _parcels
+from coterie.iter import _pickles
 
 _MEMORY_BYTES = 8 << 20
 _SAMPLE = 8
@@ -38,7 +38,7 @@ class SpillQueue:
             self._files = [tempfile.TemporaryFile(prefix="coterie-spill") for _ in range(2)]  # noqa: SIM115
             for file in self._files:
                 weakref.finalize(self, file.close)
-            self._pickler = _parcels.ItemPickler(_parcels.known())
+            self._pickler = _pickles.ItemPickler(_pickles.known())
         stored = None
         try:
             pickled, buffers, references = self._pickler.snapshot(item)
@@ -64,7 +64,7 @@ class SpillQueue:
             self._unread, self._written = self._written, 0
         self._unread -= 1
         stored = pickle.load(self._files[0])
-        return self._kept.popleft() if stored is None else _parcels.load(stored[0], stored[1], ())
+        return self._kept.popleft() if stored is None else _pickles.load(stored[0], stored[1], ())
 
 
 def footprint(item: Any, depth: int = 3) -> int:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from coterie.iter import _records
-from coterie.iter._errors import FORGOTTEN, Failure
-from coterie.iter._link import Reply
-from coterie.iter._parcels import Parcel
+from coterie.iter._connection import Reply
+from coterie.iter._errors import FORGOTTEN, WorkerFailure
+from coterie.iter._pickles import Pickled
 from coterie.iter._records import Encoder, Record
-from coterie.iter._sources import Source, Visit
+from coterie.iter._sources import ReadOptions, Source
 from coterie.iter._spill import SpillQueue
 
 Submit = Callable[[Callable[[], object]], object]
@@ -29,7 +29,7 @@ _LATE_SECONDS = 0.01  # How far past its deadline a batch waits for the item in 
 _IDLE_SECONDS = 0.05  # After this a partition gets an empty batch, so that others can ask.
 
 
-class Lane(NamedTuple):
+class PartitionInfo(NamedTuple):
     """One partition's share of a shard."""
 
     partition: int
@@ -55,24 +55,24 @@ class Splitter:
         reply: Reply,
         cursor: str,
         pipeline: Hashable,
-        stages: Parcel,
-        visit: Visit,
-        lane: Lane,
+        stages: Pickled,
+        options: ReadOptions,
+        share: PartitionInfo,
         known: list[str],
     ) -> None:
-        passes, partition = self._passes[pipeline], lane.partition
-        if (chosen := _choose(passes, partition, visit)) is None:
-            chosen = _Pass(lane, visit.token, known, self._submit)
+        passes, partition = self._passes[pipeline], share.partition
+        if (chosen := _choose(passes, partition, options)) is None:
+            chosen = _Pass(share, options.token, known, self._submit)
             # If this shard is a partition, it is read once in each pass, so it needs no token.
-            ours = Visit(visit.timeout, number=self._begun[pipeline])
-            chosen.begin(lambda: self._source().read(pipeline, stages.unwrap(), ours))
+            ours = ReadOptions(options.timeout, number=self._begun[pipeline])
+            chosen.begin(lambda: self._source().read(pipeline, stages.load(), ours))
             self._begun[pipeline] += 1
             passes.append(chosen)
         for skipped in passes[: passes.index(chosen)]:
             if partition in skipped.unclaimed:
                 skipped.drop(partition)
         chosen.unclaimed.discard(partition)
-        chosen.token = visit.token
+        chosen.token = options.token
         passes[:] = [each for each in passes if each.queues]
         self._cursors[cursor] = pipeline, chosen, partition
         reply(None, chosen.continues, ())
@@ -100,12 +100,12 @@ class Splitter:
         self._cursors = {name: at for name, at in self._cursors.items() if at[0] != pipeline}
 
 
-def _choose(passes: list[_Pass], partition: int, visit: Visit) -> _Pass | None:
+def _choose(passes: list[_Pass], partition: int, options: ReadOptions) -> _Pass | None:
     for each in passes:
-        if visit.token and each.token == visit.token and partition in each.unclaimed:
+        if options.token and each.token == options.token and partition in each.unclaimed:
             return each
     for each in passes:
-        if each.unclaimed >= {partition, *visit.partitions}:
+        if each.unclaimed >= {partition, *options.partitions}:
             return each
         # A generator has only one pass. A partition whose worker was replaced comes back to it.
         if each.continues and partition in each.queues:
@@ -116,14 +116,14 @@ def _choose(passes: list[_Pass], partition: int, visit: Visit) -> _Pass | None:
 class _Pass:
     """One reading of the shard. The records of a partition that lags wait in its queue."""
 
-    def __init__(self, lane: Lane, token: str, known: list[str], submit: Submit) -> None:
-        self.token, self.unclaimed = token, set(lane.wanted)
-        self.queues = {partition: SpillQueue() for partition in lane.wanted}
+    def __init__(self, share: PartitionInfo, token: str, known: list[str], submit: Submit) -> None:
+        self.token, self.unclaimed = token, set(share.wanted)
+        self.queues = {partition: SpillQueue() for partition in share.wanted}
         self.continues = False
-        self.failure: Failure | None = None
+        self.failure: WorkerFailure | None = None
         self._known, self._submit = known, submit
         self._records: Iterator[Record] = iter(())
-        self._turns = collections.deque(range(lane.partitions))
+        self._turns = collections.deque(range(share.partitions))
         self._changed = threading.Condition(threading.Lock())
         self._ended = self._busy = self._starved = False
 
@@ -169,7 +169,7 @@ class _Pass:
             try:
                 job()
             except BaseException as error:
-                self.failure, self._ended = Failure.of(error, self._known), True
+                self.failure, self._ended = WorkerFailure.of(error, self._known), True
             with self._changed:
                 self._busy = False
                 self._changed.notify()

@@ -26,7 +26,7 @@ class Waitable(Protocol):
 
 
 class Yielding:
-    """A cause that only another input of the same union can end, so the union must move on."""
+    """A wait that only reading another input of the same union can end."""
 
     def __init__(self, blocked: Callable[[], bool]) -> None:
         self._blocked = blocked

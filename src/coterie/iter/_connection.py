@@ -1,4 +1,4 @@
-"""The interface between the engines and the rest: a line to one worker."""
+"""The connection to one worker, which each engine implements."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coterie.iter._errors import Failure
-from coterie.iter._watch import Watch
+from coterie.iter._errors import WorkerFailure
+from coterie.iter._watchdog import WorkerWatchdog
 
-Callback = Callable[[Failure | None, Any, Any], None]
+Callback = Callable[[WorkerFailure | None, Any, Any], None]
 """Gets a reply's failure, its value, and bytes that last only until it returns."""
 
-Reply = Callable[[Failure | None, Any, Sequence[bytes]], None]
+Reply = Callable[[WorkerFailure | None, Any, Sequence[bytes]], None]
 """How a worker sends one: a failure or None, a value, and bytes that go with the value."""
 
-STOPPED = Failure("was stopped by close() while this iterator still read it", fatal=True)
+STOPPED = WorkerFailure("was stopped by close() while this iterator still read it", fatal=True)
 
 
-class Link(abc.ABC):
+class Connection(abc.ABC):
     """Requests are answered in order, each once. If the worker is lost, the answer is a failure."""
 
     handle: Any
@@ -35,8 +35,8 @@ class Link(abc.ABC):
     """Whether other processes may read the same pipeline from this worker."""
 
     def __init__(self) -> None:
-        self.failure: Failure | None = None
-        self.watch = Watch()
+        self.failure: WorkerFailure | None = None
+        self.watchdog = WorkerWatchdog()
         self._answered = 0
         self._callbacks: collections.deque[Callback] = collections.deque()
         self._lock = threading.RLock()
@@ -47,11 +47,11 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def signals(self) -> Sequence[tuple[Any, Callable[[Any], None]]]:
-        """As for a `Waitable`."""
+        """The descriptors or Ray references to sleep on, as in `Waitable.signals`."""
 
     @abc.abstractmethod
     def stop(self) -> None:
-        """Let go of the worker, and end it if it is this link's own."""
+        """Let go of the worker, and end it if it is this connection's own."""
 
     def expect(self) -> None:  # noqa: B027
         """Take a reply that comes within a moment, if that is quicker than a sleep on `signals`."""
@@ -70,20 +70,20 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def _describe(self) -> str:
-        """Words that follow "its worker"."""
+        """Which worker this is, for errors. The text follows "its worker"."""
 
     def _check_frozen(self) -> None:
         """Every wait for the worker calls this, over and over."""
-        if (now := time.monotonic()) >= self.watch.due and self._callbacks:
-            failure = self.watch.look(now, self._answered, self._is_stopped, self._describe)
+        if (now := time.monotonic()) >= self.watchdog.due and self._callbacks:
+            failure = self.watchdog.look(now, self._answered, self._is_stopped, self._describe)
             if failure is not None:
                 self._fail(failure)
 
     def _break(self, error: BaseException) -> None:
-        """A message may be lost, so later replies could go to the wrong readers."""
-        self._fail(Failure(f"was cut off from its worker by {error!r}", fatal=True))
+        """Fail the connection: after a lost message, replies could go to the wrong readers."""
+        self._fail(WorkerFailure(f"was cut off from its worker by {error!r}", fatal=True))
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: WorkerFailure) -> None:
         with self._lock:
             self.failure = self.failure or failure
             while self._callbacks:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from coterie._errors import DeadlineError
 from coterie._log import logger
-from coterie.iter._errors import Failure
+from coterie.iter._errors import WorkerFailure
 
 WARN_AFTER = 60.0
 _LOOKS = 8  # In each timeout.
@@ -22,7 +22,7 @@ def default_timeout() -> float:
     return chosen_timeout(None)
 
 
-class Watch:
+class WorkerWatchdog:
     """Call `look` during a wait, whenever the monotonic clock has passed `due`."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Watch:
 
     def look(
         self, now: float, progress: int, stopped: Callable[[], bool], worker: Callable[[], str]
-    ) -> Failure | None:
+    ) -> WorkerFailure | None:
         """A failure if the worker has been `stopped` for the timeout, with `progress` unchanged."""
         if self.timeout is None:
             self.timeout = default_timeout()
@@ -63,6 +63,6 @@ class Watch:
             f"is frozen: a signal or a debugger has kept its worker{worker()} stopped for "
             f"{self.timeout:g} s. To pause it for longer, raise COTERIE_TIMEOUT."
         )
-        return Failure.of(DeadlineError(f"the shard {words}"))._replace(
+        return WorkerFailure.of(DeadlineError(f"the shard {words}"))._replace(
             words=words, trace="", fatal=True
         )

@@ -1,7 +1,7 @@
 """A pipeline's description, and the workers that run it once it is read.
 
-Each `ParallelIterator` has a session of its own, which is why relatives never disturb each other.
-Workers start when their shard is first read, and end with the session unless stopped sooner.
+Each `ParallelIterator` has its own worker set, so pipelines derived from each other share no state.
+A worker starts when its shard is first read, and ends with the set unless stopped sooner.
 """
 
 from __future__ import annotations
@@ -13,16 +13,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple, TypeVar
 
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _parcels, _processes, _stages
+from coterie.iter import _actors, _pickles, _processes, _stages
 from coterie.iter._actors import Actor
-from coterie.iter._feeds import Feed, Pace
-from coterie.iter._inlet import Inlet
-from coterie.iter._link import Link, ignore
-from coterie.iter._parcels import Parcel
-from coterie.iter._sources import Visit
-from coterie.iter._splitter import Lane
+from coterie.iter._connection import Connection, ignore
+from coterie.iter._partition_source import PartitionInputs
+from coterie.iter._pickles import Pickled
+from coterie.iter._readers import Prefetch, Reader
+from coterie.iter._sources import ReadOptions
+from coterie.iter._splitter import PartitionInfo
 from coterie.iter._stages import Stage
-from coterie.iter._watch import default_timeout
+from coterie.iter._watchdog import default_timeout
 
 T = TypeVar("T")
 
@@ -33,66 +33,69 @@ class Partition(NamedTuple):
     upstream: tuple[Shard, ...]
     number: int
     partitions: int
-    pace: Pace
+    prefetch: Prefetch
     branch: int = 0
 
 
 class Shard(NamedTuple):
-    source: Parcel | Actor | Partition
+    source: Pickled | Actor | Partition
     stages: tuple[Stage, ...] = ()
 
 
 class Worker:
-    """Ends the shard's worker when dropped. Nothing that the link holds refers back to this."""
+    """Ends the shard's worker when dropped.
 
-    def __init__(self, link: Link, pipeline: Hashable, classes: Sequence[type] = ()) -> None:
-        self.link, self.pipeline, self.classes = link, pipeline, classes
-        self.feeds: list[Feed] = []
+    Nothing that the connection holds refers back to this.
+    """
+
+    def __init__(self, conn: Connection, pipeline: Hashable, classes: Sequence[type] = ()) -> None:
+        self.conn, self.pipeline, self.classes = conn, pipeline, classes
+        self.readers: list[Reader] = []
         self.forget: list[Hashable] = []  # What an actor that outlives us should then drop.
-        self.stop = weakref.finalize(self, _stop, os.getpid(), link, self.feeds, self.forget)
+        self.stop = weakref.finalize(self, _stop, os.getpid(), conn, self.readers, self.forget)
 
-    def feed(self, shard: int, stages: tuple[Stage, ...], visit: Visit) -> Feed:
-        """A reading, which begins with what earlier ones fetched from a generator and left."""
-        link = self.link
+    def reader(self, shard: int, stages: tuple[Stage, ...], options: ReadOptions) -> Reader:
+        """Open a reader. It begins with what earlier ones prefetched from a generator and left."""
+        conn = self.conn
         left: list[Any] = []
-        link.watch.timeout, link.watch.shard = visit.timeout, shard
-        for feed in [feed for feed in self.feeds if feed.released]:
-            if not link.leases and feed.resumable():
-                feed.items.extendleft(reversed(left))
-                feed.released = False
-                return feed
-            self.feeds.remove(feed)
-            left += feed.items if feed.continues and not link.leases else ()
-            link.post(("close", {feed.cursor: feed.abandon()}, None, ()), ignore)
-        if link.leases:
-            visit = visit._replace(leased=True, holder=link.holder())
-        self.feeds.append(feed := Feed(link, shard))
-        feed.items += left
-        return feed.open(self.pipeline, wrap_stages(stages), visit)
+        conn.watchdog.timeout, conn.watchdog.shard = options.timeout, shard
+        for reader in [reader for reader in self.readers if reader.released]:
+            if not conn.leases and reader.resumable():
+                reader.items.extendleft(reversed(left))
+                reader.released = False
+                return reader
+            self.readers.remove(reader)
+            left += reader.items if reader.continues and not conn.leases else ()
+            conn.post(("close", {reader.cursor: reader.abandon()}, None, ()), ignore)
+        if conn.leases:
+            options = options._replace(leased=True, holder=conn.holder())
+        self.readers.append(reader := Reader(conn, shard))
+        reader.items += left
+        return reader.open(self.pipeline, dump_stages(stages), options)
 
     def lend(self) -> None:
-        """From now on other processes read it too, and Ray ends it once none has a handle."""
-        assert isinstance(self.link, _actors.ActorLink)
-        self.link.owned, self.link.lent = False, True
+        """Share the actor with other processes. Ray ends it once none has a handle."""
+        assert isinstance(self.conn, _actors.ActorConnection)
+        self.conn.owned, self.conn.lent = False, True
         self.forget.clear()
-        for feed in self.feeds:
-            if feed.released:
-                feed.release()
+        for reader in self.readers:
+            if reader.released:
+                reader.release()
 
 
-def _stop(owner: int, link: Link, feeds: list[Feed], forget: list[Hashable]) -> None:
+def _stop(owner: int, conn: Connection, readers: list[Reader], forget: list[Hashable]) -> None:
     if os.getpid() != owner:
         return
-    if isinstance(link, _actors.ActorLink) and not link.owned and _actors.running_ray():
-        for feed in feeds:
-            feed.release()
-        cursors = {feed.cursor: feed.abandon() for feed in feeds}
-        link.post(("close", cursors, forget[0] if forget else None, ()), ignore)
-    link.stop()
+    if isinstance(conn, _actors.ActorConnection) and not conn.owned and _actors.running_ray():
+        for reader in readers:
+            reader.release()
+        cursors = {reader.cursor: reader.abandon() for reader in readers}
+        conn.post(("close", cursors, forget[0] if forget else None, ()), ignore)
+    conn.stop()
 
 
-def wrap_stages(stages: tuple[Stage, ...]) -> Parcel:
-    return _parcels.wrap(stages, "the functions of this pipeline")
+def dump_stages(stages: tuple[Stage, ...]) -> Pickled:
+    return _pickles.dumps(stages, "the functions of this pipeline")
 
 
 def _seeded(shard: Shard, seed: str, before_repartition: bool = False) -> Shard:
@@ -114,29 +117,32 @@ def _seeded(shard: Shard, seed: str, before_repartition: bool = False) -> Shard:
     return Shard(source, stages)
 
 
-class Session:
+class WorkerSet:
     def __init__(self, shards: Mapping[int, Shard], engine: str | None, key: str = "") -> None:
         self.shards, self.engine = shards, engine
         self._borrowed = bool(key)
         self._key = key or os.urandom(8).hex()
         self._owner = os.getpid()
         self._workers: dict[int, Worker] = {}
-        self._upstream: dict[int, Session] = {}
+        self._upstream: dict[int, WorkerSet] = {}
         self.parts: dict[Hashable, Any] = {}  # What `for_rank` keeps, to be closed with this.
         self._on_ray = False
         self._lock = threading.RLock()
 
     def open(
         self, indices: Sequence[int], held: list[Any], timeout: float | None = None
-    ) -> list[Feed]:
-        """A feed of each shard. They join `held`, whose owner releases them even if this fails."""
+    ) -> list[Reader]:
+        """A reader of each shard.
+
+        They join `held`, whose owner releases them even if this fails.
+        """
         timeout = default_timeout() if timeout is None else timeout
-        visit, first = Visit(timeout, os.urandom(8).hex()), len(held)
+        options, first = ReadOptions(timeout, os.urandom(8).hex()), len(held)
         with self._lock:
             for index, worker in zip(indices, self.start(indices), strict=True):
                 source, stages = self.shards[index]
-                ours = visit._replace(partitions=self._siblings(source, indices))
-                held.append(worker.feed(index, stages, ours))
+                ours = options._replace(partitions=self._siblings(source, indices))
+                held.append(worker.reader(index, stages, ours))
         return held[first:]
 
     def close(self) -> None:
@@ -155,9 +161,9 @@ class Session:
                 if index in self._workers:
                     continue
                 if isinstance(source := self.shards[index].source, Actor):
-                    link = _actors.ActorLink(source.handle, batches=source.batches)
-                    link.lent = self._borrowed
-                    worker = self._workers[index] = Worker(link, (self._key, index), source.classes)
+                    conn = _actors.ActorConnection(source.handle, batches=source.batches)
+                    conn.lent = self._borrowed
+                    worker = self._workers[index] = Worker(conn, (self._key, index), source.classes)
                     worker.forget += [] if self._borrowed else [worker.pipeline]
                 else:
                     new.append(index)
@@ -176,44 +182,44 @@ class Session:
                 upstream = self._upstream[source.branch]
                 yield from upstream.roots(list(upstream.shards))
             else:
-                worker.link.watch.shard = index
+                worker.conn.watchdog.shard = index
                 yield index, worker
 
     def stop(self, indices: Iterable[int], *, force: bool = False) -> None:
         """Stop the workers of these shards: without `force`, only those that no one reads."""
         with self._lock:
             for index in self._workers.keys() & indices:
-                if force or all(feed.released for feed in self._workers[index].feeds):
+                if force or all(reader.released for reader in self._workers[index].readers):
                     self._workers.pop(index).stop()
             sources = [self.shards[index].source for index in self._workers]
             needed = {source.branch for source in sources if isinstance(source, Partition)}
             for branch in self._upstream.keys() - needed:
                 self._upstream.pop(branch).close()
 
-    def portable(self, indices: Sequence[int], lend: bool) -> Session:
-        """A session that reads these shards in another process.
+    def portable(self, indices: Sequence[int], lend: bool) -> WorkerSet:
+        """A copy that can be pickled, to read these shards in another process.
 
         With `lend` it shares our actors, as the copies of a ray.util.iter iterator do.
         """
         shards = {index: self.shards[index] for index in indices}
         if lend and (self._on_ray if self._workers else self._wants_ray()):
             for index, worker in zip(indices, _aside(lambda: self._lend(indices)), strict=True):
-                batches, classes = bool(worker.link.batch_seconds), worker.classes
+                batches, classes = bool(worker.conn.batch_seconds), worker.classes
                 shards[index] = Shard(
-                    Actor(worker.link.handle, batches, classes), shards[index].stages
+                    Actor(worker.conn.handle, batches, classes), shards[index].stages
                 )
-            return Session(shards, "ray", self._key)
+            return WorkerSet(shards, "ray", self._key)
         for index in self._workers.keys() & indices:
-            if any(feed.continues for feed in self._workers[index].feeds):
+            if any(reader.continues for reader in self._workers[index].readers):
                 raise TypeError(
                     "this pipeline has been read, and its place is in its workers, so a copy "
                     "would repeat items. Pickle it before first use, or after close()."
                 )
         shards = {index: _seeded(shard, self._key) for index, shard in shards.items()}
-        return Session(shards, self.engine, self._key if self._borrowed else "")
+        return WorkerSet(shards, self.engine, self._key if self._borrowed else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self.shards, self.engine, self._key if self._borrowed else "")
+        return WorkerSet, (self.shards, self.engine, self._key if self._borrowed else "")
 
     def _wants_ray(self) -> bool:
         return self.engine == "ray" or (self.engine is None and bool(_actors.running_ray()))
@@ -239,38 +245,38 @@ class Session:
 
     def _start_new(self, indices: list[int]) -> None:
         sources = [self._source(self.shards[index].source) for index in indices]
-        links = _actors.start(sources) if self._on_ray else _processes.start(indices)
-        for index, link, source in zip(indices, links, sources, strict=True):
+        conns = _actors.start(sources) if self._on_ray else _processes.start(indices)
+        for index, conn, source in zip(indices, conns, sources, strict=True):
             self._workers[index] = Worker(
-                link, (self._key, index), _parcels.classes_of(source.tokens)
+                conn, (self._key, index), _pickles.classes_of(source.tokens)
             )
-        for index, link, source in zip(indices, links, sources, strict=True):
-            if isinstance(link, _processes.ProcessLink):
-                link.tell(("load", source))
+        for index, conn, source in zip(indices, conns, sources, strict=True):
+            if isinstance(conn, _processes.ProcessConnection):
+                conn.tell(("load", source))
                 if isinstance(partition := self.shards[index].source, Partition):
                     for worker in self._upstream[partition.branch]._workers.values():
-                        assert isinstance(worker.link, _processes.ProcessLink)
-                        link.connect(worker.link)
+                        assert isinstance(worker.conn, _processes.ProcessConnection)
+                        conn.connect(worker.conn)
 
-    def _source(self, source: Parcel | Actor | Partition) -> Parcel:
-        if isinstance(source, Parcel):
+    def _source(self, source: Pickled | Actor | Partition) -> Pickled:
+        if isinstance(source, Pickled):
             return source
         assert isinstance(source, Partition)
         if source.branch not in self._upstream:
             engine = "ray" if self._on_ray else "local"
-            self._upstream[source.branch] = Session(dict(enumerate(source.upstream)), engine)
+            self._upstream[source.branch] = WorkerSet(dict(enumerate(source.upstream)), engine)
         upstream = self._upstream[source.branch]
         upstream.start(list(upstream.shards))
-        lane = Lane(source.number, source.partitions, self._siblings(source, self.shards))
+        share = PartitionInfo(source.number, source.partitions, self._siblings(source, self.shards))
         # The partition needs the classes of the items that pass through it.
         inputs, classes = [], set()
         for index, worker in upstream._workers.items():
-            stages = wrap_stages(upstream.shards[index].stages)
-            actor = Actor(worker.link.handle, bool(worker.link.batch_seconds))
+            stages = dump_stages(upstream.shards[index].stages)
+            actor = Actor(worker.conn.handle, bool(worker.conn.batch_seconds))
             inputs.append((index, worker.pipeline, stages, actor if self._on_ray else None))
-            classes |= {*worker.classes, *_parcels.classes_of(stages.tokens)}
-        inlet = Inlet(inputs, lane, source.pace, list(classes))
-        return _parcels.wrap(inlet, "a partition's inputs")
+            classes |= {*worker.classes, *_pickles.classes_of(stages.tokens)}
+        source_inputs = PartitionInputs(inputs, share, source.prefetch, list(classes))
+        return _pickles.dumps(source_inputs, "a partition's inputs")
 
 
 def _aside(work: Callable[[], T]) -> T:

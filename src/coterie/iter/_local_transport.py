@@ -18,14 +18,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from coterie._system.files import memory_file
-from coterie.iter._errors import Failure
+from coterie.iter._errors import WorkerFailure
 
 _PACKET_BYTES = 16 << 10
 _SPARE_BYTES = 4 << 20  # An array this small is kept, however little of it a reply fills.
 _REQUEST = struct.Struct("<Q")  # How many replies have been read.
 # The offset in the arena or -1, the size there, and the length of the pickle, which comes first.
 _REPLY = struct.Struct("<qQQ")
-_MOMENT = struct.pack("ll", 0, 2000)  # A timeval of 2 ms.
+_SHORT_WAIT = struct.pack("ll", 0, 2000)  # A timeval of 2 ms.
 _FDS_BYTES = socket.CMSG_SPACE(2 * array.array("i").itemsize)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
 _CTRUNC = int(socket.MSG_CTRUNC)
@@ -38,13 +38,13 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-class Asker:
+class ClientEnd:
     """The consumer's end. Raises EOFError or ConnectionError once the other end has gone."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         sock.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _MOMENT)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _SHORT_WAIT)
         self._read = 0
         self._arena: Any = None
 
@@ -78,7 +78,7 @@ class Asker:
         self.sock.close()
 
 
-class Answerer:
+class WorkerEnd:
     """The worker's end."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -116,7 +116,7 @@ class Answerer:
             shared = self._take_array(size)
         except (MemoryError, OSError) as error:
             words = f"can't reserve shared memory for {size:,} bytes of items: {error!r}"
-            self.reply(Failure(words), None, ())
+            self.reply(WorkerFailure(words), None, ())
             return
         memory, end = shared.data, 0
         for part in (pickled, *parts):

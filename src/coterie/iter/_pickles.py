@@ -23,23 +23,25 @@ classes: dict[str, type] = {}
 lending = contextvars.ContextVar("lending", default=False)
 """Whether the iterator being pickled goes to a Ray task, and so may share its actors."""
 
-unwrapping = contextvars.ContextVar("unwrapping", default=False)
-"""Whether this thread is loading a parcel, and so importing what it needs."""
+loading = contextvars.ContextVar("loading", default=False)
+"""Whether this thread is loading a pickle, and so importing what it needs."""
 
 _APART_BYTES = 4096  # A smaller buffer is cheaper to leave in the pickle.
 
 
-class Parcel(NamedTuple):
+class Pickled(NamedTuple):
+    """A pickle, the Ray references kept beside it, and the tokens of the classes in it."""
+
     pickled: bytes
     references: Sequence[Any]
     tokens: Sequence[str]
 
-    def unwrap(self) -> Any:
-        outer = unwrapping.set(True)
+    def load(self) -> Any:
+        outer = loading.set(True)
         try:
             value = load(self.pickled, (), self.references)
         finally:
-            unwrapping.reset(outer)
+            loading.reset(outer)
         if self.tokens:
             from coterie._pickling.definitions import by_token  # It imports cloudpickle.
 
@@ -48,19 +50,19 @@ class Parcel(NamedTuple):
         return value
 
 
-def wrap(value: object, what: str) -> Parcel:
+def dumps(value: object, what: str) -> Pickled:
     """A snapshot of `value` for a worker, or a TypeError that names `what`."""
-    wrapper = _Wrapper(file := io.BytesIO(), complete=True)
-    wrapper.references = []
+    pickler = _PipelinePickler(file := io.BytesIO(), complete=True)
+    pickler.references = []
     try:
-        wrapper.dump(value)
+        pickler.dump(value)
     except MemoryError:
         raise
     except Exception as error:
         raise TypeError(f"can't pickle {what}: {error}") from error
-    sent = {token: each for token, each in wrapper.sent.items() if isinstance(each, type)}
+    sent = {token: each for token, each in pickler.sent.items() if isinstance(each, type)}
     classes.update(sent)
-    return Parcel(file.getvalue(), wrapper.references, list(sent))
+    return Pickled(file.getvalue(), pickler.references, list(sent))
 
 
 def known() -> list[str]:
@@ -72,11 +74,11 @@ def classes_of(tokens: Iterable[str]) -> list[type]:
     return [classes[token] for token in tokens if token in classes]
 
 
-def wrap_iterator(value: object, what: str, lend: bool) -> Parcel:
+def dump_iterator(value: object, what: str, lend: bool) -> Pickled:
     """Lets plain `pickle` take an iterator that has lambdas in it."""
     token = lending.set(lend)
     try:
-        return wrap(value, what)
+        return dumps(value, what)
     finally:
         lending.reset(token)
 
@@ -129,7 +131,7 @@ def load(pickled: bytes, buffers: Iterable[Any], references: Sequence[Any]) -> A
     return Loader(io.BytesIO(pickled), buffers=buffers).load()
 
 
-class _Wrapper(Pickler):
+class _PipelinePickler(Pickler):
     references: list[Any]
 
     def reducer_override(self, obj: object) -> Any:

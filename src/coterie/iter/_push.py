@@ -8,31 +8,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from coterie.iter import _records, _stages
-from coterie.iter._errors import Failure, Relayed
+from coterie.iter._errors import Relayed, WorkerFailure
 from coterie.iter._metrics import SharedMetrics
-from coterie.iter._parcels import Parcel
+from coterie.iter._pickles import Pickled
 from coterie.iter._records import Encoder, Record
 
 _SECONDS = 0.02  # How long a reply waits for more items, once it has one.
 _ROOM = 1 << 20
 
 
-class Pump:
-    """The stages have a thread, since a `transform` can only block when it has no input."""
+class PushedStages:
+    """Runs stages on pushed items. They need a thread, since a `transform` blocks for input."""
 
-    def __init__(self, stages: Parcel, known: list[str]) -> None:
+    def __init__(self, stages: Pickled, known: list[str]) -> None:
         self._inputs: collections.deque[Any] = collections.deque()
-        self._end: Failure | bool = False
+        self._end: WorkerFailure | bool = False
         self._records: list[Record] = []
         self._bytes = 0
-        self._failure: Failure | None = None
+        self._failure: WorkerFailure | None = None
         self._hungry = self._ended = self._closed = False
         self._changed = threading.Condition(threading.Lock())
         threading.Thread(
             target=self._work, args=(stages, known), name="coterie-stages", daemon=True
         ).start()
 
-    def push(self, items: list[Any], end: Failure | bool) -> tuple[Any, list[Any]]:
+    def push(self, items: list[Any], end: WorkerFailure | bool) -> tuple[Any, list[Any]]:
         """Add inputs, of which `end` says whether they are the last, and take the outputs."""
         with self._changed:
             self._inputs += items
@@ -64,16 +64,16 @@ class Pump:
                     self._changed.notify()
                     self._changed.wait()
                 if self._closed:  # A plain end would have the stages work through what they hold.
-                    raise Relayed(Failure("was closed"))
+                    raise Relayed(WorkerFailure("was closed"))
                 if not self._inputs:
-                    if isinstance(self._end, Failure):
+                    if isinstance(self._end, WorkerFailure):
                         raise Relayed(self._end)
                     return
 
-    def _work(self, stages: Parcel, known: list[str]) -> None:
+    def _work(self, stages: Pickled, known: list[str]) -> None:
         failure = None
         try:
-            stream, _ = _stages.in_worker(stages.unwrap(), self._items(), SharedMetrics(), True)
+            stream, _ = _stages.in_worker(stages.load(), self._items(), SharedMetrics(), True)
             for record in map(Encoder(known).record, stream):
                 with self._changed:
                     self._records.append(record)
@@ -85,7 +85,7 @@ class Pump:
                     if self._closed:
                         return
         except BaseException as error:
-            failure = Failure.of(error, known)
+            failure = WorkerFailure.of(error, known)
         with self._changed:
             self._failure, self._ended = failure, True
             self._changed.notify()

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from coterie._errors import CoterieError, name_ranks
 from coterie.iter import _exchange
 from coterie.iter._errors import ShardError
-from coterie.iter._exchange import Exchange, Share
-from coterie.iter._feeds import Feed, Pace, in_rounds
+from coterie.iter._exchange import Exchange, RankShards
 from coterie.iter._metrics import SharedMetrics
-from coterie.iter._nodes import Held, Node
-from coterie.iter._session import Partition, Session, Worker
+from coterie.iter._nodes import Node, Resource
+from coterie.iter._readers import Prefetch, Reader, in_rounds
 from coterie.iter._snapshots import snapshot
 from coterie.iter._stages import Stream
 from coterie.iter._waiting import Wait, Yielding
+from coterie.iter._worker_set import Partition, Worker, WorkerSet
 
 if TYPE_CHECKING:
     from coterie._group import Group
@@ -28,41 +28,41 @@ _NOTHING = object()
 _PAUSE = Wait([Yielding(bool)], firm=True)  # It is over at once, and lets Ctrl-C in.
 
 
-class Together(Node):
+class ForRank(Node):
     fresh = True
 
-    def __init__(self, session: Session, group: Group, pad: bool) -> None:
+    def __init__(self, worker_set: WorkerSet, group: Group, pad: bool) -> None:
         self.shared = SharedMetrics()
-        self._session, self._group, self._pad = session, group, pad
-        self._ours = range(group.rank, len(session.shards), group.size)
-        self._share: Share | None = None
-        shards = list(session.shards.values())
+        self._worker_set, self._group, self._pad = worker_set, group, pad
+        self._ours = range(group.rank, len(worker_set.shards), group.size)
+        self._share: RankShards | None = None
+        shards = list(worker_set.shards.values())
         if group.size > 1 and any(isinstance(shard.source, Partition) for shard in shards):
-            share = Share(shards, session.engine, group.rank, group.size)
-            self._share = session.parts.setdefault((group.rank, group.size), share)
+            share = RankShards(shards, worker_set.engine, group.rank, group.size)
+            self._share = worker_set.parts.setdefault((group.rank, group.size), share)
 
     def roots(self) -> Iterator[tuple[int, Worker]]:
-        return self._share.roots() if self._share else self._session.roots(self._ours)
+        return self._share.roots() if self._share else self._worker_set.roots(self._ours)
 
     def stop(self) -> None:
         if self._share:
             self._share.stop()
         else:
-            self._session.stop(self._ours)
+            self._worker_set.stop(self._ours)
 
-    def open(self, held: list[Held], scope: object) -> Stream:
+    def open(self, held: list[Resource], scope: object) -> Stream:
         group, pad = self._group, self._pad
         recent: collections.deque[Any] = collections.deque(maxlen=_REPEATED)
-        feeds, exchanges = self._connect(held)
+        readers, exchanges = self._connect(held)
         all_exchanges = [each for exchange in exchanges for each in exchange.tree()]
-        items = in_rounds(feeds, Pace(), self.shared, flat=True)
+        items = in_rounds(readers, Prefetch(), self.shared, flat=True)
         state, item = _STARVED, _NOTHING
         while True:
             error = None
             try:
                 if state == _STARVED:
                     item = next(items, _NOTHING)
-                    while type(item) is Wait and not any(feed.is_starved() for feed in feeds):
+                    while type(item) is Wait and not any(reader.is_starved() for reader in readers):
                         yield Wait(item.causes, firm=True)
                         item = next(items, _NOTHING)
                     if type(item) is not Wait:
@@ -91,14 +91,14 @@ class Together(Node):
                 recent.append(snapshot(item))  # The reader may change the one that it gets.
             state = _STARVED
             yield item
-        for feed in feeds:
-            if state == _ITEM and feed.link.handle is self.shared.metrics.current_actor:
-                feed.items.appendleft(item)  # A generator's next reading begins with it.
+        for reader in readers:
+            if state == _ITEM and reader.conn.handle is self.shared.metrics.current_actor:
+                reader.items.appendleft(item)  # A generator's next reading begins with it.
                 break
         for exchange in exchanges:
             exchange.was_read = True
 
-    def _connect(self, held: list[Held]) -> tuple[list[Feed], list[Exchange]]:
+    def _connect(self, held: list[Resource]) -> tuple[list[Reader], list[Exchange]]:
         """Start this rank's workers. If any rank can't, all raise."""
         share, timeout = self._share, self._group._timeout
         resumed = share.agree(self._group) if share else []
@@ -106,7 +106,7 @@ class Together(Node):
             if share:
                 opened = share.open(held, timeout, resumed)
             else:
-                opened = self._session.open(self._ours, held, timeout), []
+                opened = self._worker_set.open(self._ours, held, timeout), []
         except Exception as error:
             self._gather(_FAILED, error)
             raise
