@@ -53,7 +53,7 @@ void write_groups(Frame& frame) {
   }
 }
 
-// coterie/_tools/status/inquiry.py reads the answer.
+// coterie/_tools/status/query.py reads the answer.
 void open_status_server(Group& group, const Key& key, std::uint64_t version,
                         const nb::bytes& world) {
   ControlPlane& control = group.world()->control();

@@ -21,7 +21,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed import ReduceOp  # noqa: E402
 
 import coterie.torch  # noqa: E402
-from coterie.torch._backend import process_group, shortcut  # noqa: E402
+from coterie.torch._backend import fast_path, process_group  # noqa: E402
 
 SIZE = 3
 scenario = Scenarios(SIZE)
@@ -363,8 +363,8 @@ def an_error_that_nobody_asks_for_is_logged_once(world, folder):
 
 @scenario
 def options_count_however_they_are_read(world, folder):
-    assert shortcut.blocking_op is not shortcut._ask_blocking_op  # Or every call is slower.
-    for read in (shortcut.blocking_op, shortcut._ask_blocking_op):
+    assert fast_path.blocking_op is not fast_path._ask_blocking_op  # Or every call is slower.
+    for read in (fast_path.blocking_op, fast_path._ask_blocking_op):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(process_group, "blocking_op", read)
             group, options = dist.new_group(), dist.AllreduceOptions()

@@ -4,7 +4,7 @@ import pytest
 
 import coterie
 from coterie._tools.bench.measure import measure
-from coterie._tools.bench.request import Collective, Request
+from coterie._tools.bench.options import BenchOptions, Collective
 
 # Past the period of the values, and no multiple of three ranks' blocks.
 SIZES = (8, 70_000)
@@ -27,7 +27,7 @@ def measure_all(world, requests):
     ("shared", "transport"), [(False, "shm"), (True, "shm"), (False, "tcp")], ids=str
 )
 def test_every_collective_is_right_and_its_figures_agree(shared, transport):
-    requests = [Request(c, SIZES, shared=shared, seconds=QUICK) for c in Collective]
+    requests = [BenchOptions(c, SIZES, shared=shared, seconds=QUICK) for c in Collective]
     first, *others = coterie.spawn(measure_all, 3, (requests,), transport=transport, timeout=30)
     assert others == [first, first]
     for collective, rows in zip(Collective, first, strict=True):
@@ -54,7 +54,7 @@ def test_every_op_is_right_on_its_dtypes():
         (["complex64", "complex128"], "sum prod avg"),
     ]
     requests = [
-        Request(Collective.scan, (4096,), dtype, op, seconds=QUICK)
+        BenchOptions(Collective.scan, (4096,), dtype, op, seconds=QUICK)
         for dtypes, ops in pairs
         for dtype in dtypes
         for op in ops.split()
@@ -77,7 +77,7 @@ class Forgetful:
 
 
 def test_results_left_unwritten_are_counted_in_every_collective():
-    requests = [Request(collective, (400,), seconds=QUICK) for collective in MOVING_DATA]
+    requests = [BenchOptions(collective, (400,), seconds=QUICK) for collective in MOVING_DATA]
     results = coterie.spawn(lambda world: measure_all(Forgetful(world), requests), 2, timeout=30)
     wrong = {c: row.wrong for c, (row,) in zip(MOVING_DATA, results[0], strict=True)}
     assert wrong == dict.fromkeys(MOVING_DATA, 100) | {"reduce_scatter": 50, "scatter": 50}

@@ -13,14 +13,14 @@ from harness import SHM
 from manual import blocks_of, output_of, output_of_job
 
 from coterie._tools.bench.measure import measure
+from coterie._tools.bench.options import BenchOptions, Collective
 from coterie._tools.bench.report import Report
-from coterie._tools.bench.request import Collective, Request
 
 
 @pytest.mark.slow
 def test_the_benchmark_of_devices_works_on_cpu_tensors():
     requests = [
-        Request(Collective(name), (4096,), seconds=0.005, device="cpu:0")
+        BenchOptions(Collective(name), (4096,), seconds=0.005, device="cpu:0")
         for name in ("all_reduce", "broadcast", "all_gather", "scan")
     ]
     found = SHM.run(lambda world: [measure(world, each) for each in requests], 2)[0]

@@ -24,10 +24,10 @@ time.sleep(600)
 # The other user may be unable to read this interpreter's files, so all is loaded first.
 AS_NOBODY = """
 import concurrent.futures.thread, encodings.idna, os, socket, sys
-from coterie._tools.status import session
+from coterie._tools.status import main
 os.setresgid(65534, 65534, 65534), os.setresuid(65534, 65534, 65534)
 for wanted in (None, sys.argv[1]):
-    print(session.report(wanted, timeout=30, patience=0, recent=0, as_json=False).splitlines()[-1])
+    print(main.report(wanted, timeout=30, patience=0, recent=0, as_json=False).splitlines()[-1])
 with socket.socket(socket.AF_UNIX) as sock:
     sock.connect("\\0" + sys.argv[2])
     print(sock.recv(100))

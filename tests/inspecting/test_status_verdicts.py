@@ -13,7 +13,7 @@ from polling import until
 from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 from coterie._native import journal
-from coterie._tools.status import session
+from coterie._tools.status import main as status_main
 
 PAGE = (ROOT / "docs/inspecting.md").read_text()
 
@@ -91,7 +91,7 @@ class Stage:
 
     def look(self):
         options = {"timeout": 30, "patience": 0.2, "recent": 0, "as_json": True}
-        return json.loads(session.report(str(self.pids[0]), **options))
+        return json.loads(status_main.report(str(self.pids[0]), **options))
 
     def expect(self, *findings):
         until(lambda: [tuple(each.values()) for each in self.look()["verdict"]], list(findings))

@@ -15,57 +15,58 @@ from coterie._pickling import definitions
 from coterie._pickling.definitions import Identity
 
 
-class Library:
-    """The definitions of one pickle, during one loading of it."""
+class LoadState:
+    """The classes and functions of one pickle, while it is being loaded."""
 
     def __init__(self) -> None:
-        self.spares: dict[str, bytes | str] = {}  # By token: a pickled copy, or why there is none.
+        # By token: a pickled copy, or why there is none.
+        self.fallbacks: dict[str, bytes | str] = {}
         self.defined: dict[str, Any] = {}  # By token. Some may still be unfilled.
         self.namespaces: dict[int, dict[str, Any]] = {}
 
 
-_library: contextvars.ContextVar[Library] = contextvars.ContextVar("library")
+_loading: contextvars.ContextVar[LoadState] = contextvars.ContextVar("loading")
 
 
-def current_library() -> Library:
-    """The library of the pickle whose spare copy is being loaded."""
-    return _library.get()
+def current_loading() -> LoadState:
+    """The state of the pickle whose fallback copy is being loaded."""
+    return _loading.get()
 
 
-def resolve(library: Library, identity: Identity, spares: dict[str, bytes | str]) -> Any:
+def resolve(loading: LoadState, identity: Identity, fallbacks: dict[str, bytes | str]) -> Any:
     """This process's own definition, or else the sender's copy."""
-    library.spares |= spares
-    found = library.defined.get(identity.token)
+    loading.fallbacks |= fallbacks
+    found = loading.defined.get(identity.token)
     if found is None:
         found = definitions.find(identity)
     if found is not None:
         return found
-    spare = library.spares[identity.token]
-    if isinstance(spare, str):
+    fallback = loading.fallbacks[identity.token]
+    if isinstance(fallback, str):
         raise pickle.UnpicklingError(
             f"this process has no {identity.qualname} like the sender's, which could not be "
-            f"sent along: {spare}. Define it here too before receiving it, or move it to a module "
-            "that both can import."
+            f"sent along: {fallback}. Define it here too before receiving it, or move it to a "
+            "module that both can import."
         )
     context = contextvars.copy_context()
-    context.run(_library.set, library)
-    return context.run(pickle.loads, spare)
+    context.run(_loading.set, loading)
+    return context.run(pickle.loads, fallback)
 
 
 def define(
-    library: Library,
+    loading: LoadState,
     identity: Identity,
     complete: bool,
     make: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> Any:
     """This process's own definition, or else an empty one for `fill`."""
-    found = library.defined.get(identity.token)
+    found = loading.defined.get(identity.token)
     if found is None:
         found = definitions.find(identity, fresh=complete)
     if found is None:
         found = definitions.adopt(make(*arguments), identity, complete)
-    library.defined[identity.token] = found
+    loading.defined[identity.token] = found
     return found
 
 
@@ -76,8 +77,8 @@ def fill(definition: Any, parts: tuple[Callable[[Any, Any], object], Any]) -> No
         definitions.unfilled.discard(definition)
 
 
-def namespace(library: Library, number: int, names: dict[str, Any]) -> dict[str, Any]:
-    return library.namespaces.setdefault(number, names)
+def namespace(loading: LoadState, number: int, names: dict[str, Any]) -> dict[str, Any]:
+    return loading.namespaces.setdefault(number, names)
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

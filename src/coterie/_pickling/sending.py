@@ -31,9 +31,9 @@ _CACHED = type(functools.cache(len))
 
 # A method that mentions a global data set must not make each message carry it, when every rank
 # has the class anyway.
-_SPARE_BYTES = 256 * 1024
+_FALLBACK_BYTES = 256 * 1024
 
-_no_spare: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_no_fallback: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """Definitions that every rank should have, whose copy failed once and isn't tried again."""
 
 
@@ -49,21 +49,21 @@ class Reducer:
 
     def start_over(self) -> None:
         self._functions: Any = None
-        self._library = _Library()
+        self._loading = _LoadState()
         self._namespaces: dict[int, _Namespace] = {}
-        self._spared: set[str] = set()
+        self._has_fallback: set[str] = set()
 
-    def reduce(self, obj: Any, spare: _SparePickler | None = None) -> Any:
+    def reduce(self, obj: Any, fallback: _FallbackPickler | None = None) -> Any:
         kind = type(obj)
         if kind is FunctionType or issubclass(kind, type):
-            return self._reduce_definition(obj, spare)
+            return self._reduce_definition(obj, fallback)
         if kind is CodeType:
             # cloudpickle would drop the source of a notebook's cell, which tracebacks show.
             cached: tuple[Any, ...] = linecache.cache.get(obj.co_filename, ())
             source = cached if len(cached) > 1 and cached[1] is None else None
             return receiving.load_code, (marshal.dumps(obj), source)
-        if kind is _Library:
-            return (receiving.Library if spare is None else receiving.current_library), ()
+        if kind is _LoadState:
+            return (receiving.LoadState if fallback is None else receiving.current_loading), ()
         if kind is _CACHED:
             return self._reduce_cached(obj)
         if place := _GLOBAL_GENERATORS.get(kind.__name__):
@@ -75,7 +75,7 @@ class Reducer:
             self.ordinary.add(kind)
         return NotImplemented
 
-    def _reduce_definition(self, obj: Any, spare: _SparePickler | None) -> Any:
+    def _reduce_definition(self, obj: Any, fallback: _FallbackPickler | None) -> Any:
         if definitions.importable(obj):
             # The types of None, functions and the like have no name that leads to them.
             return NotImplemented if type(obj) is FunctionType else cloudpickle._class_reduce(obj)
@@ -87,15 +87,15 @@ class Reducer:
         if token in self._known:
             return definitions.known, (token,)
         identity = definitions.identify(obj, token)
-        is_root = spare is not None and spare.root is obj
+        is_root = fallback is not None and fallback.root is obj
         if self._complete or is_root or not (identity.fingerprint or definitions.is_copy(obj)):
             make, arguments, state, _, _, set_state = self._by_value(obj)
-            parts = self._library, identity, self._complete, make, arguments
+            parts = self._loading, identity, self._complete, make, arguments
             return receiving.define, parts, (set_state, state), None, None, receiving.fill
-        if spare is not None:
-            spare.needs.append((obj, identity))
-            return receiving.resolve, (self._library, identity, {})
-        return receiving.resolve, (self._library, identity, self._spares(obj, identity))
+        if fallback is not None:
+            fallback.needs.append((obj, identity))
+            return receiving.resolve, (self._loading, identity, {})
+        return receiving.resolve, (self._loading, identity, self._fallbacks(obj, identity))
 
     def _reduce_cached(self, obj: Any) -> Any:
         """`functools.cache` pickles by name, which a process without the script can't look up."""
@@ -114,39 +114,39 @@ class Reducer:
         make, (code, names, *others), *rest = self._functions._dynamic_function_reduce(obj)
         # Functions of one module share their globals, even if they are in different copies.
         if id(names) not in self._namespaces:
-            self._namespaces[id(names)] = _Namespace(self._library, len(self._namespaces), names)
+            self._namespaces[id(names)] = _Namespace(self._loading, len(self._namespaces), names)
         return make, (code, self._namespaces[id(names)], *others), *rest
 
-    def _spares(self, obj: Any, identity: Identity) -> dict[str, bytes | str]:
+    def _fallbacks(self, obj: Any, identity: Identity) -> dict[str, bytes | str]:
         """By token, a copy of `obj` and of each definition that it needs, or why there is none."""
-        spares: dict[str, bytes | str] = {}
+        fallbacks: dict[str, bytes | str] = {}
         pending = [(obj, identity)]
         while pending:
             obj, identity = pending.pop()
-            if identity.token in self._spared:
+            if identity.token in self._has_fallback:
                 continue
-            self._spared.add(identity.token)
-            if reason := _no_spare.get(obj):
-                spares[identity.token] = reason
+            self._has_fallback.add(identity.token)
+            if reason := _no_fallback.get(obj):
+                fallbacks[identity.token] = reason
                 continue
             everywhere = definitions.on_every_rank(obj, identity)
             file = _BoundedFile() if everywhere else io.BytesIO()
-            pickler = _SparePickler(file, self, obj)
+            pickler = _FallbackPickler(file, self, obj)
             try:
                 pickler.dump(obj)
             except MemoryError:
                 raise
             except Exception as error:
-                spares[identity.token] = reason = str(error) or repr(error)
+                fallbacks[identity.token] = reason = str(error) or repr(error)
                 if everywhere:
-                    _no_spare[obj] = reason
+                    _no_fallback[obj] = reason
             else:
-                spares[identity.token] = file.getvalue()
+                fallbacks[identity.token] = file.getvalue()
                 pending += pickler.needs
-        return spares
+        return fallbacks
 
 
-class _SparePickler(pickle.Pickler):
+class _FallbackPickler(pickle.Pickler):
     """Pickles `root` by value, and lists in `needs` the definitions that it only refers to."""
 
     def __init__(self, file: io.BytesIO, reducer: Reducer, root: object) -> None:
@@ -161,15 +161,15 @@ class _SparePickler(pickle.Pickler):
 
 class _BoundedFile(io.BytesIO):
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _SPARE_BYTES:
+        if self.tell() + memoryview(data).nbytes > _FALLBACK_BYTES:
             raise pickle.PicklingError(
-                f"with the globals that it uses, it has over {_SPARE_BYTES // 1024} KiB"
+                f"with the globals that it uses, it has over {_FALLBACK_BYTES // 1024} KiB"
             )
         return super().write(data)
 
 
-class _Library:
-    """Unpickles as the `receiving.Library` of the whole pickle."""
+class _LoadState:
+    """Unpickles as the `receiving.LoadState` of the whole pickle."""
 
 
 class _Namespace:

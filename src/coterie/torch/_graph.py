@@ -35,8 +35,10 @@ _ADVICE = (
 _recorded: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
 
-class Call(NamedTuple):
-    """`backward` takes the saved tensors, if any, and then a gradient for each result.
+class Differentiable(NamedTuple):
+    """A collective and its derivative.
+
+    `backward` takes the saved tensors, if any, and then a gradient for each result.
 
     It must hold no tensor itself, and use only differentiable calls.
     """
@@ -70,7 +72,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def record(call: Call, *inputs: Tensor) -> Any:
+def record(call: Differentiable, *inputs: Tensor) -> Any:
     """The result of `call.forward(*inputs)`, in the graph on all ranks or on none."""
     if not torch.is_grad_enabled():
         return _Collective.apply(call, 0, None, *inputs)
@@ -89,7 +91,9 @@ def anchor(wanted: bool) -> Tensor | None:
 
 class _Collective(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: Call, number: int, _: Tensor | None, *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, call: Differentiable, number: int, _: Tensor | None, *inputs: Tensor
+    ) -> Any:
         result = call.forward(*inputs)
         ctx.call, ctx.number, ctx.input_count = call, number, len(inputs)
         if call.saves:
@@ -116,7 +120,7 @@ def _dense(gradient: Tensor | None) -> Tensor | None:
     return gradient if gradient.layout == torch.strided else gradient.to_dense()
 
 
-def _check_backward(call: Call, number: int) -> None:
+def _check_backward(call: Differentiable, number: int) -> None:
     name = f"coterie.torch.{call.name}"
     try:
         words = f"the backward pass of {name}, create_graph={torch.is_grad_enabled()}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coterie._arrays import checks
 from coterie._group import Group
-from coterie.torch._graph import Call, checking, record, tensor, uncompiled
+from coterie.torch._graph import Differentiable, checking, record, tensor, uncompiled
 from coterie.torch._shared import has_fractions
 
 
@@ -28,7 +28,7 @@ def broadcast(
     def backward(gradient: Tensor) -> Tensor:
         return _reduce(group, gradient, root, timeout)
 
-    return record(Call(group, "broadcast", timeout, forward, backward), *inputs)
+    return record(Differentiable(group, "broadcast", timeout, forward, backward), *inputs)
 
 
 def _reduce(group: Group, x: Tensor, root: int, timeout: float | None) -> Tensor:
@@ -41,7 +41,7 @@ def _reduce(group: Group, x: Tensor, root: int, timeout: float | None) -> Tensor
     def backward(gradient: Tensor) -> Tensor:
         return broadcast(group, gradient, root=root, timeout=timeout)
 
-    return record(Call(group, "broadcast's adjoint", timeout, forward, backward), x)
+    return record(Differentiable(group, "broadcast's adjoint", timeout, forward, backward), x)
 
 
 @uncompiled
@@ -82,7 +82,7 @@ def all_to_all(
         return all_to_all(group, gradients[0], counts=arrived, timeout=timeout, **axes)
 
     smooth = [_is_smooth(each) for each in inputs]
-    result = record(Call(group, "all_to_all", timeout, forward, backward), *inputs)
+    result = record(Differentiable(group, "all_to_all", timeout, forward, backward), *inputs)
     result = list(result) if listed else result
     return (result, list(arrived)) if counted else result
 
@@ -121,7 +121,9 @@ def exchange(
         returned = exchange(group, back, returning, timeout=timeout)
         return [returned.get(rank) for rank in targets]
 
-    *arrived, handle = record(Call(group, "exchange", timeout, forward, backward), *inputs)
+    *arrived, handle = record(
+        Differentiable(group, "exchange", timeout, forward, backward), *inputs
+    )
     result = dict(zip(origins, arrived, strict=True))
     return (result, handle) if handled else result
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from coterie._arrays import checks
 from coterie._calls import ops
 from coterie._group import Group
-from coterie.torch._graph import Call, checking, record, tensor, uncompiled
+from coterie.torch._graph import Differentiable, checking, record, tensor, uncompiled
 
 _LINEAR = ("sum", "avg")
 _NONLINEAR = ("prod", "min", "max")
@@ -35,7 +35,7 @@ def all_reduce(group: Group, x: Tensor, op: str = "sum", *, timeout: float | Non
 
     saves = op in _NONLINEAR
     backward = nonlinear if saves else linear
-    return record(Call(group, "all_reduce", timeout, forward, backward, saves), x)
+    return record(Differentiable(group, "all_reduce", timeout, forward, backward, saves), x)
 
 
 @uncompiled
@@ -65,7 +65,7 @@ def reduce_scatter(
 
     saves = op in _NONLINEAR
     backward = nonlinear if saves else linear
-    return record(Call(group, "reduce_scatter", timeout, forward, backward, saves), x)
+    return record(Differentiable(group, "reduce_scatter", timeout, forward, backward, saves), x)
 
 
 @uncompiled
@@ -84,7 +84,7 @@ def all_gather(group: Group, x: Tensor, *, axis: int = 0, timeout: float | None 
         rows = reduce_scatter(group, gradient.movedim(axis, 0), counts=counts, timeout=timeout)
         return rows.movedim(0, axis).reshape(shape)
 
-    return record(Call(group, "all_gather", timeout, forward, backward), x)
+    return record(Differentiable(group, "all_gather", timeout, forward, backward), x)
 
 
 @uncompiled
@@ -99,7 +99,7 @@ def copy_to(group: Group, x: Tensor, *, timeout: float | None = None) -> Tensor:
     def backward(gradient: Tensor) -> Tensor:
         return reduce_from(group, gradient, timeout=timeout)
 
-    return record(Call(group, "copy_to", timeout, lambda x: x.view_as(x), backward), x)
+    return record(Differentiable(group, "copy_to", timeout, lambda x: x.view_as(x), backward), x)
 
 
 @uncompiled
@@ -117,7 +117,9 @@ def reduce_from(group: Group, x: Tensor, *, timeout: float | None = None) -> Ten
     def backward(gradient: Tensor) -> Tensor:
         return copy_to(group, gradient, timeout=timeout)
 
-    return record(Call(group, "reduce_from", timeout, forward, backward, local_backward=True), x)
+    return record(
+        Differentiable(group, "reduce_from", timeout, forward, backward, local_backward=True), x
+    )
 
 
 def _operand(x: Any, op: object) -> tuple[Tensor, str]:

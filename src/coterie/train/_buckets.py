@@ -1,4 +1,4 @@
-"""Gradients that travel together."""
+"""Buckets of gradients, each reduced in one call."""
 
 from __future__ import annotations
 

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import msgspec
 
 from coterie._arrays.inputs import Input
-from coterie.train import _arrays, _checks, _damage
-from coterie.train._element_wise import Examiner
+from coterie.train import _arrays, _checks, _validation
+from coterie.train._element_wise import ElementWiseCheck
 from coterie.train._parameters import Parameters
-from coterie.train._pieces import Piece, Span, by_parameter, extract
-from coterie.train._regrouping import Snapshot
+from coterie.train._pieces import ElementRange, Piece, by_parameter, extract
+from coterie.train._regrouping import HeldState
 from coterie.train._rules import Options, is_torch_class, require_element_wise
 from coterie.train._trial import random_states_kept
 
@@ -39,28 +39,32 @@ class _Stored(msgspec.Struct):
 
 
 class Checkpoints:
-    """Writes and reads the state of one optimizer. `places` has each parameter's group."""
+    """Writes and reads the state of one optimizer. `group_indices` has each parameter's group."""
 
     def __init__(
-        self, optimizer: Any, examiner: Examiner, parameters: Parameters, places: list[int]
+        self,
+        optimizer: Any,
+        examiner: ElementWiseCheck,
+        parameters: Parameters,
+        group_indices: list[int],
     ) -> None:
-        self._optimizer, self._examiner = optimizer, examiner
+        self._optimizer, self._element_wise_check = optimizer, examiner
         self._name = optimizer.__name__ if is_torch_class(optimizer) else None
-        self._parameters, self._places = parameters, places
+        self._parameters, self._group_indices = parameters, group_indices
 
     def write(self, steps: int, options: list[Options], pieces: Iterable[Piece]) -> dict[str, Any]:
         found, params = by_parameter(pieces), []
         for index, size in enumerate(self._parameters.sizes):
             param = self._described(index)
             if size:
-                _, values, param.state = extract(Span(index, 0, size), found.pop(index))
+                _, values, param.state = extract(ElementRange(index, 0, size), found.pop(index))
                 param.float32 = values if param.dtype in _arrays.HALF_FLOATS else None
-            param.checksum = _damage.checksum(param.state, param.float32)
+            param.checksum = _validation.checksum(param.state, param.float32)
             params.append(msgspec.structs.asdict(param))
         body = {"optimizer": self._name, "steps": steps, "param_groups": options}
         return _checks.header("ShardedOptimizer", _VERSION) | body | {"params": params}
 
-    def read(self, state: object, own: list[Options], needed: list[Options]) -> Snapshot:
+    def read(self, state: object, own: list[Options], needed: list[Options]) -> HeldState:
         """With a piece for each whole parameter, which may be on the memory of `state`.
 
         `own` has each group's present options, and `needed` those that the optimizer reads.
@@ -74,7 +78,9 @@ class Checkpoints:
         expected, pieces, checksums = [], [], []
         for place, options in enumerate(zip(stored.param_groups, own, needed, strict=True)):
             with _reading(f"the options of parameter group {place} are"):
-                expected.append(_damage.Expectations(self._optimizer, self._examiner, *options))
+                expected.append(
+                    _validation.Expectations(self._optimizer, self._element_wise_check, *options)
+                )
         with random_states_kept():
             for index, param in enumerate(stored.params):
                 place, dtype = param.group, _arrays.stepped_as(param.dtype)
@@ -83,7 +89,7 @@ class Checkpoints:
                 with _reading(f"the state of parameter {self._parameters.keys[index]!r} is"):
                     pieces.append(piece := self._piece(index, param))
                     expected[place].require_entries(piece.state, dtype)
-                    checksums.append(_damage.checksum(param.state, param.float32))
+                    checksums.append(_validation.checksum(param.state, param.float32))
                     if param.checksum is None:
                         expected[place].require_plausible(piece.state, dtype)
                     elif param.checksum != checksums[-1]:
@@ -91,13 +97,13 @@ class Checkpoints:
                             "it is not what was saved. If you have edited it, delete its 'checksum'"
                         )
         mark = f"{zlib.crc32(repr(checksums).encode()):08x}"
-        return Snapshot(stored.steps, stored.param_groups, None, pieces, mark)
+        return HeldState(stored.steps, stored.param_groups, None, pieces, mark)
 
     def _described(self, index: int) -> _Parameter:
         parameters = self._parameters
         name = str(parameters.keys[index]) if parameters.named else None
         spec = parameters.specs[index]
-        return _Parameter(name, spec.name, list(spec.shape), self._places[index], None, {})
+        return _Parameter(name, spec.name, list(spec.shape), self._group_indices[index], None, {})
 
     def _require_same_parameter(self, index: int, stored: _Parameter) -> None:
         here, what = self._described(index), f"parameter {self._parameters.keys[index]!r}"
@@ -115,7 +121,7 @@ class Checkpoints:
             if not _arrays.is_array(values) or str(Input.of(values).spec) != f"float32[{size}]":
                 raise ValueError(f"its float32 values are not float32[{size}]")
         state = {name: self._own_kind(entry) for name, entry in stored.state.items()}
-        return Piece(Span(index, 0, size), self._own_kind(values), state)
+        return Piece(ElementRange(index, 0, size), self._own_kind(values), state)
 
     def _own_kind(self, entry: Any) -> Any:
         if _arrays.is_array(entry):

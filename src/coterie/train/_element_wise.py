@@ -24,18 +24,18 @@ _LABELS = ("name", "param_names")
 _TOLERANCE = 1e-4
 
 
-class Examiner:
-    """Tries one optimizer. `places` has each parameter's group."""
+class ElementWiseCheck:
+    """Tries one optimizer. `group_indices` has each parameter's group."""
 
     def __init__(
-        self, optimizer: Any, defaults: Options, parameters: Parameters, places: list[int]
+        self, optimizer: Any, defaults: Options, parameters: Parameters, group_indices: list[int]
     ) -> None:
         self._optimizer, self._defaults, self._of_torch = optimizer, defaults, parameters.of_torch
         self._dtypes: dict[int, str] = {}
         # A torch optimizer may look at a parameter's shape, and a shard has lost that.
-        self._shapes: dict[int, dict[int, Shape]] = {place: {} for place in places}
-        for index in sorted(range(len(places)), key=parameters.sizes.__getitem__):
-            place, (name, _, shape) = places[index], parameters.specs[index]
+        self._shapes: dict[int, dict[int, Shape]] = {place: {} for place in group_indices}
+        for index in sorted(range(len(group_indices)), key=parameters.sizes.__getitem__):
+            place, (name, _, shape) = group_indices[index], parameters.specs[index]
             self._dtypes[place] = _arrays.stepped_as(name)
             if len(shape) > 1 and is_torch_class(optimizer):
                 lengths = [min(max(length, 3), _LONGEST_AXIS) for length in shape[:2]]

@@ -1,4 +1,4 @@
-"""Gradients that are measured and rescaled where they lie."""
+"""Measures and rescales gradients in place."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def collect(gradients: Any, name: str = "gradients") -> dict[Hashable, Gradient]
 
 
 def require_disjoint(gradients: Iterable[Gradient]) -> None:
-    """What two of them have in common would be counted and scaled twice."""
+    """Raise if two gradients share memory, which would be counted and scaled twice."""
     each = list(gradients)
     if pair := _arrays.overlapping([gradient.view for gradient in each]):
         raise ValueError(

@@ -14,11 +14,11 @@ from coterie._errors import CoterieError
 from coterie._group import Group
 from coterie.train import _arrays, _checks, _clipping, _consistency, _rules
 from coterie.train._checkpoint import Checkpoints
-from coterie.train._element_wise import Examiner, name_of
+from coterie.train._element_wise import ElementWiseCheck, name_of
 from coterie.train._gradients import listed
 from coterie.train._parameters import Parameters, grouped
-from coterie.train._pieces import Piece, Span
-from coterie.train._regrouping import Snapshot, deal, loaded_in_words
+from coterie.train._pieces import ElementRange, Piece
+from coterie.train._regrouping import HeldState, loaded_in_words, reshard
 from coterie.train._rules import FunctionRule, Options, TorchRule, options_of
 from coterie.train._scaler import LossScaler
 from coterie.train._shards import Shards
@@ -73,7 +73,7 @@ class ShardedOptimizer:
         if scaler is not None and not isinstance(scaler, LossScaler):
             raise TypeError(f"scaler must be a LossScaler, not {type(scaler).__name__}")
         self._scaler, self._replicas = scaler, checks.count(replicas, "replicas")
-        self._parameters, self._places, groups = grouped(params)
+        self._parameters, self._group_indices, groups = grouped(params)
         _require_distinct_and_writable(self._parameters)
         _rules.check(optimizer, self._parameters.of_torch)
         self._optimizer, self._defaults = optimizer, defaults
@@ -83,13 +83,17 @@ class ShardedOptimizer:
         self._rule = self._new_rule(self._shards)
         if isinstance(self._rule, TorchRule):
             self._rule.fill_in(self.param_groups)
-        self._examiner = Examiner(optimizer, defaults, self._parameters, self._places)
-        self._examiner.require_element_wise(self.param_groups)
-        self._checkpoints = Checkpoints(optimizer, self._examiner, self._parameters, self._places)
+        self._element_wise_check = ElementWiseCheck(
+            optimizer, defaults, self._parameters, self._group_indices
+        )
+        self._element_wise_check.require_element_wise(self.param_groups)
+        self._checkpoints = Checkpoints(
+            optimizer, self._element_wise_check, self._parameters, self._group_indices
+        )
         self._steps, self._stage = 0, _Stage.NEW
         self._loaded: str | None = None  # The checksum of a state, until a step follows it.
         self._is_same_model = self._is_same_code = False  # As far as is known of the other ranks.
-        self._earlier: Snapshot | None = None  # For regroup to fall back on.
+        self._earlier: HeldState | None = None  # For regroup to fall back on.
         self._grad_norm: float | None = None
         if scaler is not None:
             scaler._serve(self)
@@ -128,7 +132,7 @@ class ShardedOptimizer:
         limit = None if max_norm is None else _clipping.norm_limit(max_norm)
         parts = self._parts(sharded)
         used = self._agree_on_step(given, limit, parts)
-        self._examiner.require_element_wise(self.param_groups)
+        self._element_wise_check.require_element_wise(self.param_groups)
         shards.reduce(given)
         finite = self._scaler is None or self._scaler._unscale(shards.gradients, group)
         norm = None
@@ -209,7 +213,7 @@ class ShardedOptimizer:
         _checks.group(group)
         steps = None if steps is None else checks.count(steps, "steps", least=0)
         shards, is_new = Shards(group, self._parameters, self._replicas), self._stage is _Stage.NEW
-        dealt, before = deal(
+        dealt, before = reshard(
             shards, self._parameters, self._description(), self._snapshots(), is_new, steps
         )
         # Until all ranks are known to have their new shards, the old ones may be the only copies.
@@ -230,10 +234,12 @@ class ShardedOptimizer:
         raise TypeError("a ShardedOptimizer can't be pickled or copied; save its state_dict()")
 
     def _new_rule(self, shards: Shards) -> FunctionRule | TorchRule:
-        places = [self._places[held.span.param] for held in shards.held]
+        group_indices = [self._group_indices[held.span.param] for held in shards.held]
         if not _rules.is_torch_class(self._optimizer):
-            return FunctionRule(self._optimizer, shards.held, places, self.param_groups)
-        return TorchRule(self._optimizer, shards.held, places, self.param_groups, self._defaults)
+            return FunctionRule(self._optimizer, shards.held, group_indices, self.param_groups)
+        return TorchRule(
+            self._optimizer, shards.held, group_indices, self.param_groups, self._defaults
+        )
 
     def _require_whole(self) -> None:
         if self._stage in (_Stage.TORN, _Stage.AHEAD):
@@ -299,7 +305,7 @@ class ShardedOptimizer:
             checksum = _consistency.checksum(array)
             lines.append(f"the values of parameter {key!r} have checksum {checksum}")
         if not self._is_same_code:
-            lines += self._examiner.behaviour(self.param_groups)
+            lines += self._element_wise_check.behaviour(self.param_groups)
         flags = [gradient is not None for gradient in given]
         counts = _consistency.checked_sum([group], flags, lines, _WHAT, _ADVICE)
         self._is_same_code = True
@@ -313,11 +319,11 @@ class ShardedOptimizer:
         pairs = zip(self._shards.held, self._rule.states, strict=True)
         return [Piece(held.span, held.values, state) for held, state in pairs]
 
-    def _snapshot(self, pieces: list[Piece]) -> Snapshot:
+    def _snapshot(self, pieces: list[Piece]) -> HeldState:
         scaler = None if self._scaler is None else self._scaler.state_dict()
-        return Snapshot(self._steps, self._options(), scaler, pieces, self._loaded)
+        return HeldState(self._steps, self._options(), scaler, pieces, self._loaded)
 
-    def _snapshots(self) -> list[Snapshot]:
+    def _snapshots(self) -> list[HeldState]:
         """The whole states that this rank holds. Of two for one step, the later holds more."""
         if self._stage is _Stage.NEW:
             return [self._snapshot(_initial_pieces(self._parameters))]
@@ -326,7 +332,7 @@ class ShardedOptimizer:
         live = [] if self._stage is _Stage.TORN else [self._snapshot(self._pieces())]
         return live if self._earlier is None else [*live, self._earlier]
 
-    def _install(self, shards: Shards, snapshot: Snapshot) -> None:
+    def _install(self, shards: Shards, snapshot: HeldState) -> None:
         rule = self._new_rule(shards)
         self._stage = _Stage.TORN
         self._shards, self._rule = shards, rule
@@ -343,7 +349,7 @@ class ShardedOptimizer:
 
 def _initial_pieces(parameters: Parameters) -> list[Piece]:
     sizes = enumerate(parameters.sizes)
-    return [Piece(Span(i, 0, size), parameters.flat(i), {}) for i, size in sizes if size]
+    return [Piece(ElementRange(i, 0, size), parameters.flat(i), {}) for i, size in sizes if size]
 
 
 def _require_distinct_and_writable(parameters: Parameters) -> None:

@@ -36,15 +36,15 @@ def grouped(params: Any) -> tuple[Parameters, list[int], list[dict[str, Any]]]:
     groups: list[Any] = [group for name, group in found if name is None and isinstance(group, dict)]
     if len(groups) < len(found):
         return Parameters(found), [0] * len(found), [{"params": [array for _, array in found]}]
-    found, places = [], []
+    found, group_indices = [], []
     for place, group in enumerate(groups):
         if "params" not in group:
             raise ValueError(f"parameter group {place} has no entry 'params'")
         some = entries([group["params"]] if _arrays.is_array(group["params"]) else group["params"])
         groups[place] = group | {"params": [array for _, array in some]}
         found += some
-        places += [place] * len(some)
-    return Parameters(found), places, groups
+        group_indices += [place] * len(some)
+    return Parameters(found), group_indices, groups
 
 
 class Parameters:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from coterie.train import _arrays
 
 
-class Span(NamedTuple):
+class ElementRange(NamedTuple):
     """Elements `start` to `stop` of a flattened parameter."""
 
     param: int
@@ -20,18 +20,18 @@ class Span(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def within(self, outer: Span) -> slice:
+    def within(self, outer: ElementRange) -> slice:
         return slice(self.start - outer.start, self.stop - outer.start)
 
 
 class Piece(NamedTuple):
     """An entry of `state` is a vector as long as `values`, or a scalar such as a count of steps."""
 
-    span: Span
+    span: ElementRange
     values: Any
     state: dict[str, Any]
 
-    def cut(self, span: Span) -> Piece:
+    def cut(self, span: ElementRange) -> Piece:
         """A copy of a part."""
         part = span.within(self.span)
         state = {
@@ -59,19 +59,21 @@ def by_parameter(pieces: Iterable[Piece]) -> dict[int, list[Piece]]:
     return found
 
 
-def cover(wanted: Span, held: Sequence[Span]) -> list[tuple[int, Span]] | None:
+def cover(
+    wanted: ElementRange, held: Sequence[ElementRange]
+) -> list[tuple[int, ElementRange]] | None:
     """Parts that make up `wanted`, each with the position of the first of `held` that has it."""
     parts, at = [], wanted.start
     while at < wanted.stop:
         source = next((i for i, span in enumerate(held) if span.start <= at < span.stop), None)
         if source is None:
             return None
-        parts.append((source, Span(wanted.param, at, min(held[source].stop, wanted.stop))))
+        parts.append((source, ElementRange(wanted.param, at, min(held[source].stop, wanted.stop))))
         at = parts[-1][1].stop
     return parts
 
 
-def extract(wanted: Span, pieces: Sequence[Piece]) -> Piece:
+def extract(wanted: ElementRange, pieces: Sequence[Piece]) -> Piece:
     """A new piece, out of some pieces of the same parameter that cover it."""
     found = cover(wanted, [piece.span for piece in pieces])
     assert found

@@ -1,4 +1,4 @@
-"""Finding a step whose state a new group still holds whole, and dealing it out again."""
+"""Finds the latest step whose whole state a new group still holds, and reshards that state."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from coterie._errors import CoterieError, MismatchError
 from coterie._group import Group
 from coterie.train import _consistency
 from coterie.train._parameters import Parameters
-from coterie.train._pieces import Piece, Span, by_parameter, cover, extract
+from coterie.train._pieces import ElementRange, Piece, by_parameter, cover, extract
 from coterie.train._rules import Options
 from coterie.train._shards import Shards
 
 
-class Snapshot(NamedTuple):
+class HeldState(NamedTuple):
     """What a rank holds after some number of steps."""
 
     steps: int
@@ -29,20 +29,20 @@ class Snapshot(NamedTuple):
 class _Offer(NamedTuple):
     description: list[str]
     is_new: bool
-    held: dict[int, Snapshot]  # By steps. The pieces have only their spans.
+    held: dict[int, HeldState]  # By steps. The pieces have only their spans.
 
 
-_Sources = dict[int, list[tuple[int, Span]]]  # For each parameter, who holds which spans.
+_Sources = dict[int, list[tuple[int, ElementRange]]]  # For each parameter, who holds which spans.
 
 
-def deal(
+def reshard(
     shards: Shards,
     parameters: Parameters,
     description: list[str],
-    snapshots: list[Snapshot],
+    snapshots: list[HeldState],
     is_new: bool,
     steps: int | None,
-) -> tuple[Snapshot, list[Piece]]:
+) -> tuple[HeldState, list[Piece]]:
     """The state for this rank's `shards`, and the pieces that it held of that step before.
 
     A rank that `is_new` has never stepped or loaded, and has all the parameters at step 0.
@@ -130,7 +130,8 @@ def _sources(offers: list[_Offer], steps: int, ranks: list[int]) -> _Sources:
 
 def _is_whole(sources: _Sources, parameters: Parameters) -> bool:
     return all(
-        cover(Span(index, 0, size), [span for _, span in sources.get(index, ())]) is not None
+        cover(ElementRange(index, 0, size), [span for _, span in sources.get(index, ())])
+        is not None
         for index, size in enumerate(parameters.sizes)
     )
 

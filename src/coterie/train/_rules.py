@@ -15,7 +15,7 @@ from coterie._arrays import tensors
 from coterie._arrays.inputs import Input
 from coterie.train import _arrays
 from coterie.train._pieces import is_vector
-from coterie.train._shards import Held
+from coterie.train._shards import HeldRange
 
 Options = dict[str, Any]
 
@@ -52,19 +52,26 @@ def options_of(group: Options) -> Options:
 
 
 class FunctionRule:
-    """`update(param, grad, state, **options)`. `places` has each held span's parameter group."""
+    """`update(param, grad, state, **options)`.
+
+    `group_indices` has each held span's parameter group.
+    """
 
     def __init__(
-        self, update: Any, held: list[Held], places: list[int], param_groups: list[Options]
+        self,
+        update: Any,
+        held: list[HeldRange],
+        group_indices: list[int],
+        param_groups: list[Options],
     ) -> None:
         for group in param_groups:
             _require_callable_with(update, options_of(group))
-        self._update, self._held, self._places = update, held, places
+        self._update, self._held, self._group_indices = update, held, group_indices
         self.states: list[dict[str, Any]] = [{} for _ in held]
 
     def step(self, param_groups: list[Options], used: Sequence[bool]) -> None:
         options = [options_of(group) for group in param_groups]
-        for held, place, state in zip(self._held, self._places, self.states, strict=True):
+        for held, place, state in zip(self._held, self._group_indices, self.states, strict=True):
             if not used[held.span.param]:
                 continue
             result = self._update(held.values, held.gradient, state, **options[place])
@@ -79,14 +86,14 @@ class TorchRule:
     def __init__(
         self,
         optimizer: Any,
-        held: list[Held],
-        places: list[int],
+        held: list[HeldRange],
+        group_indices: list[int],
         param_groups: list[Options],
         defaults: Options,
     ) -> None:
         self._held = held
         groups: list[Options] = [options_of(group) | {"params": []} for group in param_groups]
-        for one, place in zip(held, places, strict=True):
+        for one, place in zip(held, group_indices, strict=True):
             groups[place]["params"].append(one.values)
         self.inner = optimizer(groups, **defaults)
 
@@ -110,7 +117,7 @@ class TorchRule:
             _secure(state, held)
 
 
-def _secure(state: dict[str, Any], held: Held) -> None:
+def _secure(state: dict[str, Any], held: HeldRange) -> None:
     """Check what a step left in `state`, and copy what the next step would overwrite."""
     for name, entry in state.items():
         require_element_wise(name, entry, held.span.length)

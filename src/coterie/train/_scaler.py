@@ -119,7 +119,9 @@ class LossScaler:
         self._optimizer = weakref.ref(optimizer)
 
     def _require_user(self, optimizer: object) -> None:
-        """A second user would unscale twice, or by a scale that the first has changed."""
+        """Raise if two callers use one scaler: the second would unscale twice, or by a changed
+        scale.
+        """
         if self._optimizer is not None and self._optimizer() not in (None, optimizer):
             raise ValueError(
                 "this LossScaler serves the ShardedOptimizer that it was last given to, whose step "

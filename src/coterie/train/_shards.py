@@ -16,13 +16,13 @@ from coterie._sparse.rows import SparseRows
 from coterie.train import _arrays, _replicas
 from coterie.train._gradients import Gradient
 from coterie.train._parameters import Parameters
-from coterie.train._pieces import Span
+from coterie.train._pieces import ElementRange
 
 
-class Held(NamedTuple):
+class HeldRange(NamedTuple):
     """A span that this rank steps. For a 16-bit parameter, its arrays are float32."""
 
-    span: Span
+    span: ElementRange
     values: Any
     gradient: Any
     own: bool  # Or else it is a replica.
@@ -34,15 +34,17 @@ class _Shard(NamedTuple):
     gradient: Any
 
 
-def spans_by_rank(parameters: Parameters, members: list[int], size: int) -> list[list[Span]]:
+def spans_by_rank(
+    parameters: Parameters, members: list[int], size: int
+) -> list[list[ElementRange]]:
     room = list(checks.counts(None, size, sum(parameters.sizes[index] for index in members)))
-    spans: list[list[Span]] = [[] for _ in room]
+    spans: list[list[ElementRange]] = [[] for _ in room]
     rank = 0
     for index in members:
         start = 0
         while start < parameters.sizes[index]:
             rank += room[rank] == 0
-            span = Span(index, start, min(parameters.sizes[index], start + room[rank]))
+            span = ElementRange(index, start, min(parameters.sizes[index], start + room[rank]))
             spans[rank].append(span)
             room[rank] -= span.length
             start = span.stop
@@ -62,7 +64,7 @@ class _Pack:
         self.flat = group.zeros(sum(counts), dtype)
         self.slots = parameters.laid_out(members, self.flat)
         self.shards: list[_Shard] = []
-        self.held: list[Held] = []
+        self.held: list[HeldRange] = []
         for rank in owners:
             wire = group.zeros(counts[rank], dtype)
             if name in _arrays.HALF_FLOATS:
@@ -73,7 +75,7 @@ class _Pack:
             start = 0
             for span in self.spans[rank]:
                 part = slice(start, start := start + span.length)
-                self.held.append(Held(span, values[part], gradient[part], rank == group.rank))
+                self.held.append(HeldRange(span, values[part], gradient[part], rank == group.rank))
 
     def reduce(self, group: Group, gradients: list[Any]) -> None:
         """Leaves the average in the `wire` of this rank's own shard."""
@@ -116,7 +118,7 @@ class Shards:
         self.gradients = [Gradient(shard.gradient) for p in self._packs for shard in p.shards]
         self.own_gradients = [(h.span.param, Gradient(h.gradient)) for h in self.held if h.own]
 
-    def spans_of(self, rank: int) -> list[Span]:
+    def spans_of(self, rank: int) -> list[ElementRange]:
         """What a rank holds, in the order of its `held`."""
         ranks = self._holdings[rank]
         return [span for pack in self._packs for other in ranks for span in pack.spans[other]]

@@ -75,9 +75,9 @@ class GradientSync:
         to the module before. Call `wait` after each backward pass: it sets each parameter's `grad`.
         Parameters that are unfrozen, replaced or added later are taken up, if all ranks' are equal.
         """
-        from coterie.train._attached import Attached
+        from coterie.train._module_sync import ModuleSync
 
-        return Attached(group, module, **options)
+        return ModuleSync(group, module, **options)
 
     @property
     def group(self) -> Group:

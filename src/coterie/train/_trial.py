@@ -28,7 +28,7 @@ _CONTAINERS = (list, dict, set, collections.deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """Flat NumPy copies of what a step left."""
 
     values: NDArray
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 class Run(NamedTuple):
     """The steps that were taken, and what ended them early."""
 
-    steps: list[Step]
+    steps: list[StepResult]
     error: Exception | None
 
     def is_finite(self) -> bool:
@@ -70,14 +70,14 @@ class Trial:
     def run(
         self, start: NDArray, gradients: Sequence[NDArray], state: dict[str, Any] | None = None
     ) -> Run:
-        steps: list[Step] = []
+        steps: list[StepResult] = []
         before = start.reshape(-1)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             try:
                 for param, entries in self._steps(start, gradients, state or {}):
                     values = _flat_copy(param)
                     copies = {name: _flat_copy(entry) for name, entry in entries.items()}
-                    steps.append(Step(values, values - before, copies))
+                    steps.append(StepResult(values, values - before, copies))
                     before = values
             except Exception as error:
                 return Run(steps, error)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coterie._tools.bench.request import Request
+from coterie._tools.bench.options import BenchOptions
 from coterie._tools.bench.values import Array, Values
 
 if TYPE_CHECKING:
@@ -25,15 +25,15 @@ PIECES = 16
 class Case:
     """One size on one rank. `count` is the length of a block."""
 
-    def __init__(self, world: Group, request: Request, values: Values, count: int) -> None:
-        self.world, self.op = world, request.op
+    def __init__(self, world: Group, options: BenchOptions, values: Values, count: int) -> None:
+        self.world, self.op = world, options.op
         self.left, self.right = (world.rank - 1) % world.size, (world.rank + 1) % world.size
-        self.run: Callable[[Sequence[int]], None] = getattr(self, request.collective)
+        self.run: Callable[[Sequence[int]], None] = getattr(self, options.collective)
 
-        name = request.collective
+        name = options.collective
         length = count if "gather" in name else count * name.blocks(world.size)
         self.expected = self._expect(name, values, count)
-        empty = world.empty if request.shared else np.empty
+        empty = world.empty if options.shared else np.empty
         self.x: Array = empty(length, values.dtype)
         self.out: Array = empty(len(self.expected), values.dtype)
         self.x[:] = values.of(world.rank, length)

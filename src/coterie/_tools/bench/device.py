@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from coterie._arrays import tensors
 from coterie._tools.bench.cases import PIECES, Case
-from coterie._tools.bench.request import Request
+from coterie._tools.bench.options import BenchOptions
 from coterie._tools.bench.values import Array, Values
 
 if TYPE_CHECKING:
@@ -24,20 +24,20 @@ _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG
 _COMPARED = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 
 
-def choose(world: Group, request: Request) -> Any:
+def choose(world: Group, options: BenchOptions) -> Any:
     """A host's ranks take its GPUs in turn."""
-    if request.device == "cuda":
+    if options.device == "cuda":
         torch.cuda.set_device(world.local_rank % torch.cuda.device_count())
-    return torch.empty(0, device=request.device).device
+    return torch.empty(0, device=options.device).device
 
 
 class DeviceCase(Case):
     x: Any
     out: Any
 
-    def __init__(self, world: Group, request: Request, values: Values, count: int) -> None:
-        super().__init__(world, request, values, count)
-        self._device = choose(world, request)
+    def __init__(self, world: Group, options: BenchOptions, values: Values, count: int) -> None:
+        super().__init__(world, options, values, count)
+        self._device = choose(world, options)
         self._right = self._moved(self.expected)
         self.x, self.out = self._moved(self.x), self._moved(self.out)
         self.pieces = list(self.x.tensor_split(PIECES)), list(self.out.tensor_split(PIECES))
@@ -69,12 +69,12 @@ class PeerCase(DeviceCase):
     """A process group of torch's makes the calls. Those that work in place are timed so."""
 
     def __init__(
-        self, world: Group, request: Request, values: Values, count: int, peer: Any
+        self, world: Group, options: BenchOptions, values: Values, count: int, peer: Any
     ) -> None:
-        super().__init__(world, request, values, count)
+        super().__init__(world, options, values, count)
         x, out = self.x, self.out
-        op = getattr(dist.ReduceOp, _OPS[request.op if request.collective.reduces else "sum"])
-        self._in_place = request.collective in ("all_reduce", "broadcast")
+        op = getattr(dist.ReduceOp, _OPS[options.op if options.collective.reduces else "sum"])
+        self._in_place = options.collective in ("all_reduce", "broadcast")
         calls: dict[str, Callable[[int], object]] = {
             "all_reduce": lambda _: dist.all_reduce(out, op, peer),
             "broadcast": lambda root: dist.broadcast(out, root, peer),
@@ -82,7 +82,7 @@ class PeerCase(DeviceCase):
             "reduce_scatter": lambda _: dist.reduce_scatter_tensor(out, x, op, peer),
             "all_to_all": lambda _: dist.all_to_all_single(out, x, group=peer),
         }
-        self._call = calls[request.collective]
+        self._call = calls[options.collective]
         self.run = self._awaited(self._loop)
 
     def _loop(self, roots: Sequence[int]) -> None:
@@ -106,11 +106,11 @@ class PeerCase(DeviceCase):
 
 
 @contextlib.contextmanager
-def peers(world: Group, request: Request) -> Iterator[dict[str, Any]]:
+def peers(world: Group, options: BenchOptions) -> Iterator[dict[str, Any]]:
     """torch's process groups by backend, of those that can run this."""
-    device = choose(world, request)
-    if request.collective not in _COMPARED or (
-        request.collective.reduces and request.op not in _OPS
+    device = choose(world, options)
+    if options.collective not in _COMPARED or (
+        options.collective.reduces and options.op not in _OPS
     ):
         yield {}
         return

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from coterie._tools.bench.cases import Case
-from coterie._tools.bench.request import Request, format_size
+from coterie._tools.bench.options import BenchOptions, format_size
 from coterie._tools.bench.values import Values, find_dtype
 
 if TYPE_CHECKING:
@@ -41,37 +41,37 @@ class DeviceRow(Row):
     gloo_us: float | None
 
 
-def measure(world: Group, request: Request) -> list[Row]:
+def measure(world: Group, options: BenchOptions) -> list[Row]:
     """Return the same rows on every rank. Rank 0 reports progress."""
-    if request.device == "cpu":
-        return _measure(world, request, Case, None)
+    if options.device == "cpu":
+        return _measure(world, options, Case, None)
     from coterie._tools.bench import device
 
-    with device.peers(world, request) as peers:
-        return _measure(world, request, device.DeviceCase, peers)
+    with device.peers(world, options) as peers:
+        return _measure(world, options, device.DeviceCase, peers)
 
 
 def _measure(
-    world: Group, request: Request, case: type[Case], peers: dict[str, Any] | None
+    world: Group, options: BenchOptions, case: type[Case], peers: dict[str, Any] | None
 ) -> list[Row]:
-    collective = request.collective
-    op = request.op if collective.reduces else "sum"
-    values = Values(find_dtype(request.dtype), op, world.size)
-    counts = request.counts(world.size, values.dtype.itemsize)
+    collective = options.collective
+    op = options.op if collective.reduces else "sum"
+    values = Values(find_dtype(options.dtype), op, world.size)
+    counts = options.counts(world.size, values.dtype.itemsize)
     rows = []
     for number, count in enumerate(counts, 1):
         size = count * collective.blocks(world.size) * values.dtype.itemsize
         if world.rank == 0:
             print(f"{number}/{len(counts)} {collective} {format_size(size)}", file=sys.stderr)
         before = _calls_by_route(world)
-        seconds, wrong = _time(world, case(world, request, values, count), request.seconds)
+        seconds, wrong = _time(world, case(world, options, values, count), options.seconds)
         algbw = size / seconds / 1e9
         busbw = algbw * collective.bus_factor(world.size)
         rows.append(Row(size, count, seconds * 1e6, algbw, busbw, wrong))
         if peers is not None:
             route = "+".join(sorted(_calls_by_route(world) - before)) or None
             times = (
-                _time_peer(world, request, values, count, peers.get(n)) for n in ("nccl", "gloo")
+                _time_peer(world, options, values, count, peers.get(n)) for n in ("nccl", "gloo")
             )
             rows[-1] = DeviceRow(
                 **vars(rows[-1]), route=route, nccl_us=next(times), gloo_us=next(times)
@@ -84,16 +84,16 @@ def _calls_by_route(world: Group) -> collections.Counter[str]:
 
 
 def _time_peer(
-    world: Group, request: Request, values: Values, count: int, peer: Any
+    world: Group, options: BenchOptions, values: Values, count: int, peer: Any
 ) -> float | None:
     from coterie._tools.bench.device import PeerCase
 
     if peer is None:
         return None
-    case = PeerCase(world, request, values, count, peer)
+    case = PeerCase(world, options, values, count, peer)
     if not world.all_reduce(case.works(), "all"):
         return None
-    seconds, wrong = _time(world, case, request.seconds)
+    seconds, wrong = _time(world, case, options.seconds)
     return None if wrong else seconds * 1e6
 
 

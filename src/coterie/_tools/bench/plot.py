@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from coterie._tools.bench.options import format_size
 from coterie._tools.bench.report import Report
-from coterie._tools.bench.request import format_size
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

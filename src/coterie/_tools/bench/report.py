@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from coterie._tools.bench.measure import DeviceRow, Row
-from coterie._tools.bench.request import Collective, Request
+from coterie._tools.bench.options import BenchOptions, Collective
 
 _LINE = "{:>13} {:>12} {:>10} {:>5} {:>11} {:>8} {:>8} {:>7}"
 _DEVICE_LINE = " {:>7} {:>11} {:>11}"
@@ -14,7 +14,7 @@ _DEVICE_LINE = " {:>7} {:>11} {:>11}"
 
 @dataclass(frozen=True)
 class Report:
-    request: Request
+    options: BenchOptions
     ranks: int
     transport: str
     rows: list[Row]
@@ -25,18 +25,18 @@ class Report:
 
     @property
     def dtype(self) -> str | None:
-        return None if self.request.collective is Collective.barrier else self.request.dtype
+        return None if self.options.collective is Collective.barrier else self.options.dtype
 
     @property
     def op(self) -> str | None:
-        return self.request.op if self.request.collective.reduces else None
+        return self.options.op if self.options.collective.reduces else None
 
     @property
     def title(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
-        arrays = ", shared arrays" * self.request.shared
-        arrays += f", on {self.request.device}" * (self.request.device != "cpu")
-        return f"{self.request.collective} on {ranks}, transport {self.transport}{arrays}"
+        arrays = ", shared arrays" * self.options.shared
+        arrays += f", on {self.options.device}" * (self.options.device != "cpu")
+        return f"{self.options.collective} on {ranks}, transport {self.transport}{arrays}"
 
     def table(self) -> str:
         headings = [
@@ -45,7 +45,7 @@ class Report:
         ]
         lines = [f"# {self.title}", "#"]
         lines += ["#" + _LINE.format(*heading) for heading in headings]
-        if self.request.device != "cpu":
+        if self.options.device != "cpu":
             lines[-2] += _DEVICE_LINE.format("route", "torch NCCL", "torch Gloo")
             lines[-1] += _DEVICE_LINE.format("", "(us)", "(us)")
         lines[-1] = lines[-1].rstrip()
@@ -63,10 +63,10 @@ class Report:
 
     def json(self) -> str:
         fields = {
-            "collective": self.request.collective,
+            "collective": self.options.collective,
             "ranks": self.ranks,
             "transport": self.transport,
-            "shared": self.request.shared,
+            "shared": self.options.shared,
             "dtype": self.dtype,
             "op": self.op,
             "wrong": self.wrong,

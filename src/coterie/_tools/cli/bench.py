@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from coterie._errors import CoterieError
-from coterie._tools.bench.request import Collective, Request, parse_size, size_range
+from coterie._tools.bench.options import BenchOptions, Collective, parse_size, size_range
 
 
 class Transport(StrEnum):
@@ -17,7 +17,7 @@ class Transport(StrEnum):
     verbs = "verbs"
 
 
-class Device(StrEnum):
+class DeviceKind(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
 
@@ -45,8 +45,8 @@ def bench(
     op: Annotated[str, typer.Option("--op", "-o", help="For collectives that reduce.")] = "sum",
     shared: Annotated[bool, typer.Option("--shared", help="Use Group.empty arrays.")] = False,
     device: Annotated[
-        Device, typer.Option(help="With cuda, torch's NCCL and Gloo are timed too.")
-    ] = Device.cpu,
+        DeviceKind, typer.Option(help="With cuda, torch's NCCL and Gloo are timed too.")
+    ] = DeviceKind.cpu,
     transport: Annotated[
         Transport | None, typer.Option(help="As in coterie.init.", show_default=False)
     ] = None,
@@ -63,7 +63,7 @@ def bench(
 
     Under a launcher, the launcher's ranks are used. The exit status is 1 if any value is wrong.
     """
-    from coterie._tools.bench import session
+    from coterie._tools.bench import main
 
     if not 0 < seconds <= 60:
         raise typer.BadParameter("must be above 0 and at most 60", param_hint="--seconds")
@@ -71,13 +71,13 @@ def bench(
         sizes = size_range(parse_size(min_size), parse_size(max_size), factor)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    if shared and device is Device.cuda:
+    if shared and device is DeviceKind.cuda:
         raise typer.BadParameter("shared arrays are in host memory", param_hint="--device")
-    request = Request(collective, sizes, dtype, op, shared, seconds, device.value)
-    outputs = session.Outputs(json, output, plot)
+    options = BenchOptions(collective, sizes, dtype, op, shared, seconds, device.value)
+    outputs = main.Outputs(json, output, plot)
     try:
-        wrong = session.run(request, ranks, transport.value if transport else None, outputs)
-    except session.UsageError as error:
+        wrong = main.run(options, ranks, transport.value if transport else None, outputs)
+    except main.UsageError as error:
         raise typer.BadParameter(str(error)) from None
     except (CoterieError, OSError) as error:
         typer.echo(f"{type(error).__name__}: {error}", err=True)

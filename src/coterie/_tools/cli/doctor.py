@@ -12,10 +12,10 @@ def doctor() -> None:
 
     The exit status is 1 if the job can't start, or a link fails or delivers wrong data.
     """
-    from coterie._tools.doctor import session
+    from coterie._tools.doctor import main
 
     try:
-        healthy = session.run()
+        healthy = main.run()
     except (CoterieError, OSError, ValueError) as error:
         typer.echo("".join(traceback.format_exception_only(error)).strip(), err=True)
         raise typer.Exit(1) from None

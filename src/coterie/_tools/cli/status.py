@@ -25,7 +25,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List this user's jobs on this host. For one, show each rank's call, and why it is stuck."""
-    from coterie._tools.status.session import report
+    from coterie._tools.status.main import report
 
     if math.isnan(timeout + stuck_after):
         raise typer.BadParameter("nan is not a number of seconds")

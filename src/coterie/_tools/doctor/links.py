@@ -22,7 +22,7 @@ _MOST_RANKS_IN_TURN = 8
 _MOST_ROWS = 28
 
 
-class Half(NamedTuple):
+class EndResult(NamedTuple):
     """What one end of a link found."""
 
     transport: str
@@ -32,7 +32,7 @@ class Half(NamedTuple):
     obstacle: str  # Why it has no RDMA, though both ends do.
 
 
-class Link(NamedTuple):
+class LinkResult(NamedTuple):
     low: int
     high: int
     transport: str
@@ -54,7 +54,7 @@ def schedule(size: int) -> list[list[tuple[int, int]]]:
     return rounds
 
 
-def measure(world: Group) -> list[Link]:
+def measure(world: Group) -> list[LinkResult]:
     """Every link on rank 0, and none elsewhere."""
     halves = {}
     for pairs in schedule(world.size):
@@ -72,12 +72,12 @@ def measure(world: Group) -> list[Link]:
         near, far = found[low][high], found[high][low]
         figures = min(near.latency, far.latency), near.bandwidth, far.bandwidth
         links.append(
-            Link(low, high, near.transport, *figures, near.wrong + far.wrong, near.obstacle)
+            LinkResult(low, high, near.transport, *figures, near.wrong + far.wrong, near.obstacle)
         )
     return links
 
 
-def table(links: Sequence[Link]) -> str:
+def table(links: Sequence[LinkResult]) -> str:
     lines = ["ranks        transport  latency (us)  GB/s there  GB/s back  data"]
     shown = sorted(links, key=lambda link: (-link.wrong, min(link.up, link.down)))[:_MOST_ROWS]
     for link in sorted(shown):
@@ -103,14 +103,16 @@ def _figures(transport: str, latency: float, up: float, down: float) -> str:
     return f"{transport:<9}{latency * 1e6:14.1f}{up / 1e9:12.3f}{down / 1e9:11.3f}"
 
 
-def _test(world: Group, peer: int) -> Half:
+def _test(world: Group, peer: int) -> EndResult:
     wrong = _follow(world, peer) if peer < world.rank else 0
     latency, bandwidth, wrong_echoes = _lead(world, peer)
     wrong += _follow(world, peer) if peer > world.rank else 0
     # Only now, since a connection finds out whether it gets RDMA as it opens.
     directory = world._directory
     obstacle = directory.reach.of(peer)[2] if directory.reach else ""
-    return Half(directory.transport_to(peer), latency, bandwidth, wrong + wrong_echoes, obstacle)
+    return EndResult(
+        directory.transport_to(peer), latency, bandwidth, wrong + wrong_echoes, obstacle
+    )
 
 
 def _lead(world: Group, peer: int) -> tuple[float, float, int]:

@@ -1,1 +1,1 @@
-"""`coterie status`: asks the ranks of a running job which calls they are in, and judges."""
+"""`coterie status`: asks a running job's ranks which calls they are in, and diagnoses stalls."""

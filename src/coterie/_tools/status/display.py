@@ -7,22 +7,24 @@ from typing import Any
 
 from coterie._errors import name_ranks
 from coterie._journal import State
-from coterie._tools.status.jobs import Job
-from coterie._tools.status.picture import Call, Rank
-from coterie._tools.status.verdict import Finding
+from coterie._tools.status.diagnosis import Diagnosis
+from coterie._tools.status.jobs import RunningJob
+from coterie._tools.status.snapshot import CallStatus, RankStatus
 
 _JSON_VERSION = 1
 _MOST_CALLS = 4
 
 
-def jobs_text(jobs: Sequence[Job], strays: Mapping[int, str]) -> list[str]:
+def jobs_text(jobs: Sequence[RunningJob], strays: Mapping[int, str]) -> list[str]:
     rows = [[job.name, len(job.world.processes), _pids(job), job.world.command] for job in jobs]
     lines = _table(["job", "ranks", "pids here", "command"], rows) if jobs else []
     lines += [f"pid {pid} is a rank, and {fate}" for pid, fate in strays.items()]
     return lines or ["This user has no Coterie job on this host."]
 
 
-def ranks_text(ranks: Sequence[Rank], findings: Sequence[Finding], recent: int) -> list[str]:
+def ranks_text(
+    ranks: Sequence[RankStatus], findings: Sequence[Diagnosis], recent: int
+) -> list[str]:
     rows: list[list[object]] = []
     for rank in ranks:
         past = [[_call_text(call)] for call in rank.recent[-recent:] if recent]
@@ -34,11 +36,11 @@ def ranks_text(ranks: Sequence[Rank], findings: Sequence[Finding], recent: int) 
 
 
 def to_json(
-    jobs: Sequence[Job],
+    jobs: Sequence[RunningJob],
     strays: Mapping[int, str],
-    shown: Job | None,
-    ranks: Sequence[Rank],
-    findings: Sequence[Finding],
+    shown: RunningJob | None,
+    ranks: Sequence[RankStatus],
+    findings: Sequence[Diagnosis],
 ) -> dict[str, Any]:
     return {
         "version": _JSON_VERSION,
@@ -58,7 +60,7 @@ def to_json(
     }
 
 
-def _present(rank: Rank) -> list[list[str]]:
+def _present(rank: RankStatus) -> list[list[str]]:
     if not rank.answers:
         return [[f"({rank.state})"]]
     lines = [
@@ -70,19 +72,19 @@ def _present(rank: Rank) -> list[list[str]]:
     return lines or [[f"none, after {rank.recent[-1].title}" if rank.recent else "none"]]
 
 
-def _call_text(call: Call) -> str:
+def _call_text(call: CallStatus) -> str:
     number = "" if call.number is None else f" #{call.number}"
     state = "" if call.state == State.OPEN else f"{call.state.name.lower()}: "
     return f"{state}{call.group}{number} {call.text}{'' if call.blocks else ', async'}"
 
 
-def _awaited(call: Call) -> str:
+def _awaited(call: CallStatus) -> str:
     if call.receives and len(call.waits_for) > 1:
         return f"any of {name_ranks(call.waits_for)}"
     return name_ranks(call.waits_for) if call.waits_for else ""
 
 
-def _pids(job: Job) -> str:
+def _pids(job: RunningJob) -> str:
     pids = list(map(str, job.local.values()))
     return " ".join(pids if len(pids) <= 4 else [*pids[:3], "..."])
 
@@ -93,7 +95,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def _rank_json(rank: Rank) -> dict[str, Any]:
+def _rank_json(rank: RankStatus) -> dict[str, Any]:
     return {
         "rank": rank.number,
         "host": rank.host,
@@ -108,7 +110,7 @@ def _rank_json(rank: Rank) -> dict[str, Any]:
     }
 
 
-def _call_json(call: Call) -> dict[str, Any]:
+def _call_json(call: CallStatus) -> dict[str, Any]:
     return {
         "name": call.name,
         "text": call.text,

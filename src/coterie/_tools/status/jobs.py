@@ -10,11 +10,11 @@ from coterie._errors import AuthError, CoterieError
 from coterie._failures import Cause
 from coterie._journal import WorldInfo
 from coterie._tools.status import discovery
-from coterie._tools.status.inquiry import Address, Answer, Reply, ask, ask_all
+from coterie._tools.status.query import Answer, Endpoint, Reply, ask, ask_all
 
 
 @dataclass
-class Job:
+class RunningJob:
     world: WorldInfo
     key: Sequence[int]
     ends: dict[int, tuple[int, str]]  # As in an answer.
@@ -27,8 +27,8 @@ class Job:
         return f"j{self.world.key:016x}"[:8]
 
     def replies(self, timeout: float) -> dict[int, Reply]:
-        """All at one moment, as nearly as can be. A rank that is known to be gone gives none."""
-        addresses: dict[int, Address] = {}
+        """Query all ranks at once. A rank that is known to be gone is not asked."""
+        addresses: dict[int, Endpoint] = {}
         for rank, process in enumerate(self.world.processes):
             if rank in self.local:
                 addresses[rank] = process.socket
@@ -42,7 +42,7 @@ class Job:
         return rank in self.ends and self.ends[rank][0] != Cause.UNREACHABLE
 
 
-def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[Job], dict[int, Reply]]:
+def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[RunningJob], dict[int, Reply]]:
     """This user's jobs on this host, and by pid the ranks of those from which none has answered.
 
     With `pid`, the other jobs are left alone, unless that process can't say which is its own.
@@ -55,7 +55,7 @@ def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[Job], dict[
     for name, first in list(replies.items()):
         if name not in replies or not isinstance(first, Answer):
             continue
-        jobs.append(job := Job(first.world, first.key, first.ends))
+        jobs.append(job := RunningJob(first.world, first.key, first.ends))
         for rank, process in enumerate(job.world.processes):
             if process.socket in pids:
                 job.local[rank] = pids[process.socket]
@@ -65,7 +65,7 @@ def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[Job], dict[
     return sorted(jobs, key=lambda job: min(job.local.values(), default=0)), strays
 
 
-def job_at(address: str, timeout: float) -> Job:
+def job_at(address: str, timeout: float) -> RunningJob:
     """The job of the rank that listens at "host:port", for a holder of its token."""
     host, port = sockets.parse_address(address)
     key = token.inquiry_key(token.find(None))
@@ -75,7 +75,7 @@ def job_at(address: str, timeout: float) -> Job:
         raise AuthError(f"{address}: {error}. Set COTERIE_TOKEN to the job's token.") from None
     except OSError as error:
         raise CoterieError(f"no rank answers at {address}: {error}") from None
-    return Job(answer.world, key, answer.ends)
+    return RunningJob(answer.world, key, answer.ends)
 
 
 def is_gone(reply: Reply) -> bool:

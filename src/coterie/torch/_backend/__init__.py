@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from coterie._group import Group
-from coterie.torch._backend import meeting
+from coterie.torch._backend import rendezvous
 from coterie.torch._backend.process_group import ProcessGroup
 
 __all__ = ["create", "group_of"]
@@ -20,7 +20,7 @@ def create(options: Any) -> ProcessGroup:
     if members and isinstance(default := dist.group.WORLD, ProcessGroup):
         group = default.group.subgroup(members)
     else:
-        group = meeting.join(options.store, options.group_rank, options.group_size, timeout)
+        group = rendezvous.join(options.store, options.group_rank, options.group_size, timeout)
     return ProcessGroup(group, options.store, timeout)
 
 

@@ -1,4 +1,4 @@
-"""The forms in which torch passes a process group its tensors and options."""
+"""Unpacks the tensors and options that torch passes to a process group."""
 
 from __future__ import annotations
 

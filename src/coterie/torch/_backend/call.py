@@ -15,8 +15,11 @@ Tensor = Any
 _NO_STREAM = nullcontext()
 
 
-class Call:
-    """Tensors travel flat, since torch asks only that their numbers of elements agree."""
+class TorchCall:
+    """The Group calls behind one torch call.
+
+    Tensors travel flat, since torch asks only that their numbers of elements agree.
+    """
 
     __slots__ = ("_steps", "endings", "outputs")
 
@@ -26,14 +29,14 @@ class Call:
         self.endings: list[Callable[[list[Any]], object]] = []  # Each gets the steps' results.
 
     def target(self, tensor: Tensor) -> Tensor:
-        """A flat tensor with `tensor`'s elements, whose new ones will reach `tensor`."""
+        """A flat output tensor. What is written to it reaches `tensor` when the call ends."""
         elements = source(tensor)
         if not tensor.is_contiguous():
             self.endings.append(lambda _: fill([tensor], [elements]))
         return elements
 
     def add(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-        """Add a step: a call of a Group, but for its `timeout` and `async_op`."""
+        """Add a step: a Group call that still lacks its `timeout` and `async_op`."""
         self._steps.append((method, arguments, options))
 
     def after_last(self, ending: Callable[[Any], object]) -> None:
@@ -64,7 +67,7 @@ class Call:
                 ending(results)
 
 
-def stream_of(call: Call) -> Any:
+def stream_of(call: TorchCall) -> Any:
     """The calling thread's CUDA stream, if there is any, for what other threads do for `call`."""
     if not torch.cuda.is_initialized():
         return None
@@ -77,7 +80,7 @@ def on(stream: Any) -> AbstractContextManager[object]:
 
 @contextmanager
 def _on_gpu(stream: Any) -> Iterator[None]:
-    """Leaving only the stream would select a new thread's GPU, the first, and open it."""
+    """Select the stream's GPU too, or on exit a new thread would select GPU 0 and open it."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 

@@ -10,32 +10,32 @@ import torch
 
 from coterie._arrays import checks
 from coterie._group import Group
-from coterie.torch._backend.call import Call, Tensor, fill, require_device, source
+from coterie.torch._backend.call import Tensor, TorchCall, fill, require_device, source
 
 
-def barrier(group: Group, options: Any) -> Call:
-    call = Call([])
+def barrier(group: Group, options: Any) -> TorchCall:
+    call = TorchCall([])
     call.add(group.barrier)
     return call
 
 
-def broadcast(group: Group, options: Any, tensor: Tensor) -> Call:
-    call, root = Call([tensor]), options.rootRank
+def broadcast(group: Group, options: Any, tensor: Tensor) -> TorchCall:
+    call, root = TorchCall([tensor]), options.rootRank
     x = source(tensor) if root == group.rank else call.target(tensor)
     call.add(group.broadcast, x, root=root, out=x)
     return call
 
 
-def all_gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> Call:
-    call = Call(outputs)
+def all_gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
+    call = TorchCall(outputs)
     _add_all_gather(call, group, outputs, tensor)
     return call
 
 
 def all_gather_coalesced(
     group: Group, options: Any, by_rank: list[list[Tensor]], tensors: list[Tensor]
-) -> Call:
-    call = Call([each for outputs in by_rank for each in outputs])
+) -> TorchCall:
+    call = TorchCall([each for outputs in by_rank for each in outputs])
     for outputs, tensor in zip(zip(*by_rank, strict=True), tensors, strict=True):
         _add_all_gather(call, group, outputs, tensor)
     return call
@@ -43,8 +43,8 @@ def all_gather_coalesced(
 
 def all_gather_singles(
     group: Group, options: Any, outputs: list[Tensor], tensors: list[Tensor]
-) -> Call:
-    call = Call(outputs)
+) -> TorchCall:
+    call = TorchCall(outputs)
     for output, tensor in zip(outputs, tensors, strict=True):
         out, x = call.target(output), source(tensor)
         if out.numel() != group.size * x.numel():
@@ -56,16 +56,16 @@ def all_gather_singles(
     return call
 
 
-def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> Call:
-    call, root, x = Call(outputs), options.rootRank, source(tensor)
+def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
+    call, root, x = TorchCall(outputs), options.rootRank, source(tensor)
     call.add(group.gather, x, root=root, return_counts=True)
     if root == group.rank:
         _deal_out(call, group, outputs)
     return call
 
 
-def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) -> Call:
-    call, root = Call([output]), options.rootRank
+def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) -> TorchCall:
+    call, root = TorchCall([output]), options.rootRank
     out, x, counts = call.target(output), None, None
     if root == group.rank:
         _require_one_each(group, inputs, "the list of inputs")
@@ -75,10 +75,12 @@ def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) ->
     return call
 
 
-def all_to_all(group: Group, options: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Call:
+def all_to_all(
+    group: Group, options: Any, outputs: list[Tensor], inputs: list[Tensor]
+) -> TorchCall:
     _require_one_each(group, inputs, "the list of inputs")
     _require_outputs(group, outputs)
-    call, xs = Call(outputs), [source(each) for each in inputs]
+    call, xs = TorchCall(outputs), [source(each) for each in inputs]
     call.add(group.all_to_all, xs)
     call.after_last(lambda pieces: fill(outputs, pieces))
     return call
@@ -91,8 +93,8 @@ def all_to_all_single(
     tensor: Tensor,
     output_rows: Sequence[int],
     input_rows: Sequence[int],
-) -> Call:
-    call = Call([output])
+) -> TorchCall:
+    call = TorchCall([output])
     out, x = call.target(output), source(tensor)
     sent = _counts(group, tensor, input_rows, "input")
     expected = _counts(group, output, output_rows, "output")
@@ -112,26 +114,28 @@ def all_to_all_single(
     return call
 
 
-def send(group: Group, tensor: Tensor, dst: int, tag: int) -> Call:
-    call, x = Call([tensor]), source(tensor)
+def send(group: Group, tensor: Tensor, dst: int, tag: int) -> TorchCall:
+    call, x = TorchCall([tensor]), source(tensor)
     call.add(group.send, x, dst, tag=tag)
     return call
 
 
-def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> Call:
-    call = Call([tensor])
+def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> TorchCall:
+    call = TorchCall([tensor])
     out = call.target(tensor)
     call.add(group.recv, src, tag=tag, out=out, return_source=src is None)
     return call
 
 
-def _add_all_gather(call: Call, group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+def _add_all_gather(
+    call: TorchCall, group: Group, outputs: Sequence[Tensor], tensor: Tensor
+) -> None:
     x = source(tensor)
     call.add(group.all_gather, x, return_counts=True)
     _deal_out(call, group, outputs)
 
 
-def _deal_out(call: Call, group: Group, outputs: Sequence[Tensor]) -> None:
+def _deal_out(call: TorchCall, group: Group, outputs: Sequence[Tensor]) -> None:
     """Have the latest step's joined blocks copied to `outputs`."""
     _require_outputs(group, outputs)
     call.after_last(lambda result: fill(outputs, result[0].split(result[1])))

@@ -17,16 +17,19 @@ from coterie._group import Group
 from coterie._torch_entry import NAME
 from coterie.torch._backend import buckets, moves, reductions
 from coterie.torch._backend.arguments import UNSET, as_given, one, options_from, row, several
-from coterie.torch._backend.call import Call, Tensor
+from coterie.torch._backend.call import Tensor, TorchCall
+from coterie.torch._backend.fast_path import all_reduce_at_once, blocking_op
 from coterie.torch._backend.sequencer import LINGER, Sequencer
-from coterie.torch._backend.shortcut import all_reduce_at_once, blocking_op
 from coterie.torch._backend.work import FINISHED, Message, Work, hide_from_compiler
 
 _ALL_REDUCE = c10d.AllreduceOptions
 
 
 def _collective(
-    prepare: Callable[..., Call], kind: Any, *unpackers: Callable[[Any], Any], short_form: str = ""
+    prepare: Callable[..., TorchCall],
+    kind: Any,
+    *unpackers: Callable[[Any], Any],
+    short_form: str = "",
 ) -> Callable[..., Any]:
     """A method that takes an argument for each of `unpackers`, and then options of this `kind`.
 
@@ -86,7 +89,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if type(opts) is _ALL_REDUCE and type(tensors) is list and len(tensors) == 1:
             x, code = tensors[0], blocking_op(opts)
             op = None if code is None else reductions.plain_op(code, x.dtype)
-            if op is not None and not self._sequencer.jobs:
+            if op is not None and not self._sequencer.tasks:
                 result = all_reduce_at_once(self.group, x, op, out=x, timeout=self._timeout)
                 if result is not None:
                     return FINISHED

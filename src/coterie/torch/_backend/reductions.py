@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from coterie._group import Group
-from coterie.torch._backend.call import Call, Tensor, require_device, source
+from coterie.torch._backend.call import Tensor, TorchCall, require_device, source
 from coterie.torch._shared import has_fractions
 
 
@@ -24,10 +24,10 @@ _OPS = {_code(name): name.lower() for name in ("SUM", "AVG", "MIN", "MAX", "BAND
 _OPS |= {_code("PRODUCT"): "prod", _PREMUL_SUM: "sum"}
 
 
-def all_reduce(group: Group, options: Any, tensor: Tensor) -> Call:
+def all_reduce(group: Group, options: Any, tensor: Tensor) -> TorchCall:
     if tensor.is_sparse:
         return _all_reduce_sparse(group, options.reduceOp, tensor)
-    call = Call([tensor])
+    call = TorchCall([tensor])
     out = call.target(tensor)
     x, op = _operands(call, group, options.reduceOp, out, out)
     call.add(group.all_reduce, x, op, out=out)
@@ -43,8 +43,8 @@ def plain_op(code: int, dtype: Any) -> str | None:
     return None if code == _AVG and not has_fractions else _OPS.get(code)
 
 
-def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> Call:
-    call = Call(tensors)
+def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> TorchCall:
+    call = TorchCall(tensors)
     by_op: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for tensor in tensors:
         out = call.target(tensor)
@@ -57,16 +57,16 @@ def all_reduce_coalesced(group: Group, options: Any, tensors: list[Tensor]) -> C
     return call
 
 
-def reduce(group: Group, options: Any, tensor: Tensor) -> Call:
-    call, root = Call([tensor]), options.rootRank
+def reduce(group: Group, options: Any, tensor: Tensor) -> TorchCall:
+    call, root = TorchCall([tensor]), options.rootRank
     out = call.target(tensor) if root == group.rank else None
     x, op = _operands(call, group, options.reduceOp, source(tensor) if out is None else out, out)
     call.add(group.reduce, x, op, root=root, out=out)
     return call
 
 
-def reduce_scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) -> Call:
-    call = Call([output])
+def reduce_scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) -> TorchCall:
+    call = TorchCall([output])
     blocks = [source(each) for each in inputs]
     counts = [len(block) for block in blocks]
     _add_reduce_scatter(call, group, options.reduceOp, output, torch.cat(blocks), counts)
@@ -75,8 +75,8 @@ def reduce_scatter(group: Group, options: Any, output: Tensor, inputs: list[Tens
 
 def reduce_scatter_singles(
     group: Group, options: Any, outputs: list[Tensor], inputs: list[Tensor]
-) -> Call:
-    call = Call(outputs)
+) -> TorchCall:
+    call = TorchCall(outputs)
     for output, whole in zip(outputs, inputs, strict=True):
         if whole.numel() != group.size * output.numel():
             raise ValueError(
@@ -88,19 +88,24 @@ def reduce_scatter_singles(
 
 
 def _add_reduce_scatter(
-    call: Call, group: Group, kind: Any, output: Tensor, whole: Tensor, counts: list[int] | None
+    call: TorchCall,
+    group: Group,
+    kind: Any,
+    output: Tensor,
+    whole: Tensor,
+    counts: list[int] | None,
 ) -> None:
     out = call.target(output)
     x, op = _operands(call, group, kind, whole, out)
     call.add(group.reduce_scatter, x, op, counts=counts, out=out)
 
 
-def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> Call:
+def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> TorchCall:
     """The sparse dimensions count as one, whose entries are the rows."""
     from coterie._sparse.rows import SparseRows
 
     require_device(tensor)
-    call, data = Call([tensor]), tensor.detach()
+    call, data = TorchCall([tensor]), tensor.detach()
     values, op = _operands(call, group, kind, data._values(), None)
     if op not in ("sum", "avg") or (op == "sum" and hash(kind) == _AVG):
         raise ValueError(f"a sparse tensor of {data.dtype} can't be reduced with {kind.op}")
@@ -124,7 +129,9 @@ def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> Call:
     return call
 
 
-def _operands(call: Call, group: Group, kind: Any, x: Tensor, out: Tensor) -> tuple[Tensor, str]:
+def _operands(
+    call: TorchCall, group: Group, kind: Any, x: Tensor, out: Tensor
+) -> tuple[Tensor, str]:
     """What to reduce and with which op, so that `out` ends as torch's `kind` of op leaves it."""
     code = hash(kind)
     if (op := _OPS.get(code)) is None:

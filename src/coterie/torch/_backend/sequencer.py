@@ -22,19 +22,19 @@ from coterie._system.exit import after_exit_handlers
 from coterie._system.waiting import wait_until
 
 LINGER = 1.0
-"""How long an idle thread stays, and how long the end of a group waits for its jobs."""
+"""How long an idle thread stays, and how long the end of a group waits for its tasks."""
 
 _started: weakref.WeakSet[Sequencer] = weakref.WeakSet()
 
 
-class Job:
+class Task:
     def __init__(self, action: Callable[[], object]) -> None:
         self._action: Callable[[], object] | None = action
         self.over = threading.Event()
         self.pid = os.getpid()
 
     def run(self) -> None:
-        """Only the first call does anything."""
+        """Run the task, unless it has run already."""
         action, self._action = self._action, None
         try:
             if action is not None:
@@ -44,26 +44,26 @@ class Job:
 
 
 class Sequencer:
-    """Runs jobs in order, on a thread that is there while it has some."""
+    """Runs tasks in order, on a thread that is there while it has some."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.jobs: collections.deque[Job] = collections.deque()  # The first is running.
+        self.tasks: collections.deque[Task] = collections.deque()  # The first is running.
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def is_calling(self) -> bool:
-        """Whether the caller is a job, or a callback that one has set off."""
+        """Whether the caller is a task, or a callback that one has set off."""
         return threading.current_thread() is self._thread
 
     def holds_up_caller(self) -> bool:
         """Whether a call that this thread makes now has to queue."""
-        return bool(self.jobs) and not self.is_calling()
+        return bool(self.tasks) and not self.is_calling()
 
-    def add(self, action: Callable[[], object]) -> Job:
-        job = Job(action)
+    def add(self, action: Callable[[], object]) -> Task:
+        task = Task(action)
         with self._changed:
             if self._thread is None:
                 _started.add(self)
@@ -73,43 +73,43 @@ class Sequencer:
                 except RuntimeError:  # Later calls must not queue for a thread that never ran.
                     self._thread = None
                     raise
-            self.jobs.append(job)
+            self.tasks.append(task)
             self._changed.notify()
-        return job
+        return task
 
-    def wait_for(self, job: Job, deadline: float = math.inf) -> bool:
-        """Returns whether the job has run. Jobs wait only for calls, which have deadlines."""
-        if job.pid != os.getpid() and not job.over.is_set():
+    def wait_for(self, task: Task, deadline: float = math.inf) -> bool:
+        """Returns whether the task has run. Tasks wait only for calls, which have deadlines."""
+        if task.pid != os.getpid() and not task.over.is_set():
             raise ClosedError(
                 "the call belongs to the process that made it, and this is a forked child",
                 "used in a forked child",
             )
         if self.is_calling():
-            jobs = list(self.jobs)
-            for each in jobs[: jobs.index(job) + 1] if job in jobs else ():
+            tasks = list(self.tasks)
+            for each in tasks[: tasks.index(task) + 1] if task in tasks else ():
                 each.run()
             return True
-        return wait_until(job.over.is_set, job.over.wait, deadline)
+        return wait_until(task.over.is_set, task.over.wait, deadline)
 
     def drain(self, deadline: float = math.inf) -> None:
-        for job in list(self.jobs)[-1:]:
-            self.wait_for(job, deadline)
+        for task in list(self.tasks)[-1:]:
+            self.wait_for(task, deadline)
 
     def _run(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self.jobs, LINGER):
+                if not self._changed.wait_for(lambda: self.tasks, LINGER):
                     self._thread = None
                     return
-            self.jobs[0].run()
-            self.jobs.popleft().over.set()
+            self.tasks[0].run()
+            self.tasks.popleft().over.set()
 
 
 @after_exit_handlers
 def _leave_torch() -> None:
     """A thread that is still inside torch when the interpreter ends would abort the process.
 
-    The groups are closed by now, so no job waits for a call.
+    The groups are closed by now, so no task waits for a call.
     """
     deadline = time.monotonic() + LINGER
     for sequencer in list(_started):
@@ -117,7 +117,7 @@ def _leave_torch() -> None:
 
 
 def _after_fork() -> None:
-    """A child has no thread to run the jobs, and its calls are to fail rather than queue."""
+    """A child has no thread to run the tasks, and its calls are to fail rather than queue."""
     for sequencer in _started:
         sequencer.reset()
 

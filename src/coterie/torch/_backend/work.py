@@ -16,8 +16,8 @@ import coterie
 from coterie._log import logger
 from coterie._rounds import Pause
 from coterie._work import Failure
-from coterie.torch._backend.call import Call, Tensor, on, stream_of
-from coterie.torch._backend.sequencer import Job, Sequencer
+from coterie.torch._backend.call import Tensor, TorchCall, on, stream_of
+from coterie.torch._backend.sequencer import Sequencer, Task
 
 T = TypeVar("T")
 
@@ -34,15 +34,18 @@ def hide_from_compiler(cls: type[T]) -> type[T]:
 
 @hide_from_compiler
 class Work(dist.Work):  # type: ignore[misc]
-    """`sequencer` starts it if it has to queue, and completes its future."""
+    """torch's handle of a call.
 
-    def __init__(self, call: Call, timeout: float, sequencer: Sequencer) -> None:
+    `sequencer` starts it if it has to queue, and completes its future.
+    """
+
+    def __init__(self, call: TorchCall, timeout: float, sequencer: Sequencer) -> None:
         super().__init__()
         self._call = call
         self._stream = stream_of(call)
         self._timeout = timeout
         self._sequencer = sequencer
-        self._job: Job | None = None  # The last that the sequencer has for it.
+        self._task: Task | None = None  # The last that the sequencer has for it.
         self._steps: list[coterie.Work] | None = None
         self._lock = threading.RLock()
         self._filled = self._finished = False
@@ -60,11 +63,11 @@ class Work(dist.Work):  # type: ignore[misc]
             except Exception as error:
                 self._failure, self._finished, self._steps = Failure(error), True, []
 
-        self._job = self._sequencer.add(start)
+        self._task = self._sequencer.add(start)
 
     def finish_unasked(self) -> None:
-        """Programs rely on a later barrier to fill the outputs of a call that nobody waits for."""
-        self._job = self._sequencer.add(self._finish)
+        """Finish the calls that nobody waits for: programs expect a barrier to complete them."""
+        self._task = self._sequencer.add(self._finish)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """No timeout, or one of zero, leaves only the call's own deadline."""
@@ -103,7 +106,7 @@ class Work(dist.Work):  # type: ignore[misc]
             resolve()
         else:
             try:
-                self._job = self._sequencer.add(resolve)
+                self._task = self._sequencer.add(resolve)
             except BaseException:
                 self._future = None  # Nothing may ever complete it.
                 raise
@@ -128,12 +131,12 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._call.outputs
 
     def _await_turn(self, deadline: float) -> bool:
-        if self._job is None:
+        if self._task is None:
             return True
         # A callback must not let later calls past, unless the one it needs is among them.
         if self._steps is not None and self._sequencer.is_calling():
             return True
-        return self._sequencer.wait_for(self._job, deadline)
+        return self._sequencer.wait_for(self._task, deadline)
 
     def _await_steps(self, deadline: float) -> bool:
         if deadline == math.inf:
@@ -168,7 +171,7 @@ class Work(dist.Work):  # type: ignore[misc]
             self._failure, self._finished = None if failure is None else Failure(failure), True
 
     def _fill(self, results: list[Any]) -> None:
-        """Waits for the GPU too, since whoever waits may go on in another stream."""
+        """Fill the outputs, and wait for the GPU: the caller may go on in another stream."""
         if not self._filled:  # Ctrl-C may have ended the wait below.
             with on(self._stream):
                 self._call.finish(results)
@@ -182,14 +185,14 @@ class Work(dist.Work):  # type: ignore[misc]
                 )
 
     def _error(self) -> BaseException | None:
-        """One that nobody asks for is logged."""
+        """The call's error. It is logged if nobody asks for it."""
         if self._failure is None:
             return None
         self._failure.raised = True
         return self._failure.error
 
     def _log_failure(self) -> None:
-        """For one that goes into a future, since torch doesn't tell whether that is ever read."""
+        """Log an error that goes into a future, since torch doesn't tell whether that is read."""
         failure = self._failure
         if failure and not failure.raised and not isinstance(failure.error, coterie.ClosedError):
             logger().warning("a call failed, and its future has the error: %s", failure.error)
@@ -202,7 +205,7 @@ class Work(dist.Work):  # type: ignore[misc]
 class Message(Work):
     """A send or receive. Its future has a sequencer to itself, as it may stay open for long."""
 
-    def __init__(self, call: Call, timeout: float, source: int | None) -> None:
+    def __init__(self, call: TorchCall, timeout: float, source: int | None) -> None:
         super().__init__(call, timeout, Sequencer())
         self._source = source
         self.start()
@@ -215,7 +218,7 @@ class Message(Work):
     source_rank = _source_rank
 
     def _belongs_to_backward(self) -> bool:
-        """Its match may come only after the backward pass."""
+        """Never: a message's match may come only after the backward pass."""
         return False
 
 

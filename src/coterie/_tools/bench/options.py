@@ -42,7 +42,7 @@ class Collective(StrEnum):
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchOptions:
     collective: Collective
     sizes: tuple[int, ...]
     dtype: str = "float32"

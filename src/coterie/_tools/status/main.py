@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 
 from coterie._errors import CoterieError
-from coterie._tools.status import display, picture, verdict
-from coterie._tools.status.jobs import Job, job_at, local_jobs
+from coterie._tools.status import diagnosis, display, snapshot
+from coterie._tools.status.jobs import RunningJob, job_at, local_jobs
 
 
 def report(
@@ -18,13 +18,13 @@ def report(
         jobs, strays = [job_at(wanted, timeout)], {}
     else:
         jobs, unknown = local_jobs(timeout, int(wanted) if wanted and wanted.isdecimal() else None)
-        strays = {pid: picture.silence(reply, pid)[1] for pid, reply in unknown.items()}
+        strays = {pid: snapshot.silence(reply, pid)[1] for pid, reply in unknown.items()}
         if wanted is not None:
             strays = {pid: fate for pid, fate in strays.items() if str(pid) == wanted}
             jobs = _choose(jobs, wanted, may_be_none=bool(strays))
     shown = jobs[0] if len(jobs) == 1 else None
-    ranks = picture.develop(shown, shown.replies(timeout)) if shown else []
-    findings = verdict.judge(ranks, patience) if shown else []
+    ranks = snapshot.rank_statuses(shown, shown.replies(timeout)) if shown else []
+    findings = diagnosis.diagnose(ranks, patience) if shown else []
     if as_json:
         return json.dumps(display.to_json(jobs, strays, shown, ranks, findings), indent=2)
     lines = display.jobs_text(jobs, strays)
@@ -35,7 +35,7 @@ def report(
     return "\n".join(lines)
 
 
-def _choose(jobs: Sequence[Job], wanted: str, may_be_none: bool) -> list[Job]:
+def _choose(jobs: Sequence[RunningJob], wanted: str, may_be_none: bool) -> list[RunningJob]:
     chosen = [job for job in jobs if wanted in (job.name, *map(str, job.local.values()))]
     if not chosen and not may_be_none:
         raise CoterieError(

@@ -1,4 +1,4 @@
-"""Finds what is wrong with stored options and optimizer state, before any of it is loaded.
+"""Validates stored options and optimizer state, before any of it is loaded.
 
 Only the optimizer knows what it needs, so it is tried on them. Each check raises ValueError.
 """
@@ -17,7 +17,7 @@ import numpy as np
 
 from coterie._arrays.inputs import Input
 from coterie.train import _arrays
-from coterie.train._element_wise import Examiner
+from coterie.train._element_wise import ElementWiseCheck
 from coterie.train._pieces import copy_scalar, is_vector
 from coterie.train._rules import Options, is_torch_class
 from coterie.train._trial import LENGTH, Run, made_up
@@ -42,10 +42,15 @@ class Expectations:
     """What an optimizer needs to go on with a parameter group's `stored` options."""
 
     def __init__(
-        self, optimizer: Any, examiner: Examiner, stored: Options, own: Options, needed: Options
+        self,
+        optimizer: Any,
+        examiner: ElementWiseCheck,
+        stored: Options,
+        own: Options,
+        needed: Options,
     ) -> None:
         """`own` are the group's present options, and `needed` those that the optimizer reads."""
-        self._examiner, self._own, self._options = examiner, own, own | stored
+        self._element_wise_check, self._own, self._options = examiner, own, own | stored
         is_torch = is_torch_class(optimizer)
         self._fresh_runs: dict[str, Run] = {}
         for name, value in needed.items():
@@ -84,8 +89,10 @@ class Expectations:
         extremes = {0}
         for name, entry in state.items():
             usual = [step.state[name] for step in fresh.steps if name in step.state]
-            if usual and self._form(entry) not in map(self._form, usual):
-                raise ValueError(f"{name!r} is {self._form(entry)}, not {self._form(usual[-1])}")
+            if usual and self._describe(entry) not in map(self._describe, usual):
+                raise ValueError(
+                    f"{name!r} is {self._describe(entry)}, not {self._describe(usual[-1])}"
+                )
             if entry is None or not usual:
                 continue
             values = _values(entry)
@@ -97,7 +104,7 @@ class Expectations:
         sample = sorted(extremes)
         entries = {n: e[sample] if is_vector(e) else copy_scalar(e) for n, e in state.items()}
         ones = np.ones(len(sample), dtype)
-        run = self._examiner.trial(self._options).run(ones, [1e-4 * ones], entries)
+        run = self._element_wise_check.trial(self._options).run(ones, [1e-4 * ones], entries)
         if not run.is_finite():
             raise ValueError(f"from it, {_failure(run)}")
 
@@ -108,11 +115,11 @@ class Expectations:
 
     def _run(self, options: Options, dtype: str) -> Run:
         start, gradients = made_up((LENGTH,), dtype)
-        return self._examiner.trial(options).run(start, gradients[_MILD])
+        return self._element_wise_check.trial(options).run(start, gradients[_MILD])
 
     @staticmethod
-    def _form(entry: Any) -> str:
-        """Without a dtype's width, which in NumPy can depend on the type of an option."""
+    def _describe(entry: Any) -> str:
+        """Without the dtype's width, which in NumPy can depend on the type of an option."""
         if not is_vector(entry):
             return "None" if entry is None else "a number"
         name = Input.of(_arrays.plain(entry)).spec.name
@@ -155,7 +162,7 @@ def _is_about_zero(value: Any) -> bool:
 
 
 def _objection(optimizer: Any, options: Options) -> str | None:
-    """What a torch optimizer's constructor says against them. It checks no group's options."""
+    """Why a torch optimizer's constructor refuses these options. It doesn't check a group's."""
     known = inspect.signature(optimizer).parameters
     try:
         with warnings.catch_warnings(action="ignore"):

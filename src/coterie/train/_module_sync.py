@@ -1,4 +1,4 @@
-"""A GradientSync that autograd feeds."""
+"""A GradientSync that takes a torch module's gradients from autograd hooks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from coterie.train import _consistency
 from coterie.train._parameters import Parameters, entries
 from coterie.train._sync import GradientSync
 
-_by_module: weakref.WeakKeyDictionary[Any, weakref.ref[Attached]] = weakref.WeakKeyDictionary()
+_by_module: weakref.WeakKeyDictionary[Any, weakref.ref[ModuleSync]] = weakref.WeakKeyDictionary()
 
 _ADVICE = (
     "After GradientSync.attach, every rank must load, replace or add the same parameters. "
@@ -33,7 +33,7 @@ class _Stamp(NamedTuple):
         return cls(param.data_ptr(), 0 if param.is_inference() else param._version)
 
 
-class Attached(GradientSync):
+class ModuleSync(GradientSync):
     """Until the last pass of a step, torch itself accumulates in each parameter's `grad`.
 
     torch tells nobody when a parameter is unfrozen, replaced or loaded, so each step looks.
@@ -116,7 +116,10 @@ class Attached(GradientSync):
             param.grad = gradient
 
     def _used_anywhere(self) -> NDArray:
-        """The same call tells whether any rank's module has changed, or was written differently."""
+        """Which parameters have a gradient on some rank.
+
+        Also checks that the modules still agree.
+        """
         every = dict(self._module.named_parameters())
         flags = [*self._filled.tolist(), bool(self._unsynced(every))]
         totals, is_same = _consistency.sum_and_compare([self._group], flags, self._writes(every))

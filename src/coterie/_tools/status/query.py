@@ -1,4 +1,4 @@
-"""Asks ranks where they stand. Their service threads answer: see native/journal/bindings.cpp."""
+"""Queries ranks for their journals. Each rank's service thread answers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from coterie._native import journal as native
 from coterie._system import network
 from coterie._wire import Fields
 
-Address = str | tuple[str, int]
+Endpoint = str | tuple[str, int]
 """The name of an abstract Unix socket, or an IP address and a port."""
 
 _MOST_AT_ONCE = 256
@@ -48,8 +48,8 @@ class Answer:
 Reply = Answer | OSError | CoterieError
 
 
-def ask_all(addresses: Mapping[K, Address], key: Sequence[int], timeout: float) -> dict[K, Reply]:
-    def reply(address: Address) -> Reply:
+def ask_all(addresses: Mapping[K, Endpoint], key: Sequence[int], timeout: float) -> dict[K, Reply]:
+    def reply(address: Endpoint) -> Reply:
         try:
             return ask(address, key, timeout)
         except (OSError, CoterieError) as error:
@@ -59,7 +59,7 @@ def ask_all(addresses: Mapping[K, Address], key: Sequence[int], timeout: float) 
         return dict(zip(addresses, pool.map(reply, addresses.values()), strict=True))
 
 
-def ask(address: Address, key: Sequence[int], timeout: float) -> Answer:
+def ask(address: Endpoint, key: Sequence[int], timeout: float) -> Answer:
     """Raises OSError if there is no answer in time, and AuthError if the rank refuses one."""
     deadline = time.monotonic() + timeout
     local = isinstance(address, str)

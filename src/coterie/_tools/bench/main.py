@@ -11,8 +11,8 @@ import numpy as np
 import coterie
 from coterie._tools.bench import plot
 from coterie._tools.bench.measure import measure
+from coterie._tools.bench.options import BenchOptions
 from coterie._tools.bench.report import Report
-from coterie._tools.bench.request import Request
 from coterie._tools.bench.values import find_dtype
 
 DEFAULT_RANKS = 2
@@ -53,22 +53,22 @@ class Outputs:
             plot.draw(report, self.plot)
 
 
-def run(request: Request, ranks: int | None, transport: str | None, outputs: Outputs) -> int:
+def run(options: BenchOptions, ranks: int | None, transport: str | None, outputs: Outputs) -> int:
     """Return how many values were wrong. Uses the launcher's world if there is one."""
     try:
         world = coterie.init(transport=transport)
     except ValueError as error:
         raise UsageError(str(error)) from None
     with world:
-        if problem := _problem(world, request, ranks, outputs):
+        if problem := _problem(world, options, ranks, outputs):
             raise UsageError(problem)
         if world.size > 1:
-            ranks, rows = world.size, measure(world, request)
+            ranks, rows = world.size, measure(world, options)
         else:
             ranks = ranks or DEFAULT_RANKS
-            rows = coterie.spawn(measure, ranks, (request,), transport=transport)[0]
+            rows = coterie.spawn(measure, ranks, (options,), transport=transport)[0]
         transport = transport or os.environ.get("COTERIE_TRANSPORT") or "auto"
-        report = Report(request, ranks, transport, rows)
+        report = Report(options, ranks, transport, rows)
         if world.rank == 0:
             outputs.write(report)
         # A launcher stops every rank once one has failed, so none may leave before the report.
@@ -77,18 +77,18 @@ def run(request: Request, ranks: int | None, transport: str | None, outputs: Out
 
 
 def _problem(
-    world: coterie.Group, request: Request, ranks: int | None, outputs: Outputs
+    world: coterie.Group, options: BenchOptions, ranks: int | None, outputs: Outputs
 ) -> str | None:
     if world.size > 1 and ranks not in (None, world.size):
         return f"-n is {ranks}, but the launcher started {world.size} ranks. Leave -n out."
-    if request.device == "cuda" and (
+    if options.device == "cuda" and (
         lacks := set(world.all_gather_object(_lack_of_cuda())) - {None}
     ):
         return f"--device cuda can't work: {min(lacks)}"
     try:
-        sample = np.zeros(1, find_dtype(request.dtype))
-        if request.collective.reduces:
-            world.all_reduce(sample, request.op)
+        sample = np.zeros(1, find_dtype(options.dtype))
+        if options.collective.reduces:
+            world.all_reduce(sample, options.op)
     except (TypeError, ValueError) as error:
         return str(error)
     # Only rank 0 writes, and other hosts may lack its folders and packages.

@@ -1,4 +1,4 @@
-"""Starts a world through the store that torch's ranks have met at."""
+"""Starts a world, with the rendezvous through torch's store."""
 
 from __future__ import annotations
 

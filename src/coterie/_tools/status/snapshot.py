@@ -12,13 +12,13 @@ from coterie._bootstrap.venue import TcpVenue
 from coterie._failures import Cause
 from coterie._journal import Action, GroupInfo, Mode, State
 from coterie._system import processes
-from coterie._tools.status.inquiry import Answer, Reply
-from coterie._tools.status.jobs import Job, is_gone
+from coterie._tools.status.jobs import RunningJob, is_gone
+from coterie._tools.status.query import Answer, Reply
 
 
 @dataclass(eq=False)
-class Call:
-    """Its ranks are numbered as in the job, except in `text`, which is what the program passed."""
+class CallStatus:
+    """A call in a rank's journal. Ranks are the job's, except in `text`, which is as passed."""
 
     rank: int
     text: str
@@ -53,7 +53,7 @@ class Call:
             what = "the last step of init"
         return what if self.group == "world" else f"{what} of group {self.group!r}"
 
-    def takes(self, send: Call) -> bool:
+    def takes(self, send: CallStatus) -> bool:
         """Whether this is a receive that matches that call."""
         return (
             self.receives
@@ -65,15 +65,15 @@ class Call:
 
 
 @dataclass
-class Rank:
+class RankStatus:
     number: int
     host: str
     pid: int
     address: str | None
     state: str = "running"  # Or "frozen", "dead", "left" or "unreachable".
     fate: str = ""  # The same in words, which follow "rank 2".
-    calls: list[Call] = field(default_factory=list)  # Under way; those that block come first.
-    recent: list[Call] = field(default_factory=list)  # Over; the latest is last.
+    calls: list[CallStatus] = field(default_factory=list)  # Under way; those that block come first.
+    recent: list[CallStatus] = field(default_factory=list)  # Over; the latest is last.
     missed: int = 0
 
     @property
@@ -81,7 +81,8 @@ class Rank:
         return self.state == "running"
 
 
-def develop(job: Job, replies: Mapping[int, Reply]) -> list[Rank]:
+def rank_statuses(job: RunningJob, replies: Mapping[int, Reply]) -> list[RankStatus]:
+    """Each rank's status, from the replies of those that answered."""
     answers = {
         rank: reply
         for rank, reply in replies.items()
@@ -94,7 +95,7 @@ def develop(job: Job, replies: Mapping[int, Reply]) -> list[Rank]:
     ranks = []
     for number, process in enumerate(job.world.processes):
         address = None if process.endpoint is None else str(TcpVenue(*process.endpoint))
-        rank = Rank(number, process.host, process.pid, address)
+        rank = RankStatus(number, process.host, process.pid, address)
         if number in answers:
             reader.fill(rank)
         else:
@@ -144,7 +145,7 @@ class _Reader:
         self._members = functools.cache(self._find_members)
         self._absent = functools.cache(self._find_absent)
 
-    def fill(self, rank: Rank) -> None:
+    def fill(self, rank: RankStatus) -> None:
         answer = self._answers[rank.number]
         rank.missed = answer.missed
         for entry in answer.entries:
@@ -159,9 +160,9 @@ class _Reader:
         rank.calls = [c for c in rank.calls if c.blocks or (c.key, c.number, c.text) not in awaited]
         rank.calls.sort(key=lambda call: not call.blocks)
 
-    def _call(self, rank: int, entry: Any) -> Call:
+    def _call(self, rank: int, entry: Any) -> CallStatus:
         key, action = int(entry["group"]), int(entry["action"])
-        return Call(
+        return CallStatus(
             rank,
             _journal.words(entry["text"], entry["length"]),
             self._groups[key].name if key in self._groups else "(closed)",
@@ -175,7 +176,7 @@ class _Reader:
             self._members(key).get(int(entry["member"])),
         )
 
-    def _awaited(self, call: Call) -> list[int]:
+    def _awaited(self, call: CallStatus) -> list[int]:
         if call.number is not None:
             return self._absent(call.key, call.number)
         if call.peer is not None:

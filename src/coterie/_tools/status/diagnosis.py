@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from coterie._errors import name_ranks
 from coterie._journal import Action, State
-from coterie._tools.status.picture import Call, Rank
+from coterie._tools.status.snapshot import CallStatus, RankStatus
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     kind: str
     ranks: list[int]  # Those to look at.
     text: str
 
 
-def judge(ranks: Sequence[Rank], patience: float) -> list[Finding]:
+def diagnose(ranks: Sequence[RankStatus], patience: float) -> list[Diagnosis]:
     """What is wrong, with causes ahead of their effects. `patience` is in seconds."""
     # A receive may well be posted long before its message is due.
     stuck = [
@@ -40,12 +40,12 @@ def judge(ranks: Sequence[Rank], patience: float) -> list[Finding]:
     waits.sort(key=lambda finding: blocked.issuperset(finding.ranks))
     findings = [*_losses(ranks), *_mismatches(ranks), *map(_tell_cycle, cycles), *waits]
     return findings or [
-        Finding("healthy", [], f"the job is healthy: no rank has been held up for {patience:g} s")
+        Diagnosis("healthy", [], f"the job is healthy: no rank has been held up for {patience:g} s")
     ]
 
 
-def _losses(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    alike: dict[tuple[str, str], list[Rank]] = {}
+def _losses(ranks: Sequence[RankStatus]) -> Iterator[Diagnosis]:
+    alike: dict[tuple[str, str], list[RankStatus]] = {}
     for rank in ranks:
         if rank.state not in ("running", "left"):
             alike.setdefault((rank.state, rank.fate), []).append(rank)
@@ -53,12 +53,12 @@ def _losses(ranks: Sequence[Rank]) -> Iterator[Finding]:
         rest = [rank.number for rank in others]
         text = f"rank {first.number} (pid {first.pid} on {first.host}) {fate}"
         text += f"; the same goes for {name_ranks(rest)}" if rest else ""
-        yield Finding(state, [first.number, *rest], text)
+        yield Diagnosis(state, [first.number, *rest], text)
 
 
-def _mismatches(ranks: Sequence[Rank]) -> Iterator[Finding]:
+def _mismatches(ranks: Sequence[RankStatus]) -> Iterator[Diagnosis]:
     """Such calls soon fail by themselves. They matter until all ranks have gone on to others."""
-    made: dict[object, list[Call]] = {}
+    made: dict[object, list[CallStatus]] = {}
     for rank in ranks:
         for call in rank.recent + rank.calls:
             if call.number is not None and call.state != State.DONE:
@@ -72,10 +72,10 @@ def _mismatches(ranks: Sequence[Rank]) -> Iterator[Finding]:
             versions = "; ".join(f"{name_ranks(who)}: {text}" for text, who in callers.items())
             where = f"call {calls[0].number} of group {calls[0].group!r}"
             who = sorted({call.rank for call in calls})
-            yield Finding("mismatch", who, f"{where} differs between ranks: {versions}")
+            yield Diagnosis("mismatch", who, f"{where} differs between ranks: {versions}")
 
 
-def _cycles(ranks: Sequence[Rank], stuck: Sequence[Call]) -> Iterator[list[Call]]:
+def _cycles(ranks: Sequence[RankStatus], stuck: Sequence[CallStatus]) -> Iterator[list[CallStatus]]:
     """Circles of calls, each of which needs the next one's rank to make another."""
     needs = {call: _needed(ranks, call) for call in stuck if call.blocks}
     while True:
@@ -101,7 +101,7 @@ def _cycles(ranks: Sequence[Rank], stuck: Sequence[Call]) -> Iterator[list[Call]
             yield [holding[each] for each in path[path.index(rank) :]]
 
 
-def _needed(ranks: Sequence[Rank], call: Call) -> set[int]:
+def _needed(ranks: Sequence[RankStatus], call: CallStatus) -> set[int]:
     """The living ranks whose programs a call waits for. A one-sided call needs none."""
     is_message = call.receives or call.action == Action.SEND
     if call.number is None and (not is_message or _is_matched(ranks, call)):
@@ -110,57 +110,57 @@ def _needed(ranks: Sequence[Rank], call: Call) -> set[int]:
     return {rank for rank in others if ranks[rank].state not in ("left", "dead")}
 
 
-def _tell_cycle(cycle: list[Call]) -> Finding:
+def _tell_cycle(cycle: list[CallStatus]) -> Diagnosis:
     steps = [
         f"rank {call.rank} waits in {call.title} for rank {following.rank}"
         for call, following in zip(cycle, cycle[1:] + cycle[:1], strict=True)
     ]
     who = sorted(call.rank for call in cycle)
-    return Finding("cycle", who, f"{name_ranks(who)} wait for each other: {'; '.join(steps)}")
+    return Diagnosis("cycle", who, f"{name_ranks(who)} wait for each other: {'; '.join(steps)}")
 
 
-def _place(call: Call) -> object:
+def _place(call: CallStatus) -> object:
     """What the ranks that are in one collective have in common."""
     return call if call.number is None else (call.key, call.number)
 
 
-def _foremost(stuck: Sequence[Call]) -> list[Call]:
+def _foremost(stuck: Sequence[CallStatus]) -> list[CallStatus]:
     """Each message, and each group's earliest collective, which holds up the later ones."""
-    first: dict[object, Call] = {}
+    first: dict[object, CallStatus] = {}
     for call in sorted(stuck, key=lambda call: call.number or 0):
         first.setdefault(call if call.number is None else call.key, call)
     return list(first.values())
 
 
-def _explain(ranks: Sequence[Rank], call: Call) -> Finding | None:
+def _explain(ranks: Sequence[RankStatus], call: CallStatus) -> Diagnosis | None:
     awaited = [rank for rank in call.waits_for if ranks[rank].answers]
     waits = f"rank {call.rank} waits in {call.title}"
     if call.waits_for and not awaited:
-        return Finding("waiting", call.waits_for, f"{waits} for {name_ranks(call.waits_for)}")
+        return Diagnosis("waiting", call.waits_for, f"{waits} for {name_ranks(call.waits_for)}")
     has = "has" if len(awaited) == 1 else "have"
     if call.number is not None:
         if not awaited:
-            return Finding("slow", [call.rank], f"all have entered {call.title}, and it is slow")
-        return Finding("absent", awaited, f"{name_ranks(awaited)} {has} not entered {call.title}")
+            return Diagnosis("slow", [call.rank], f"all have entered {call.title}, and it is slow")
+        return Diagnosis("absent", awaited, f"{name_ranks(awaited)} {has} not entered {call.title}")
     if _is_matched(ranks, call):
-        slow = Finding("slow", [call.rank], f"{waits}, whose message is on its way")
+        slow = Diagnosis("slow", [call.rank], f"{waits}, whose message is on its way")
         return slow if call.receives else None
     if call.receives:
         text = f"{waits}, but {name_ranks(awaited or [call.rank])} {has} sent no such message"
-        return Finding("unsent", awaited, text + _near_miss(ranks, call))
+        return Diagnosis("unsent", awaited, text + _near_miss(ranks, call))
     if call.action == Action.SEND:
-        return Finding(
+        return Diagnosis(
             "unreceived", awaited, f"{waits}, but {name_ranks(awaited)} is not receiving it"
         )
-    return Finding("slow", awaited or [call.rank], waits)
+    return Diagnosis("slow", awaited or [call.rank], waits)
 
 
-def _is_matched(ranks: Sequence[Rank], call: Call) -> bool:
+def _is_matched(ranks: Sequence[RankStatus], call: CallStatus) -> bool:
     others = [other for rank in call.waits_for for other in ranks[rank].calls]
     return any(call.takes(other) or other.takes(call) for other in others)
 
 
-def _near_miss(ranks: Sequence[Rank], receive: Call) -> str:
+def _near_miss(ranks: Sequence[RankStatus], receive: CallStatus) -> str:
     """The sender's latest message to this rank, if that went by another tag or group."""
     if receive.peer is None:
         return ""
