@@ -22,7 +22,7 @@ _INHERITED = ("SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "MASTER_", "LOCAL_", "R
 _PRELUDE = """
 import json, os, pathlib, signal, socket, subprocess, sys, time
 import coterie
-from coterie._bootstrap.environment import find_seat
+from coterie._bootstrap.environment import find_rank_info
 
 SAID = f"{__file__}.said"  # Exit handlers no longer have __file__.
 
@@ -32,9 +32,9 @@ def say(*values):
 
 def census(world):
     "Says the launcher, this rank, its host's size, and every rank as the world gathers them."
-    seat = find_seat()
+    info = find_rank_info()
     ranks = world.all_gather(world.rank).tolist()
-    say(seat and seat.launcher, world.rank, world.local_size, ranks)
+    say(info and info.launcher, world.rank, world.local_size, ranks)
 
 def await_file(name):
     while not os.path.exists(name):

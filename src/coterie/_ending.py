@@ -10,7 +10,7 @@ import weakref
 from typing import Protocol
 
 from coterie import _delivery, _native
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._errors import CoterieError
 from coterie._log import logger
 from coterie._system.exit import after_exit_handlers, before_child_exits
@@ -116,6 +116,6 @@ def _fail_at_exit() -> None:
     """A rank that has raised is out of step, and the others must not wait for its handlers."""
     if (error := _uncaught_error()) is None:
         return
-    if (link := tether.current()) is not None:
+    if (link := launcher_socket.current()) is not None:
         link.report(error)
     _close_at_exit()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from coterie import _ending, _journal
 from coterie._arrays import checks
-from coterie._bootstrap import startup, tether
+from coterie._bootstrap import launcher_socket, startup
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.directory import Directory
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME
-from coterie._bootstrap.venue import Seat
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
 from coterie._recovery import group as recovery
@@ -20,26 +20,26 @@ _MOST_RANKS = 1 << 20
 
 def found(
     kind: type[AnyGroup],
-    seat: Seat | None,
+    info: RankInfo | None,
     timeout: float,
     transport: str,
     token: str | bytes | None,
 ) -> AnyGroup:
-    """A group of all the ranks that meet at the seat's venue, or with no seat of this one."""
-    if seat is not None and not 1 <= seat.size <= _MOST_RANKS:
-        raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {seat.size}")
-    if seat is not None:
-        checks.rank(seat.rank, "rank", seat.size)
-    if seat is None or seat.size == 1:
+    """Start the world that `info` describes, or with None a world of this process alone."""
+    if info is not None and not 1 <= info.size <= _MOST_RANKS:
+        raise ValueError(f"size must be from 1 to {_MOST_RANKS}, not {info.size}")
+    if info is not None:
+        checks.rank(info.rank, "rank", info.size)
+    if info is None or info.size == 1:
         origin, directory = startup.start_alone(transport)
     else:
         # Under spawn the timeout is for calls, and the ranks are known to be on their way.
-        link = tether.current()
-        spawned = seat.launcher == "coterie" and link is not None and link.all_are_ready
+        link = launcher_socket.current()
+        spawned = info.launcher == "coterie" and link is not None and link.all_are_ready
         patience = max(timeout, SETTLING_TIME) if spawned else timeout
         try:
             origin, directory = startup.start(
-                seat, tokens.find(token), transport, seat.patience or patience
+                info, tokens.find(token), transport, info.patience or patience
             )
         except DeadlineError as error:
             if transport == "shm":
@@ -52,7 +52,7 @@ def found(
     _journal.open_status_server(group, directory)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.
     try:
-        recovery.start(group, seat, token)
+        recovery.start(group, info, token)
         group.barrier(timeout=max(timeout, SETTLING_TIME))
         group._start_counting()
     except BaseException as error:

@@ -750,7 +750,7 @@ class Group(_native.Group):
                 digest(f"{self._identity}/{label}/{members}"),
                 name or child_name(self._name, members),
                 self._timeout,
-                dataclasses.replace(self._lineage, seat=None),
+                dataclasses.replace(self._lineage, rank_info=None),
             )
         child = type(self)(self._origin(), layout, serial)
         agreement.descend(child, self)

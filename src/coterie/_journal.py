@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from coterie import _native
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._bootstrap.directory import Directory
 from coterie._native import journal as native
 from coterie._system import files
@@ -103,9 +103,9 @@ def encode_group(info: GroupInfo) -> bytes:
 
 
 def open_status_server(world: _native.Group, directory: Directory) -> None:
-    if directory.inquiry_key:
+    if directory.status_key:
         about = msgspec.msgpack.encode(_describe(directory, world_key(directory)))
-        native.open_status_server(world, directory.inquiry_key, VERSION, about)
+        native.open_status_server(world, directory.status_key, VERSION, about)
 
 
 @contextlib.contextmanager
@@ -152,8 +152,10 @@ def _describe(directory: Directory, world: int) -> WorldInfo:
 
 def _take_up_trace() -> None:
     """`coterie run --trace` leaves each rank the memory for it."""
-    if tether.current() is not None and files.is_segment(tether.FIRST_EXTRA_FD, TRACE_NAME):
-        native.trace_into(tether.FIRST_EXTRA_FD)
+    if launcher_socket.current() is not None and files.is_segment(
+        launcher_socket.FIRST_EXTRA_FD, TRACE_NAME
+    ):
+        native.trace_into(launcher_socket.FIRST_EXTRA_FD)
 
 
 _take_up_trace()

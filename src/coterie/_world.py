@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from coterie import _native
 from coterie._arrays import checks
-from coterie._bootstrap import TRANSPORTS, children, environment, sockets, tether
+from coterie._bootstrap import TRANSPORTS, children, environment, launcher_socket, sockets
 from coterie._bootstrap import token as tokens
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo, TcpAddress
 from coterie._errors import ClosedError, CoterieError
 from coterie._founding import found
 from coterie._group import Group
@@ -21,7 +21,7 @@ from coterie._system import settings
 _lock = threading.RLock()
 _launchers_world: Group | None = None
 _forked_from_rank = False
-_assigned: tuple[Seat, str] | None = None
+_assigned: tuple[RankInfo, str] | None = None
 
 
 def init(
@@ -48,7 +48,7 @@ def init(
     seconds, way = chosen_timeout(timeout), chosen_transport(transport)
     tokens.check(token)
     if rank is not None or size is not None or address is not None:
-        return enter(_given_seat(rank, size, address, way), seconds, way, token)
+        return enter(_given_rank_info(rank, size, address, way), seconds, way, token)
     with _lock:
         if _forked_from_rank:
             raise ClosedError(
@@ -56,8 +56,8 @@ def init(
                 "used in a forked child",
             )
         if _launchers_world is None or _launchers_world._is_closed():
-            seat, secret = _assigned or (_launchers_seat(way), None)
-            _launchers_world = enter(seat, seconds, way, secret or token)
+            info, secret = _assigned or (_launchers_rank_info(way), None)
+            _launchers_world = enter(info, seconds, way, secret or token)
         directory = _launchers_world._directory
         if (timeout is not None and seconds != _launchers_world._timeout) or (
             transport is not None and way != directory.members[directory.rank].transport
@@ -86,63 +86,71 @@ def join(
     from coterie._recovery.door import Doors
 
     addresses = address if isinstance(address, list | tuple) else [address]
-    venues = [TcpVenue(*sockets.parse_address(each)) for each in addresses]
-    if not venues:
+    candidates = [TcpAddress(*sockets.parse_address(each)) for each in addresses]
+    if not candidates:
         raise ValueError("address is an empty list")
     tokens.check(token)
-    seat = Seat(-1, 1, Doors(venues[0], venues), "", newcomer=True)
-    return enter(seat, chosen_timeout(timeout), "auto", token)
+    info = RankInfo(-1, 1, Doors(candidates[0], candidates), "", newcomer=True)
+    return enter(info, chosen_timeout(timeout), "auto", token)
 
 
-def assign(seat: Seat, token: str) -> None:
-    """Make a bare `init` take `seat`, whatever the environment says. A present world is closed."""
+def assign(info: RankInfo, token: str) -> None:
+    """Make a bare `init` take `info`, whatever the environment says. A present world is closed."""
     global _assigned, _launchers_world
     with _lock:
         if _launchers_world is not None:
             _launchers_world.close()
-        _assigned, _launchers_world = (seat, token), None
+        _assigned, _launchers_world = (info, token), None
 
 
-def enter(seat: Seat | None, timeout: float, transport: str, token: str | bytes | None) -> Group:
-    """Take a seat in a new world. A newcomer's is in a running job, whose transport it gets."""
-    if seat is not None and (seat.size > 1 or seat.newcomer):
+def enter(
+    info: RankInfo | None, timeout: float, transport: str, token: str | bytes | None
+) -> Group:
+    """Join a new world, or as a newcomer a running job, whose transport then applies."""
+    if info is not None and (info.size > 1 or info.newcomer):
         children.refuse_if_importing()
-        if seat.launcher != "none":
-            children.claim(seat)
-    if seat is not None and seat.launcher != "none" and (link := tether.current()) is not None:
-        link.send(tether.Joining(timeout))
-    if seat is not None and seat.newcomer:
+        if info.launcher != "none":
+            children.claim(info)
+    if (
+        info is not None
+        and info.launcher != "none"
+        and (link := launcher_socket.current()) is not None
+    ):
+        link.send(launcher_socket.InitCalled(timeout))
+    if info is not None and info.newcomer:
         from coterie._recovery import newcomer
 
-        return newcomer.enter(Group, seat, timeout, token)
-    return found(Group, seat, timeout, transport, token)
+        return newcomer.enter(Group, info, timeout, token)
+    return found(Group, info, timeout, transport, token)
 
 
-def _launchers_seat(transport: str) -> Seat | None:
+def _launchers_rank_info(transport: str) -> RankInfo | None:
     try:
-        seat = environment.find_seat()
+        info = environment.find_rank_info()
     except (CoterieError, ValueError):
         children.refuse_if_importing()  # Then that is the cause: a child lacks the descriptors.
         raise
-    if seat is None:
+    if info is None:
         return None
     children.refuse_if_importing()  # In a job of one rank too, so that a trial shows it.
-    if transport == "shm" and isinstance(seat.venue, TcpVenue):  # No other host will come.
-        return dataclasses.replace(seat, venue=dataclasses.replace(seat.venue, everywhere=False))
-    return seat
+    if transport == "shm" and isinstance(info.address, TcpAddress):  # No other host will come.
+        return dataclasses.replace(
+            info, address=dataclasses.replace(info.address, everywhere=False)
+        )
+    return info
 
 
-def _given_seat(rank: object, size: object, address: object, transport: str) -> Seat:
+def _given_rank_info(rank: object, size: object, address: object, transport: str) -> RankInfo:
     if rank is None or size is None or (address is None and size != 1):
         raise ValueError("pass all of rank, size and address, or none of them")
     number, count = checks.integer(rank, "rank"), checks.integer(size, "size")
     if address is None:
-        return Seat(number, count, LocalVenue(""), "")
+        return RankInfo(number, count, LocalAddress(""), "")
     host, port = sockets.parse_address(address)
     # The job is on one host, and a name would take a look-up and a listener on every interface.
     if transport == "shm" and not sockets.is_numeric(host):
         host = "localhost"
-    return Seat(number, count, TcpVenue(host, port), str(port))
+    return RankInfo(number, count, TcpAddress(host, port), str(port))
 
 
 def chosen_timeout(timeout: float | None) -> float:

@@ -109,8 +109,8 @@ def test_without_a_launcher_the_world_has_one_rank_and_no_socket(job, tmp_path):
 
 
 def launcher(job, rank):
-    seat = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": job.port}
-    return seat | {"COTERIE_TOKEN": job.token}
+    variables = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": job.port}
+    return variables | {"COTERIE_TOKEN": job.token}
 
 
 def test_a_bare_init_gives_the_same_world_until_it_is_closed(job):

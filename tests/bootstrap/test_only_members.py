@@ -22,8 +22,8 @@ from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 import coterie
 from coterie import _native
-from coterie._bootstrap import hosting, protocol
-from coterie._bootstrap.venue import LocalVenue
+from coterie._bootstrap import protocol, server
+from coterie._bootstrap.rank_info import LocalAddress
 from coterie._wire import frame
 
 NOBODY = 65534
@@ -214,7 +214,7 @@ def test_the_rendezvous_drops_a_silent_stranger(job):
     """For link listeners this takes 10 s, so it is among the long waits in test_host_faults.py."""
 
     def impatient(options):
-        hosting._STRANGER_PATIENCE = 0.5
+        server._PENDING_TIMEOUT = 0.5
         with coterie.init(**options) as world:
             return total(world)
 
@@ -238,7 +238,7 @@ def test_another_user_is_not_even_challenged_on_a_unix_socket(job):
     first = job.start(bare, env=env | {"RANK": 0})
     eventually(lambda: len(unix_listeners(first.pid)) == 2, LONG)
     ranks = waiting_ranks(job, "auto")
-    addresses = ["\0" + LocalVenue(job.token[:16])._name, *unix_listeners(ranks[0].pid)]
+    addresses = ["\0" + LocalAddress(job.token[:16])._name, *unix_listeners(ranks[0].pid)]
     assert job.start(visit, addresses).value() == [b"", b""]
     assert values([job.start(bare, env=env | {"RANK": 1}), first]) == finish(ranks) == [3, 3]
 
@@ -250,7 +250,7 @@ def test_the_token_is_in_no_command_line_or_log(tmp_path):
         "world = coterie.init()\n"
         "secret, pid = os.environ['COTERIE_TOKEN'], os.getpid()\n"
         "pathlib.Path(f'token{world.rank}').write_text(secret)\n"
-        "for _ in range(3):  # The rank, its guardian and the launcher.\n"
+        "for _ in range(3):  # The rank, its reaper and the launcher.\n"
         "    print('command:', pathlib.Path(f'/proc/{pid}/cmdline').read_bytes())\n"
         "    pid = pathlib.Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()[1]\n"
         "world.barrier()\n"

@@ -21,8 +21,8 @@ from sockets_of import descriptors, tcp_connections, unix_listeners
 import coterie
 from coterie import CoterieError, DeadlineError, MismatchError, PeerLostError, _native
 from coterie._bootstrap import rendezvous
-from coterie._bootstrap.hosting import Host
-from coterie._bootstrap.joining import Joiner
+from coterie._bootstrap.client import RendezvousClient
+from coterie._bootstrap.server import RendezvousServer
 
 
 def join_on_cue(options):
@@ -138,14 +138,14 @@ def test_a_rank_0_that_never_came_is_named(job, timeout):
 
 def test_a_timeout_that_passes_just_as_the_last_rank_comes_harms_nothing(job):
     def slow_to_answer(options):
-        stop_listening = Host._stop_listening
+        stop_listening = RendezvousServer._stop_listening
 
         def stop_once_the_joiner_is_impatient(self):
             if not self.met:
                 select.select([self._members[1].channel], [], [])
             stop_listening(self)
 
-        Host._stop_listening = stop_once_the_joiner_is_impatient
+        RendezvousServer._stop_listening = stop_once_the_joiner_is_impatient
         with coterie.init(**options) as world:
             return world.all_reduce(1)
 
@@ -205,16 +205,16 @@ def test_a_rank_that_dies_while_others_are_awaited_is_named_within_a_second(job,
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_rank_that_dies_after_any_round_is_named(job, victim, transport):
     def die(options, rounds):
-        side = Joiner if options["rank"] else Host
-        swap, done = side.swap, []
+        side = RendezvousClient if options["rank"] else RendezvousServer
+        all_gather, done = side.all_gather, []
 
-        def swap_and_count(*args):
-            done.append(swap(*args))
+        def gather_and_count(*args):
+            done.append(all_gather(*args))
             if len(done) == rounds:
                 os.kill(os.getpid(), signal.SIGKILL)
             return done[-1]
 
-        side.swap = swap_and_count
+        side.all_gather = gather_and_count
         coterie.init(**options)
 
     for rounds in range(1, 5 if transport == "tcp" else 3):

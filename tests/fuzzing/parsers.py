@@ -16,9 +16,9 @@ import numpy as np
 from coterie import CoterieError, SparseRows, _arrivals, _errors, _native
 from coterie._arrays.inputs import Kind
 from coterie._bootstrap import protocol
-from coterie._bootstrap.hosting import Host
-from coterie._bootstrap.joining import Joiner
-from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._bootstrap.client import RendezvousClient
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo
+from coterie._bootstrap.server import RendezvousServer
 from coterie._wire import frame
 
 CORPUS = pathlib.Path(__file__).parent / "corpus"
@@ -69,31 +69,33 @@ class _Input(io.BytesIO):
         return frame(bytes(payload))
 
 
-class _HastyHost(Host):
+class _HastyServer(RendezvousServer):
     def pause(self, most=0):
         if not (ready := [key for key, _ in self.selector.select(0)]):
             self.deadline = 0
         return ready
 
-    def _call_off(self, error):
+    def _abort(self, error):
         protocol.Failed.of(error)  # The real one lingers for a second.
 
 
 def rank_0(data):
     """What a stranger, or a process that has the token, says to rank 0."""
-    given, venue = _Input(data), LocalVenue(secrets.token_hex())
-    host = _HastyHost(Seat(0, 2, venue, "job"), _SECRET, 60)
-    with contextlib.closing(host), venue.connect(5) as sock:
-        channel, has_token = protocol.Channel(sock), given.byte() > 0
+    given, address = _Input(data), LocalAddress(secrets.token_hex())
+    host = _HastyServer(RankInfo(0, 2, address, "job"), _SECRET, 60)
+    with contextlib.closing(host), address.connect(5) as sock:
+        connection, has_token = protocol.Connection(sock), given.byte() > 0
         host._serve(0)
         if has_token:
             nonce = bytes(protocol.NONCE)
-            channel.write(nonce + protocol.proof(_SECRET, b"join", channel.reader.poll(), nonce))
+            connection.write(
+                nonce + protocol.proof(_SECRET, b"join", connection.reader.poll(), nonce)
+            )
             sock.sendall(b"".join(given.message() for _ in range(4)))
         else:
             sock.sendall(frame(given.some()) * (given.byte() % 2) + given.read())
         try:
-            assert len(host.swap(1, int)) == 2 and has_token
+            assert len(host.all_gather(1, int)) == 2 and has_token
         except CoterieError as error:
             assert has_token or (type(error), error.ranks) == (_errors.DeadlineError, [1])
 
@@ -101,15 +103,15 @@ def rank_0(data):
 def joiner(data):
     """What rank 0 says to a rank that it has let in."""
     given, (near, far) = _Input(data), socket.socketpair()
-    rank = Joiner(Seat(1, 2, LocalVenue("job"), "job"), _SECRET, 60)
+    rank = RendezvousClient(RankInfo(1, 2, LocalAddress("job"), "job"), _SECRET, 60)
     with contextlib.closing(rank), far:
-        rank._channel = protocol.Channel(near)
-        rank._channel.trust()
-        rank.selector.register(rank._channel, selectors.EVENT_READ)
+        rank._connection = protocol.Connection(near)
+        rank._connection.trust()
+        rank.selector.register(rank._connection, selectors.EVENT_READ)
         far.sendall(given.message())
         far.shutdown(socket.SHUT_WR)
         with contextlib.suppress(CoterieError):
-            assert len(rank.swap(1, int)) == 2
+            assert len(rank.all_gather(1, int)) == 2
 
 
 def form(data):

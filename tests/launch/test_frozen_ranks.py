@@ -44,7 +44,7 @@ def test_spawn_goes_on_without_it_if_it_may():
 def test_a_busy_rank_gets_one_warning_and_may_finish_its_threads(monkeypatch, caplog, tmp_path):
     def work(world):
         if world.rank == 1:
-            os.kill(os.getppid(), signal.SIGSTOP)  # The guardian.
+            os.kill(os.getppid(), signal.SIGSTOP)  # The reaper.
             time.sleep(1.5)
             threading.Timer(0.3, (tmp_path / "saved").touch).start()
         return world.rank

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from coterie._bootstrap.tether import FIRST_EXTRA_FD
+from coterie._bootstrap.launcher_socket import FIRST_EXTRA_FD
 from coterie._launch.job import Job
-from coterie._launch.relay import Relay
+from coterie._launch.output import Relay
 from coterie._launch.sinks import stream_sinks
 
 
@@ -38,7 +38,7 @@ def test_a_job_outlives_the_thread_that_started_it(relay):
         assert job.ranks[0].fate == "exited with status 42"
 
 
-def test_ranks_that_never_read_their_tether_block_nothing(relay):
+def test_ranks_that_never_read_their_launcher_socket_block_nothing(relay):
     with Job(2, relay) as job:
         job.start(0, ["/bin/sleep", "100"])
         for _ in range(400):  # More departures than a socket holds.

@@ -78,17 +78,17 @@ def test_running_out_of_descriptors_is_explained(python):
     assert launcher.wait() == 1
 
 
-def test_only_the_rank_itself_has_the_tether(run):
+def test_only_the_rank_itself_has_the_launcher_socket(run):
     source = """
         import select
         if os.environ["RANK"] == "1":
             sys.exit()
-        PROBE = "from coterie._bootstrap import tether; print('child', tether.current())"
+        PROBE = "from coterie._bootstrap import launcher_socket as s; print('child', s.current())"
         os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", PROBE])
-        from coterie._bootstrap import tether
-        link = tether.current()
+        from coterie._bootstrap import launcher_socket
+        link = launcher_socket.current()
         if os.fork() == 0:
-            print("fork", tether.current(), link.fileno(), link.departed())
+            print("fork", launcher_socket.current(), link.fileno(), link.departed())
             os._exit(0)
         os.wait()
         select.select([link], [], [])

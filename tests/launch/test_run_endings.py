@@ -104,13 +104,13 @@ def test_descendants_end_when_the_launcher_is_killed(launch):
     eventually(lambda: not alive(pids))
 
 
-def test_the_guardian_outlasts_a_signal_to_every_process(launch):
+def test_the_reaper_outlasts_a_signal_to_every_process(launch):
     launcher = launch("print(os.getppid()); print(input())", 1)
     os.kill(*numbers(read_lines(launcher, 1)), signal.SIGTERM)
     assert launcher.communicate("still here\n") == ("[0] still here\n", "")
 
 
-def test_ranks_end_when_the_guardian_is_killed(launch):
+def test_ranks_end_when_the_reaper_is_killed(launch):
     source = """
         import subprocess
         print(os.getppid(), os.getpid(), subprocess.Popen(["sleep", "100"]).pid)

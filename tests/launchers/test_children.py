@@ -60,7 +60,7 @@ def test_a_child_of_multiprocessing_is_refused(jobs, launcher):
     assert program.said() == [[2], [2]]
 
 
-def test_a_program_that_a_rank_runs_may_have_its_seat_only_once_it_is_free(jobs):
+def test_a_program_that_a_rank_runs_may_have_its_rank_only_once_it_is_free(jobs):
     inner = """
         try:
             say(coterie.init().all_reduce(1))

@@ -1,4 +1,4 @@
-"""What `find_seat` makes of environments that no launcher here produces."""
+"""What `find_rank_info` makes of environments that no launcher here produces."""
 
 import os
 
@@ -8,9 +8,9 @@ from jobs import COTERIE_RUN, ONCE, TWICE, census
 
 import coterie
 from coterie._bootstrap import environment
-from coterie._bootstrap.environment import find_seat
+from coterie._bootstrap.environment import find_rank_info
 from coterie._bootstrap.launchers.slurm import expand
-from coterie._bootstrap.venue import LocalVenue, TcpVenue
+from coterie._bootstrap.rank_info import LocalAddress, TcpAddress
 
 PLAIN = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "trainer-0", "MASTER_PORT": "23456"}
 STEP = {
@@ -24,14 +24,14 @@ TORCHRUN = PLAIN | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": "4"}
 
 
 @pytest.fixture
-def seat(jobs, monkeypatch):
+def detect(jobs, monkeypatch):
     def under(variables):
         with monkeypatch.context() as patch:
             for name in os.environ.keys() - jobs.env.keys():
                 patch.delenv(name)
             for name, value in variables.items():
                 patch.setenv(name, value)
-            return find_seat()
+            return find_rank_info()
 
     return under
 
@@ -79,9 +79,9 @@ def test_broken_node_lists(broken):
         ({"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, "SLURM_PROCID=1"),
     ],
 )
-def test_signs_of_a_job_that_cannot_meet_are_an_error(seat, variables, words):
+def test_signs_of_a_job_that_cannot_meet_are_an_error(detect, variables, words):
     with pytest.raises((ValueError, coterie.CoterieError), match=words):
-        seat(variables)
+        detect(variables)
 
 
 @pytest.mark.parametrize(
@@ -94,28 +94,28 @@ def test_signs_of_a_job_that_cannot_meet_are_an_error(seat, variables, words):
         STEP | {"SLURM_STEP_ID": "4294967290", "SLURM_PROCID": "0"},  # salloc's own shell.
     ],
 )
-def test_alone(seat, variables):
-    found = seat(variables)
+def test_alone(detect, variables):
+    found = detect(variables)
     assert found is None or (found.rank, found.size) == (0, 1)
 
 
 @pytest.mark.parametrize("exported", [{"WORLD_SIZE": "3"}, {"WORLD_SIZE": "3", "RANK": "2"}])
-def test_a_batch_script_may_export_some_plain_variables(seat, exported):
-    found = seat(STEP | exported)
+def test_a_batch_script_may_export_some_plain_variables(detect, exported):
+    found = detect(STEP | exported)
     assert (found.launcher, found.rank, found.size) == ("slurm", 2, 3)
-    assert str(found.venue) == "Slurm step 7.0 on gpu09"
+    assert str(found.address) == "Slurm step 7.0 on gpu09"
 
 
 @pytest.mark.parametrize("blank", ["", " "])
 @pytest.mark.parametrize("variables", [{}, PLAIN, STEP, TORCHRUN], ids=list("0PST"))
-def test_an_empty_variable_counts_as_unset(seat, variables, blank):
+def test_an_empty_variable_counts_as_unset(detect, variables, blank):
     names = [*TORCHRUN, *STEP, *environment._SIZES, *environment._RANKS, "PMI_FD", "_COTERIE_JOB"]
     names += ["OMPI_COMM_WORLD_RANK", "SLURM_STEPID", "SLURM_NTASKS", "SLURM_PTY_PORT"]
 
     def place(found):
-        return found and (found.launcher, found.rank, found.size, str(found.venue))
+        return found and (found.launcher, found.rank, found.size, str(found.address))
 
-    assert place(seat(dict.fromkeys(names, blank) | variables)) == place(seat(variables))
+    assert place(detect(dict.fromkeys(names, blank) | variables)) == place(detect(variables))
 
 
 @pytest.mark.parametrize("address", ["::ffff:127.0.0.1", "[::FFFF:7f00:1]"])
@@ -151,22 +151,22 @@ def test_rank_0_alone_may_call_its_host_localhost(jobs, hosts, first):
     assert program.said() == census("environment", 2, 1, times=2)
 
 
-def test_where_plain_variables_meet(seat):
-    assert seat(PLAIN).venue == TcpVenue("trainer-0", 23456)
+def test_where_plain_variables_meet(detect):
+    assert detect(PLAIN).address == TcpAddress("trainer-0", 23456)
     here = PLAIN | {"LOCAL_WORLD_SIZE": "4"}
-    assert isinstance(seat(here).venue, LocalVenue)
-    assert seat(here).venue == seat(here | {"MASTER_ADDR": "localhost"}).venue
+    assert isinstance(detect(here).address, LocalAddress)
+    assert detect(here).address == detect(here | {"MASTER_ADDR": "localhost"}).address
 
 
-def test_torchrun_jobs_with_one_run_id_meet_apart(seat):
-    venues = [seat(TORCHRUN | {"MASTER_PORT": port}).venue for port in ("1", "2")]
-    assert all(isinstance(venue, LocalVenue) for venue in venues)
-    assert venues[0] != venues[1]
+def test_torchrun_jobs_with_one_run_id_meet_apart(detect):
+    addresses = [detect(TORCHRUN | {"MASTER_PORT": port}).address for port in ("1", "2")]
+    assert all(isinstance(address, LocalAddress) for address in addresses)
+    assert addresses[0] != addresses[1]
 
 
-def test_torchrun_without_a_store_leaves_the_port_free(seat):
+def test_torchrun_without_a_store_leaves_the_port_free(detect):
     variables = TORCHRUN | {"LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "False"}
-    assert seat(variables).venue == TcpVenue("trainer-0", 23456)
+    assert detect(variables).address == TcpAddress("trainer-0", 23456)
 
 
 def test_a_task_that_numbers_its_children_must_say_where_they_meet(jobs):

@@ -4,11 +4,11 @@ from jobs import COTERIE_RUN, ONCE, TWICE, Mpi, census
 
 
 def test_two_jobs_start_at_once_on_one_host_with_no_port(jobs, mpi):
-    """Each job's rank 1 holds back until the other job's rank 0 is at its venue."""
+    """Each job's rank 1 holds back until the other job's rank 0 is at its rendezvous address."""
     source = """
-        seat = find_seat()
-        if seat.rank == 0:
-            with seat.venue.listen() as listener:
+        info = find_rank_info()
+        if info.rank == 0:
+            with info.address.listen() as listener:
                 assert listener.family == socket.AF_UNIX
                 pathlib.Path(sys.argv[1]).touch()
                 await_file(sys.argv[2])
@@ -78,7 +78,7 @@ def test_open_mpi_never_sees_a_ranks_helper_hang_up(jobs, hosts):
 def test_waiting_for_rank_0_ends_at_the_deadline_or_at_ctrl_c(jobs, mpi, hosts):
     source = """
         import threading
-        if find_seat().rank == 1:
+        if find_rank_info().rank == 1:
             try:
                 coterie.init(timeout=0.3)
             except coterie.DeadlineError as error:

@@ -22,9 +22,9 @@ def slurm(jobs, cluster):
 
 def test_two_steps_at_once_on_one_node(jobs, slurm):
     source = """
-        seat = find_seat()
-        if seat.rank == 0:
-            with seat.venue.listen() as listener:
+        info = find_rank_info()
+        if info.rank == 0:
+            with info.address.listen() as listener:
                 assert listener.family == socket.AF_UNIX
                 pathlib.Path(sys.argv[1]).touch()
                 await_file(sys.argv[2])
@@ -40,8 +40,8 @@ def test_two_nodes_with_the_first_ports_taken(jobs, slurm):
     source = """
         import threading
         assert os.environ["SLURM_STEP_NODELIST"] == "node[0-1]"
-        if (seat := find_seat()).rank == 0:
-            silent, talkative = [socket.create_server(("", p)) for p in seat.venue.ports[:2]]
+        if (info := find_rank_info()).rank == 0:
+            silent, talkative = [socket.create_server(("", p)) for p in info.address.ports[:2]]
             def talk():
                 while True:
                     talkative.accept()[0].send(b"220 ready\\r\\n")

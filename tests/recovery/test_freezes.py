@@ -5,7 +5,7 @@ import time
 import pytest
 
 import coterie
-from coterie._launch import keeper
+from coterie._launch import restarts
 
 # Rank 2 is killed. Then `victim` freezes, once, as it calls the function that `place` names.
 ELASTIC = """
@@ -38,7 +38,7 @@ say(sorted(coterie.elastic(world, None, step, {{}}).ranks))
     ("victim", "place", "least", "timeout"),
     [
         ("newcomer", "coterie, 'init'", 4, 60),
-        pytest.param("newcomer", "door.Ticket, 'seat'", 2, 60, marks=pytest.mark.slow),
+        pytest.param("newcomer", "door.Ticket, 'rank_info'", 2, 60, marks=pytest.mark.slow),
         pytest.param("0", "door.Door, 'wishes'", 2, 1, marks=pytest.mark.slow),
     ],
 )
@@ -81,9 +81,9 @@ def test_nor_does_one_that_freezes_in_a_grow_that_loses_a_member(run):
         from coterie._recovery import growth, news
         seated, start = news.seated, growth.start_world
         if os.environ["_COTERIE_NEWCOMER"]:
-            def freeze(is_seated):
-                seated(is_seated)
-                if is_seated:
+            def freeze(in_world):
+                seated(in_world)
+                if in_world:
                     pathlib.Path("seated").touch()
                     os.kill(os.getpid(), signal.SIGSTOP)
             news.seated = freeze
@@ -124,6 +124,6 @@ def hang_rank_1(world):
 
 @pytest.mark.parametrize("allowance", [{"max_restarts": 1}, {"min_ranks": 1}])
 def test_a_hung_rank_that_nobody_can_leave_out_fails_the_job(monkeypatch, allowance):
-    monkeypatch.setattr(keeper, "LAST_CHANCE_SECONDS", 0.1)
+    monkeypatch.setattr(restarts, "LAST_CHANCE_SECONDS", 0.1)
     with pytest.raises(coterie.RankError, match=r"rank 0 .*timed out after 0.1 s: rank 1"):
         coterie.spawn(hang_rank_1, 2, **allowance)

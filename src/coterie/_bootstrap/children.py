@@ -11,12 +11,12 @@ import hashlib
 import sys
 
 from coterie._bootstrap import sockets
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import CoterieError
 from coterie._system import network, processes
 
 tag = ""
-"""Stands for the seat that a launcher gave this process, in the names of its Unix sockets."""
+"""A hash of this process's rank info. The names of its Unix sockets start with it."""
 
 
 def refuse_if_importing() -> None:
@@ -31,14 +31,14 @@ def refuse_if_importing() -> None:
         )
 
 
-def claim(seat: Seat) -> None:
-    """Take a launcher's seat for this process, or raise if an ancestor's open world has it."""
+def claim(info: RankInfo) -> None:
+    """Claim the launcher's rank for this process. Raises if an ancestor's open world has it."""
     global tag
-    place = f"{seat.rank} {seat.size} {seat.job} {seat.venue}"
+    place = f"{info.rank} {info.size} {info.job} {info.address}"
     wanted = hashlib.blake2b(place.encode(errors="replace"), digest_size=5).hexdigest()
     if (holder := _ancestor_with(wanted)) is not None:
         raise CoterieError(
-            f"this process was started by rank {seat.rank} (pid {holder}) and has inherited its "
+            f"this process was started by rank {info.rank} (pid {holder}) and has inherited its "
             "launcher's variables, but is not a rank. Pass it what it needs as arguments, or call "
             "init(rank=0, size=1) for a group of its own."
         )

@@ -1,4 +1,4 @@
-"""Who is in a world, and where."""
+"""The ranks of a world: their hosts, addresses and transports."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Directory:
     hosts: Sequence[int]
     endpoints: Sequence[tuple[str, int]] = ()
     reach: verbs.Reach | None = None
-    inquiry_key: Sequence[int] = field(default=(), repr=False)
+    status_key: Sequence[int] = field(default=(), repr=False)
 
     @property
     def shared(self) -> bool:
@@ -52,7 +52,7 @@ class Directory:
         return self.shared and self.hosts[rank] == self.hosts[self.rank]
 
     def transport_to(self, rank: int) -> str:
-        """Each connection tries RDMA as it opens, so "verbs" can turn out to be too hopeful."""
+        """The expected transport. RDMA is tried as a connection opens, so "verbs" may yet fail."""
         if self.is_near(rank):
             return "shm"
         offered, proven, obstacle = self.reach.of(rank) if self.reach else (False, False, "")
@@ -66,7 +66,7 @@ class Directory:
 
     @functools.cached_property
     def crowded_hosts(self) -> set[int]:
-        """Those with more ranks than cores for them.
+        """The hosts that have more ranks than cores.
 
         Containers on one machine can be separate hosts and share its cores, so ranks are counted
         by machine name here. A wrong guess costs time and nothing else.

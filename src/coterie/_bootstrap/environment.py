@@ -1,4 +1,4 @@
-"""Finds this process's seat in the environment that its launcher made.
+"""Reads this process's rank, size and rendezvous address from its launcher's environment.
 
 Variables are inherited, so when launchers nest, all of them show. The innermost is the one whose
 variables appear last on the way down the process tree.
@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._bootstrap.launchers import Launcher, mpich, openmpi, own, plain, slurm, torchrun
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import CoterieError
 from coterie._system import processes, settings
 
@@ -30,22 +30,22 @@ _SIZES = (
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK")
 
 
-def find_seat() -> Seat | None:
+def find_rank_info() -> RankInfo | None:
     """None if no launcher started this process. It only reads: nothing is opened or waited for."""
-    if tether.current() is not None:
-        return own.LAUNCHER.seat()
+    if launcher_socket.current() is not None:
+        return own.LAUNCHER.rank_info()
     found = [launcher for launcher in _LAUNCHERS if launcher.shows()]
     if plain.LAUNCHER.shows():
         if found == [slurm.LAUNCHER] and slurm.is_one_task():
             found = []  # srun only placed this process; the variables say what it is part of.
         found.append(plain.LAUNCHER)
-    elif found and plain.contradicts(_innermost(found).seat):
+    elif found and plain.contradicts(_innermost(found).rank_info):
         found.append(plain.LAUNCHER)  # Too few variables to meet by: an error, if they are newer.
     if found:
-        return _innermost(found).seat()
+        return _innermost(found).rank_info()
     if settings.get("RANK") or settings.get("WORLD_SIZE", "1") != "1":
-        return plain.seat()
-    _refuse_strangers()
+        return plain.rank_info()
+    _refuse_unknown_launchers()
     return None
 
 
@@ -68,7 +68,7 @@ def _agree(names: Sequence[str], inherited: dict[str, str]) -> bool:
     return all(settings.get(name) == inherited.get(name, "").strip() for name in names)
 
 
-def _refuse_strangers() -> None:
+def _refuse_unknown_launchers() -> None:
     sizes, ranks = list(filter(settings.get, _SIZES)), filter(settings.get, _RANKS)
     # Without a size, rank 0 can't know that it is alone.
     signs = [name for name in sizes if settings.get(name) != "1"] or [

@@ -85,7 +85,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def fate(error: Exception) -> str:
-    """What became of the other end of a channel that raised `error`."""
+    """Words for what happened to the peer of a connection that raised `error`."""
     return "left" if isinstance(error, EOFError) else f"became unreachable ({error})"
 
 
@@ -98,7 +98,7 @@ def proof(secret: bytes, role: bytes, greeting: bytes, challenge: bytes) -> byte
     return token.derive(secret, role, greeting, challenge)
 
 
-class Channel:
+class Connection:
     """Frames on a connection. Reading never blocks, and writing not for long."""
 
     def __init__(self, sock: socket.socket) -> None:

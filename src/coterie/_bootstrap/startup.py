@@ -1,4 +1,4 @@
-"""From a seat to a running world: meet, find the hosts, and swap addresses."""
+"""Starts a world: rendezvous, find which ranks share a host, and exchange addresses."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import socket
 
 from coterie import _native
 from coterie._bootstrap import children, sockets, token
+from coterie._bootstrap.client import RendezvousClient
 from coterie._bootstrap.directory import NETWORKS, Directory, Member
-from coterie._bootstrap.hosting import Host
-from coterie._bootstrap.joining import Joiner
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
+from coterie._bootstrap.server import RendezvousServer
 from coterie._errors import CoterieError, MismatchError, name_ranks
 from coterie._log import logger
 from coterie._native import verbs
@@ -24,35 +24,37 @@ _DESCRIPTORS_PER_RANK = 12
 
 def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
     directory = Directory(0, [_introduce("", transport)], [0])
-    if transport == "verbs":  # It has nothing to carry, but a job of one rank is often a trial.
+    if transport == "verbs":  # One rank needs no RDMA, but is often run to test the set-up.
         fabric, obstacle = _open_fabric(directory, "")
         _offer(fabric, directory, [obstacle])
     return _native.open_world(0, [0, 0], [("", 0)], [], False, verbs.Fabric()), directory
 
 
 def start(
-    seat: Seat, secret: bytes, transport: str, timeout: float
+    info: RankInfo, secret: bytes, transport: str, timeout: float
 ) -> tuple[_native.Origin, Directory]:
     chosen = sockets.chosen_address()
-    files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * seat.size)
+    files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * info.size)
     with contextlib.ExitStack() as stack:
         unix, name = sockets.listen_unix(tag=children.tag)
         listeners = [stack.enter_context(unix)]
-        meeting = (Joiner if seat.rank else Host)(seat, secret, timeout)
-        stack.callback(meeting.close)
+        rendezvous = (RendezvousClient if info.rank else RendezvousServer)(info, secret, timeout)
+        stack.callback(rendezvous.close)
 
-        members = meeting.swap(_introduce(name, transport), Member)
-        directory = Directory(seat.rank, members, meeting.swap(_host(members, seat.rank), int))
-        directory = dataclasses.replace(directory, inquiry_key=token.inquiry_key(secret))
+        members = rendezvous.all_gather(_introduce(name, transport), Member)
+        directory = Directory(
+            info.rank, members, rendezvous.all_gather(_host(members, info.rank), int)
+        )
+        directory = dataclasses.replace(directory, status_key=token.status_key(secret))
         _check_transport(directory)
         fabric = verbs.Fabric()
         if not directory.shared or any(directory.hosts):
-            reached = meeting.swap(meeting.own_address(), str)
+            reached = rendezvous.all_gather(rendezvous.own_address(), str)
             listeners.append(stack.enter_context(_listen(_address(directory, reached, chosen))))
             address, port = listeners[1].getsockname()[:2]
             fabric, obstacle = _open_fabric(directory, address)
             stack.callback(fabric.drop)
-            found = meeting.swap((address, port, obstacle), tuple[str, int, str])
+            found = rendezvous.all_gather((address, port, obstacle), tuple[str, int, str])
             directory = dataclasses.replace(
                 directory,
                 endpoints=[each[:2] for each in found],
@@ -69,8 +71,8 @@ def start(
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
-        crowded = directory.hosts[seat.rank] in directory.crowded_hosts
-        origin = _native.open_world(seat.rank, key, addresses, descriptors, crowded, fabric)
+        crowded = directory.hosts[info.rank] in directory.crowded_hosts
+        origin = _native.open_world(info.rank, key, addresses, descriptors, crowded, fabric)
     return origin, directory
 
 
@@ -91,7 +93,7 @@ def _open_fabric(directory: Directory, address: str) -> tuple[verbs.Fabric, str]
 
 
 def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> verbs.Reach | None:
-    """Have the fabric tried with every far rank that has one too."""
+    """Enable RDMA towards each remote rank that has it too. Raises if "verbs" can't be met."""
     required = directory.members[0].transport == "verbs"
     if required and (lacking := [rank for rank, each in enumerate(obstacles) if each]):
         first = lacking[0]

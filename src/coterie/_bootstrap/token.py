@@ -45,8 +45,8 @@ def native_key(token: bytes, *context: bytes) -> tuple[int, ...]:
     return struct.unpack_from("<2Q", derive(token, *context))
 
 
-def inquiry_key(token: bytes) -> tuple[int, ...]:
-    """What a rank wants to see proved before it tells another host which call it is in."""
+def status_key(token: bytes) -> tuple[int, ...]:
+    """The key that `coterie status` on another host must prove before a rank answers it."""
     return native_key(token, b"inquiries")
 
 

@@ -68,8 +68,8 @@ class _Loop:
         size: int | None,
     ) -> None:
         self.setup, self.step, self.state = setup, step, state
-        seat = world._lineage.seat
-        self.wanted = (size or seat.size) if seat and has_door(seat) else 0
+        info = world._lineage.rank_info
+        self.wanted = (size or info.size) if info and has_door(info) else 0
         self.committed = Snapshot(state)
         self.outside: list[Any] = []  # Parameters whose gradients are put back with the state.
         self.has_state = not world.joined

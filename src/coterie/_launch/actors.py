@@ -14,9 +14,9 @@ from typing import Any
 
 from coterie import _world
 from coterie._bootstrap import sockets
-from coterie._bootstrap.launchers.own import KeptSeat
+from coterie._bootstrap.launchers.own import ElasticRankInfo
+from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo, TcpAddress
 from coterie._bootstrap.rendezvous import SETTLING_TIME
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._launch.options import init_options
 from coterie._launch.watchdog import WARN_AFTER
@@ -52,7 +52,7 @@ def join_actors(
     if not actors:
         raise ValueError("actors is empty")
     seconds = _world.chosen_timeout(timeout)
-    seat_all(actors, seconds)
+    assign_ranks(actors, seconds)
     calls = [actor.__ray_call__.remote(_enter, options) for actor in actors]
     # Start-up outlasts a short timeout, and the actors know better than this process who is late.
     gather(calls, max(seconds, SETTLING_TIME) + _LAST_WORD)
@@ -71,33 +71,34 @@ def import_ray() -> ModuleType:
 @dataclasses.dataclass(frozen=True)
 class Invitation:
     size: int
-    venue: Venue
+    address: Address
     job: str
     token: str = dataclasses.field(repr=False)
     min_size: int | None = None  # For a job that may outlast a failure.
-    doors: Sequence[TcpVenue] | None = None  # For its newcomers: where its rank 0 may listen.
+    # For its newcomers: where its rank 0 may listen.
+    candidates: Sequence[TcpAddress] | None = None
 
 
-def seat_all(
+def assign_ranks(
     actors: Sequence[Any],
     timeout: float,
     min_size: int | None = None,
     meanwhile: Meanwhile | None = None,
 ) -> Invitation:
-    """Prepare each actor for a bare `init`, which so waits for none that is busy or unplaced."""
+    """Give each actor its rank info, so that a later `init` waits for none that is busy."""
     job = os.urandom(16).hex()
-    venue: Venue = LocalVenue(job)
+    address: Address = LocalAddress(job)
     nodes = gather([actor.__ray_call__.remote(_node) for actor in actors], timeout, meanwhile)
     if len(set(nodes)) > 1:
-        venue = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout, meanwhile)[0]
-    invitation = Invitation(len(actors), venue, job, os.urandom(32).hex(), min_size)
+        address = gather([actors[0].__ray_call__.remote(_reserve_port)], timeout, meanwhile)[0]
+    invitation = Invitation(len(actors), address, job, os.urandom(32).hex(), min_size)
     calls = [invite(actor, rank, invitation) for rank, actor in enumerate(actors)]
     gather(calls, timeout, meanwhile)
     return invitation
 
 
 def invite(actor: Any, rank: int, invitation: Invitation) -> Any:
-    return actor.__ray_call__.remote(_sit, rank, invitation)
+    return actor.__ray_call__.remote(_assign, rank, invitation)
 
 
 def gather(calls: Sequence[Any], timeout: float, meanwhile: Meanwhile | None = None) -> list[Any]:
@@ -136,7 +137,7 @@ def gather(calls: Sequence[Any], timeout: float, meanwhile: Meanwhile | None = N
 def arrivals(
     calls: dict[int, Any], timeout: float, meanwhile: Meanwhile | None = None
 ) -> Iterator[int]:
-    """The ranks whose calls end in time, as they do."""
+    """Yield each rank as its call ends, until `timeout`."""
     ray = import_ray()
     pending = {call: rank for rank, call in calls.items()}
     deadline = time.monotonic() + timeout
@@ -158,7 +159,7 @@ def _node(_: object) -> str:
     return str(import_ray().get_runtime_context().get_node_id())
 
 
-def _reserve_port(_: object) -> TcpVenue:
+def _reserve_port(_: object) -> TcpAddress:
     """A port that stays this process's, for an `init` after `close` too."""
     global _reservation
     address = import_ray().util.get_node_ip_address()
@@ -173,20 +174,22 @@ def _reserve_port(_: object) -> TcpVenue:
                 raise CoterieError(message) from None
             on_failure.pop_all()
         _reservation = sock
-    return TcpVenue(address, _reservation.getsockname()[1])
+    return TcpAddress(address, _reservation.getsockname()[1])
 
 
-def _sit(_: object, rank: int, to: Invitation) -> None:
+def _assign(_: object, rank: int, to: Invitation) -> None:
     if to.min_size is None:
-        return _world.assign(Seat(rank, to.size, to.venue, to.job, "ray"), to.token)
-    venue = to.venue
-    if isinstance(venue, TcpVenue):  # Any rank may come to be rank 0.
-        venue = Doors(_reserve_port(None), to.doors or [venue])
-    place = rank, to.size, venue, to.job, "ray"
-    _world.assign(KeptSeat(*place, newcomer=to.doors is not None, min_size=to.min_size), to.token)
+        return _world.assign(RankInfo(rank, to.size, to.address, to.job, "ray"), to.token)
+    address = to.address
+    if isinstance(address, TcpAddress):  # Any rank may come to be rank 0.
+        address = Doors(_reserve_port(None), to.candidates or [address])
+    place = rank, to.size, address, to.job, "ray"
+    _world.assign(
+        ElasticRankInfo(*place, newcomer=to.candidates is not None, min_size=to.min_size), to.token
+    )
 
 
-def own_door() -> TcpVenue | None:
+def own_address() -> TcpAddress | None:
     return None if _reservation is None else _reserve_port(None)
 
 

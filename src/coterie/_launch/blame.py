@@ -9,21 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from coterie._launch.job import Job, Rank
+from coterie._launch.job import Job, RankProcess
 
 SURVIVOR_SECONDS = 1.0  # For the others to notice the loss, and say or save what they want.
 SUSPECT_SECONDS = 4.0  # More, for a rank that left its group and has not yet shown why.
 
 
 def find_culprit(
-    job: Job, failed: Callable[[Rank], bool], unless: Callable[[], object] = bool
-) -> Rank:
+    job: Job, failed: Callable[[RankProcess], bool], unless: Callable[[], object] = bool
+) -> RankProcess:
     """The failed rank that the others followed. Waits a little for news, until `unless` holds.
 
     Call it before stopping the job: a rank that the launcher kills is not to blame.
     """
 
-    def culprit() -> Rank:
+    def culprit() -> RankProcess:
         return min(filter(failed, job.history), key=_precedence)
 
     def settled() -> bool:
@@ -35,19 +35,21 @@ def find_culprit(
     return culprit()
 
 
-def since_recovery(job: Job, failed: Callable[[Rank], bool], fatal: Rank) -> Callable[[Rank], bool]:
+def since_recovery(
+    job: Job, failed: Callable[[RankProcess], bool], fatal: RankProcess
+) -> Callable[[RankProcess], bool]:
     """`failed`, less the failures that the job had got over when `fatal` ended it."""
     # Ranks need not exit in the order in which they failed.
     last = max([fatal, *filter(failed, job.ranks.values())], key=lambda r: _precedence(r)[-1])
 
-    def counts(rank: Rank) -> bool:
+    def counts(rank: RankProcess) -> bool:
         # One that failed before it was in the world, and has been replaced, has harmed nobody.
-        return not rank.left_out and (rank.is_seated or job.ranks[rank.number] is rank)
+        return not rank.left_out and (rank.in_world or job.ranks[rank.number] is rank)
 
     return lambda rank: rank is last or (failed(rank) and counts(rank))
 
 
-def lost_by(job: Job, rank: Rank) -> Rank | None:
+def lost_by(job: Job, rank: RankProcess) -> RankProcess | None:
     """The rank whose loss `rank` failed of, if any."""
     if rank.report is None or not rank.report.lost:
         return None
@@ -57,7 +59,7 @@ def lost_by(job: Job, rank: Rank) -> Rank | None:
     return next((peer for peer in job.history if peer.pid == rank.report.lost_pid), None)
 
 
-def _precedence(rank: Rank) -> tuple[bool, bool, float]:
+def _precedence(rank: RankProcess) -> tuple[bool, bool, float]:
     if rank.report is None:
         return False, False, rank.exit_time
     return rank.report.disturbed, bool(rank.report.lost), rank.report.time

@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 
+from coterie._bootstrap.launcher_socket import FIRST_EXTRA_FD
 from coterie._bootstrap.launchers.own import JOB, MIN_RANKS, NEWCOMER
-from coterie._bootstrap.tether import FIRST_EXTRA_FD
 from coterie._system import settings
 from coterie._system.cores import usable_cores
 

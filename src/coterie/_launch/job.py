@@ -1,4 +1,4 @@
-"""A job: ranks started on this host, and what becomes of them."""
+"""Starts a job's ranks on this host, and tracks their messages and exits."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._launch.environment import job_environment, rank_environment
-from coterie._launch.guardian import Guardian, socket_pair
-from coterie._launch.relay import Relay
+from coterie._launch.output import Relay
+from coterie._launch.reaper import Reaper, socket_pair
 from coterie._launch.watchdog import Watchdog
 from coterie._system import processes
 from coterie._system.waiting import wait_until
@@ -27,24 +27,24 @@ GRACE_SECONDS = 5.0
 
 
 @dataclass(eq=False)
-class Rank:
+class RankProcess:
     """What the launcher knows of one process."""
 
     number: int
     pid: int
     is_newcomer: bool = False  # It replaces a rank of a world that had started.
-    is_seated: bool = False
+    in_world: bool = False
     left_out: bool = False  # The others have agreed to go on without it.
     ready: bool = False
     done: bool = False
-    report: tether.Report | None = None
+    report: launcher_socket.ErrorReport | None = None
     status: int | None = None  # The exit status, or minus the signal. None while it runs.
     exit_time: float = math.inf
     frozen_for: float | None = None  # The timeout for which the launcher has killed it.
 
     @property
     def is_waiting(self) -> bool:
-        return self.is_newcomer and not self.is_seated
+        return self.is_newcomer and not self.in_world
 
     @property
     def fate(self) -> str:
@@ -59,7 +59,7 @@ class Rank:
 
 
 @dataclass
-class _Link:
+class _Connection:
     sock: socket.socket
     reader: FrameReader
     unsent: bytearray = field(default_factory=bytearray)
@@ -69,8 +69,8 @@ class Job:
     """Starts ranks and follows them. Closing it kills what is left, descendants included.
 
     `ranks` changes only inside `start` and the calls that wait. One thread uses a job at a time.
-    With `min_ranks` the job may outlast a failure, and it is for a `Keeper` to tell ranks of exits.
-    With `watchdog`, the calls that wait kill ranks that are frozen, and warn of slow ones.
+    With `min_ranks` the job may outlast a failure, and it is for a `RestartPolicy` to tell ranks of
+    exits. With `watchdog`, the calls that wait kill ranks that are frozen, and warn of slow ones.
     """
 
     def __init__(
@@ -81,19 +81,19 @@ class Job:
         watchdog: Watchdog | None = None,
     ) -> None:
         self.size = size
-        self.ranks: dict[int, Rank] = {}
-        self.history: list[Rank] = []  # Those that have been replaced too.
+        self.ranks: dict[int, RankProcess] = {}
+        self.history: list[RankProcess] = []  # Those that have been replaced too.
         self.has_started = False  # Its first world has, so any further rank is a newcomer.
         self.wants_ranks = False  # Its group has said that it looks for newcomers.
         self.uses_coterie = False  # A rank has called `init`.
         self._watchdog = watchdog
-        self._is_kept = min_ranks is not None
+        self._is_elastic = min_ranks is not None
         self._relay = relay
         self._env = job_environment(size, min_ranks)
-        self._links: dict[Rank, _Link] = {}
+        self._links: dict[RankProcess, _Connection] = {}
         self._selector = selectors.PollSelector()  # Unlike epoll, it shares nothing with forks.
-        self._guardian = Guardian()
-        self.watch(self._guardian.fileno(), self._note_exits)
+        self._reaper = Reaper()
+        self.watch(self._reaper.fileno(), self._note_exits)
 
     def __enter__(self) -> Job:
         return self
@@ -110,8 +110,11 @@ class Job:
         stdin: int | None = None,
         fds: Iterable[int] = (),
         cpus: Iterable[int] = (),
-    ) -> Rank:
-        """Start a rank. It finds `fds` from `tether.FIRST_EXTRA_FD` up, and runs on any `cpus`."""
+    ) -> RankProcess:
+        """Start a rank.
+
+        It finds `fds` from `launcher_socket.FIRST_EXTRA_FD` up, and runs on any `cpus`.
+        """
         is_newcomer = self.has_started
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_failure:
             ours, theirs = socket_pair()
@@ -120,17 +123,17 @@ class Job:
             if stdin is None:
                 stdin = cleanup.enter_context(open(os.devnull, "rb")).fileno()
             env = self._env | rank_environment(number, is_newcomer)
-            env[tether.VARIABLE] = tether.describe(theirs, self._guardian.pid)
+            env[launcher_socket.VARIABLE] = launcher_socket.describe(theirs, self._reaper.pid)
             fds = [stdin, *self._relay.pipes(prefix, cleanup), theirs.fileno(), *fds]
-            pid = self._guardian.start(argv, env, fds, cpus)
+            pid = self._reaper.start(argv, env, fds, cpus)
             on_failure.pop_all()
-        rank = self.ranks[number] = Rank(number, pid, is_newcomer)
+        rank = self.ranks[number] = RankProcess(number, pid, is_newcomer)
         self.history.append(rank)
-        self._links[rank] = _Link(ours, FrameReader(ours))
+        self._links[rank] = _Connection(ours, FrameReader(ours))
         self.watch(ours.fileno(), functools.partial(self._exchange, rank))
         return rank
 
-    def running(self) -> list[Rank]:
+    def running(self) -> list[RankProcess]:
         return [rank for rank in self.ranks.values() if rank.status is None]
 
     def watch(self, fd: int, callback: Callable[[], None]) -> None:
@@ -142,16 +145,16 @@ class Job:
         self._note_exits()  # Some may have been read during `start`.
         return wait_until(condition, self._listen, time.monotonic() + timeout)
 
-    def tell_all(self, message: tether.Message) -> None:
+    def tell_all(self, message: launcher_socket.Message) -> None:
         """Send `message` to every rank, without waiting for any to read it."""
-        data = tether.encode(message)
+        data = launcher_socket.encode(message)
         for rank, link in list(self._links.items()):
             link.unsent += data
             self._exchange(rank)
 
-    def signal(self, number: int, only: Sequence[Rank] | None = None) -> None:
+    def signal(self, number: int, only: Sequence[RankProcess] | None = None) -> None:
         ranks = [rank for rank in self.running() if only is None or rank in only]
-        self._guardian.signal([rank.pid for rank in ranks], number)
+        self._reaper.signal([rank.pid for rank in ranks], number)
 
     def stop(self, number: int, grace: float, unless: Callable[[], object] = bool) -> None:
         """Signal the ranks and give them `grace` seconds to exit, or until `unless` holds."""
@@ -161,7 +164,7 @@ class Job:
 
     def close(self) -> None:
         try:
-            self._guardian.close()
+            self._reaper.close()
         finally:
             for rank in list(self._links):
                 self._hang_up(rank)
@@ -174,7 +177,7 @@ class Job:
             self._look_for_freezes(self._watchdog)
 
     def _look_for_freezes(self, watchdog: Watchdog) -> None:
-        self._guardian.wake()  # While it is stopped, no exit is reported.
+        self._reaper.wake()  # While it is stopped, no exit is reported.
         members = [rank for rank in self.running() if not (rank.is_waiting or rank.left_out)]
         # Under `spawn` all ranks load, then all work, and then all exit.
         awaited = (
@@ -190,15 +193,15 @@ class Job:
         watchdog.warn_of([rank.number for rank in slow], bool(stopped))
 
     def _note_exits(self) -> None:
-        for pid, status, when in self._guardian.exits():
+        for pid, status, when in self._reaper.exits():
             rank = next(rank for rank in self.running() if rank.pid == pid)
             self._exchange(rank)  # What it said comes before its exit.
             self._hang_up(rank)
             rank.status, rank.exit_time = status, when
-            if not self._is_kept:
-                self.tell_all(tether.Departed(rank.number, rank.fate))
+            if not self._is_elastic:
+                self.tell_all(launcher_socket.Departed(rank.number, rank.fate))
 
-    def _exchange(self, rank: Rank) -> None:
+    def _exchange(self, rank: RankProcess) -> None:
         if (link := self._links.get(rank)) is None:
             return
         try:
@@ -212,33 +215,33 @@ class Job:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if link.unsent else 0)
         self._selector.modify(link.sock, events, self._selector.get_key(link.sock).data)
         try:
-            while (message := tether.receive(link.reader)) is not None:
+            while (message := launcher_socket.receive(link.reader)) is not None:
                 match message:
-                    case tether.Ready():
+                    case launcher_socket.Ready():
                         rank.ready = True
-                    case tether.Done():
+                    case launcher_socket.Done():
                         rank.done = True
-                    case tether.Joining(timeout):
+                    case launcher_socket.InitCalled(timeout):
                         if self._watchdog is not None:
                             longest = max(timeout, self._watchdog.timeout)
                             self._watchdog.timeout = longest if self.uses_coterie else timeout
                         self.uses_coterie = True
-                    case tether.Seated(is_seated):
-                        rank.is_seated, rank.left_out, self.has_started = is_seated, False, True
+                    case launcher_socket.InWorld(in_world):
+                        rank.in_world, rank.left_out, self.has_started = in_world, False, True
                         # A group that takes in a newcomer has got over all failures so far.
-                        for each in self.history if rank.is_newcomer and is_seated else ():
+                        for each in self.history if rank.is_newcomer and in_world else ():
                             each.left_out |= each.status is not None
-                    case tether.LeftOut(pids):
+                    case launcher_socket.LeftOut(pids):
                         for each in self.history:
-                            each.left_out |= each.pid in pids and each.is_seated
-                    case tether.Wanted():
+                            each.left_out |= each.pid in pids and each.in_world
+                    case launcher_socket.NewcomersWanted():
                         self.wants_ranks = True
-                    case tether.Report() if rank.report is None:
+                    case launcher_socket.ErrorReport() if rank.report is None:
                         rank.report = message
         except EOFError:
             self._hang_up(rank)
 
-    def _hang_up(self, rank: Rank) -> None:
+    def _hang_up(self, rank: RankProcess) -> None:
         if (link := self._links.pop(rank, None)) is not None:
             self._selector.unregister(link.sock)
             link.sock.close()

@@ -12,16 +12,16 @@ import signal
 import sys
 from typing import IO, Any
 
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._errors import DeadlineError, RankError, name_ranks
 from coterie._launch import outcome, worker
 from coterie._launch.blame import find_culprit, since_recovery
 from coterie._launch.environment import worker_command
-from coterie._launch.job import GRACE_SECONDS, Job, Rank
-from coterie._launch.keeper import Keeper
+from coterie._launch.job import GRACE_SECONDS, Job, RankProcess
 from coterie._launch.modules import module_files
-from coterie._launch.options import START_SECONDS, Allowance
-from coterie._launch.relay import Relay
+from coterie._launch.options import START_SECONDS, RestartBudget
+from coterie._launch.output import Relay
+from coterie._launch.restarts import RestartPolicy
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
 from coterie._launch.watchdog import WARN_AFTER, Watchdog
@@ -32,7 +32,7 @@ _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that 
 _EXIT_SECONDS = 30.0  # At least, for ranks that have returned to join threads and flush files.
 
 
-def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
+def run(task: Task, size: int, budget: RestartBudget | None = None) -> list[Any]:
     """Run `task` on `size` new processes, and return their results."""
     if worker.loading:
         raise RuntimeError(
@@ -44,7 +44,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
         pickle.dump((sys.argv, module_files()), task_file)
         task.dump(task_file)
         task_file.flush()
-        results: dict[Rank, IO[bytes]] = {}
+        results: dict[RankProcess, IO[bytes]] = {}
         argv = worker_command(worker.__name__)
 
         def start(number: int) -> None:
@@ -53,20 +53,20 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
 
         def restart(number: int) -> None:
             start(number)
-            job.tell_all(tether.Go())
+            job.tell_all(launcher_socket.Go())
 
         relay = Relay(*stream_sinks())
         watchdog = Watchdog(task.options.get("timeout"), logger().warning)
-        patience = keeper = None
+        patience = policy = None
         try:
-            with Job(size, relay, allowance.min_ranks if allowance else None, watchdog) as job:
+            with Job(size, relay, budget.min_ranks if budget else None, watchdog) as job:
                 for rank in range(size):
                     start(rank)
-                if allowance is None:
+                if budget is None:
                     task_file.close()
                 else:
-                    keeper = Keeper(job, allowance, restart, lambda r: r.done, logger().warning)
-                culprit = _supervise(job, keeper, watchdog.timeout)
+                    policy = RestartPolicy(job, budget, restart, lambda r: r.done, logger().warning)
+                culprit = _supervise(job, policy, watchdog.timeout)
                 if culprit is not None:
                     error = _rank_error(culprit)
                     if size > 1 and culprit.ready and not culprit.done and culprit.report is None:
@@ -83,7 +83,7 @@ def run(task: Task, size: int, allowance: Allowance | None = None) -> list[Any]:
         return [outcome.result(rank.number, results[rank]) for rank in finished]
 
 
-def _supervise(job: Job, keeper: Keeper | None, timeout: float) -> Rank | None:
+def _supervise(job: Job, policy: RestartPolicy | None, timeout: float) -> RankProcess | None:
     """Follow the job to its end, or to a failure: then return the rank at fault."""
     ranks = job.ranks.values()
     start_seconds = max(START_SECONDS, timeout)
@@ -103,13 +103,13 @@ def _supervise(job: Job, keeper: Keeper | None, timeout: float) -> Rank | None:
         )
     if any(map(_failed, ranks)):
         return next(filter(_failed, ranks))
-    job.tell_all(tether.Go())
+    job.tell_all(launcher_socket.Go())
     try:
-        if keeper is None:
+        if policy is None:
             job.wait_until(lambda: all(rank.done for rank in ranks) or any(map(_failed, ranks)))
             if any(map(_failed, ranks)):
                 return find_culprit(job, _failed)
-        elif fatal := keeper.follow(GRACE_SECONDS):
+        elif fatal := policy.follow(GRACE_SECONDS):
             return find_culprit(job, since_recovery(job, _failed, fatal))
         return _await_exits(job, max(_EXIT_SECONDS, timeout))
     except KeyboardInterrupt:
@@ -117,7 +117,7 @@ def _supervise(job: Job, keeper: Keeper | None, timeout: float) -> Rank | None:
         raise
 
 
-def _await_exits(job: Job, seconds: float) -> Rank | None:
+def _await_exits(job: Job, seconds: float) -> RankProcess | None:
     """A rank that is killed after it has returned may lose what it had still to write."""
 
     def exiting() -> list[int]:
@@ -133,11 +133,11 @@ def _await_exits(job: Job, seconds: float) -> Rank | None:
     return next((r for r in job.ranks.values() if r.done and r.frozen_for is not None), None)
 
 
-def _failed(rank: Rank) -> bool:
+def _failed(rank: RankProcess) -> bool:
     return not rank.done and (rank.report is not None or rank.status is not None)
 
 
-def _rank_error(rank: Rank) -> RankError:
+def _rank_error(rank: RankProcess) -> RankError:
     who = f"rank {rank.number} (pid {rank.pid})"
     if rank.done:
         return RankError(f"{who} {rank.fate} after its function returned", rank.number)

@@ -30,14 +30,14 @@ def init_options(timeout: object, transport: object) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class Allowance:
+class RestartBudget:
     """How many failures a job may still outlast."""
 
     restarts: int
     min_ranks: int
 
     @classmethod
-    def of(cls, size: int, max_restarts: Any, min_ranks: Any) -> Allowance | None:
+    def of(cls, size: int, max_restarts: Any, min_ranks: Any) -> RestartBudget | None:
         """None if the first failure ends the job."""
         restarts = checks.integer(max_restarts, "max_restarts")
         least = size if min_ranks is None else checks.integer(min_ranks, "min_ranks")

@@ -6,7 +6,7 @@ import contextlib
 import pickle
 from typing import IO, Any
 
-from coterie._bootstrap.tether import Report
+from coterie._bootstrap.launcher_socket import ErrorReport
 from coterie._errors import RankError
 
 MIN_RANKS_ADVICE = (
@@ -15,7 +15,7 @@ MIN_RANKS_ADVICE = (
 )
 
 
-def raised(rank: int, who: str, report: Report, *, loaded: bool) -> RankError:
+def raised(rank: int, who: str, report: ErrorReport, *, loaded: bool) -> RankError:
     what = "raised" if loaded else "could not load the function:"
     error = RankError(
         f"{who} {what} {report.summary}\n\n{report.traceback.rstrip()}",

@@ -14,18 +14,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from coterie import _world
-from coterie._bootstrap.tether import Report
-from coterie._bootstrap.venue import TcpVenue
+from coterie._bootstrap.launcher_socket import ErrorReport
+from coterie._bootstrap.rank_info import TcpAddress
 from coterie._ending import close_groups
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankError
 from coterie._launch import actors, blame, outcome
 from coterie._launch.job import GRACE_SECONDS
-from coterie._launch.keeper import Keeper
 from coterie._launch.modules import fall_back_on, module_files
-from coterie._launch.options import START_SECONDS, Allowance
+from coterie._launch.options import START_SECONDS, RestartBudget
 from coterie._launch.ray_job import ActorJob
 from coterie._launch.ray_watchdog import ActorWatchdog
-from coterie._launch.task import Call, Task, dump_error
+from coterie._launch.restarts import RestartPolicy
+from coterie._launch.task import LoadedTask, Task, dump_error
 from coterie._launch.watchdog import WARN_AFTER
 from coterie._log import logger
 from coterie._recovery import news
@@ -35,7 +35,7 @@ _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is 
 
 
 def run(
-    task: Task, size: int, resources: Mapping[str, float] | None, allowance: Allowance | None
+    task: Task, size: int, resources: Mapping[str, float] | None, budget: RestartBudget | None
 ) -> list[Any]:
     """Run `task` on `size` new actors with `resources` each, and return their results."""
     bundle = _bundle(resources)
@@ -66,10 +66,10 @@ def run(
             for rank, report in enumerate(reports):
                 if report is not None:
                     raise outcome.raised(rank, f"rank {rank}", report, loaded=False)
-            invitation = actors.seat_all(
-                ranks, patience, allowance.min_ranks if allowance else None, look
+            invitation = actors.assign_ranks(
+                ranks, patience, budget.min_ranks if budget else None, look
             )
-            if allowance is not None:
+            if budget is not None:
                 actors.gather([rank.enter.remote() for rank in ranks], patience, look)
         except PeerLostError as error:
             raise RankError(str(error), error.ranks[0]) from error.__cause__
@@ -80,25 +80,27 @@ def run(
             actor.load.remote(*work)
             return actor
 
-        if allowance is None:
+        if budget is None:
             endings = {n: rank.run.remote() for n, rank in enumerate(ranks)}
             results = _follow(ray, endings, lambda awaited: look(awaited, len(awaited) < size))
         else:
-            results = _follow(ray, _keep(ActorJob(replace, invitation, watchdog), ranks, allowance))
+            results = _follow(
+                ray, _run_elastic(ActorJob(replace, invitation, watchdog), ranks, budget)
+            )
     return [outcome.result(rank, io.BytesIO(results.pop(rank))) for rank in sorted(results)]
 
 
-def _keep(job: ActorJob, founders: list[Any], allowance: Allowance) -> dict[int, Any]:
-    """The calls that have the job's results, or else those among which is the cause of its end."""
+def _run_elastic(job: ActorJob, founders: list[Any], budget: RestartBudget) -> dict[int, Any]:
+    """Supervise an elastic job. Returns the calls that hold its results, or its failures."""
     for number, actor in enumerate(founders):
         job.adopt(number, actor)
-    keeper = Keeper(job, allowance, job.start, lambda rank: rank.done, logger().warning)
-    if (fatal := keeper.follow(GRACE_SECONDS)) is None:
+    policy = RestartPolicy(job, budget, job.start, lambda rank: rank.done, logger().warning)
+    if (fatal := policy.follow(GRACE_SECONDS)) is None:
         return {rank.number: rank.ending for rank in job.ranks.values() if rank.done}
     if fatal.frozen_for is not None:
         raise RankError(f"rank {fatal.number} {fatal.fate}", fatal.number)
     # The latest come first, since the job may have got over the others.
-    suspects = [r for r in reversed(job.history) if r is fatal or (r.is_seated and not r.left_out)]
+    suspects = [r for r in reversed(job.history) if r is fatal or (r.in_world and not r.left_out)]
     endings: dict[int, Any] = {}
     for rank in sorted(suspects, key=lambda rank: rank is not fatal):
         endings.setdefault(rank.number, rank.ending)
@@ -178,7 +180,7 @@ def _follow(
 ) -> dict[int, bytes]:
     """Each rank's pickled result, or else the RankError of the one that the others followed."""
     results: dict[int, bytes] = {}
-    failures: dict[int, Report | Exception] = {}  # In the order of arrival: clocks differ.
+    failures: dict[int, ErrorReport | Exception] = {}  # In the order of arrival: clocks differ.
 
     def hear(rank: int) -> None:
         try:
@@ -189,7 +191,7 @@ def _follow(
 
     def precedence(rank: int) -> tuple[bool, bool]:
         failure = failures[rank]
-        if isinstance(failure, Report):
+        if isinstance(failure, ErrorReport):
             return failure.disturbed, bool(failure.lost)
         return False, False
 
@@ -208,7 +210,7 @@ def _follow(
         if rank in failures and precedence(rank) == (False, False):
             break
     rank = min(failures, key=precedence)
-    if isinstance(failure := failures[rank], Report):
+    if isinstance(failure := failures[rank], ErrorReport):
         raise outcome.raised(rank, f"rank {rank}", failure, loaded=True)
     error = RankError(f"rank {rank} died before its function returned: {failure}", rank)
     if pending or len(failures) > 1:
@@ -223,19 +225,19 @@ def _words(amounts: Mapping[str, float]) -> str:
 class Rank:
     """The actor. Ray shows this name before what it prints."""
 
-    _call: Call
-    _failure: Report | None = None
+    _call: LoadedTask
+    _failure: ErrorReport | None = None
 
-    def load(self, pickled: bytes, files: dict[str, str]) -> Report | None:
+    def load(self, pickled: bytes, files: dict[str, str]) -> ErrorReport | None:
         fall_back_on(files)
         try:
-            self._call = Call(io.BytesIO(pickled))
+            self._call = LoadedTask(io.BytesIO(pickled))
         except BaseException as error:
-            self._failure = Report.of(error, dump_error(error, None))
+            self._failure = ErrorReport.of(error, dump_error(error, None))
         return self._failure
 
-    def introduce(self) -> tuple[str, int, TcpVenue | None]:
-        return socket.gethostname(), os.getpid(), actors.own_door()
+    def introduce(self) -> tuple[str, int, TcpAddress | None]:
+        return socket.gethostname(), os.getpid(), actors.own_address()
 
     def enter(self) -> bool:
         """Whether it is in the world. If not, `run` says why."""
@@ -243,13 +245,13 @@ class Rank:
             if self._failure is None:
                 _world.init(**self._call.options)
         except Exception as error:
-            self._failure = Report.of(error, dump_error(error, self._call))
+            self._failure = ErrorReport.of(error, dump_error(error, self._call))
         return self._failure is None
 
-    def roll(self) -> tuple[Report | None, dict[Any, Any]]:
+    def roll(self) -> tuple[ErrorReport | None, dict[Any, Any]]:
         return self._failure, news.roll
 
-    def run(self) -> bytes | Report:
+    def run(self) -> bytes | ErrorReport:
         if self._failure is not None:
             return self._failure
         call = self._call
@@ -262,7 +264,7 @@ class Rank:
             close_groups(error)
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next  # The user's frames only.
-            self._failure = Report.of(error, dump_error(error, call))
+            self._failure = ErrorReport.of(error, dump_error(error, call))
             return self._failure
         finally:
             for stream in (sys.stdout, sys.stderr):

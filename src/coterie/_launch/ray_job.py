@@ -1,4 +1,4 @@
-"""Ray actors as a job that a `Keeper` can follow."""
+"""Ray actors as a job that a `RestartPolicy` can follow."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coterie._bootstrap.tether import Message, Report
-from coterie._bootstrap.venue import TcpVenue
+from coterie._bootstrap.launcher_socket import ErrorReport, Message
+from coterie._bootstrap.rank_info import TcpAddress
 from coterie._launch import actors
-from coterie._launch.job import Rank
+from coterie._launch.job import RankProcess
 from coterie._launch.ray_watchdog import ActorWatchdog
 from coterie._system.waiting import wait_until
 
 
 @dataclasses.dataclass(eq=False)
-class ActorRank(Rank):
+class ActorRank(RankProcess):
     actor: Any = None
     host: str = ""
-    door: TcpVenue | None = None
+    address: TcpAddress | None = None
     ending: Any = None  # The call that has its pickled result, or its failure.
 
     @property
@@ -36,8 +36,8 @@ class ActorRank(Rank):
 class ActorJob:
     """`make(number)` returns a new actor, which is loading the task.
 
-    A running actor can't speak, so whom the job has left out shows only when one returns.
-    So an actor that is frozen is killed at the timeout, when the others give up on it too.
+    A running actor can't report, so evictions are learnt only when some actor returns. A frozen
+    actor is therefore killed at the timeout, when the others give up on it too.
     """
 
     has_started = True
@@ -54,7 +54,7 @@ class ActorJob:
         self._roll: dict[tuple[str, int], tuple[int, bool]] = {}
 
     def adopt(self, number: int, actor: Any, *, is_newcomer: bool = False) -> None:
-        """Have an actor that has its seat run the task."""
+        """Run the task on an actor that has been given its rank info."""
         rank = ActorRank(number, 0, is_newcomer, not is_newcomer, actor=actor)
         self.ranks[number] = rank
         self.history.append(rank)
@@ -66,8 +66,8 @@ class ActorJob:
     def start(self, number: int) -> None:
         self._ray.kill(self.ranks[number].actor)
         actor = self._make(number)
-        doors = [rank.door for rank in self.running() if rank.door is not None]
-        actors.invite(actor, number, dataclasses.replace(self._invitation, doors=doors))
+        candidates = [rank.address for rank in self.running() if rank.address is not None]
+        actors.invite(actor, number, dataclasses.replace(self._invitation, candidates=candidates))
         self.adopt(number, actor, is_newcomer=True)
 
     def running(self) -> list[ActorRank]:
@@ -101,14 +101,14 @@ class ActorJob:
     def _expect(self, rank: ActorRank, call: Any, hear: Callable[[ActorRank, Any], object]) -> None:
         self._listeners[call] = rank, functools.partial(hear, rank)
 
-    def _introduced(self, rank: ActorRank, facts: tuple[str, int, TcpVenue | None]) -> None:
-        rank.host, rank.pid, rank.door = facts
+    def _introduced(self, rank: ActorRank, facts: tuple[str, int, TcpAddress | None]) -> None:
+        rank.host, rank.pid, rank.address = facts
         self._apply_roll()
 
-    def _entered(self, rank: ActorRank, is_seated: bool) -> None:
-        rank.is_seated |= is_seated
+    def _entered(self, rank: ActorRank, in_world: bool) -> None:
+        rank.in_world |= in_world
 
-    def _ended(self, rank: ActorRank, facts: tuple[Report | None, dict[Any, Any]]) -> None:
+    def _ended(self, rank: ActorRank, facts: tuple[ErrorReport | None, dict[Any, Any]]) -> None:
         rank.report, roll = facts
         rank.done, rank.status = rank.report is None, int(rank.report is not None)
         for who, entry in roll.items():
@@ -119,4 +119,4 @@ class ActorJob:
         for rank in self.history:
             with contextlib.suppress(KeyError):
                 rank.left_out = not self._roll[rank.host, rank.pid][1]
-                rank.is_seated = True
+                rank.in_world = True

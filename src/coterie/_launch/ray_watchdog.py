@@ -25,7 +25,7 @@ _LONGEST_PAUSE = 15.0
 _KILL_SECONDS = 10.0
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     node: str
     pid: int
 
@@ -38,7 +38,7 @@ class ActorWatchdog:
         self._pause = min(max(timeout / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self._next_probe = time.monotonic() + self._pause
         self._locating: dict[Any, Any] = {}  # Each actor, by its call of `_locate`.
-        self._places: dict[Any, _Place] = {}  # By actor.
+        self._locations: dict[Any, _Location] = {}  # By actor.
         self._probes: dict[Any, str] = {}  # Each node, by the call that probes it.
         self._stopped: dict[str, list[int]] = {}  # By node, the pids that its last probe found.
 
@@ -56,7 +56,7 @@ class ActorWatchdog:
         if not self._watchdog.is_due():
             return []
         self._take_answers()
-        places = {actor: self._places[actor] for actor in awaited if actor in self._places}
+        places = {actor: self._locations[actor] for actor in awaited if actor in self._locations}
         if time.monotonic() >= self._next_probe:
             self._probe(list(places.values()))
         stopped = [a for a, (node, pid) in places.items() if pid in self._stopped.get(node, ())]
@@ -70,7 +70,7 @@ class ActorWatchdog:
             self._ray.wait(kills, num_returns=len(kills), timeout=_KILL_SECONDS)
         return frozen
 
-    def _probe(self, places: list[_Place]) -> None:
+    def _probe(self, places: list[_Location]) -> None:
         self._next_probe = time.monotonic() + self._pause
         pids = collections.defaultdict(list)
         for place in places:
@@ -91,7 +91,7 @@ class ActorWatchdog:
             elif answer is None:
                 del self._locating[call]
             else:
-                self._places[self._locating.pop(call)] = answer
+                self._locations[self._locating.pop(call)] = answer
 
     def _on(self, node: str, function: Any, argument: object) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -101,8 +101,8 @@ class ActorWatchdog:
         return task.remote(argument)
 
 
-def _locate(_: object) -> _Place:
-    return _Place(import_ray().get_runtime_context().get_node_id(), os.getpid())
+def _locate(_: object) -> _Location:
+    return _Location(import_ray().get_runtime_context().get_node_id(), os.getpid())
 
 
 def _stopped(pids: list[int]) -> list[int]:

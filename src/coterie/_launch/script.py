@@ -13,10 +13,10 @@ from coterie._errors import CoterieError, name_ranks
 from coterie._launch import binding
 from coterie._launch.blame import find_culprit, lost_by, since_recovery
 from coterie._launch.environment import python_command
-from coterie._launch.job import GRACE_SECONDS, Job, Rank, signal_name
-from coterie._launch.keeper import Keeper
-from coterie._launch.options import Allowance
-from coterie._launch.relay import Relay
+from coterie._launch.job import GRACE_SECONDS, Job, RankProcess, signal_name
+from coterie._launch.options import RestartBudget
+from coterie._launch.output import Relay
+from coterie._launch.restarts import RestartPolicy
 from coterie._launch.sinks import descriptor_sinks
 from coterie._launch.watchdog import Watchdog
 from coterie._system import cores
@@ -31,7 +31,7 @@ _ENDING = (
 
 
 class Tracer(Protocol):
-    def start(self, launch: Callable[..., Rank]) -> None:
+    def start(self, launch: Callable[..., RankProcess]) -> None:
         """Call `launch(fds=...)`, which starts a rank."""
 
     def finish(self) -> tuple[bool, list[str]]:
@@ -44,7 +44,7 @@ def run_script(
     *,
     bind: bool = False,
     grace: float = GRACE_SECONDS,
-    allowance: Allowance | None = None,
+    budget: RestartBudget | None = None,
     tracer: Tracer | None = None,
 ) -> int:
     """Run `python *arguments` on `size` ranks, and return the launcher's exit status."""
@@ -68,17 +68,15 @@ def run_script(
     say = functools.partial(relay.say, "coterie: ")
     try:
         with (
-            Job(
-                size, relay, allowance.min_ranks if allowance else None, Watchdog(None, say)
-            ) as job,
+            Job(size, relay, budget.min_ranks if budget else None, Watchdog(None, say)) as job,
             _forwarding_signals(job, stops),
         ):
             for rank in range(size):
                 start(rank)
-            keeper = None
-            if allowance is not None:
-                keeper = Keeper(job, allowance, start, lambda rank: rank.status == 0, say)
-            status, lines = _supervise(job, keeper, stops, grace)
+            policy = None
+            if budget is not None:
+                policy = RestartPolicy(job, budget, start, lambda rank: rank.status == 0, say)
+            status, lines = _supervise(job, policy, stops, grace)
     except (OSError, CoterieError) as error:
         status, lines = 1, [f"could not run {size} ranks: {error}"]
     if tracer is not None:
@@ -91,15 +89,15 @@ def run_script(
 
 
 def _supervise(
-    job: Job, keeper: Keeper | None, stops: list[int], grace: float
+    job: Job, policy: RestartPolicy | None, stops: list[int], grace: float
 ) -> tuple[int, list[str]]:
     """Wait for the job to end. Returns the exit status and what to tell the user."""
     ranks = job.ranks.values()
-    failed: Callable[[Rank], bool] | None = None
-    if keeper is None:
+    failed: Callable[[RankProcess], bool] | None = None
+    if policy is None:
         job.wait_until(lambda: stops or not job.running() or any(rank.status for rank in ranks))
         failed = _failed if any(rank.status for rank in ranks) else None
-    elif fatal := keeper.follow(grace, unless=lambda: stops):
+    elif fatal := policy.follow(grace, unless=lambda: stops):
         failed = since_recovery(job, _failed, fatal)
     if stops:
         job.stop(stops[0], grace, unless=lambda: signal.SIGINT in stops[1:])
@@ -121,16 +119,16 @@ def _supervise(
     return status, lines
 
 
-def _failed(rank: Rank) -> bool:
+def _failed(rank: RankProcess) -> bool:
     return rank.report is not None if rank.status is None else rank.status != 0
 
 
-def _exit_status(rank: Rank) -> int:
+def _exit_status(rank: RankProcess) -> int:
     status = rank.status or 1
     return status if status > 0 else 128 - status
 
 
-def _explain(job: Job, culprit: Rank) -> str:
+def _explain(job: Job, culprit: RankProcess) -> str:
     words = f"rank {culprit.number} (pid {culprit.pid}) "
     words += "failed" if culprit.status is None else culprit.fate
     if culprit.report is None:

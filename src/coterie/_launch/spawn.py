@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from coterie._arrays import checks
 from coterie._launch import local
-from coterie._launch.options import Allowance, init_options
+from coterie._launch.options import RestartBudget, init_options
 from coterie._launch.task import Task
 
 _Result = TypeVar("_Result")
@@ -52,11 +52,11 @@ def spawn(
     if engine not in ("local", "ray"):
         raise ValueError(f"engine must be 'local' or 'ray', not {engine!r}")
     task = Task(fn, tuple(args), init_options(timeout, transport))
-    allowance = Allowance.of(size, max_restarts, min_ranks)
+    budget = RestartBudget.of(size, max_restarts, min_ranks)
     if engine == "ray":
         from coterie._launch import ray_engine
 
-        return ray_engine.run(task, size, resources, allowance)
+        return ray_engine.run(task, size, resources, budget)
     if resources is not None:
         raise ValueError("resources is for engine='ray'; the local engine reserves nothing")
-    return local.run(task, size, allowance)
+    return local.run(task, size, budget)

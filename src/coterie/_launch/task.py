@@ -21,7 +21,7 @@ class Task:
         self._sent: dict[str, Any] = {}  # Alive for as long as results may refer to them.
 
     def dump(self, file: IO[bytes]) -> None:
-        """Write what `Call` reads, or raise a TypeError that names what can't be pickled."""
+        """Write what `LoadedTask` reads, or raise a TypeError that names what can't be pickled."""
         pickler = _pickling.Pickler(file, complete=True)
         try:
             pickler.dump((self._fn, self._args, self.options))
@@ -45,7 +45,7 @@ class Task:
         return f"the function {name} or something that it uses"
 
 
-class Call:
+class LoadedTask:
     """A rank's side of a `Task`."""
 
     def __init__(self, file: Any) -> None:
@@ -63,5 +63,5 @@ class Call:
             ) from error
 
 
-def dump_error(error: BaseException, call: Call | None) -> bytes | None:
+def dump_error(error: BaseException, call: LoadedTask | None) -> bytes | None:
     return _pickling.dump_error(error, () if call is None else call.known)

@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from coterie._bootstrap import protocol, sockets, token
-from coterie._bootstrap.hosting import Guest, Host
-from coterie._bootstrap.joining import Joiner
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, Venue
+from coterie._bootstrap.client import RendezvousClient
+from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo, TcpAddress
+from coterie._bootstrap.server import Peer, RendezvousServer
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
 
 MEETING_TIME = 10.0
@@ -35,17 +35,17 @@ _HANDSHAKE_TIME = 1.0
 class Doors:
     """For a job that spans hosts: rank 0 listens at its `own`, which may be any of `known`."""
 
-    own: TcpVenue
-    known: Sequence[TcpVenue]
+    own: TcpAddress
+    known: Sequence[TcpAddress]
 
     def listen(self) -> socket.socket:
         return self.own.listen()
 
     def connect(self, timeout: float) -> socket.socket:
         *others, last = self.known
-        for venue in others:
+        for address in others:
             try:
-                return venue.connect(min(timeout, _HANDSHAKE_TIME))
+                return address.connect(min(timeout, _HANDSHAKE_TIME))
             except OSError:
                 continue
         return last.connect(timeout)
@@ -54,11 +54,11 @@ class Doors:
         return " or ".join(map(str, self.known))
 
 
-def has_door(seat: Seat | None) -> bool:
-    """Other venues belong to a launcher, which knows only the ranks that it started."""
-    if seat is None or seat.venue == LocalVenue(""):
+def has_door(info: RankInfo | None) -> bool:
+    """Other addresses belong to a launcher, which knows only the ranks that it started."""
+    if info is None or info.address == LocalAddress(""):
         return False
-    return isinstance(seat.venue, LocalVenue | TcpVenue | Doors)
+    return isinstance(info.address, LocalAddress | TcpAddress | Doors)
 
 
 class Ticket(msgspec.Struct):
@@ -73,19 +73,21 @@ class Ticket(msgspec.Struct):
     transport: str
     first_size: int
 
-    def seat(
+    def rank_info(
         self, rank: int, listener: socket.socket | None, watch: Callable[[], None] | None = None
-    ) -> Seat:
-        place = TcpVenue(self.host, self.port) if self.port else LocalVenue(self.job)
-        venue = _Meeting(place, listener)
-        return Seat(rank, len(self.numbers), venue, self.job, patience=MEETING_TIME, watch=watch)
+    ) -> RankInfo:
+        place = TcpAddress(self.host, self.port) if self.port else LocalAddress(self.job)
+        address = _Meeting(place, listener)
+        return RankInfo(
+            rank, len(self.numbers), address, self.job, patience=MEETING_TIME, watch=watch
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Meeting:
     """Rank 0 listens before it hands out tickets, so a refusal means that it has given up."""
 
-    place: Venue
+    place: Address
     listener: socket.socket | None
 
     def listen(self) -> socket.socket:
@@ -102,11 +104,11 @@ class _Meeting:
         return "the growing job"
 
 
-class Door(Host):
+class Door(RendezvousServer):
     """Rank 0's side."""
 
-    def __init__(self, venue: Venue, secret: bytes) -> None:
-        super().__init__(Seat(0, 1, venue, _JOB), secret, math.inf)
+    def __init__(self, address: Address, secret: bytes) -> None:
+        super().__init__(RankInfo(0, 1, address, _JOB), secret, math.inf)
         self._warn_at = math.inf
         self._arrivals = itertools.count()
 
@@ -114,52 +116,52 @@ class Door(Host):
         """Stay open for long enough that all who are knocking get in."""
         began = time.monotonic()
         while (open_for := time.monotonic() - began) < _OPENING or (
-            self._strangers and open_for < _HANDSHAKE_TIME
+            self._pending and open_for < _HANDSHAKE_TIME
         ):
             self._serve(_BETWEEN_KNOCKS)
 
     def wishes(self) -> list[int]:
         """The number that each who waits would like, or -1."""
-        return [guest.join.rank for guest in self._members.values() if guest.join]
+        return [peer.join.rank for peer in self._members.values() if peer.join]
 
     def addresses(self) -> list[str]:
         """This host's address, as each of them has reached it."""
-        return [sockets.local_address(guest.channel.sock) for guest in self._members.values()]
+        return [sockets.local_address(peer.connection.sock) for peer in self._members.values()]
 
     def hand_out(self, ticket: Ticket) -> None:
         self._stop_listening()
         first = len(ticket.numbers) - len(self._members)
-        for rank, guest in enumerate(self._members.values(), first):
-            own = msgspec.structs.replace(ticket, host=sockets.local_address(guest.channel.sock))
-            guest.channel.send(protocol.Share(msgspec.Raw(msgspec.msgpack.encode((rank, own)))))
+        for rank, peer in enumerate(self._members.values(), first):
+            own = msgspec.structs.replace(ticket, host=sockets.local_address(peer.connection.sock))
+            peer.connection.send(protocol.Share(msgspec.Raw(msgspec.msgpack.encode((rank, own)))))
 
     def check_guests(self) -> None:
         """They say nothing more here, but stay connected until they are in."""
         if self.selector.select(0):
             raise PeerLostError("a newcomer left while the group was growing")
 
-    def _admit(self, guest: Guest, join: protocol.Join) -> None:
-        if error := self._objection(msgspec.structs.replace(join, rank=-1, size=1)):
-            self._tell(guest, join, protocol.Failed.of(error))
-            return self._drop(guest)
-        guest.channel.send(protocol.Welcome())
-        guest.join = join
-        del self._strangers[guest]
-        self._members[next(self._arrivals)] = guest
+    def _admit(self, peer: Peer, join: protocol.Join) -> None:
+        if error := self._mismatch(msgspec.structs.replace(join, rank=-1, size=1)):
+            self._tell(peer, join, protocol.Failed.of(error))
+            return self._drop(peer)
+        peer.connection.send(protocol.Welcome())
+        peer.join = join
+        del self._pending[peer]
+        self._members[next(self._arrivals)] = peer
 
-    def _hear(self, guest: Guest) -> None:
-        if guest.join is None:
-            return super()._hear(guest)
-        self._members = {key: each for key, each in self._members.items() if each is not guest}
-        self.selector.unregister(guest.channel.sock)
-        guest.channel.sock.close()
+    def _read_from(self, peer: Peer) -> None:
+        if peer.join is None:
+            return super()._read_from(peer)
+        self._members = {key: each for key, each in self._members.items() if each is not peer}
+        self.selector.unregister(peer.connection.sock)
+        peer.connection.sock.close()
 
 
-class Knocker(Joiner):
+class Knocker(RendezvousClient):
     """A newcomer's side. `wish` is the number that it would like, or -1."""
 
-    def __init__(self, venue: Venue, wish: int, secret: bytes, timeout: float) -> None:
-        super().__init__(Seat(wish, 1, venue, _JOB), secret, timeout)
+    def __init__(self, address: Address, wish: int, secret: bytes, timeout: float) -> None:
+        super().__init__(RankInfo(wish, 1, address, _JOB), secret, timeout)
         self._warn_at = math.inf if timeout == math.inf else self._warn_at
 
     def ticket(self) -> tuple[int, Ticket]:
@@ -174,7 +176,7 @@ class Knocker(Joiner):
                 return msgspec.msgpack.decode(answer.value, type=tuple[int, Ticket])
             self._hang_up()
         raise DeadlineError(
-            f"no group at {self.seat.venue} took this process in within {self.timeout:g} s. The "
+            f"no group at {self.info.address} took this process in within {self.timeout:g} s. The "
             "job may have ended, or its rank 0 be on another host, or its ranks not call grow."
         )
 
@@ -182,13 +184,13 @@ class Knocker(Joiner):
         return super().pause(min(most, _BETWEEN_KNOCKS))
 
     def _awaited(self) -> str:
-        return f"the group at {self.seat.venue} to call grow"
+        return f"the group at {self.info.address} to call grow"
 
-    def _shake_hands(self, channel: protocol.Channel, deadline: float) -> bool:
+    def _handshake(self, connection: protocol.Connection, deadline: float) -> bool:
         try:
-            return super()._shake_hands(channel, deadline)
+            return super()._handshake(connection, deadline)
         except AuthError:
-            where = self.seat.venue
+            where = self.info.address
             raise AuthError(f"the job at {where} has another token. {token.ADVICE}") from None
         except CoterieError as error:  # The job's first ranks may still be meeting there.
             raise ConnectionError(str(error)) from None

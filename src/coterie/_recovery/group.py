@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from coterie import _failures, _journal, _native
 from coterie._arrays import checks
 from coterie._bootstrap import sockets
-from coterie._bootstrap.launchers.own import KeptSeat
-from coterie._bootstrap.venue import Seat, TcpVenue
+from coterie._bootstrap.launchers.own import ElasticRankInfo
+from coterie._bootstrap.rank_info import RankInfo, TcpAddress
 from coterie._errors import CoterieError, PeerLostError
 from coterie._log import logger
 from coterie._native import agreement as native
@@ -48,10 +48,10 @@ class Recoverable(GroupLike, Protocol):
 AnyGroup = TypeVar("AnyGroup", bound=Recoverable)
 
 
-def start(world: GroupLike, seat: Seat | None, token: str | bytes | None) -> None:
+def start(world: GroupLike, info: RankInfo | None, token: str | bytes | None) -> None:
     """Start-up calls this on a new world, before any rank can have finished `init`."""
-    world._lineage = Lineage(seat=seat, token=token)
-    if isinstance(seat, KeptSeat):
+    world._lineage = Lineage(rank_info=info, token=token)
+    if isinstance(info, ElasticRankInfo):
         news.seated(True)
 
 
@@ -91,32 +91,34 @@ def shrink(group: AnyGroup, min_size: object, timeout: float | None) -> AnyGroup
 
 def growth_terms(
     group: GroupLike, min_size: object, address: object, timeout: float | None
-) -> tuple[Seat, int, float] | None:
+) -> tuple[RankInfo, int, float] | None:
     """Where `grow` listens, the size that it waits for, and how long. None if nobody can come."""
     from coterie._recovery import door
 
     least = least_size(group) if min_size is None else checks.count(min_size, "min_size")
-    seat = group._lineage.seat
+    info = group._lineage.rank_info
     if address is not None:
-        venue = TcpVenue(*sockets.parse_address(address))
-        seat = dataclasses.replace(seat or Seat(0, group.size, venue, ""), venue=venue)
+        listen_at = TcpAddress(*sockets.parse_address(address))
+        info = dataclasses.replace(
+            info or RankInfo(0, group.size, listen_at, ""), address=listen_at
+        )
     seconds = _seconds(group, timeout)
-    if timeout is None and isinstance(seat, KeptSeat):
+    if timeout is None and isinstance(info, ElasticRankInfo):
         seconds = max(seconds, _START_SECONDS)
-    if seat is None or not door.has_door(seat):
+    if info is None or not door.has_door(info):
         if least <= group.size:
             return None
         raise ValueError(
             f"newcomers have no way to find group {group._name!r}, which is a subgroup or was "
             'not started at an address. Pass address="host:port", for rank 0 to listen at.'
         )
-    return seat, least, seconds
+    return info, least, seconds
 
 
 def least_size(group: GroupLike) -> int:
     """The fewest ranks with which the launcher lets the job go on."""
-    seat = group._lineage.seat
-    return seat.min_size if isinstance(seat, KeptSeat) else 1
+    info = group._lineage.rank_info
+    return info.min_size if isinstance(info, ElasticRankInfo) else 1
 
 
 def next_name(group: GroupLike) -> str:
@@ -139,7 +141,7 @@ def decide(
     before = group._council.absent
     with _journal.calling(group, f"{call}()"):
         outcome = group._council.decide(group, request)
-    if isinstance(group._lineage.seat, KeptSeat) and len(outcome.absent) > len(before):
+    if isinstance(group._lineage.rank_info, ElasticRankInfo) and len(outcome.absent) > len(before):
         news.left_out(group, outcome.absent, group.generation)
     return outcome
 

@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap import token as tokens
-from coterie._bootstrap.launchers.own import KeptSeat
+from coterie._bootstrap.launchers.own import ElasticRankInfo
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME, WARN_AFTER
-from coterie._bootstrap.venue import LocalVenue, Seat
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._founding import found
 from coterie._log import logger
@@ -54,8 +54,8 @@ class _Overdue(NamedTuple):
     missing: list[int]  # The job's first numbers that no member or newcomer has.
 
 
-def grow(group: AnyGroup, seat: Seat, least: int, timeout: float) -> AnyGroup:
-    """`seat` has the door."""
+def grow(group: AnyGroup, info: RankInfo, least: int, timeout: float) -> AnyGroup:
+    """`info` has the door."""
     deadline = time.monotonic() + timeout
     patience = min(timeout, group._timeout) + _ROUND_TIME
     warn_at = time.monotonic() + WARN_AFTER if timeout < math.inf else math.inf
@@ -63,7 +63,7 @@ def grow(group: AnyGroup, seat: Seat, least: int, timeout: float) -> AnyGroup:
     has_failed = False
     while True:
         is_spent = has_failed and time.monotonic() >= deadline
-        with _Usher(group, seat, least, deadline) as usher:
+        with _Usher(group, info, least, deadline) as usher:
             word: Ticket | _Word | _Overdue = _Word.WAIT
             while word is _Word.WAIT:
                 if time.monotonic() >= warn_at:
@@ -73,16 +73,16 @@ def grow(group: AnyGroup, seat: Seat, least: int, timeout: float) -> AnyGroup:
                 word = group.broadcast_object(plan, timeout=patience)
             if isinstance(word, _Overdue):
                 advice = "Start more, or pass a lower min_size."
-                if word.missing and isinstance(seat, KeptSeat):
+                if word.missing and isinstance(info, ElasticRankInfo):
                     advice = f"No replacement for {name_ranks(word.missing)} got in."
                 raise DeadlineError(
                     f"grow in group {group._name!r} timed out after {timeout:g} s: {lack} to "
-                    f"{seat.venue}. {advice}"
+                    f"{info.address}. {advice}"
                 )
             if not isinstance(word, Ticket):
                 return group
             began = time.monotonic()
-            if (grown := _move(group, word, seat, usher)) is not None:
+            if (grown := _move(group, word, info, usher)) is not None:
                 return grown
         if group.size >= least:
             return group
@@ -93,7 +93,7 @@ def grow(group: AnyGroup, seat: Seat, least: int, timeout: float) -> AnyGroup:
 
 
 def start_world(
-    kind: type[AnyGroup], ticket: Ticket, meeting: Seat, lineage: Lineage, timeout: float
+    kind: type[AnyGroup], ticket: Ticket, meeting: RankInfo, lineage: Lineage, timeout: float
 ) -> AnyGroup:
     world = found(kind, meeting, timeout, ticket.transport, lineage.token)
     world._name = ticket.name
@@ -103,13 +103,13 @@ def start_world(
     return world
 
 
-def _move(group: AnyGroup, ticket: Ticket, seat: Seat, usher: _Usher) -> AnyGroup | None:
+def _move(group: AnyGroup, ticket: Ticket, info: RankInfo, usher: _Usher) -> AnyGroup | None:
     """The new world, or None if a newcomer has kept it from starting."""
-    lineage = dataclasses.replace(group._lineage, joined=False, seat=seat)
+    lineage = dataclasses.replace(group._lineage, joined=False, rank_info=info)
     with contextlib.ExitStack() as on_failure:
         grown = None
         try:
-            meeting = ticket.seat(group.rank, usher.let_in(ticket), usher.watch)
+            meeting = ticket.rank_info(group.rank, usher.let_in(ticket), usher.watch)
             grown = start_world(type(group), ticket, meeting, lineage, group._timeout)
             on_failure.enter_context(grown)
         except CoterieError as error:
@@ -143,16 +143,16 @@ def _move(group: AnyGroup, ticket: Ticket, seat: Seat, usher: _Usher) -> AnyGrou
 class _Usher(contextlib.ExitStack):
     """Rank 0's work at the door, for one attempt. On other ranks it only watches the group."""
 
-    def __init__(self, group: GroupLike, seat: Seat, least: int, deadline: float) -> None:
+    def __init__(self, group: GroupLike, info: RankInfo, least: int, deadline: float) -> None:
         super().__init__()
-        self._group, self._seat, self._least, self._deadline = group, seat, least, deadline
+        self._group, self._info, self._least, self._deadline = group, info, least, deadline
         self._door: Door | None = None
         self._listener: socket.socket | None = None
         self._has_warned = False
 
     def plan(self, is_spent: bool) -> Ticket | _Word | _Overdue:
         """`is_spent` if those who wait have had their chance."""
-        if isinstance(self._seat, KeptSeat):
+        if isinstance(self._info, ElasticRankInfo):
             news.wanted()
         size, wishes = self._group.size, [] if is_spent else self._attend()
         if wishes and size + len(wishes) >= self._least:
@@ -161,7 +161,7 @@ class _Usher(contextlib.ExitStack):
             return _Word.ENOUGH
         if time.monotonic() < self._deadline:
             return _Word.WAIT
-        return _Overdue(sorted(set(range(self._seat.size)).difference(self._group.ranks, wishes)))
+        return _Overdue(sorted(set(range(self._info.size)).difference(self._group.ranks, wishes)))
 
     def let_in(self, ticket: Ticket) -> socket.socket | None:
         """Returns the listener at which they will all meet."""
@@ -178,7 +178,7 @@ class _Usher(contextlib.ExitStack):
     def _attend(self) -> list[int]:
         if self._door is None:
             try:
-                self._door = Door(self._seat.venue, tokens.find(self._group._lineage.token))
+                self._door = Door(self._info.address, tokens.find(self._group._lineage.token))
             except CoterieError as error:  # An earlier rank 0 may be frozen with its door open.
                 if not self._has_warned:
                     logger().warning("%r can take in no newcomers: %s", self._group, error)
@@ -193,14 +193,14 @@ class _Usher(contextlib.ExitStack):
         group, job = self._group, secrets.token_hex(16)
         host, port = self._listen(job)
         transport = group._directory.members[group._directory.rank].transport
-        numbers = _numbers(group.ranks, wishes, self._seat.size)
+        numbers = _numbers(group.ranks, wishes, self._info.size)
         generation, name = group.generation + 1, next_name(group)
-        return Ticket(job, host, port, numbers, generation, name, transport, self._seat.size)
+        return Ticket(job, host, port, numbers, generation, name, transport, self._info.size)
 
     def _listen(self, job: str) -> tuple[str, int]:
         """Where the members are to come. Newcomers come to the address that they have used."""
-        if isinstance(self._seat.venue, LocalVenue):
-            self._listener = self.enter_context(LocalVenue(job).listen())
+        if isinstance(self._info.address, LocalAddress):
+            self._listener = self.enter_context(LocalAddress(job).listen())
             return "", 0
         assert self._door is not None
         directory, addresses = self._group._directory, self._door.addresses()

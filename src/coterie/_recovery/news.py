@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from coterie._bootstrap import tether
+from coterie._bootstrap import launcher_socket
 from coterie._runtime.protocol import GroupLike
 
 roll: dict[tuple[str, int], tuple[int, bool]] = {}
-"""For a launcher with no tether: by host and pid, a generation and whether it has that rank."""
+"""For a launcher with no launcher socket: by host and pid, a generation and whether it has that
+rank.
+"""
 
 
-def seated(is_seated: bool) -> None:
-    _tell(tether.Seated(is_seated))
+def seated(in_world: bool) -> None:
+    _tell(launcher_socket.InWorld(in_world))
 
 
 def wanted() -> None:
-    _tell(tether.Wanted())
+    _tell(launcher_socket.NewcomersWanted())
 
 
 def admitted(group: GroupLike, generation: int) -> None:
@@ -24,7 +26,7 @@ def admitted(group: GroupLike, generation: int) -> None:
 
 
 def left_out(group: GroupLike, ranks: Iterable[int], generation: int) -> None:
-    _tell(tether.LeftOut(_note(group, ranks, generation + 1, False)))
+    _tell(launcher_socket.LeftOut(_note(group, ranks, generation + 1, False)))
 
 
 def _note(group: GroupLike, ranks: Iterable[int], generation: int, is_in: bool) -> list[int]:
@@ -33,6 +35,6 @@ def _note(group: GroupLike, ranks: Iterable[int], generation: int, is_in: bool) 
     return [each.pid for each in members]
 
 
-def _tell(message: tether.Message) -> None:
-    if (link := tether.current()) is not None:
+def _tell(message: launcher_socket.Message) -> None:
+    if (link := launcher_socket.current()) is not None:
         link.send(message)

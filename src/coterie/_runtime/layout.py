@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from coterie import _journal
 from coterie._arrays import checks
 from coterie._bootstrap.directory import Directory
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._plans.planner import Planner
 
 _MOST_IN_A_NAME = 8
@@ -23,8 +23,8 @@ class Lineage:
     joined: bool = False
     has_ghosts: bool = False  # Ranks of this world were left out that may still be alive.
     numbers: Sequence[int] | None = None  # In the first world, by rank in this one, if they differ.
-    # The job's first meeting place and secret, at which it takes in newcomers. Subgroups have none.
-    seat: Seat | None = None
+    # The job's first rendezvous and secret, with which it admits newcomers. Subgroups have none.
+    rank_info: RankInfo | None = None
     token: str | bytes | None = dataclasses.field(default=None, repr=False)
 
 

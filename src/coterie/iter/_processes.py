@@ -19,7 +19,7 @@ from coterie.iter._connection import STOPPED, Callback, Connection
 from coterie.iter._errors import WorkerFailure
 
 if TYPE_CHECKING:
-    from coterie._launch.job import Rank
+    from coterie._launch.job import RankProcess
 
 _EXIT_SECONDS = 5.0
 _OUTPUT_SECONDS = 0.5
@@ -132,7 +132,7 @@ class _WorkerJob:
     def __init__(self, size: int) -> None:
         # Workers import this module, and have no use for these.
         from coterie._launch.job import Job
-        from coterie._launch.relay import Relay
+        from coterie._launch.output import Relay
         from coterie._launch.sinks import stream_sinks
 
         self._lock = threading.RLock()
@@ -144,7 +144,7 @@ class _WorkerJob:
             self._relay.close()
             raise
 
-    def start(self, number: int, sock: socket.socket) -> Rank:
+    def start(self, number: int, sock: socket.socket) -> RankProcess:
         from coterie._launch.environment import worker_command
 
         argv = worker_command("coterie.iter._process_main")
@@ -152,12 +152,12 @@ class _WorkerJob:
         self._members += 1
         return rank
 
-    def fate(self, rank: Rank) -> str:
+    def fate(self, rank: RankProcess) -> str:
         with self._lock:
             self._job.wait_until(lambda: rank.status is not None, _EXIT_SECONDS)
         return "closed its connection" if rank.status is None else rank.fate
 
-    def stop(self, rank: Rank) -> None:
+    def stop(self, rank: RankProcess) -> None:
         with self._lock:
             self._members -= 1
             if not self._members:
@@ -174,7 +174,7 @@ class _WorkerJob:
 
 
 class ProcessConnection(SocketConnection):
-    def __init__(self, sock: socket.socket, job: _WorkerJob, rank: Rank) -> None:
+    def __init__(self, sock: socket.socket, job: _WorkerJob, rank: RankProcess) -> None:
         super().__init__(sock, rank.pid)
         self.handle = Process(rank.number, rank.pid)
         self._job, self._rank = job, rank

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._system import settings
 
 
@@ -14,7 +14,7 @@ class Launcher:
     """`marks` are variables that differ between its jobs, `daemons` the parents of its tasks."""
 
     shows: Callable[[], bool]
-    seat: Callable[[], Seat]
+    rank_info: Callable[[], RankInfo]
     marks: tuple[str, ...]
     daemons: tuple[str, ...] = ()
 

@@ -17,8 +17,8 @@ import stat
 import threading
 
 from coterie._bootstrap.launchers import Launcher, number, plain
-from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, PATIENCE, BoardVenue
-from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
+from coterie._bootstrap.launchers.store import EXIT_TIMEOUT, REQUEST_TIMEOUT, StoreAddress
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo, single_rank_info
 from coterie._errors import CoterieError
 from coterie._system import processes, settings
 
@@ -33,36 +33,36 @@ def _shows() -> bool:
     return all(map(settings.get, _MARKS))
 
 
-def _seat() -> Seat:
+def _rank_info() -> RankInfo:
     rank, size = number("PMI_RANK"), number("PMI_SIZE")
     if size == 1:
-        return lone_seat(rank, "mpich")
+        return single_rank_info(rank, "mpich")
     if settings.get("MPI_LOCALNRANKS") == str(size) and (
         proxy := processes.nearest_ancestor(_DAEMONS)
     ):
         job = f"hydra {proxy.pid} {proxy.start}"
-        return Seat(rank, size, LocalVenue(job), job, "mpich")
+        return RankInfo(rank, size, LocalAddress(job), job, "mpich")
     if not _is_inherited_socket(fd := number("PMI_FD")):
         raise CoterieError(
             f"mpiexec's socket (PMI_FD={fd}) is closed, so this rank can't find the others. Call "
             f"init before MPI_Finalize, in the process that mpiexec started. {plain.ADVICE}"
         )
-    return Seat(rank, size, BoardVenue(_names(fd), "hydra"), "hydra", "mpich")
+    return RankInfo(rank, size, StoreAddress(_store(fd), "hydra"), "hydra", "mpich")
 
 
-class _Names:
+class _HydraStore:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._lock = threading.Lock()
         self._service = ""
         self._posted = False
 
-    def post(self, notice: str) -> None:
+    def post(self, value: str) -> None:
         with self._lock:
             service = self._open()
             if self._posted:
                 self._ask(f"cmd=unpublish_name service={service}")
-            reply = self._ask(f"cmd=publish_name service={service} port={notice}")
+            reply = self._ask(f"cmd=publish_name service={service} port={value}")
             if reply.get("rc", "0") != "0":
                 raise RuntimeError(f"it refused to publish a name: {reply.get('msg')}")
             self._posted = True
@@ -88,10 +88,10 @@ class _Names:
         if os.getpid() != pid or _mpi_has_started():
             return
         with contextlib.suppress(OSError):
-            if os.fstat(self._fd).st_ino == inode and self._lock.acquire(timeout=FAREWELL_SECONDS):
-                self._ask("cmd=finalize", FAREWELL_SECONDS)
+            if os.fstat(self._fd).st_ino == inode and self._lock.acquire(timeout=EXIT_TIMEOUT):
+                self._ask("cmd=finalize", EXIT_TIMEOUT)
 
-    def _ask(self, request: str, timeout: float = PATIENCE) -> dict[str, str]:
+    def _ask(self, request: str, timeout: float = REQUEST_TIMEOUT) -> dict[str, str]:
         os.write(self._fd, f"{request}\n".encode())
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)
@@ -105,7 +105,7 @@ class _Names:
         return dict(word.partition("=")[::2] for word in reply.decode().split())
 
 
-_names = functools.cache(_Names)
+_store = functools.cache(_HydraStore)
 
 
 def _is_inherited_socket(fd: int) -> bool:
@@ -127,4 +127,4 @@ def _mpi_has_started() -> bool:
     return False
 
 
-LAUNCHER = Launcher(_shows, _seat, _MARKS, _DAEMONS)
+LAUNCHER = Launcher(_shows, _rank_info, _MARKS, _DAEMONS)

@@ -17,37 +17,37 @@ import sys
 import threading
 
 from coterie._bootstrap.launchers import Launcher, number, pmix_client, setting
-from coterie._bootstrap.launchers.board import FAREWELL_SECONDS, BoardVenue
-from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
+from coterie._bootstrap.launchers.store import EXIT_TIMEOUT, StoreAddress
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo, single_rank_info
 from coterie._system import processes, settings
 
 _DAEMONS = ("prterun", "prted", "prte", "orterun", "orted")
 _LIBRARY = "libpmix.so.2"
 
 
-def _seat() -> Seat:
+def _rank_info() -> RankInfo:
     rank, size = number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_SIZE")
     if size == 1:
-        return lone_seat(rank, "openmpi")
+        return single_rank_info(rank, "openmpi")
     job = setting("PMIX_NAMESPACE")
     if number("OMPI_COMM_WORLD_LOCAL_SIZE") == size:
         # The name is made of a pid, which containers may repeat. The server's port they can't.
         server = settings.get("PMIX_SERVER_URI2")
-        return Seat(rank, size, LocalVenue(f"{job} {server}"), job, "openmpi")
-    return Seat(rank, size, BoardVenue(_names(job), job), job, "openmpi")
+        return RankInfo(rank, size, LocalAddress(f"{job} {server}"), job, "openmpi")
+    return RankInfo(rank, size, StoreAddress(_store(job), job), job, "openmpi")
 
 
-class _Names:
+class _PmixStore:
     def __init__(self, job: str) -> None:
         self._key = f"coterie-{job}"
         self._lock = threading.Lock()  # The server takes one client for a rank at a time.
-        self._line: socket.socket | None = None  # Holds the last child's connection open.
+        self._keepalive: socket.socket | None = None  # Holds the last child's connection open.
 
-    def post(self, notice: str) -> None:
+    def post(self, value: str) -> None:
         if pmix := _running_client():
-            pmix_client.post(pmix, self._key, notice)
+            pmix_client.post(pmix, self._key, value)
         else:
-            self._delegate("post", notice)
+            self._delegate("post", value)
 
     def read(self, stale: str, seconds: float) -> str | None:
         if pmix := _running_client():
@@ -71,22 +71,22 @@ class _Names:
             atexit.register(dismiss)
             last_line = os.fsdecode(child.stdout.read()).removesuffix("\n").rpartition("\n")[2]
             atexit.unregister(dismiss)
-            if self._line is not None:
-                self._line.close()
-            self._line = ours
+            if self._keepalive is not None:
+                self._keepalive.close()
+            self._keepalive = ours
         if child.returncode:
             raise RuntimeError(last_line or f"its client ended with status {child.returncode}")
         return last_line
 
 
-_names = functools.cache(_Names)
+_store = functools.cache(_PmixStore)
 
 
-def _dismiss(child: subprocess.Popen[bytes], line: socket.socket) -> None:
+def _dismiss(child: subprocess.Popen[bytes], keepalive: socket.socket) -> None:
     """To mpiexec, a rank that exits before its client has left has failed."""
-    line.shutdown(socket.SHUT_WR)
+    keepalive.shutdown(socket.SHUT_WR)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(FAREWELL_SECONDS)
+        child.wait(EXIT_TIMEOUT)
 
 
 def _running_client() -> ctypes.CDLL | None:
@@ -110,7 +110,7 @@ def _library() -> str:
 
 LAUNCHER = Launcher(
     lambda: bool(settings.get("OMPI_COMM_WORLD_RANK")),
-    _seat,
+    _rank_info,
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_FILE_LOCATION"),
     _DAEMONS,
 )

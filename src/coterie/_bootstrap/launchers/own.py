@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from coterie._bootstrap.launchers import Launcher, number, setting
-from coterie._bootstrap.venue import LocalVenue, Seat
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo
 from coterie._system import settings
 
 JOB = "_COTERIE_JOB"
@@ -14,18 +14,20 @@ NEWCOMER = "_COTERIE_NEWCOMER"
 
 
 @dataclass(frozen=True)
-class KeptSeat(Seat):
+class ElasticRankInfo(RankInfo):
     """In a job whose launcher replaces failed ranks, or lets it go on with `min_size` of them."""
 
     min_size: int = 1
 
 
-def _seat() -> Seat:
+def _rank_info() -> RankInfo:
     job = setting(JOB)
-    place = number("RANK"), number("WORLD_SIZE"), LocalVenue(job), job, "coterie"
+    place = number("RANK"), number("WORLD_SIZE"), LocalAddress(job), job, "coterie"
     if not settings.get(MIN_RANKS):
-        return Seat(*place)
-    return KeptSeat(*place, newcomer=bool(settings.get(NEWCOMER)), min_size=number(MIN_RANKS))
+        return RankInfo(*place)
+    return ElasticRankInfo(
+        *place, newcomer=bool(settings.get(NEWCOMER)), min_size=number(MIN_RANKS)
+    )
 
 
-LAUNCHER = Launcher(lambda: all(map(settings.get, (JOB, "RANK"))), _seat, (JOB,))
+LAUNCHER = Launcher(lambda: all(map(settings.get, (JOB, "RANK"))), _rank_info, (JOB,))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers import Launcher, number
-from coterie._bootstrap.launchers.board import BoardVenue
+from coterie._bootstrap.launchers.store import StoreAddress
 from coterie._bootstrap.launchers.torch_store import TorchStore, default_store
-from coterie._bootstrap.venue import LocalVenue, Seat, TcpVenue, lone_seat
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo, TcpAddress, single_rank_info
 from coterie._system import settings
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -23,7 +23,7 @@ def _is_complete() -> bool:
     return not _missing()
 
 
-def contradicts(find: Callable[[], Seat]) -> bool:
+def contradicts(find: Callable[[], RankInfo]) -> bool:
     """Whether RANK and WORLD_SIZE are set, and do more than repeat another launcher."""
     if not _is_numbered():
         return False
@@ -37,18 +37,18 @@ def master() -> tuple[str, int]:
     return sockets.parse_address(f"{settings.get('MASTER_ADDR')}:{number('MASTER_PORT')}")
 
 
-def seat(launcher: str = "environment") -> Seat:
+def rank_info(launcher: str = "environment") -> RankInfo:
     if _is_numbered() and number("WORLD_SIZE") == 1:
-        return lone_seat(number("RANK"), launcher)
+        return single_rank_info(number("RANK"), launcher)
     host, port = master()
     rank, size, job = number("RANK"), number("WORLD_SIZE"), str(port)
     if settings.get("LOCAL_WORLD_SIZE") == str(size):
-        return Seat(rank, size, LocalVenue(f"port {port}"), job, launcher)
+        return RankInfo(rank, size, LocalAddress(f"port {port}"), job, launcher)
     if _torch_has_met(rank, size):
-        board = TorchStore(default_store, job, "the store of torch.distributed")
-        return Seat(rank, size, BoardVenue(board, job, host), job, launcher)
+        store = TorchStore(default_store, job, "the store of torch.distributed")
+        return RankInfo(rank, size, StoreAddress(store, job, host), job, launcher)
     # Some Kubernetes operators tell rank 0 "localhost", and the other hosts its real name.
-    return Seat(rank, size, TcpVenue(host, port, host == "localhost"), job, launcher)
+    return RankInfo(rank, size, TcpAddress(host, port, host == "localhost"), job, launcher)
 
 
 def _is_numbered() -> bool:
@@ -67,4 +67,4 @@ def _torch_has_met(rank: int, size: int) -> bool:
     return (dist.get_rank(), dist.get_world_size()) == (rank, size)
 
 
-LAUNCHER = Launcher(_is_complete, seat, _VARIABLES)
+LAUNCHER = Launcher(_is_complete, rank_info, _VARIABLES)

@@ -2,7 +2,7 @@
 
 It is also a program, and imports nothing of Coterie's so as to start quickly:
 
-    pmix_client.py LIBRARY KEY post NOTICE
+    pmix_client.py LIBRARY KEY post VALUE
     pmix_client.py LIBRARY KEY read STALE SECONDS
 
 Its standard input is a Unix socket, which the caller keeps open afterwards: see `_leave`.
@@ -49,11 +49,11 @@ class _Published(ctypes.Structure):
     _fields_ = (("proc", _Proc), ("key", ctypes.c_char * 512), ("value", _Value))
 
 
-def post(pmix: ctypes.CDLL, key: str, notice: str) -> None:
+def post(pmix: ctypes.CDLL, key: str, value: str) -> None:
     if read(pmix, key) is not None:
         keys = (ctypes.c_char_p * 2)(key.encode(), None)
         _check(pmix, "PMIx_Unpublish", pmix.PMIx_Unpublish(keys, *_NO_DIRECTIVES))
-    info = _Info(key.encode(), 0, _Value(_STRING, notice.encode()))
+    info = _Info(key.encode(), 0, _Value(_STRING, value.encode()))
     _check(pmix, "PMIx_Publish", pmix.PMIx_Publish(ctypes.byref(info), _ONE))
 
 
@@ -72,15 +72,15 @@ def _check(pmix: ctypes.CDLL, call: str, status: int) -> None:
         raise RuntimeError(f"{call} failed with {pmix.PMIx_Error_string(status).decode()}")
 
 
-def _read_news(pmix: ctypes.CDLL, key: str, stale: str, seconds: float) -> str:
+def _read_fresh(pmix: ctypes.CDLL, key: str, stale: str, seconds: float) -> str:
     """Gives up early when standard input closes."""
     deadline, pause = time.monotonic() + seconds, 0.01
-    while (notice := read(pmix, key) or "") in ("", stale):
+    while (value := read(pmix, key) or "") in ("", stale):
         left = deadline - time.monotonic()
         if left <= 0 or select.select([0], [], [], min(pause, left))[0]:
             break
         pause = min(pause * 1.5, 0.25)
-    return notice
+    return value
 
 
 def _leave(pmix: ctypes.CDLL) -> None:
@@ -115,7 +115,7 @@ def _connection() -> socket.socket | None:
     return None
 
 
-def _main(library: str, key: str, verb: str, notice: str, seconds: str = "0") -> None:
+def _main(library: str, key: str, verb: str, value: str, seconds: str = "0") -> None:
     # mpiexec fails the job if a client of its server ends without PMIx_Finalize.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.alarm(_LIFETIME)
@@ -123,12 +123,12 @@ def _main(library: str, key: str, verb: str, notice: str, seconds: str = "0") ->
     _check(pmix, "PMIx_Init", pmix.PMIx_Init(ctypes.byref(_Proc()), *_NO_DIRECTIVES))
     try:
         if verb == "post":
-            post(pmix, key, notice)
+            post(pmix, key, value)
         else:
-            notice = _read_news(pmix, key, notice, float(seconds))
+            value = _read_fresh(pmix, key, value, float(seconds))
     finally:
         _leave(pmix)
-    print(notice)
+    print(value)
 
 
 if __name__ == "__main__":

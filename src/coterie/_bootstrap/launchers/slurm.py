@@ -16,8 +16,8 @@ import subprocess
 from collections.abc import Iterator
 
 from coterie._bootstrap import sockets
-from coterie._bootstrap.launchers import Launcher, doors, number, setting
-from coterie._bootstrap.venue import LocalVenue, Seat, lone_seat
+from coterie._bootstrap.launchers import Launcher, number, probing, setting
+from coterie._bootstrap.rank_info import LocalAddress, RankInfo, single_rank_info
 from coterie._errors import CoterieError
 from coterie._system import processes, settings
 
@@ -82,10 +82,10 @@ def _either(name: str, older: str) -> str:
     return older if settings.get(older) and not settings.get(name) else name
 
 
-def _seat() -> Seat:
+def _rank_info() -> RankInfo:
     rank, size = number("SLURM_PROCID"), _size()
     if size == 1:
-        return lone_seat(rank, "slurm")
+        return single_rank_info(rank, "slurm")
     if _in_interactive_shell():
         raise CoterieError(
             f"this program was typed into the shell of `srun --pty`, which is task {rank} of "
@@ -96,13 +96,13 @@ def _seat() -> Seat:
     job = f"Slurm step {setting(_either('SLURM_JOB_ID', 'SLURM_JOBID'))}.{step}"
     nodes = list(dict.fromkeys(expand(setting(_either("SLURM_STEP_NODELIST", "SLURM_NODELIST")))))
     if len(nodes) == 1:
-        return Seat(rank, size, LocalVenue(f"{job} {nodes[0]}"), job, "slurm")
+        return RankInfo(rank, size, LocalAddress(f"{job} {nodes[0]}"), job, "slurm")
     # Every other distribution starts with the first node.
     arbitrary = settings.get("SLURM_DISTRIBUTION").startswith("arbitrary")
-    return Seat(rank, size, StepVenue(job, nodes if arbitrary else nodes[:1]), job, "slurm")
+    return RankInfo(rank, size, StepAddress(job, nodes if arbitrary else nodes[:1]), job, "slurm")
 
 
-class StepVenue:
+class StepAddress:
     """Rank 0 is on one of `nodes`, at one of `ports`."""
 
     def __init__(self, job: str, nodes: list[str]) -> None:
@@ -115,7 +115,7 @@ class StepVenue:
     def listen(self) -> socket.socket:
         for port in self.ports:
             try:
-                return sockets.listen_tcp(doors.bound_to(self._nodes[0]), port)
+                return sockets.listen_tcp(probing.bound_to(self._nodes[0]), port)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise CoterieError(f"rank 0 of {self} can't listen: {error}") from None
@@ -127,7 +127,7 @@ class StepVenue:
                 self._addresses[node] = _addresses(node, timeout)
         addresses = list(itertools.chain(*self._addresses.values()))
         places = [(address, port) for port in self.ports for address in addresses]
-        return doors.knock(places, self._job, timeout)
+        return probing.connect_to_rank_0(places, self._job, timeout)
 
     def __str__(self) -> str:
         return self._job + (f" on {self._nodes[0]}" if len(self._nodes) == 1 else "")
@@ -149,4 +149,6 @@ def _addresses(node: str, timeout: float) -> list[str]:
     raise failure
 
 
-LAUNCHER = Launcher(_in_step, _seat, ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"), _DAEMONS)
+LAUNCHER = Launcher(
+    _in_step, _rank_info, ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"), _DAEMONS
+)

@@ -1,4 +1,4 @@
-"""A key in a store of torch.distributed, as a board."""
+"""A `Store` that is one key in a store of torch.distributed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from coterie._bootstrap.launchers.board import PATIENCE
+from coterie._bootstrap.launchers.store import REQUEST_TIMEOUT
 
 
 class TorchStore:
@@ -16,8 +16,8 @@ class TorchStore:
         self._key = f"coterie/{job}"
         self._name = name
 
-    def post(self, notice: str) -> None:
-        self._open().set(self._key, notice)
+    def post(self, value: str) -> None:
+        self._open().set(self._key, value)
 
     def read(self, stale: str, seconds: float) -> str | None:
         store = self._open()
@@ -30,7 +30,7 @@ class TorchStore:
 def agents_store(host: str, port: int) -> Any:
     from torch.distributed import TCPStore
 
-    timeout = datetime.timedelta(seconds=PATIENCE)
+    timeout = datetime.timedelta(seconds=REQUEST_TIMEOUT)
     return TCPStore(host, port, is_master=False, timeout=timeout, wait_for_workers=False)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from coterie._launch.job import GRACE_SECONDS
-from coterie._launch.options import Allowance
+from coterie._launch.options import RestartBudget
 from coterie._launch.script import Tracer, run_script
 
 
@@ -44,11 +44,11 @@ def run(
         )
     if min_ranks is not None and min_ranks > ranks:
         raise typer.BadParameter(f"it is more than the {ranks} ranks", param_hint="--min-ranks")
-    allowance = Allowance.of(ranks, max_restarts, min_ranks)
+    budget = RestartBudget.of(ranks, max_restarts, min_ranks)
     arguments = ["-m" if module else "--", script, *(args or [])]
     tracer = None if trace is None else _tracer(trace)
     raise typer.Exit(
-        run_script(arguments, ranks, bind=bind, grace=grace, allowance=allowance, tracer=tracer)
+        run_script(arguments, ranks, bind=bind, grace=grace, budget=budget, tracer=tracer)
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import coterie
 from coterie._bootstrap import environment, sockets
-from coterie._bootstrap.venue import Seat
+from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import name_ranks
 from coterie._gpu import findings as gpus
 from coterie._tools.doctor import host, links
@@ -16,13 +16,13 @@ def run() -> bool:
     """Print the report, and return whether all is well. What stops a job is raised."""
     findings = host.examine()
     try:
-        seat = environment.find_seat()
+        info = environment.find_rank_info()
     except Exception:
         _show(findings | {"launcher": "not understood"})
         raise
     # Before init, which may be the very thing that hangs.
-    if seat is None or seat.rank == 0:
-        _show(findings | {"launcher": _launcher(seat)})
+    if info is None or info.rank == 0:
+        _show(findings | {"launcher": _launcher(info)})
     sockets.chosen_address()
     with coterie.init() as world:
         if world.size == 1:
@@ -39,12 +39,12 @@ def run() -> bool:
     return not any(link.wrong for link in found)
 
 
-def _launcher(seat: Seat | None) -> str:
-    if seat is None:
+def _launcher(info: RankInfo | None) -> str:
+    if info is None:
         return "none. To test links, run this under one: coterie run -n 2 -m coterie doctor"
-    if seat.size == 1:
-        return f"{seat.launcher}, with one rank and so no links to test"
-    return f"{seat.launcher}, with {seat.size} ranks that meet at {seat.venue}"
+    if info.size == 1:
+        return f"{info.launcher}, with one rank and so no links to test"
+    return f"{info.launcher}, with {info.size} ranks that meet at {info.address}"
 
 
 def _show_others(world: coterie.Group, own: dict[str, str]) -> None:

@@ -68,7 +68,7 @@ def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[RunningJob]
 def job_at(address: str, timeout: float) -> RunningJob:
     """The job of the rank that listens at "host:port", for a holder of its token."""
     host, port = sockets.parse_address(address)
-    key = token.inquiry_key(token.find(None))
+    key = token.status_key(token.find(None))
     try:
         answer = ask((sockets.resolve(host)[0], port), key, timeout)
     except AuthError as error:

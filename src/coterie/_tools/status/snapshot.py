@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coterie import _failures, _journal
-from coterie._bootstrap.venue import TcpVenue
+from coterie._bootstrap.rank_info import TcpAddress
 from coterie._failures import Cause
 from coterie._journal import Action, GroupInfo, Mode, State
 from coterie._system import processes
@@ -94,7 +94,7 @@ def rank_statuses(job: RunningJob, replies: Mapping[int, Reply]) -> list[RankSta
     reader = _Reader(job.world.key, answers)
     ranks = []
     for number, process in enumerate(job.world.processes):
-        address = None if process.endpoint is None else str(TcpVenue(*process.endpoint))
+        address = None if process.endpoint is None else str(TcpAddress(*process.endpoint))
         rank = RankStatus(number, process.host, process.pid, address)
         if number in answers:
             reader.fill(rank)

@@ -10,7 +10,7 @@ import numpy as np
 
 from coterie import _journal
 from coterie._journal import ENTRY, Entries, GroupInfo, State
-from coterie._launch.job import Rank
+from coterie._launch.job import RankProcess
 from coterie._native import CALLS
 from coterie._system import files
 
@@ -36,7 +36,7 @@ def make_segment() -> int:
 
 @dataclass(eq=False)
 class Recording:
-    rank: Rank
+    rank: RankProcess
     life: int  # How many processes had that rank before this one.
     groups: dict[int, GroupInfo]
     totals: dict[str, list[int]]  # The number of calls and their nanoseconds, by name.
@@ -45,7 +45,7 @@ class Recording:
     is_whole: bool  # No call has had to make room for a later one.
 
     @classmethod
-    def read(cls, segment: int, rank: Rank, life: int) -> Recording:
+    def read(cls, segment: int, rank: RankProcess, life: int) -> Recording:
         preface = np.frombuffer(os.pread(segment, _PREFACE.itemsize, 0), _PREFACE)[0]
         groups = _journal.read_groups(preface["groups"][: preface["groups_size"]].tobytes())
         entries = np.concatenate([piece for ring in (0, 1) for piece in _pieces(segment, ring)])

@@ -35,7 +35,7 @@ class Summary:
         self._times: dict[str, Counter[int]] = {}  # By call, and then by rank.
         self._counts: Counter[str] = Counter()
         self._groups: dict[int, GroupInfo] = {}
-        self._seats: dict[tuple[int, int], _Process] = {}  # By world, and rank in that.
+        self._by_rank: dict[tuple[int, int], _Process] = {}  # By world, and rank in that.
         self._is_whole = True
 
     def add(self, recording: Recording) -> None:
@@ -52,7 +52,7 @@ class Summary:
         self._is_whole &= recording.is_whole
         self._groups |= recording.groups
         for group in recording.groups.values():
-            self._seats[group.world, group.ranks[group.member]] = process
+            self._by_rank[group.world, group.ranks[group.member]] = process
 
     def lines(self) -> list[str]:
         if not self._times:
@@ -64,7 +64,9 @@ class Summary:
             lines.append(f"{name:<18}{figures}  rank {rank}, {_time(most)}")
         charges: Counter[int] = Counter()
         for key, group in self._groups.items():
-            charges += _charges([self._seats.get((group.world, rank)) for rank in group.ranks], key)
+            charges += _charges(
+                [self._by_rank.get((group.world, rank)) for rank in group.ranks], key
+            )
         for rank, time in charges.most_common(1):
             share = f"{time / charges.total():.0%} of all waiting for a rank"
             lines.append(f"the others waited most for rank {rank}: {_time(time)}, {share}")

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable
 
-from coterie._launch.job import Rank
+from coterie._launch.job import RankProcess
 from coterie._tools.trace.recording import Recording, make_segment
 from coterie._tools.trace.summary import Summary
 from coterie._tools.trace.timeline import Timeline
@@ -20,11 +20,11 @@ class Tracer:
     def __init__(self, path: str) -> None:
         self._path = path
         self._origin = time.monotonic_ns()
-        self._processes: list[tuple[Rank, int]] = []
+        self._processes: list[tuple[RankProcess, int]] = []
         with open(path, "ab"):  # An earlier trace stays until there is a new one.
             pass
 
-    def start(self, launch: Callable[..., Rank]) -> None:
+    def start(self, launch: Callable[..., RankProcess]) -> None:
         """`launch(fds=...)` starts a rank, for the first time or again."""
         with contextlib.ExitStack() as on_failure:
             segment = make_segment()

@@ -8,9 +8,9 @@ from typing import Any
 
 from coterie import _world
 from coterie._bootstrap import token as tokens
-from coterie._bootstrap.launchers.board import BoardVenue
+from coterie._bootstrap.launchers.store import StoreAddress
 from coterie._bootstrap.launchers.torch_store import TorchStore
-from coterie._bootstrap.venue import LocalVenue, Seat, Venue
+from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo
 from coterie._group import Group
 from coterie._log import logger
 
@@ -21,11 +21,13 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Group:
     # could be read too early.
     token = store.compare_set("coterie/token", "", secrets.token_hex(32))
     job = f"torch {tokens.derive(token, b'job').hex()[:16]}"
-    venue: Venue
+    address: Address
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(size):
-        venue = LocalVenue(job)
+        address = LocalAddress(job)
     else:
         # The store's own address says nothing about rank 0's: a launcher may keep it elsewhere.
-        venue = BoardVenue(TorchStore(lambda: store, job, "the store of torch.distributed"), job)
-    seat = Seat(rank, size, venue, job, "torch.distributed")
-    return _world.enter(seat, timeout, _world.chosen_transport(None), token)
+        address = StoreAddress(
+            TorchStore(lambda: store, job, "the store of torch.distributed"), job
+        )
+    info = RankInfo(rank, size, address, job, "torch.distributed")
+    return _world.enter(info, timeout, _world.chosen_transport(None), token)

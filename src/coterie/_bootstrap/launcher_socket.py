@@ -17,10 +17,12 @@ import msgspec
 from coterie._errors import ClosedError, CoterieError, MismatchError, PeerLostError
 from coterie._wire import FrameReader, frame, valid_text
 
-VARIABLE = "_COTERIE_TETHER"
+VARIABLE = "_COTERIE_LAUNCHER_SOCKET"
 FD = 3
 FIRST_EXTRA_FD = 4
-"""A rank starts with the standard descriptors, its tether, and then any that its launcher adds."""
+"""A rank starts with the standard descriptors, its launcher socket, and then any that its launcher
+adds.
+"""
 
 
 class Departed(msgspec.Struct, tag=True):
@@ -42,19 +44,19 @@ class Done(msgspec.Struct, tag=True):
     """From a rank: its result is stored."""
 
 
-class Joining(msgspec.Struct, tag=True):
+class InitCalled(msgspec.Struct, tag=True):
     """From a rank: it has called `init`, with this timeout."""
 
     timeout: float
 
 
-class Seated(msgspec.Struct, tag=True):
-    """From a rank: it is in the job's world, so only a newcomer can take its place.
+class InWorld(msgspec.Struct, tag=True):
+    """From a rank: it is in the job's world, so only a newcomer can replace it.
 
-    A newcomer whose admission has fallen through takes that back.
+    A newcomer whose admission fails afterwards sends False.
     """
 
-    is_seated: bool
+    in_world: bool
 
 
 class LeftOut(msgspec.Struct, tag=True):
@@ -63,11 +65,11 @@ class LeftOut(msgspec.Struct, tag=True):
     pids: list[int]
 
 
-class Wanted(msgspec.Struct, tag=True):
+class NewcomersWanted(msgspec.Struct, tag=True):
     """From a rank: its group looks for newcomers. Rank 0 repeats it as long as that lasts."""
 
 
-class Report(msgspec.Struct, tag=True):
+class ErrorReport(msgspec.Struct, tag=True):
     """From a rank: the exception that it is dying of."""
 
     summary: str
@@ -80,7 +82,7 @@ class Report(msgspec.Struct, tag=True):
     pickled: bytes | None = None
 
     @classmethod
-    def of(cls, error: BaseException, pickled: bytes | None = None) -> Report:
+    def of(cls, error: BaseException, pickled: bytes | None = None) -> ErrorReport:
         now = time.monotonic()
         described = traceback.TracebackException.from_exception(error)
         summary = "".join(described.format_exception_only()).strip()
@@ -101,7 +103,9 @@ class Report(msgspec.Struct, tag=True):
         return report
 
 
-Message = Departed | Ready | Go | Done | Joining | Seated | LeftOut | Wanted | Report
+Message = (
+    Departed | Ready | Go | Done | InitCalled | InWorld | LeftOut | NewcomersWanted | ErrorReport
+)
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
@@ -116,12 +120,14 @@ def receive(reader: FrameReader) -> Message | None:
 
 
 def describe(sock: socket.socket, parent: int) -> str:
-    """The value of `VARIABLE` for a child of process `parent` that gets `sock` as its tether."""
+    """The value of `VARIABLE` for a child of process `parent` that gets `sock` as its launcher
+    socket.
+    """
     return f"{os.fstat(sock.fileno()).st_ino}:{parent}"
 
 
-class Tether:
-    """A rank's end. In a forked child it is closed: it has no news and sends nothing."""
+class LauncherSocket:
+    """A rank's end. In a forked child it is closed, and neither receives nor sends."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
@@ -136,18 +142,18 @@ class Tether:
         return self._go
 
     def fileno(self) -> int:
-        """A descriptor that is readable when there is news."""
+        """A descriptor that is readable when the launcher has sent something."""
         return self._sock.fileno()
 
     def departed(self) -> dict[int, str]:
         """The ranks that have exited, each with words such as "exited with status 0"."""
         with contextlib.suppress(EOFError, OSError):
-            self._read_news()
+            self._read_messages()
         return dict(self._departed)
 
     def report(self, error: BaseException) -> None:
         """Tell the launcher what this rank is dying of. Only its first report counts."""
-        self.send(Report.of(error))
+        self.send(ErrorReport.of(error))
 
     def send(self, message: Message) -> None:
         # With the launcher gone there is no one to tell, and this process is about to be killed.
@@ -161,9 +167,9 @@ class Tether:
         poller.register(self, select.POLLIN)
         while not self._go:
             poller.poll()
-            self._read_news()
+            self._read_messages()
 
-    def _read_news(self) -> None:
+    def _read_messages(self) -> None:
         with self._lock:
             while (message := receive(self._reader)) is not None:
                 if isinstance(message, Departed):
@@ -176,12 +182,12 @@ class Tether:
         self._sock.close()
 
 
-def current() -> Tether | None:
-    """This process's tether, or None unless a Coterie launcher started this very process."""
+def current() -> LauncherSocket | None:
+    """This process's end, or None unless a Coterie launcher started this very process."""
     return _current
 
 
-def _adopt() -> Tether | None:
+def _adopt() -> LauncherSocket | None:
     # A rank's descendants inherit the variable, and those made before this import the socket too.
     try:
         inode, parent = map(int, os.environ[VARIABLE].split(":"))
@@ -193,7 +199,7 @@ def _adopt() -> Tether | None:
     os.set_inheritable(FD, False)
     sock = socket.socket(fileno=FD)
     sock.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-    return Tether(sock)
+    return LauncherSocket(sock)
 
 
 def _forget() -> None:

@@ -1,4 +1,4 @@
-"""A venue for jobs on several hosts: rank 0 takes a free port, and tells the launcher which."""
+"""Multi-host rendezvous: rank 0 binds a free port and publishes it in the launcher's store."""
 
 from __future__ import annotations
 
@@ -8,49 +8,52 @@ import time
 from typing import Protocol
 
 from coterie._bootstrap import sockets
-from coterie._bootstrap.errand import Errand
-from coterie._bootstrap.launchers import doors
+from coterie._bootstrap.background import BackgroundCall
+from coterie._bootstrap.launchers import probing
 from coterie._errors import CoterieError
 from coterie._system import network
 
-PATIENCE = 60.0
+REQUEST_TIMEOUT = 60.0
 """How long a launcher gets to answer one request."""
 
-FAREWELL_SECONDS = 5.0
+EXIT_TIMEOUT = 5.0
 """The same, once this process is exiting."""
 
 _MOST_ADDRESSES = 8  # PMI's values are short.
 
 
-class Board(Protocol):
-    """One string that a launcher keeps for a job. Its `str` names it, for messages.
+class Store(Protocol):
+    """One string that a launcher keeps for a job. Its `str` names it in errors.
 
-    A launcher's client heeds no deadline and no Ctrl-C, so both calls are made on spare threads.
+    Launchers' clients have no timeout and ignore Ctrl-C, so both calls run on background threads.
     """
 
-    def post(self, notice: str) -> None:
+    def post(self, value: str) -> None:
         """Replace the string."""
 
     def read(self, stale: str, seconds: float) -> str | None:
-        """The string, or None. Where asking is costly, it waits a while for a fresh one."""
+        """The string, or None.
+
+        Where polling is costly, wait `seconds` for one other than `stale`.
+        """
 
 
-class BoardVenue:
+class StoreAddress:
     """`host` is rank 0's, if the launcher says. Otherwise rank 0 posts its addresses too.
 
-    A notice may be left from an earlier world or restart. Then no rank 0 answers there, and the
-    next attempt reads the board again.
+    The value may be left from an earlier world or restart. Then no rank 0 answers there, and the
+    next attempt reads the store again.
     """
 
-    def __init__(self, board: Board, job: str, host: str | None = None) -> None:
-        self._board = board
+    def __init__(self, store: Store, job: str, host: str | None = None) -> None:
+        self._store = store
         self._job = job
         self._host = host
         self._tried = ""
 
     def listen(self) -> socket.socket:
         # Rank 0 may be the only one that calls its host "localhost".
-        address = None if self._host == "localhost" else doors.bound_to(self._host)
+        address = None if self._host == "localhost" else probing.bound_to(self._host)
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(sockets.listen_tcp(address, 0))
             addresses = [] if self._host else _own_addresses()
@@ -60,28 +63,30 @@ class BoardVenue:
 
     def connect(self, timeout: float) -> socket.socket:
         try:
-            notice = self._board.read(self._tried, 0.8 * timeout)
+            value = self._store.read(self._tried, 0.8 * timeout)
         except Exception as error:
             raise self._broken(error) from error
-        if notice is None:
+        if value is None:
             raise ConnectionError("it has published no address")
-        self._tried = notice
-        port, *addresses = notice.split(",")
+        self._tried = value
+        port, *addresses = value.split(",")
         addresses = sockets.resolve(self._host) if self._host else addresses
-        return doors.knock([(address, int(port)) for address in addresses], self._job, timeout)
+        return probing.connect_to_rank_0(
+            [(address, int(port)) for address in addresses], self._job, timeout
+        )
 
     def __str__(self) -> str:
-        return f"this job (through {self._board})"
+        return f"this job (through {self._store})"
 
-    def _post(self, notice: str) -> None:
-        errand = Errand("coterie-post", lambda: self._board.post(notice))
-        if not errand.run(time.monotonic() + PATIENCE):
-            raise self._broken(f"it gave no answer in {PATIENCE:g} s")
-        if (error := errand.outcome.exception()) is not None:
+    def _post(self, value: str) -> None:
+        call = BackgroundCall("coterie-post", lambda: self._store.post(value))
+        if not call.run(time.monotonic() + REQUEST_TIMEOUT):
+            raise self._broken(f"it gave no answer in {REQUEST_TIMEOUT:g} s")
+        if (error := call.outcome.exception()) is not None:
             raise self._broken(error) from error
 
     def _broken(self, reason: object) -> CoterieError:
-        return CoterieError(f"the ranks can't meet through {self._board}: {reason}")
+        return CoterieError(f"the ranks can't meet through {self._store}: {reason}")
 
 
 def _own_addresses() -> list[str]:

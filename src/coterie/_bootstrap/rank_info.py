@@ -1,4 +1,4 @@
-"""Where a job's ranks meet rank 0."""
+"""A process's rank and size, and the rendezvous addresses at which ranks reach rank 0."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from coterie._errors import CoterieError
 from coterie._system import network
 
 
-class Venue(Protocol):
-    """Its `str` says where it is, for messages."""
+class Address(Protocol):
+    """Where rank 0 listens for the rendezvous. Its `str` is for error messages."""
 
     def listen(self) -> socket.socket:
         """Rank 0's listener."""
@@ -26,21 +26,24 @@ class Venue(Protocol):
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A process's place in a job. The handshake is bound to `job`, which all ranks spell alike."""
+class RankInfo:
+    """What a process needs to join a job.
+
+    `job` is the same on all ranks, and binds the handshake.
+    """
 
     rank: int
     size: int
-    venue: Venue
+    address: Address
     job: str
     launcher: str = "none"
     newcomer: bool = False  # It waits for a running job's `grow`, which gives it another rank.
-    patience: float | None = None  # For the ranks to meet, if that is not the group's timeout.
-    watch: Callable[[], None] | None = None  # Raises once they can't all come.
+    patience: float | None = None  # The rendezvous's timeout, if not the group's.
+    watch: Callable[[], None] | None = None  # Polled; raises if the rendezvous can't succeed.
 
 
 @dataclass(frozen=True)
-class LocalVenue:
+class LocalAddress:
     """An abstract Unix socket named after the job, for one that is known to be on one host."""
 
     job: str
@@ -73,13 +76,13 @@ class LocalVenue:
         return "this job on this host"
 
 
-def lone_seat(rank: int, launcher: str) -> Seat:
-    """In a job of one, which meets nowhere. `init` checks that `rank` is 0."""
-    return Seat(rank, 1, LocalVenue(""), "", launcher)
+def single_rank_info(rank: int, launcher: str) -> RankInfo:
+    """For a job of one rank, which needs no rendezvous. `init` checks that `rank` is 0."""
+    return RankInfo(rank, 1, LocalAddress(""), "", launcher)
 
 
 @dataclass(frozen=True)
-class TcpVenue:
+class TcpAddress:
     host: str
     port: int
     everywhere: bool = False  # Rank 0 listens on all its addresses, whatever `host` is.

@@ -65,7 +65,7 @@ class Relay:
     def __init__(self, out: Sink, err: Sink) -> None:
         self._sinks = [out] if out is err else [out, err]  # One pipe keeps the two in order.
         self._sources: dict[int, _Source] = {}
-        self._last_words = b""
+        self._summary = b""
         self._closer, self._closed = socket.socketpair()
         self._epoll = select.epoll()
         self._epoll.register(self._closed, select.EPOLLIN)
@@ -96,9 +96,9 @@ class Relay:
             data = f"{line}\n".encode(errors="backslashreplace")
             os.write(self.pipes(prefix, cleanup)[1], data[: select.PIPE_BUF])
 
-    def close(self, timeout: float | None = None, last_words: str = "") -> None:
-        """Deliver what the pipes hold, then `last_words` to the error sink."""
-        self._last_words = last_words.encode(errors="backslashreplace")
+    def close(self, timeout: float | None = None, summary: str = "") -> None:
+        """Deliver what the pipes hold, then `summary` to the error sink."""
+        self._summary = summary.encode(errors="backslashreplace")
         with self._closer, contextlib.suppress(OSError):
             self._closer.shutdown(socket.SHUT_RDWR)
         self._thread.join(timeout)
@@ -109,9 +109,9 @@ class Relay:
                 pass
             for source in list(self._sources.values()):
                 self._drop(source)
-            if self._last_words:
+            if self._summary:
                 with contextlib.suppress(OSError):
-                    self._sinks[-1].write(self, b"", self._last_words)
+                    self._sinks[-1].write(self, b"", self._summary)
 
     def _step(self) -> bool:
         prompts = [s for s in list(self._sources.values()) if s.held and s.sink.interactive]

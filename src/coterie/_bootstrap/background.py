@@ -1,4 +1,4 @@
-"""A call that heeds neither a deadline nor Ctrl-C, on a thread that can be left behind."""
+"""Runs a call that has no timeout and ignores Ctrl-C on a thread, so that it can be abandoned."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from coterie._system.waiting import wait_until
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     def __init__(self, name: str, call: Callable[[], T]) -> None:
         self.outcome: Future[T] = Future()
         self._thread = threading.Thread(target=self._call, args=(call,), name=name, daemon=True)
 
     def run(self, deadline: float, meanwhile: Callable[[], object] = bool) -> bool:
-        """Whether `outcome` was there by `deadline`. If not, it may still come."""
+        """Start the call and wait. False if `deadline` came first; `outcome` may still be set."""
 
         def sleep(seconds: float) -> None:
             meanwhile()

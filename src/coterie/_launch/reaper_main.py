@@ -1,10 +1,10 @@
-"""The guardian: the parent of a job's processes, which kills them all when the launcher goes.
+"""The reaper: the parent of a job's processes, which kills them all when the launcher goes.
 
-It runs as `python -I -S guardian_main.py LAUNCHER_PID`, so it has only the standard library.
-Its standard input is a socket to the launcher; `guardian.py` is the other end.
+It runs as `python -I -S reaper_main.py LAUNCHER_PID`, so it has only the standard library.
+Its standard input is a socket to the launcher; `reaper.py` is the other end.
 
 A launcher can't clean up after its own SIGKILL, and killing a process group would miss those who
-left it. The guardian is a subreaper, so every descendant whose parent dies becomes its child:
+left it. The reaper is a subreaper, so every descendant whose parent dies becomes its child:
 it kills children until it has none.
 """
 
@@ -64,14 +64,14 @@ def _serve(link: socket.socket, running: set[int]) -> None:
     header += _read(link, _LENGTH_BYTES - len(header))
     match marshal.loads(_read(link, int.from_bytes(header, "little"))):
         case ("start", argv, env, cpus):
-            guardian = os.getpid()
+            reaper = os.getpid()
             try:
                 pid = os.fork()
             except OSError as error:
                 _send(link, "refused", error.errno)
             else:
                 if pid == 0:
-                    _become(argv, env, cpus, fds, guardian)
+                    _become(argv, env, cpus, fds, reaper)
                 with contextlib.suppress(OSError):  # As shells do: either side may be first.
                     os.setpgid(pid, pid)
                 running.add(pid)
@@ -86,13 +86,13 @@ def _serve(link: socket.socket, running: set[int]) -> None:
 
 
 def _become(
-    argv: list[bytes], env: dict[bytes, bytes], cpus: list[int], fds: list[int], guardian: int
+    argv: list[bytes], env: dict[bytes, bytes], cpus: list[int], fds: list[int], reaper: int
 ) -> None:
     """Turn a fresh fork into `argv`, with `fds` as its descriptors 0, 1, 2..."""
     try:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != guardian:
+        if os.getppid() != reaper:
             return
         spares = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds)) for fd in fds]
         for fd in fds:

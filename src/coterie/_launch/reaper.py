@@ -1,4 +1,4 @@
-"""The launcher's handle on its guardian, which starts processes and never lets them outlive it."""
+"""The launcher's handle on its reaper: the process that starts ranks and kills all at the end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from coterie._errors import CoterieError, DeadlineError
 from coterie._system import processes
 from coterie._wire import FrameReader, frame
 
-_PROGRAM = os.path.join(os.path.dirname(__file__), "guardian_main.py")
+_PROGRAM = os.path.join(os.path.dirname(__file__), "reaper_main.py")
 _REPLY_SECONDS = 120
 _CLOSE_SECONDS = 30  # A killed process with much memory, or stuck in a driver, takes a while.
 
@@ -29,7 +29,7 @@ class Exit(NamedTuple):
     time: float
 
 
-class Guardian:
+class Reaper:
     """Starts processes that end, with all their descendants, when it closes or this process dies.
 
     It may be made on any thread and outlive that thread, but is used by one thread at a time.
@@ -74,12 +74,12 @@ class Guardian:
             while (reply := self._next_reply()) is None:
                 if not poller.poll(_REPLY_SECONDS * 1000):
                     raise DeadlineError(
-                        f"the job's guardian (pid {self.pid}) did not start a process "
+                        f"the job's reaper (pid {self.pid}) did not start a process "
                         f"within {_REPLY_SECONDS} s. It may be stopped, or the host overloaded."
                     )
         except (EOFError, ConnectionError):
             raise CoterieError(
-                f"the job's guardian (pid {self.pid}) ended before it had started the processes. "
+                f"the job's reaper (pid {self.pid}) ended before it had started the processes. "
                 f"Check that {sys.executable} runs."
             ) from None
         kind, number = reply
@@ -91,11 +91,11 @@ class Guardian:
     def signal(self, pids: Iterable[int], number: int) -> None:
         """Signal those of `pids` that still run."""
         request = frame(marshal.dumps(("signal", list(pids), int(number))))
-        with contextlib.suppress(ConnectionError):  # `exits` deals with a dead guardian.
+        with contextlib.suppress(ConnectionError):  # `exits` deals with a dead reaper.
             self._link.sendall(request, socket.MSG_NOSIGNAL)
 
     def wake(self) -> None:
-        """Continue the guardian, if something has stopped it."""
+        """Continue the reaper, if something has stopped it."""
         if processes.is_stopped(self.pid):
             self._process.send_signal(signal.SIGCONT)
 
@@ -104,7 +104,7 @@ class Guardian:
         try:
             self._next_reply()
         except EOFError:
-            # Someone killed the guardian, and so its children. Theirs are left to us.
+            # Someone killed the reaper, and so its children. Theirs are left to us.
             for pid in self._running:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)

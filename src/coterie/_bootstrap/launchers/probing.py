@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from coterie._bootstrap import protocol, sockets
 from coterie._wire import PREFIX_BYTES
 
-Door = tuple[str, int]
+Endpoint = tuple[str, int]
 
-_HEAD_START = 0.25  # Of each door over the next, unless it refuses. Ranks then tend to agree.
+_HEAD_START = 0.25  # Of each endpoint over the next, so that ranks tend to pick the same one.
 
 
 def bound_to(host: str | None) -> str | None:
@@ -25,23 +25,26 @@ def bound_to(host: str | None) -> str | None:
     return None
 
 
-def knock(doors: Iterable[Door], job: str, timeout: float) -> socket.socket:
-    """A connection on which the greeting of `job`'s rank 0 waits, unread. Nothing is sent."""
+def connect_to_rank_0(endpoints: Iterable[Endpoint], job: str, timeout: float) -> socket.socket:
+    """Connect to the first endpoint that greets as `job`'s rank 0.
+
+    The greeting is left unread, and nothing is sent. Raises ConnectionError if none does.
+    """
     greeting = protocol.greeting_of(job)
-    untried = collections.deque(enumerate(doors))
-    outcomes: dict[Door, str] = {}
+    untried = collections.deque(enumerate(endpoints))
+    outcomes: dict[Endpoint, str] = {}
     deadline = time.monotonic() + timeout
     patience = min(_HEAD_START, timeout / (len(untried) + 1))
     with selectors.DefaultSelector() as selector:
         try:
             while (untried or selector.get_map()) and time.monotonic() < deadline:
                 if untried:
-                    order, door = untried.popleft()
-                    outcomes[door] = "no answer"
+                    order, endpoint = untried.popleft()
+                    outcomes[endpoint] = "no answer"
                     try:
-                        selector.register(_dial(door), selectors.EVENT_READ, (order, door))
+                        selector.register(_dial(endpoint), selectors.EVENT_READ, (order, endpoint))
                     except OSError as error:
-                        outcomes[door] = error.strerror or str(error)
+                        outcomes[endpoint] = error.strerror or str(error)
                         continue
                 ready = [key for key, _ in selector.select(patience)]
                 for key in sorted(ready, key=lambda key: key.data):
@@ -58,12 +61,12 @@ def knock(doors: Iterable[Door], job: str, timeout: float) -> socket.socket:
     raise ConnectionError(_summary(outcomes))
 
 
-def _dial(door: Door) -> socket.socket:
-    sock = socket.socket(sockets.family_of(door[0]))
+def _dial(endpoint: Endpoint) -> socket.socket:
+    sock = socket.socket(sockets.family_of(endpoint[0]))
     try:
         sock.setblocking(False)
         with contextlib.suppress(BlockingIOError):
-            sock.connect(door)
+            sock.connect(endpoint)
     except BaseException:
         sock.close()
         raise
@@ -79,7 +82,7 @@ def _obstacle(sock: socket.socket, greeting: bytes) -> str | None:
     return None if head[PREFIX_BYTES:] == greeting else "something else listens there"
 
 
-def _summary(outcomes: dict[Door, str]) -> str:
+def _summary(outcomes: dict[Endpoint, str]) -> str:
     places: dict[str, list[str]] = {}
     for (address, port), outcome in outcomes.items():
         places.setdefault(outcome, []).append(f"{address} port {port}")
