@@ -27,6 +27,7 @@ struct Agreement {
   std::shared_ptr<const GroupHealth> parent;       // of a subgroup
   std::vector<std::pair<int, std::string>> notes;  // with their senders
   std::uint64_t entered = 0, summoned_to = 0;      // agreements count from 1
+  // What this rank's waiting calls fail with, while a peer waits for it in an agreement.
   std::shared_ptr<const Failure> summons;
   bool evicted = false;
 };

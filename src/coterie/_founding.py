@@ -12,7 +12,7 @@ from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
 from coterie._recovery import group as recovery
-from coterie._runtime.layout import Layout, Lineage
+from coterie._runtime.layout import GroupHistory, Layout
 from coterie._runtime.protocol import AnyGroup
 
 _MOST_RANKS = 1 << 20
@@ -46,7 +46,7 @@ def found(
                 error.add_note("With transport='shm', all ranks must be on one host.")
             raise
     ranks = range(len(directory.members))
-    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, Lineage())
+    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, GroupHistory())
     _ending.add_world(timeout)
     group = kind(origin, layout)
     _journal.open_status_server(group, directory)

@@ -24,7 +24,7 @@ from coterie._wire import digest, valid_text
 
 if TYPE_CHECKING:
     from coterie._gpu.station import Station
-    from coterie._recovery.council import Council
+    from coterie._recovery.runner import Agreements
     from coterie._rma.group import RmaState
     from coterie._rma.values import Publication
     from coterie._rma.window import Window
@@ -82,7 +82,7 @@ class Group(_native.Group):
         self._identity = identity = layout.seed ^ serial
         self._name = layout.name
         self._timeout = layout.timeout
-        self._lineage = layout.lineage
+        self._history = layout.history
         self._serials: dict[str, itertools.count[int]] = {}
         self._layouts: dict[object, Layout] = {}  # Of recent children.
         super().__init__(origin, identity, layout.ranks, layout.planner, layout.timeout)
@@ -116,17 +116,17 @@ class Group(_native.Group):
     @property
     def generation(self) -> int:
         """How often `shrink` and `grow` have made a new group on the way to this one."""
-        return self._lineage.generation
+        return self._history.generation
 
     @property
     def joined(self) -> bool:
         """Whether this rank is a newcomer of this generation, with none of the job's state."""
-        return self._lineage.joined
+        return self._history.joined
 
     @property
     def ranks(self) -> list[int]:
         """Each member's number in the first world. A newcomer has one that was free."""
-        numbers = self._lineage.numbers
+        numbers = self._history.numbers
         return [rank if numbers is None else numbers[rank] for rank in self._ranks]
 
     # Collectives and messages.
@@ -727,10 +727,10 @@ class Group(_native.Group):
         return self._station_if_any
 
     @functools.cached_property
-    def _council(self) -> Council:
-        from coterie._recovery.council import Council
+    def _agreements(self) -> Agreements:
+        from coterie._recovery.runner import Agreements
 
-        return Council()
+        return Agreements()
 
     def _next_serial(self, label: str) -> int:
         """Numbers the things that are made in one way, alike on all ranks that make them."""
@@ -750,7 +750,7 @@ class Group(_native.Group):
                 digest(f"{self._identity}/{label}/{members}"),
                 name or child_name(self._name, members),
                 self._timeout,
-                dataclasses.replace(self._lineage, rank_info=None),
+                dataclasses.replace(self._history, rank_info=None),
             )
         child = type(self)(self._origin(), layout, serial)
         agreement.descend(child, self)

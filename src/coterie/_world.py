@@ -83,14 +83,14 @@ def join(
     of its present group listens on that port, so give a list if that rank may be on another host by
     now. `timeout` is for this wait and for each later call, and `token` is as in `init`.
     """
-    from coterie._recovery.door import Doors
+    from coterie._recovery.join_listener import CandidateAddresses
 
     addresses = address if isinstance(address, list | tuple) else [address]
     candidates = [TcpAddress(*sockets.parse_address(each)) for each in addresses]
     if not candidates:
         raise ValueError("address is an empty list")
     tokens.check(token)
-    info = RankInfo(-1, 1, Doors(candidates[0], candidates), "", newcomer=True)
+    info = RankInfo(-1, 1, CandidateAddresses(candidates[0], candidates), "", newcomer=True)
     return enter(info, chosen_timeout(timeout), "auto", token)
 
 

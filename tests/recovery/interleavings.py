@@ -2,18 +2,18 @@
 
     python tests/recovery/interleavings.py 3 4
 
-It explores `View.next_note` and `View.recipients`, which are the code that runs. A state has the
-notes that each rank has sent, and the decision if any rank has made one. In a step, a rank looks at
-any one note of each other rank, or none, and suspects whom it likes. That covers every delay, cut
-link and freeze, and more: a real rank never goes back to an older note. It may also learn that a
-rank has exited, before or after that rank's last note had been sent its way.
+It explores `View.next_message` and `View.recipients`, which are the code that runs. A state has the
+messages that each rank has sent, and the decision if any rank has made one. In a step, a rank looks
+at any one message of each other rank, or none, and suspects whom it likes. That covers every delay,
+cut link and freeze, and more: a real rank never goes back to an older message. It may also learn
+that a rank has exited, before or after that rank's last message had been sent its way.
 
 No step may make a second decision, or a wrong one. With suspicion only of the dead, the living must
 also get to a decision, whoever crashes next, and all be in it.
 
 Two things keep the states few. A crash that nobody has seen is only slowness, so a state has just
 the facts that its steps depended on, and one with more facts than its like is skipped. And a
-decided note is not kept, since it is checked that whoever reads one does nothing but copy it.
+decided message is not kept, since it is checked that whoever reads one does nothing but copy it.
 """
 
 import collections
@@ -22,10 +22,10 @@ import itertools
 import sys
 import time
 
-from coterie._recovery.agreement import Note, Outcome, View
+from coterie._recovery.agreement import Message, Outcome, View
 
 TRUSTED, SUSPECTED, EXITED = range(3)
-# Facts about one rank. It has crashed; its last note has gone to all; that note never will.
+# Facts about one rank. It has crashed; its last message has gone to all; that message never will.
 DEAD, SENT, CUT = 1, 2, 4
 
 
@@ -61,7 +61,10 @@ class Explorer:
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def run(self):
-        """The number of states. Each step adds a note or the decision, so they come in layers."""
+        """The number of states.
+
+        Each step adds a message or the decision, so they come in layers.
+        """
         layer, count = {((0,) * self.size, None): {0}}, 0
         while layer:
             following = collections.defaultdict(set)
@@ -81,67 +84,69 @@ class Explorer:
                 continue
             others = (r for r in range(self.size) if r != me)
             sights = tuple(self.sights(me, r, sent[r], of(r, facts)) for r in others)
-            for note, needs in self.steps(me, self.last(sent[me]), (), sights):
+            for message, needs in self.steps(me, self.last(sent[me]), (), sights):
                 after = (facts | needs) & ~about(me, SENT)
-                if not note.decided:
-                    longer = (*sent[:me], self.extended(sent[me], note), *sent[me + 1 :])
+                if not message.decided:
+                    longer = (*sent[:me], self.extended(sent[me], message), *sent[me + 1 :])
                     yield (longer, decision), after
                     continue
-                self.check_decision(note.vote, sent, decision, after)
+                self.check_decision(message.vote, sent, decision, after)
                 if decision is None:
-                    yield (sent, note.vote), after | about(me, SENT)
+                    yield (sent, message.vote), after | about(me, SENT)
 
     def last(self, history):
         return (None, *self.histories[history])[-1]
 
-    def extended(self, history, note):
-        self.histories.append((*self.histories[history], note))
+    def extended(self, history, message):
+        self.histories.append((*self.histories[history], message))
         return len(self.histories) - 1
 
-    def order(self, rank, note):
-        return self.view(rank, [None] * self.size, set(), set()).recipients(note)
+    def order(self, rank, message):
+        return self.view(rank, [None] * self.size, set(), set()).recipients(message)
 
     def sights(self, me, rank, history, facts):
-        """What `me` may know of `rank`: each a note, a standing, and the facts that it takes."""
-        *older, latest = notes = (None, *self.histories[history])
+        """What `me` may know of `rank`: each a message, a standing, and the facts that it takes."""
+        *older, latest = messages = (None, *self.histories[history])
         is_last = latest is not None and self.order(rank, latest)[-1] == me
         readable = dict.fromkeys(older, 0)
         if not (is_last and facts & CUT):
             readable[latest] = SENT * is_last
-        found = [(note, TRUSTED, needs) for note, needs in readable.items()]
-        found += [(note, SUSPECTED, n | DEAD * self.accurate) for note, n in readable.items()]
+        found = [(message, TRUSTED, needs) for message, needs in readable.items()]
+        found += [(message, SUSPECTED, n | DEAD * self.accurate) for message, n in readable.items()]
         if latest in readable:
             found.append((latest, EXITED, DEAD | readable[latest]))
         if latest is not None and not facts & SENT:
-            found.append((notes[-2], EXITED, DEAD | CUT))
-        return frozenset((note, standing, about(rank, needs)) for note, standing, needs in found)
+            found.append((messages[-2], EXITED, DEAD | CUT))
+        return frozenset(
+            (message, standing, about(rank, needs)) for message, standing, needs in found
+        )
 
     def steps(self, me, own, chosen, rest):
-        """Each new note that `me` can come to, with the facts that it takes."""
+        """Each new message that `me` can come to, with the facts that it takes."""
         if not rest:
-            note = self.moves(me, (*chosen[:me], (own, TRUSTED), *chosen[me:]))
-            return () if note is None else ((note, 0),)
+            message = self.moves(me, (*chosen[:me], (own, TRUSTED), *chosen[me:]))
+            return () if message is None else ((message, 0),)
         ways = collections.defaultdict(set)
         for seen, standing, needs in rest[0]:
             self.check_copying(me, own, len(chosen) + (len(chosen) >= me), standing)
-            for note, more in self.steps(me, own, (*chosen, (seen, standing)), rest[1:]):
-                ways[note].add(needs | more)
-        return tuple((note, needs) for note in ways for needs in fewest(ways[note]))
+            for message, more in self.steps(me, own, (*chosen, (seen, standing)), rest[1:]):
+                ways[message].add(needs | more)
+        return tuple((message, needs) for message in ways for needs in fewest(ways[message]))
 
     def moves(self, me, sights):
-        """The next note, or None if it stays the same."""
+        """The next message, or None if it stays the same."""
         suspects = {rank for rank, (_, standing) in enumerate(sights) if standing != TRUSTED}
         exited = {rank for rank, (_, standing) in enumerate(sights) if standing == EXITED}
-        note = self.view(me, [n for n, _ in sights], suspects, exited).next_note(flags_of(me))
-        return None if note == sights[me][0] else note
+        message = self.view(me, [n for n, _ in sights], suspects, exited).next_message(flags_of(me))
+        return None if message == sights[me][0] else message
 
     def check_copying(self, me, own, decider, standing):
         sights = [(None, TRUSTED)] * self.size
         decision = Outcome((), 12345)
         sights[me] = own, TRUSTED
-        sights[decider] = Note(flags_of(decider), vote=decision, decided=True), standing
-        note = self.moves(me, tuple(sights))
-        if note is None or not note.decided or note.vote != decision:
+        sights[decider] = Message(flags_of(decider), vote=decision, decided=True), standing
+        message = self.moves(me, tuple(sights))
+        if message is None or not message.decided or message.vote != decision:
             raise ViolationError(f"a decision that is not copied, by rank {me} with {own}")
 
     def check_decision(self, outcome, sent, earlier, facts):
@@ -156,7 +161,7 @@ class Explorer:
             self.fail("a living rank left out", sent, facts)
 
     def check_progress(self, sent, facts):
-        """Notes are finite, so all decide unless some crashes leave nobody able to move."""
+        """Messages are finite, so all decide unless some crashes leave nobody able to move."""
         fates = [self.fates(rank, sent[rank], of(rank, facts)) for rank in range(self.size)]
         for missed in itertools.product(*fates):
             living = [rank for rank in range(self.size) if missed[rank] is None]
@@ -166,7 +171,7 @@ class Explorer:
                     self.fail(f"a deadlock of ranks {living}", sent, facts)
 
     def fates(self, rank, history, facts):
-        """None if it lives, or else the ranks that its last note doesn't reach."""
+        """None if it lives, or else the ranks that its last message doesn't reach."""
         order = self.order(rank, self.last(history)) if history and not facts & SENT else []
         cuts = [order[count:] for count in range(1, len(order))]
         return [None] * (not facts & DEAD) + [[]] * (not facts & CUT) + cuts

@@ -9,9 +9,9 @@ from coterie._launch import restarts
 
 # Rank 2 is killed. Then `victim` freezes, once, as it calls the function that `place` names.
 ELASTIC = """
-from coterie._recovery import council, door
+from coterie._recovery import runner, join_listener
 
-council.SILENCE = door.MEETING_TIME = 1.0
+runner.SILENCE = join_listener.RENDEZVOUS_TIME = 1.0
 who = "newcomer" if os.environ["_COTERIE_NEWCOMER"] else os.environ["RANK"]
 owner, name = {place}
 original = getattr(owner, name)
@@ -38,8 +38,12 @@ say(sorted(coterie.elastic(world, None, step, {{}}).ranks))
     ("victim", "place", "least", "timeout"),
     [
         ("newcomer", "coterie, 'init'", 4, 60),
-        pytest.param("newcomer", "door.Ticket, 'rank_info'", 2, 60, marks=pytest.mark.slow),
-        pytest.param("0", "door.Door, 'wishes'", 2, 1, marks=pytest.mark.slow),
+        pytest.param(
+            "newcomer", "join_listener.Ticket, 'rank_info'", 2, 60, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "0", "join_listener.JoinListener, 'requested_numbers'", 2, 1, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_job_becomes_whole_again(run, victim, place, least, timeout):
@@ -62,8 +66,8 @@ def test_a_replacement_that_never_comes_is_named(run):
 
 def test_a_replacement_that_hangs_on_its_way_in_does_not_keep_the_job_from_ending(run):
     source = """
-        from coterie._recovery import door, growth
-        door.MEETING_TIME = 0.5
+        from coterie._recovery import join_listener, growth
+        join_listener.RENDEZVOUS_TIME = 0.5
         if os.environ["_COTERIE_NEWCOMER"]:
             growth.start_world = lambda *_: (say("hangs"), time.sleep(600))
         world = coterie.init()
@@ -78,17 +82,17 @@ def test_a_replacement_that_hangs_on_its_way_in_does_not_keep_the_job_from_endin
 
 def test_nor_does_one_that_freezes_in_a_grow_that_loses_a_member(run):
     source = """
-        from coterie._recovery import growth, news
-        seated, start = news.seated, growth.start_world
+        from coterie._recovery import growth, notify
+        set_in_world, start = notify.set_in_world, growth.start_world
         if os.environ["_COTERIE_NEWCOMER"]:
             def freeze(in_world):
-                seated(in_world)
+                set_in_world(in_world)
                 if in_world:
-                    pathlib.Path("seated").touch()
+                    pathlib.Path("in_world").touch()
                     os.kill(os.getpid(), signal.SIGSTOP)
-            news.seated = freeze
+            notify.set_in_world = freeze
         elif os.environ["RANK"] == "1":
-            growth.start_world = lambda *args: (start(*args), await_file("seated"), os._exit(1))
+            growth.start_world = lambda *args: (start(*args), await_file("in_world"), os._exit(1))
         os.chdir(os.path.dirname(__file__))
         world = coterie.init()
         if world.agree(True) and world.rank == 2:

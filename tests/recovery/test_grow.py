@@ -14,7 +14,7 @@ from polling import LONG, eventually
 
 import coterie
 from coterie._failures import Blame, Cause
-from coterie._recovery import council, door, growth
+from coterie._recovery import growth, join_listener, runner
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def die_before_the_verdict():
 
 
 def die_after_the_verdict():
-    growth.news.admitted = lambda *_: die()
+    growth.notify.admitted = lambda *_: die()
 
 
 def persist(group, size):
@@ -213,20 +213,19 @@ def test_a_member_dies_during_a_grow(job, victim, fault):
     first, *rest = values(ranks)
     assert rest == [first] * 3 and first[:2] == [rank.pid for rank in ranks[:2]]
     assert sorted(first) == sorted(rank.pid for rank in ranks)
-    assert time.monotonic() - began < door.MEETING_TIME  # No rank has sat out a deadline.
+    # No rank has sat out a deadline.
+    assert time.monotonic() - began < join_listener.RENDEZVOUS_TIME
 
 
 def test_a_rank_that_was_left_out_learns_so_after_the_others_have_grown(job):
     """Over TCP, ranks that it has no link to would otherwise seem to have exited."""
 
     def work(world):
-        council.SILENCE = 1.0
+        runner.SILENCE = 1.0
         yield
         if world.rank == 2:
-            eventually(lambda: council.native.is_evicted(world), LONG)
-            yield [
-                council._has_exited(world, Blame(rank, Cause.DIED, "", "", 0)) for rank in (0, 1)
-            ]
+            eventually(lambda: runner.native.is_evicted(world), LONG)
+            yield [runner._has_exited(world, Blame(rank, Cause.DIED, "", "", 0)) for rank in (0, 1)]
             world.shrink(min_size=1)
         with world, world.shrink() as shrunk:
             group = shrunk.grow(min_size=3)
@@ -253,6 +252,6 @@ def test_a_newcomer_finds_rank_0_on_another_host():
 
     with netns.Network(4) as network, Meeting("node0", 29500) as job:
         _, *ranks = job.ranks(3, work, hosts=network.hosts)
-        doors = [f"node{number}:29500" for number in range(3)]
-        newcomer = job.start(come, doors, job.token, host=network.hosts[3])
+        addresses = [f"node{number}:29500" for number in range(3)]
+        newcomer = job.start(come, addresses, job.token, host=network.hosts[3])
         assert values([*ranks, newcomer]) == [([1, 2, 3], 2, joined) for joined in (0, 0, 1)]

@@ -18,7 +18,7 @@ def test_three_ranks_agree_in_every_interleaving(accurate):
 
 class HalfIsEnough(View):
     def is_quorum(self, ranks):
-        return 2 * len(ranks) >= len(self.notes) - self.credited_exits()
+        return 2 * len(ranks) >= len(self.messages) - self.credited_exits()
 
 
 class SuspectsCountAsExited(View):
@@ -38,8 +38,8 @@ class ForgetsEarlierVotes(View):
 
 class TakesTheLowestVote(View):
     def earlier_vote(self):
-        votes = [note for note in self.notes if note and note.vote]
-        return min(votes, key=lambda note: note.ballot).vote if votes else None
+        votes = [message for message in self.messages if message and message.vote]
+        return min(votes, key=lambda message: message.ballot).vote if votes else None
 
 
 class GoesBackToALowerLeader(View):
@@ -85,8 +85,8 @@ def test_a_broken_variant_is_rejected(variant, accurate, fault):
 
 
 class TellsItsLeaderFirst(View):
-    def recipients(self, note):
-        return super().recipients(note)[::-1]
+    def recipients(self, message):
+        return super().recipients(message)[::-1]
 
 
 class CreditsEveryExit(View):
@@ -101,13 +101,15 @@ def decisions(view, script):
     """
     inboxes = [[None] * 5 for _ in range(5)]
     for me, suspects, exited, told in script:
-        notes = [None if rank in suspects else note for rank, note in enumerate(inboxes[me])]
-        seen = view(me, notes, {*suspects, *exited}, set(exited))
-        note = seen.next_note(1)
-        for rank in [me, *seen.recipients(note)[:told]]:
-            inboxes[rank][me] = note
+        messages = [
+            None if rank in suspects else message for rank, message in enumerate(inboxes[me])
+        ]
+        seen = view(me, messages, {*suspects, *exited}, set(exited))
+        message = seen.next_message(1)
+        for rank in [me, *seen.recipients(message)[:told]]:
+            inboxes[rank][me] = message
     own = [inbox[rank] for rank, inbox in enumerate(inboxes)]
-    return {note.vote for note in own if note.decided}
+    return {message.vote for message in own if message.decided}
 
 
 # Ranks 1 and 2 vote with rank 0 and crash, and ranks 3 and 4 hear of that but not from rank 0.

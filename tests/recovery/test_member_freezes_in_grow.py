@@ -3,8 +3,8 @@
 
 def test_it_is_left_out_once_the_meeting_has_failed(run):
     source = """
-        from coterie._recovery import council, door, growth
-        council.SILENCE = door.MEETING_TIME = 1.0
+        from coterie._recovery import runner, join_listener, growth
+        runner.SILENCE = join_listener.RENDEZVOUS_TIME = 1.0
         if os.environ["RANK"] == "1":
             growth.start_world = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
         world = coterie.init(timeout=600)

@@ -12,8 +12,8 @@ import coterie
 def test_a_killed_and_a_frozen_rank_are_replaced_and_the_others_are_not(run):
     status, said, lines, log = run(
         """
-        from coterie._recovery import council
-        council.SILENCE = 1.0
+        from coterie._recovery import runner
+        runner.SILENCE = 1.0
         group = coterie.init()
         for generation, rank, number in [(0, 0, signal.SIGKILL), (2, 1, signal.SIGSTOP)]:
             if group.generation == generation:

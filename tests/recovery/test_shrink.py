@@ -12,7 +12,7 @@ from harness import SHM, TCP
 from polling import eventually
 
 import coterie
-from coterie._recovery import council
+from coterie._recovery import runner
 
 
 def survivors(outcomes):
@@ -72,17 +72,17 @@ def test_a_sound_group_agrees_and_shrinks_and_stays_sound(layout):
     assert layout.run(work, 4) == [([False] * 4 + [True], 4, [])] * 4
 
 
-def die_at(note, recipients):
-    """Die after sending that note of this process to so many ranks."""
-    post, count = council.native.post, iter(range(100))
+def die_at(message, recipients):
+    """Die after sending that message of this process to so many ranks."""
+    post, count = runner.native.post, iter(range(100))
 
     def cut_short(group, ranks, data):
-        fatal = next(count) == note
+        fatal = next(count) == message
         post(group, ranks[:recipients] if fatal else ranks, data)
         if fatal:
             die()
 
-    council.native.post = cut_short
+    runner.native.post = cut_short
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -151,7 +151,7 @@ def test_shrink_is_a_no_to_ranks_that_are_in_agree(board):
 @pytest.mark.parametrize("frozen", [0, 2])
 def test_a_frozen_rank_is_left_out_and_harms_nobody(layout, board, frozen):
     def work(world):
-        council.SILENCE = 1.0
+        runner.SILENCE = 1.0
         pids, data = world.all_gather(os.getpid()), world.zeros(1 << 16)
         twin = world.subgroup(range(4))
         board.meet("start", world.rank, range(4))
@@ -160,7 +160,7 @@ def test_a_frozen_rank_is_left_out_and_harms_nobody(layout, board, frozen):
             call = world.all_reduce(data, out=data, async_op=True)
             board.post("called")
             board.when("woken")
-            eventually(lambda: council.native.is_evicted(world))
+            eventually(lambda: runner.native.is_evicted(world))
             for attempt in (world.barrier, twin.barrier, world.shrink, twin.shrink, world.recv):
                 with pytest.raises(coterie.ClosedError, match="have gone on without rank"):
                     attempt()
@@ -185,12 +185,12 @@ def test_a_frozen_rank_is_left_out_and_harms_nobody(layout, board, frozen):
 
 def test_a_rank_that_wakes_after_all_have_exited_forms_no_group(layout, board):
     def work(world):
-        council.SILENCE = 0.5
+        runner.SILENCE = 0.5
         pids = world.all_gather(os.getpid())
         board.meet("start", world.rank, range(4))
         if world.rank == 2:
             board.when("woken")
-            eventually(lambda: council.native.is_evicted(world))
+            eventually(lambda: runner.native.is_evicted(world))
             with pytest.raises(coterie.ClosedError):
                 world.shrink(min_size=1)
             return "out"

@@ -39,7 +39,7 @@ _PR_SET_PDEATHSIG = 1
 
 # Unlike the harness, a job forks by itself: many run at once, and each would need a fork server.
 _context = multiprocessing.get_context("fork")
-for _name in "_recovery.newcomer", "_recovery.council", "_rma.window", "_sparse.reducing":
+for _name in "_recovery.newcomer", "_recovery.runner", "_rma.window", "_sparse.reducing":
     importlib.import_module(f"coterie.{_name}")  # Once, and not in each newcomer.
 
 
@@ -188,9 +188,9 @@ class Job(contextlib.ExitStack):
                 self.hosts = dict(zip(names, network.hosts, strict=True))
         if self.hosts:
             address = f"{network.hosts[0].name}:{_PORT}"
-            self.doors = [f"{host.ipv4()}:{_PORT}" for host in network.hosts]
+            self.addresses = [f"{host.ipv4()}:{_PORT}" for host in network.hosts]
         else:
-            address = self.doors = f"127.0.0.1:{self.enter_context(reserved_port())}"
+            address = self.addresses = f"127.0.0.1:{self.enter_context(reserved_port())}"
         self.options = {"size": len(self.places), "address": address, "token": secrets.token_hex()}
         self.options |= {"transport": self.transport, "timeout": 2 * self.patience}
         self.callback(lambda: [each.close() for each in self.living.values()])
@@ -210,7 +210,7 @@ class Job(contextlib.ExitStack):
                     self.hosts[self.places[place]].enter()
                 if self.prepare:
                     self.prepare()
-                Member(pipe, self.options, self.doors, self.round).live(rank)
+                Member(pipe, self.options, self.addresses, self.round).live(rank)
             except Exception:
                 pipe.send(("raised", traceback.format_exc()))
 

@@ -34,10 +34,10 @@ class Leak(AssertionError):
 
 
 class Member:
-    """`options` are those of `init`, and `doors` the addresses for `join`."""
+    """`options` are those of `init`, and `addresses` those for `join`."""
 
-    def __init__(self, pipe, options, doors, round):
-        self.pipe, self.options, self.doors, self.round = pipe, options, doors, round
+    def __init__(self, pipe, options, addresses, round):
+        self.pipe, self.options, self.addresses, self.round = pipe, options, addresses, round
         self.group, self.lent = None, []
 
     def live(self, rank):
@@ -48,15 +48,15 @@ class Member:
         while True:
             if rank is None:
                 limits = {name: self.options[name] for name in ("timeout", "token")}
-                self.group = coterie.join(self.doors, **limits)
+                self.group = coterie.join(self.addresses, **limits)
             else:
                 self.group, rank = coterie.init(rank=rank, **self.options), None
             is_over = self._take_part()
             self.group.close()
             self.group = None
             calls.check_lent(self.lent)
-            while growth._sentries:
-                growth._sentries.pop().close()
+            while growth._old_worlds:
+                growth._old_worlds.pop().close()
             if leaked := _holdings() - at_first:
                 raise Leak(f"leak, with all groups closed: {dict(leaked)}")
             if is_over:

@@ -20,7 +20,7 @@ _IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class statement sets.
 
 
 class Outline(NamedTuple):
-    """What it takes to make an empty one."""
+    """What is needed to make an empty container of the same kind."""
 
     cls: type
     base: Any
@@ -40,7 +40,10 @@ def outline(value: Any) -> Outline | None:
 
 
 def fits(value: Any, wanted: Outline) -> bool:
-    """By name, since a class that was sent by value is not the receiver's own."""
+    """Whether `value` can be refilled as `wanted`.
+
+    Classes are compared by name, since one that was pickled by value is not the receiver's own.
+    """
     own = outline(value)
     if own is None or (own.base, own.cls.__qualname__) != (wanted.base, wanted.cls.__qualname__):
         return False
@@ -130,7 +133,7 @@ def _outline_of_class(cls: Any) -> Outline | None:
 
 
 def _allocates(cls: type) -> bool:
-    """Whether it is compiled code's, with state that no attribute shows."""
+    """Whether `cls` is an extension type, which may have state that no attribute shows."""
     return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 

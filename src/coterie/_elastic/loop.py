@@ -12,12 +12,12 @@ from coterie._elastic.snapshot import Snapshot
 from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
 from coterie._log import logger
-from coterie._recovery.door import has_door
 from coterie._recovery.group import Flag, decide, least_size
+from coterie._recovery.join_listener import accepts_newcomers
 
 _State = TypeVar("_State", bound=dict[Any, Any])
 
-_MOST_VAIN_TRIES = 3
+_MAX_RETRIES = 3
 # Between two looks for newcomers, each of which holds up all ranks for a tenth of a second.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 
@@ -68,38 +68,41 @@ class _Loop:
         size: int | None,
     ) -> None:
         self.setup, self.step, self.state = setup, step, state
-        info = world._lineage.rank_info
-        self.wanted = (size or info.size) if info and has_door(info) else 0
+        info = world._history.rank_info
+        self.wanted = (size or info.size) if info and accepts_newcomers(info) else 0
         self.committed = Snapshot(state)
         self.outside: list[Any] = []  # Parameters whose gradients are put back with the state.
         self.has_state = not world.joined
-        self.vain_tries = 0
+        self.failed_retries = 0
         self._move_to(world)
 
     def run(self) -> Group:
         while True:
             flags, error = self._attempt()
-            # A rank that has failed goes straight to shrink, which to the others is a no.
+            # A rank whose step failed goes straight to shrink, which the others count as a no vote.
             outcome = None if error else decide(self.group, "elastic", flags, self.group._timeout)
             if outcome is None or not outcome.flags & Flag.SUCCEEDED:
                 self._recover(error)
                 continue
             self.committed = Snapshot(self.state)
             if self.is_set_up:
-                self.vain_tries = 0
+                self.failed_retries = 0
             else:  # `setup` may have made a model or an optimizer.
                 self.outside = gradients.outside_of(self.committed.tensors)
             self.committed.keep_grads(self.outside)
             self.is_set_up = True
-            self.looks = not outcome.flags & Flag.KEEPS_SHUT
+            self.looks = not outcome.flags & Flag.SKIPS_GROW
             if outcome.absent:
                 self._move_to(self.group.shrink())
             if not outcome.flags & Flag.GOES_ON:
                 return self.group
 
     def _attempt(self) -> tuple[Flag, Exception | None]:
-        """Set up or take a step. Returns this rank's say in the commit, or the loss that it met."""
-        flags = Flag.SUCCEEDED | Flag.GOES_ON | Flag.KEEPS_SHUT
+        """Run `setup` or one step.
+
+        Returns this rank's flags for the commit, and any lost-peer error.
+        """
+        flags = Flag.SUCCEEDED | Flag.GOES_ON | Flag.SKIPS_GROW
         try:
             if self.looks or self.group.size < least_size(self.group):
                 self._look_for_newcomers()
@@ -114,7 +117,7 @@ class _Loop:
             return flags, error
         is_short = self.group.size < self.wanted
         if is_short and self.group.rank == 0 and time.monotonic() >= self.next_look:
-            flags &= ~Flag.KEEPS_SHUT
+            flags &= ~Flag.SKIPS_GROW
         return flags, None
 
     def _set_up(self) -> None:
@@ -135,11 +138,11 @@ class _Loop:
         before = self.group.size
         self._move_to(self.group.shrink())
         self.committed.restore()
-        self.vain_tries = self.vain_tries + 1 if self.group.size == before else 0
-        if self.vain_tries == _MOST_VAIN_TRIES:
+        self.failed_retries = self.failed_retries + 1 if self.group.size == before else 0
+        if self.failed_retries == _MAX_RETRIES:
             error = error or CoterieError("the step keeps failing on another rank")
             error.add_note(
-                f"elastic tried {self.vain_tries} times, and no rank was lost meanwhile."
+                f"elastic tried {self.failed_retries} times, and no rank was lost meanwhile."
             )
             raise error
 
@@ -160,7 +163,7 @@ def _is_last(result: object) -> bool:
 
 
 def _is_a_loss(error: BaseException | None) -> bool:
-    """Whether other ranks are the cause. A library may have wrapped Coterie's error in its own."""
+    """Whether `error` is due to another rank. A library may have wrapped it in its own."""
     while error is not None and not isinstance(error, CoterieError):
         error = error.__cause__
     if isinstance(error, ClosedError):

@@ -1,7 +1,7 @@
 """A copy of a program's state that can be put back in place, here or in another process.
 
-Saving gives two trees. The content has the values, and can travel. The places have this process's
-own objects, into which a content is filled so that every other reference to them stays right.
+Saving gives two trees. The content has the values, and can be pickled. The targets have this
+process's own objects, which a restore overwrites so that other references to them stay valid.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ _GRAD = "grad"
 
 
 @dataclass(slots=True)
-class _Place:
-    """An object that is to be filled again, and the places of what it held."""
+class _Target:
+    """An object that a restore overwrites, and the targets of its items and attributes."""
 
     original: Any
-    items: dict[Any, _Place] = field(default_factory=dict)
-    attributes: dict[Any, _Place] = field(default_factory=dict)
+    items: dict[Any, _Target] = field(default_factory=dict)
+    attributes: dict[Any, _Target] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -58,9 +58,9 @@ class Snapshot:
 
     def __init__(self, state: dict[Any, Any]) -> None:
         saver = _Saver()
-        self.content, self._place = saver.container(state, containers.outline(state))
+        self.content, self._target = saver.container(state, containers.outline(state))
         self.tensors, self._saver = saver.tensors, saver
-        self._outside: list[tuple[Any, Any, _Place | None]] = []
+        self._outside: list[tuple[Any, Any, _Target | None]] = []
 
     def keep_grads(self, tensors: Iterable[Any]) -> None:
         """Also restore the `grad` of tensors outside the state. They are no part of `content`."""
@@ -68,9 +68,9 @@ class Snapshot:
 
     def restore(self) -> None:
         filler = _Filler()
-        filler.container(self.content, self._place, self._place.original)
-        for tensor, saved, place in self._outside:
-            tensor.grad = filler.fill(saved, place)
+        filler.container(self.content, self._target, self._target.original)
+        for tensor, saved, target in self._outside:
+            tensor.grad = filler.fill(saved, target)
 
 
 class _Saver:
@@ -78,31 +78,31 @@ class _Saver:
 
     def __init__(self) -> None:
         self.tensors: list[Any] = []
-        self._saved: dict[int, tuple[Any, _Place]] = {}
+        self._saved: dict[int, tuple[Any, _Target]] = {}
         self._memo: dict[int, Any] = {}
 
-    def save(self, value: Any) -> tuple[Any, _Place | None]:
+    def save(self, value: Any) -> tuple[Any, _Target | None]:
         if type(value) in _ATOMS:
             return value, None
         if id(value) in self._saved:
             return self._saved[id(value)]
-        place = _Place(value)
+        target = _Target(value)
         saved: Any
         if is_tensor(value):
-            grads = self._parts({_GRAD: gradients.of(value)}, place.attributes)
+            grads = self._parts({_GRAD: gradients.of(value)}, target.attributes)
             saved = _Tensor(value.detach().clone(), gradients.can_have(value), grads[_GRAD])
         elif _has_state_dict(value):
             grads = {key: param.grad for key, param in gradients.parameters_of(value).items()}
-            saved = _StateDict(copy.deepcopy(value.state_dict()), self._parts(grads, place.items))
+            saved = _StateDict(copy.deepcopy(value.state_dict()), self._parts(grads, target.items))
         elif outline := containers.outline(value):
             return self.container(value, outline)
         else:
             saved = _Leaf(copy.deepcopy(value, self._memo))
-        self._saved[id(value)] = saved, place
-        return saved, place
+        self._saved[id(value)] = saved, target
+        return saved, target
 
-    def container(self, value: Any, outline: Any) -> tuple[_Container, _Place]:
-        saved, place = self._saved[id(value)] = _Container(outline), _Place(value)
+    def container(self, value: Any, outline: Any) -> tuple[_Container, _Target]:
+        saved, target = self._saved[id(value)] = _Container(outline), _Target(value)
         items = saved.items = containers.items_of(value, outline)
         values = items.values() if type(items) is dict else items
         saved.is_flat = _ATOMS.issuperset(map(type, values))
@@ -111,18 +111,18 @@ class _Saver:
             is_tensor, [*(() if saved.is_flat else values), *attributes.values()]
         )
         if not saved.is_flat and type(items) is dict:
-            saved.items = self._parts(items, place.items)
+            saved.items = self._parts(items, target.items)
         elif not saved.is_flat:
-            saved.items = list(self._parts(dict(enumerate(items)), place.items).values())
-        saved.attributes = self._parts(attributes, place.attributes)
-        return saved, place
+            saved.items = list(self._parts(dict(enumerate(items)), target.items).values())
+        saved.attributes = self._parts(attributes, target.attributes)
+        return saved, target
 
-    def _parts(self, parts: dict[Any, Any], places: dict[Any, _Place]) -> dict[Any, Any]:
+    def _parts(self, parts: dict[Any, Any], targets: dict[Any, _Target]) -> dict[Any, Any]:
         saved = {}
         for key, part in parts.items():
-            saved[key], place = self.save(part)
-            if place is not None:
-                places[key] = place
+            saved[key], target = self.save(part)
+            if target is not None:
+                targets[key] = target
         return saved
 
 
@@ -133,72 +133,72 @@ class _Filler:
         self._first: dict[int, Any] = {}
         self._memo: dict[int, Any] = {}
 
-    def fill(self, saved: Any, place: _Place | None) -> Any:
-        """A value that equals what was saved, and is the place's own object where that can be."""
+    def fill(self, saved: Any, target: _Target | None) -> Any:
+        """A value equal to `saved`: the target's own object, overwritten, if possible."""
         if type(saved) in _ATOMS:
             return saved
-        place = place or _NOWHERE
-        target = place.original
-        if (key := (id(saved), id(target))) in self._results:
+        target = target or _NOWHERE
+        into = target.original
+        if (key := (id(saved), id(into))) in self._results:
             return self._results[key]
         # Two entries that are one object here may differ in another rank's state.
-        if id(target) in self._filled and not isinstance(saved, _StateDict):
-            target = None
-        if target is None and id(saved) in self._first:
+        if id(into) in self._filled and not isinstance(saved, _StateDict):
+            into = None
+        if into is None and id(saved) in self._first:
             return self._first[id(saved)]
-        self._filled.add(id(target))
+        self._filled.add(id(into))
         if isinstance(saved, _Container):
-            fits = containers.fits(target, saved.outline)
-            result = self.container(saved, place, target if fits else None)
+            fits = containers.fits(into, saved.outline)
+            result = self.container(saved, target, into if fits else None)
         elif isinstance(saved, _StateDict):
-            result = self._load(saved, place)
+            result = self._load(saved, target)
         elif isinstance(saved, _Tensor):
-            result = leaves.fill_tensor(target, saved.values, saved.requires_grad)
+            result = leaves.fill_tensor(into, saved.values, saved.requires_grad)
             if result.is_leaf:
-                result.grad = self.fill(saved.grad, place.attributes.get(_GRAD))
+                result.grad = self.fill(saved.grad, target.attributes.get(_GRAD))
         else:
-            is_filled = leaves.fill(target, saved.value)
-            result = target if is_filled else copy.deepcopy(saved.value, self._memo)
-        self._record(saved, place, result)
+            is_filled = leaves.fill(into, saved.value)
+            result = into if is_filled else copy.deepcopy(saved.value, self._memo)
+        self._record(saved, target, result)
         return result
 
-    def container(self, saved: _Container, place: _Place, target: Any) -> Any:
+    def container(self, saved: _Container, target: _Target, into: Any) -> Any:
         outline = saved.outline
         if not outline.is_frozen:
-            target = containers.blank(outline) if target is None else target
-            self._record(saved, place, target)  # First, since its parts may refer to it.
+            into = containers.blank(outline) if into is None else into
+            self._record(saved, target, into)  # First, since its parts may refer to it.
         items = saved.items
         if not saved.is_flat and type(items) is dict:
-            items = {key: self.fill(part, place.items.get(key)) for key, part in items.items()}
+            items = {key: self.fill(part, target.items.get(key)) for key, part in items.items()}
         elif not saved.is_flat:
-            items = [self.fill(part, place.items.get(i)) for i, part in enumerate(items)]
+            items = [self.fill(part, target.items.get(i)) for i, part in enumerate(items)]
         attributes = {
-            name: self.fill(part, place.attributes.get(name))
+            name: self.fill(part, target.attributes.get(name))
             for name, part in saved.attributes.items()
         }
         if outline.is_frozen:
-            return containers.frozen(target, outline, items, attributes)
-        containers.refill(target, outline, items, attributes)
-        return target
+            return containers.frozen(into, outline, items, attributes)
+        containers.refill(into, outline, items, attributes)
+        return into
 
-    def _load(self, saved: _StateDict, place: _Place) -> Any:
-        target = place.original
-        if not _has_state_dict(target):
+    def _load(self, saved: _StateDict, target: _Target) -> Any:
+        into = target.original
+        if not _has_state_dict(into):
             raise TypeError(
                 "the job's state has an object with a state_dict where this rank's has "
-                f"{type(target).__name__}. Every rank must build the same state before elastic."
+                f"{type(into).__name__}. Every rank must build the same state before elastic."
             )
-        target.load_state_dict(copy.deepcopy(saved.content))
-        for key, param in gradients.parameters_of(target).items():
-            param.grad = self.fill(saved.grads.get(key), place.items.get(key))
-        return target
+        into.load_state_dict(copy.deepcopy(saved.content))
+        for key, param in gradients.parameters_of(into).items():
+            param.grad = self.fill(saved.grads.get(key), target.items.get(key))
+        return into
 
-    def _record(self, saved: Any, place: _Place, result: Any) -> None:
-        self._results[id(saved), id(place.original)] = result
+    def _record(self, saved: Any, target: _Target, result: Any) -> None:
+        self._results[id(saved), id(target.original)] = result
         self._first.setdefault(id(saved), result)
 
 
-_NOWHERE = _Place(None)
+_NOWHERE = _Target(None)
 
 
 def _has_state_dict(value: Any) -> bool:

@@ -21,7 +21,7 @@ from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ran
 from coterie._launch.options import init_options
 from coterie._launch.watchdog import WARN_AFTER
 from coterie._log import logger
-from coterie._recovery.door import Doors
+from coterie._recovery.join_listener import CandidateAddresses
 from coterie._system.waiting import wait_until
 
 _LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.
@@ -182,7 +182,7 @@ def _assign(_: object, rank: int, to: Invitation) -> None:
         return _world.assign(RankInfo(rank, to.size, to.address, to.job, "ray"), to.token)
     address = to.address
     if isinstance(address, TcpAddress):  # Any rank may come to be rank 0.
-        address = Doors(_reserve_port(None), to.candidates or [address])
+        address = CandidateAddresses(_reserve_port(None), to.candidates or [address])
     place = rank, to.size, address, to.job, "ray"
     _world.assign(
         ElasticRankInfo(*place, newcomer=to.candidates is not None, min_size=to.min_size), to.token

@@ -28,7 +28,7 @@ from coterie._launch.restarts import RestartPolicy
 from coterie._launch.task import LoadedTask, Task, dump_error
 from coterie._launch.watchdog import WARN_AFTER
 from coterie._log import logger
-from coterie._recovery import news
+from coterie._recovery import notify
 from coterie._system.waiting import wait_until
 
 _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.
@@ -248,8 +248,8 @@ class Rank:
             self._failure = ErrorReport.of(error, dump_error(error, self._call))
         return self._failure is None
 
-    def roll(self) -> tuple[ErrorReport | None, dict[Any, Any]]:
-        return self._failure, news.roll
+    def membership(self) -> tuple[ErrorReport | None, dict[Any, Any]]:
+        return self._failure, notify.membership
 
     def run(self) -> bytes | ErrorReport:
         if self._failure is not None:

@@ -51,7 +51,7 @@ class ActorJob:
         self._ray = actors.import_ray()
         self._make, self._invitation, self._watchdog = make, invitation, watchdog
         self._listeners: dict[Any, tuple[ActorRank, Callable[[Any], object]]] = {}
-        self._roll: dict[tuple[str, int], tuple[int, bool]] = {}
+        self._membership: dict[tuple[str, int], tuple[int, bool]] = {}
 
     def adopt(self, number: int, actor: Any, *, is_newcomer: bool = False) -> None:
         """Run the task on an actor that has been given its rank info."""
@@ -61,7 +61,7 @@ class ActorJob:
         self._expect(rank, actor.introduce.remote(), self._introduced)
         self._expect(rank, actor.enter.remote(), self._entered)
         rank.ending = actor.run.remote()
-        self._expect(rank, actor.roll.remote(), self._ended)
+        self._expect(rank, actor.membership.remote(), self._ended)
 
     def start(self, number: int) -> None:
         self._ray.kill(self.ranks[number].actor)
@@ -103,20 +103,20 @@ class ActorJob:
 
     def _introduced(self, rank: ActorRank, facts: tuple[str, int, TcpAddress | None]) -> None:
         rank.host, rank.pid, rank.address = facts
-        self._apply_roll()
+        self._apply_membership()
 
     def _entered(self, rank: ActorRank, in_world: bool) -> None:
         rank.in_world |= in_world
 
     def _ended(self, rank: ActorRank, facts: tuple[ErrorReport | None, dict[Any, Any]]) -> None:
-        rank.report, roll = facts
+        rank.report, membership = facts
         rank.done, rank.status = rank.report is None, int(rank.report is not None)
-        for who, entry in roll.items():
-            self._roll[who] = max(entry, self._roll.get(who, entry))
-        self._apply_roll()
+        for who, entry in membership.items():
+            self._membership[who] = max(entry, self._membership.get(who, entry))
+        self._apply_membership()
 
-    def _apply_roll(self) -> None:
+    def _apply_membership(self) -> None:
         for rank in self.history:
             with contextlib.suppress(KeyError):
-                rank.left_out = not self._roll[rank.host, rank.pid][1]
+                rank.left_out = not self._membership[rank.host, rank.pid][1]
                 rank.in_world = True

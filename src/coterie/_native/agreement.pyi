@@ -1,4 +1,7 @@
-"""What an agreement needs of the control links. Members are numbered as in the group."""
+"""What an agreement needs of the control plane. Members are numbered as in the group.
+
+To summon a rank is to fail its waiting calls, so that it comes to the agreement.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +13,7 @@ def descend(child: Group, parent: Group, /) -> None:
 def enter(group: Group, number: int, /) -> None:
     """This rank has come to that agreement, so a summons to it fails no more calls."""
 
-def post(group: Group, members: Sequence[int], note: bytes, /) -> None:
+def post(group: Group, members: Sequence[int], message: bytes, /) -> None:
     """Send to each in turn, without waiting."""
 
 def summon(group: Group, members: Sequence[int], why: str, /) -> None:
@@ -23,7 +26,7 @@ def is_evicted(group: Group, /) -> bool: ...
 def collect(
     group: Group, /
 ) -> tuple[int, list[tuple[int, bytes]], list[tuple[int, int, str]], bool]:
-    """A count of news, the new notes, blames for all who are gone, and whether a call has failed.
+    """(event count, new messages, blames for all who are gone, whether a call has failed).
 
     It raises if the group has ended.
     """
@@ -32,7 +35,7 @@ def heed_ancestors(group: Group, during: str, /) -> None:
     """Raise if a group that this one comes from has summoned this rank."""
 
 def await_news(group: Group, seen: int, timeout: float, /) -> None:
-    """Sleep while the count of news is `seen`, for a tick at most."""
+    """Sleep while the event count is `seen`, for a tick at most."""
 
 def sound_out(group: Group, member: int, /) -> tuple[int, bool]:
     """Ask its service thread for a sign of life.

@@ -16,14 +16,14 @@ from coterie._bootstrap.rank_info import RankInfo, TcpAddress
 from coterie._errors import CoterieError, PeerLostError
 from coterie._log import logger
 from coterie._native import agreement as native
-from coterie._recovery import news
+from coterie._recovery import notify
 from coterie._runtime import reports
-from coterie._runtime.layout import Lineage
+from coterie._runtime.layout import GroupHistory
 from coterie._runtime.protocol import GroupLike
 
 if TYPE_CHECKING:
     from coterie._recovery.agreement import Outcome
-    from coterie._recovery.council import Council
+    from coterie._recovery.runner import Agreements
 
 _START_SECONDS = 600.0  # For a launcher's replacement, however short the timeout for calls is.
 
@@ -37,12 +37,12 @@ class Flag(enum.IntFlag):
     # For `elastic`.
     SUCCEEDED = enum.auto()
     GOES_ON = enum.auto()
-    KEEPS_SHUT = enum.auto()
+    SKIPS_GROW = enum.auto()
 
 
 class Recoverable(GroupLike, Protocol):
     @property
-    def _council(self) -> Council: ...
+    def _agreements(self) -> Agreements: ...
 
 
 AnyGroup = TypeVar("AnyGroup", bound=Recoverable)
@@ -50,9 +50,9 @@ AnyGroup = TypeVar("AnyGroup", bound=Recoverable)
 
 def start(world: GroupLike, info: RankInfo | None, token: str | bytes | None) -> None:
     """Start-up calls this on a new world, before any rank can have finished `init`."""
-    world._lineage = Lineage(rank_info=info, token=token)
+    world._history = GroupHistory(rank_info=info, token=token)
     if isinstance(info, ElasticRankInfo):
-        news.seated(True)
+        notify.set_in_world(True)
 
 
 def agree(group: Recoverable, flag: object, timeout: float | None) -> bool:
@@ -79,11 +79,14 @@ def shrink(group: AnyGroup, min_size: object, timeout: float | None) -> AnyGroup
             f"{least}",
             outcome.absent,
         )
-    label = f"shrink#{group._council.number}"
+    label = f"shrink#{group._agreements.number}"
     shrunk = group._child(members, label, next_name(group))
-    has_ghosts = group._lineage.has_ghosts or not absent <= group._council.exited
-    shrunk._lineage = dataclasses.replace(
-        group._lineage, generation=group.generation + 1, joined=False, has_ghosts=has_ghosts
+    has_live_evicted = group._history.has_live_evicted or not absent <= group._agreements.exited
+    shrunk._history = dataclasses.replace(
+        group._history,
+        generation=group.generation + 1,
+        joined=False,
+        has_live_evicted=has_live_evicted,
     )
     logger().info("%r goes on without ranks %s of %r", shrunk, outcome.absent, group._name)
     return shrunk
@@ -93,10 +96,10 @@ def growth_terms(
     group: GroupLike, min_size: object, address: object, timeout: float | None
 ) -> tuple[RankInfo, int, float] | None:
     """Where `grow` listens, the size that it waits for, and how long. None if nobody can come."""
-    from coterie._recovery import door
+    from coterie._recovery import join_listener
 
     least = least_size(group) if min_size is None else checks.count(min_size, "min_size")
-    info = group._lineage.rank_info
+    info = group._history.rank_info
     if address is not None:
         listen_at = TcpAddress(*sockets.parse_address(address))
         info = dataclasses.replace(
@@ -105,7 +108,7 @@ def growth_terms(
     seconds = _seconds(group, timeout)
     if timeout is None and isinstance(info, ElasticRankInfo):
         seconds = max(seconds, _START_SECONDS)
-    if info is None or not door.has_door(info):
+    if info is None or not join_listener.accepts_newcomers(info):
         if least <= group.size:
             return None
         raise ValueError(
@@ -117,7 +120,7 @@ def growth_terms(
 
 def least_size(group: GroupLike) -> int:
     """The fewest ranks with which the launcher lets the job go on."""
-    info = group._lineage.rank_info
+    info = group._history.rank_info
     return info.min_size if isinstance(info, ElasticRankInfo) else 1
 
 
@@ -135,14 +138,16 @@ def decide(
     silent_timeout: float = math.inf,
 ) -> Outcome:
     """Run the group's next agreement."""
-    from coterie._recovery.council import Request
+    from coterie._recovery.runner import AgreementRequest
 
-    request = Request(call, int(flags), timeout, bool(flags & Flag.SHRINKS), least, silent_timeout)
-    before = group._council.absent
+    request = AgreementRequest(
+        call, int(flags), timeout, bool(flags & Flag.SHRINKS), least, silent_timeout
+    )
+    before = group._agreements.absent
     with _journal.calling(group, f"{call}()"):
-        outcome = group._council.decide(group, request)
-    if isinstance(group._lineage.rank_info, ElasticRankInfo) and len(outcome.absent) > len(before):
-        news.left_out(group, outcome.absent, group.generation)
+        outcome = group._agreements.decide(group, request)
+    if isinstance(group._history.rank_info, ElasticRankInfo) and len(outcome.absent) > len(before):
+        notify.left_out(group, outcome.absent, group.generation)
     return outcome
 
 
@@ -153,7 +158,7 @@ def explain(group: GroupLike, finding: _failures.Finding) -> CoterieError:
     own = [blame for blame in finding.found if blame[0] in group._ranks]
     if own or not finding.found or finding.kind != _failures.Kind.LOST:
         return reports.explain(group, finding._replace(found=own))
-    # A summons to an ancestor names ranks that are not in this group.
+    # An ancestor group is recovering, and its failure names ranks that are not in this group.
     rank, cause, text = finding.found[0]
     member = group._directory.members[rank]
     fate = _failures.fate(_failures.Blame(rank, cause, text, member.host, member.pid))

@@ -11,33 +11,35 @@ from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
-from coterie._recovery import growth, news
-from coterie._recovery.door import Knocker
+from coterie._recovery import growth, notify
 from coterie._recovery.group import AnyGroup
-from coterie._runtime.layout import Lineage
+from coterie._recovery.join_listener import JoinClient
+from coterie._runtime.layout import GroupHistory
 
 
 def enter(
     kind: type[AnyGroup], info: RankInfo, timeout: float, token: str | bytes | None
 ) -> AnyGroup:
-    """Knock until let in. The rank info's rank is the number to ask for."""
+    """Retry until a `grow` admits this process. `info.rank` is the number to ask for."""
     # A launcher ends the wait when the job ends.
     patience = math.inf if isinstance(info, ElasticRankInfo) else timeout
-    with contextlib.closing(Knocker(info.address, info.rank, tokens.find(token), patience)) as door:
+    with contextlib.closing(
+        JoinClient(info.address, info.rank, tokens.find(token), patience)
+    ) as client:
         while True:
-            rank, ticket = door.ticket()
+            rank, ticket = client.ticket()
             place = dataclasses.replace(info, size=ticket.first_size)
-            lineage = Lineage(joined=True, rank_info=place, token=token)
+            history = GroupHistory(joined=True, rank_info=place, token=token)
             try:
                 with contextlib.ExitStack() as on_failure:
-                    meeting = ticket.rank_info(rank, None)
-                    world = growth.start_world(kind, ticket, meeting, lineage, timeout)
+                    next_info = ticket.rank_info(rank, None)
+                    world = growth.start_world(kind, ticket, next_info, history, timeout)
                     on_failure.enter_context(world)
-                    # No sooner: the members can say that they left it out only once they've met.
-                    news.seated(True)
+                    # Not earlier: members can report it as left out only after the rendezvous.
+                    notify.set_in_world(True)
                     world.barrier(timeout=timeout + growth.LAG)
                     on_failure.pop_all()
                 return world
             except (PeerLostError, DeadlineError) as error:
-                logger().info("this newcomer was not taken in, and knocks again: %s", error)
-                news.seated(False)
+                logger().info("this newcomer was not taken in, and tries again: %s", error)
+                notify.set_in_world(False)

@@ -16,12 +16,12 @@ _MOST_IN_A_NAME = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Lineage:
+class GroupHistory:
     """What a group hands down to those that are made from it."""
 
     generation: int = 0
     joined: bool = False
-    has_ghosts: bool = False  # Ranks of this world were left out that may still be alive.
+    has_live_evicted: bool = False  # Ranks of this world were left out that may still be alive.
     numbers: Sequence[int] | None = None  # In the first world, by rank in this one, if they differ.
     # The job's first rendezvous and secret, with which it admits newcomers. Subgroups have none.
     rank_info: RankInfo | None = None
@@ -42,10 +42,10 @@ class Layout:
         seed: int,
         name: str,
         timeout: float,
-        lineage: Lineage,
+        history: GroupHistory,
     ) -> None:
         self.directory, self.ranks, self.seed = directory, tuple(ranks), seed
-        self.name, self.timeout, self.lineage = name, timeout, lineage
+        self.name, self.timeout, self.history = name, timeout, history
         self.planner = Planner.of(directory.topology(ranks), self.ranks.index(directory.rank))
         self.world_key = _journal.world_key(directory)
         self.uncounted = int(seed == _journal.WORLD_IDENTITY)  # The barrier that ends `init`.

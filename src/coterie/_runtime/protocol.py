@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from coterie import _native
 from coterie._bootstrap.directory import Directory
 from coterie._plans.planner import Planner
-from coterie._runtime.layout import Layout, Lineage
+from coterie._runtime.layout import GroupHistory, Layout
 
 if TYPE_CHECKING:
     from coterie._native import Group as _Native
@@ -26,7 +26,7 @@ class GroupLike(_Native, Protocol):
     _identity: int
     _name: str
     _timeout: float
-    _lineage: Lineage
+    _history: GroupHistory
 
     def __init__(self, origin: _native.Origin, layout: Layout) -> None: ...
     @property

@@ -1,7 +1,7 @@
-"""Where newcomers meet a running job: rank 0 opens a door, and hands each a ticket.
+"""The join listener: during `grow`, rank 0 accepts newcomers and gives each a ticket.
 
-Both sides are those of the rendezvous, up to its Welcome, so a newcomer proves the token as any
-rank does. The door is open only during `grow`. A rank 0 that is lost thus takes nothing with it.
+The handshake is that of the rendezvous, up to its Welcome, so a newcomer proves the token as any
+rank does. The listener is open only during `grow`, so no state is lost with a rank 0.
 """
 
 from __future__ import annotations
@@ -22,17 +22,20 @@ from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo, TcpAdd
 from coterie._bootstrap.server import Peer, RendezvousServer
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
 
-MEETING_TIME = 10.0
-"""For ranks that have their tickets to meet. They are all known to be there."""
+RENDEZVOUS_TIME = 10.0
+"""The timeout of the next world's rendezvous.
+
+It is short, since all ranks are known to be there.
+"""
 
 _JOB = "newcomers"
-_BETWEEN_KNOCKS = 0.02
-_OPENING = 5 * _BETWEEN_KNOCKS
+_RETRY_PAUSE = 0.02
+_ACCEPT_TIME = 5 * _RETRY_PAUSE
 _HANDSHAKE_TIME = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Doors:
+class CandidateAddresses:
     """For a job that spans hosts: rank 0 listens at its `own`, which may be any of `known`."""
 
     own: TcpAddress
@@ -54,15 +57,15 @@ class Doors:
         return " or ".join(map(str, self.known))
 
 
-def has_door(info: RankInfo | None) -> bool:
+def accepts_newcomers(info: RankInfo | None) -> bool:
     """Other addresses belong to a launcher, which knows only the ranks that it started."""
     if info is None or info.address == LocalAddress(""):
         return False
-    return isinstance(info.address, LocalAddress | TcpAddress | Doors)
+    return isinstance(info.address, LocalAddress | TcpAddress | CandidateAddresses)
 
 
 class Ticket(msgspec.Struct):
-    """All about the next world. Its ranks meet at `host` and `port`, or with no port locally."""
+    """Describes the next world. Its rendezvous is at `host` and `port`, or local if `port` is 0."""
 
     job: str
     host: str
@@ -77,14 +80,14 @@ class Ticket(msgspec.Struct):
         self, rank: int, listener: socket.socket | None, watch: Callable[[], None] | None = None
     ) -> RankInfo:
         place = TcpAddress(self.host, self.port) if self.port else LocalAddress(self.job)
-        address = _Meeting(place, listener)
+        address = _NextRendezvous(place, listener)
         return RankInfo(
-            rank, len(self.numbers), address, self.job, patience=MEETING_TIME, watch=watch
+            rank, len(self.numbers), address, self.job, patience=RENDEZVOUS_TIME, watch=watch
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Meeting:
+class _NextRendezvous:
     """Rank 0 listens before it hands out tickets, so a refusal means that it has given up."""
 
     place: Address
@@ -98,13 +101,13 @@ class _Meeting:
         try:
             return self.place.connect(timeout)
         except ConnectionRefusedError:
-            raise PeerLostError("rank 0 has left the meeting of the next world", [0]) from None
+            raise PeerLostError("rank 0 has left the rendezvous of the next world", [0]) from None
 
     def __str__(self) -> str:
         return "the growing job"
 
 
-class Door(RendezvousServer):
+class JoinListener(RendezvousServer):
     """Rank 0's side."""
 
     def __init__(self, address: Address, secret: bytes) -> None:
@@ -112,16 +115,16 @@ class Door(RendezvousServer):
         self._warn_at = math.inf
         self._arrivals = itertools.count()
 
-    def attend(self) -> None:
-        """Stay open for long enough that all who are knocking get in."""
+    def accept_waiting(self) -> None:
+        """Accept for long enough that every waiting newcomer gets to connect."""
         began = time.monotonic()
-        while (open_for := time.monotonic() - began) < _OPENING or (
+        while (open_for := time.monotonic() - began) < _ACCEPT_TIME or (
             self._pending and open_for < _HANDSHAKE_TIME
         ):
-            self._serve(_BETWEEN_KNOCKS)
+            self._serve(_RETRY_PAUSE)
 
-    def wishes(self) -> list[int]:
-        """The number that each who waits would like, or -1."""
+    def requested_numbers(self) -> list[int]:
+        """The entry in `Group.ranks` that each connected newcomer asks for, or -1."""
         return [peer.join.rank for peer in self._members.values() if peer.join]
 
     def addresses(self) -> list[str]:
@@ -135,8 +138,8 @@ class Door(RendezvousServer):
             own = msgspec.structs.replace(ticket, host=sockets.local_address(peer.connection.sock))
             peer.connection.send(protocol.Share(msgspec.Raw(msgspec.msgpack.encode((rank, own)))))
 
-    def check_guests(self) -> None:
-        """They say nothing more here, but stay connected until they are in."""
+    def check_connected(self) -> None:
+        """Raise if a newcomer has hung up. They send nothing more, so readable means closed."""
         if self.selector.select(0):
             raise PeerLostError("a newcomer left while the group was growing")
 
@@ -157,11 +160,11 @@ class Door(RendezvousServer):
         peer.connection.sock.close()
 
 
-class Knocker(RendezvousClient):
-    """A newcomer's side. `wish` is the number that it would like, or -1."""
+class JoinClient(RendezvousClient):
+    """A newcomer's side. `requested` is the entry in `Group.ranks` that it asks for, or -1."""
 
-    def __init__(self, address: Address, wish: int, secret: bytes, timeout: float) -> None:
-        super().__init__(RankInfo(wish, 1, address, _JOB), secret, timeout)
+    def __init__(self, address: Address, requested: int, secret: bytes, timeout: float) -> None:
+        super().__init__(RankInfo(requested, 1, address, _JOB), secret, timeout)
         self._warn_at = math.inf if timeout == math.inf else self._warn_at
 
     def ticket(self) -> tuple[int, Ticket]:
@@ -170,7 +173,7 @@ class Knocker(RendezvousClient):
         while self.time_left() > 0:
             try:
                 answer = self._await(self._join().receive, self.deadline)
-            except (EOFError, OSError):  # The door has shut, or the time is up.
+            except (EOFError, OSError):  # The listener has closed, or the time is up.
                 answer = None
             if isinstance(answer, protocol.Share):
                 return msgspec.msgpack.decode(answer.value, type=tuple[int, Ticket])
@@ -181,7 +184,7 @@ class Knocker(RendezvousClient):
         )
 
     def pause(self, most: float = math.inf) -> list[selectors.SelectorKey]:
-        return super().pause(min(most, _BETWEEN_KNOCKS))
+        return super().pause(min(most, _RETRY_PAUSE))
 
     def _awaited(self) -> str:
         return f"the group at {self.info.address} to call grow"

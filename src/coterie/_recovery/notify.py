@@ -1,4 +1,4 @@
-"""What a rank lets its launcher know about who is in the job."""
+"""Tells the launcher who is in the job."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ from collections.abc import Iterable
 from coterie._bootstrap import launcher_socket
 from coterie._runtime.protocol import GroupLike
 
-roll: dict[tuple[str, int], tuple[int, bool]] = {}
-"""For a launcher with no launcher socket: by host and pid, a generation and whether it has that
-rank.
-"""
+membership: dict[tuple[str, int], tuple[int, bool]] = {}
+"""For Ray, which has no launcher socket: (host, pid) to (generation, whether it is a member)."""
 
 
-def seated(in_world: bool) -> None:
+def set_in_world(in_world: bool) -> None:
     _tell(launcher_socket.InWorld(in_world))
 
 
@@ -22,16 +20,16 @@ def wanted() -> None:
 
 
 def admitted(group: GroupLike, generation: int) -> None:
-    _note(group, range(group.size), generation, True)
+    _record(group, range(group.size), generation, True)
 
 
 def left_out(group: GroupLike, ranks: Iterable[int], generation: int) -> None:
-    _tell(launcher_socket.LeftOut(_note(group, ranks, generation + 1, False)))
+    _tell(launcher_socket.LeftOut(_record(group, ranks, generation + 1, False)))
 
 
-def _note(group: GroupLike, ranks: Iterable[int], generation: int, is_in: bool) -> list[int]:
+def _record(group: GroupLike, ranks: Iterable[int], generation: int, is_in: bool) -> list[int]:
     members = [group._directory.members[group._ranks[rank]] for rank in ranks]
-    roll.update({(each.host, each.pid): (generation, is_in) for each in members})
+    membership.update({(each.host, each.pid): (generation, is_in) for each in members})
     return [each.pid for each in members]
 
 
