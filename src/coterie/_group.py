@@ -23,7 +23,7 @@ from coterie._system.signals import is_interruption
 from coterie._wire import digest, valid_text
 
 if TYPE_CHECKING:
-    from coterie._gpu.station import Station
+    from coterie._gpu.state import GpuState
     from coterie._recovery.runner import Agreements
     from coterie._rma.group import RmaState
     from coterie._rma.values import Publication
@@ -73,7 +73,7 @@ class Group(_native.Group):
     # Parts that few groups need are made on first use. None of them holds the group, so dropping
     # the last reference closes it.
     _rma_if_any: RmaState | None = None
-    _station_if_any: Station | None = None
+    _gpu_state_if_any: GpuState | None = None
 
     def __init__(self, origin: _native.Origin, layout: Layout, serial: int = 0) -> None:
         self._directory = layout.directory
@@ -668,8 +668,8 @@ class Group(_native.Group):
         After a call on a GPU, `["gpu"]` has the `route`, its `reason`, and `calls` by route.
         The transfers of `fetch` and of windows are not counted.
         """
-        station = self._station_if_any
-        return statistics.read(self) | ({} if station is None else {"gpu": station.statistics()})
+        state = self._gpu_state_if_any
+        return statistics.read(self) | ({} if state is None else {"gpu": state.statistics()})
 
     def abort(self, reason: object = "no reason was given") -> None:
         """Make every pending and later call of the group raise ClosedError, on all ranks."""
@@ -682,8 +682,8 @@ class Group(_native.Group):
         calls have left on a GPU is waited for, and its error raised if no call has done so.
         """
         self._close("")
-        if self._station_if_any is not None:
-            self._station_if_any.report()
+        if self._gpu_state_if_any is not None:
+            self._gpu_state_if_any.report()
 
     def __enter__(self) -> Self:
         return self
@@ -718,13 +718,13 @@ class Group(_native.Group):
         return self._rma_if_any
 
     @property
-    def _station(self) -> Station:
-        if self._station_if_any is None:
+    def _gpu_state(self) -> GpuState:
+        if self._gpu_state_if_any is None:
             from coterie._gpu.group import state_for
 
-            vars(self).setdefault("_station_if_any", state_for(self))
-        assert self._station_if_any is not None
-        return self._station_if_any
+            vars(self).setdefault("_gpu_state_if_any", state_for(self))
+        assert self._gpu_state_if_any is not None
+        return self._gpu_state_if_any
 
     @functools.cached_property
     def _agreements(self) -> Agreements:
@@ -758,11 +758,11 @@ class Group(_native.Group):
 
     def _close(self, error: str, /) -> None:
         """`error` is what the other ranks are told, if this one leaves because of one."""
-        if self._station_if_any is None:
+        if self._gpu_state_if_any is None:
             return self._close_on_host(error)
         from coterie._gpu.group import close
 
-        close(self._station_if_any, error, self._close_on_host)
+        close(self._gpu_state_if_any, error, self._close_on_host)
 
     def _close_on_host(self, error: str) -> None:
         try:
@@ -790,8 +790,8 @@ class Group(_native.Group):
         """The error for a failed call. The parts learn of the failure here."""
         # A message that times out leaves the group usable, and tells of no work on a GPU.
         is_harmless = finding.call is None and finding.kind == Kind.DEADLINE
-        if self._station_if_any is not None and not is_harmless:
-            self._station_if_any.heed_error()
+        if self._gpu_state_if_any is not None and not is_harmless:
+            self._gpu_state_if_any.mark_reported()
         # Whoever learns of an abort may reuse the arrays, and a frozen rank hasn't heard of it.
         is_aborted = any(cause == Cause.ABORTED for _, cause, _ in finding.found)
         if (rma := self._rma_if_any) is not None and is_aborted:

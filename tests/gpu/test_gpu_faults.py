@@ -14,7 +14,7 @@ from polling import eventually
 
 import coterie
 from coterie._cuda import devices, is_device
-from coterie._gpu import findings
+from coterie._gpu import doctor
 
 both_routes = pytest.mark.parametrize("machine", [NCCL, STAGED], ids=["nccl", "staged"])
 
@@ -39,7 +39,7 @@ def lacks_nccl(world, kit, how, reason):
     found = world.stats()["gpu"]
     assert found == {"route": "staged", "reason": reason, "calls": {"nccl": 0, "staged": 2}}
     eventually(lambda: all(each.aborted for each in kit.driver.library.communicators))
-    return findings.route(world)
+    return doctor.route(world)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def shares_in_part(world, kit):
     assert pair.stats()["gpu"]["route"] == "nccl"
     pair.close()
     assert [each.aborted for each in kit.driver.library.communicators] == [True]
-    assert findings.on_this_host().endswith("7: a simulated GPU\nNCCL 2.28.0")
+    assert doctor.on_this_host().endswith("7: a simulated GPU\nNCCL 2.28.0")
 
 
 def test_each_group_has_its_own_route(tmp_path):

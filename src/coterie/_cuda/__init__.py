@@ -16,11 +16,11 @@ from coterie._arrays import descriptors, inputs
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 
 if TYPE_CHECKING:
-    from coterie._cuda import mirrors as mirrors
-    from coterie._cuda import places as places
+    from coterie._cuda import host_copies as host_copies
+    from coterie._cuda import location as location
     from coterie._cuda import windows as windows
 
-_MODULES = ("mirrors", "places", "windows")
+_MODULES = ("host_copies", "location", "windows")
 
 _DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
 _NEVER = frozenset({np.ndarray, type(None), bool, int, float, complex, list, tuple, dict})
@@ -35,7 +35,7 @@ def is_device(value: Any) -> bool:
         try:
             return value.__dlpack_device__()[0] in _DLPACK_CUDA
         except (BufferError, RuntimeError):
-            return False  # The way of host arrays puts the refusal into words.
+            return False  # The path for host arrays raises a clear error.
     return hasattr(value, "__cuda_array_interface__")
 
 
@@ -56,37 +56,40 @@ def among(*collections: Any) -> bool:
 
 
 def on_host(value: object, what: str) -> Input:
-    """As `Input.of`, but a device array is copied. Its `kind` is then a `Place`, for `wrap`."""
+    """As `Input.of`, but a device array is copied.
+
+    Its `kind` is then a `GpuLocation`, for `wrap`.
+    """
     if not is_device(value):
         return Input.of(value, what)
-    from coterie._cuda import mirrors
+    from coterie._cuda import host_copies
 
-    return mirrors.staged(value, what)
+    return host_copies.staged(value, what)
 
 
 def wrap(array: NDArray, name: str, kind: Any) -> Any:
-    """As `arrays.wrap`, but a `Place` gets a copy on its GPU."""
+    """As `arrays.wrap`, but a `GpuLocation` gets a copy on its GPU."""
     if isinstance(kind, Kind):
         return inputs.wrap(array, name, kind)
-    from coterie._cuda import mirrors
+    from coterie._cuda import host_copies
 
-    return mirrors.upload(kind, array, name)
-
-
-def decode(form: bytes) -> tuple[Spec, Any]:
-    """As `descriptors.decode`, but an array from a GPU gets a `Place` if this rank has one."""
-    if form[0] & descriptors.ON_GPU:
-        from coterie._cuda.places import Place
-
-        if (place := Place.like_senders(form)) is not None:
-            return descriptors.spec_of(form), place
-        form = descriptors.for_host(form)
-    return descriptors.decode(form)
+    return host_copies.upload(kind, array, name)
 
 
-def unpack(form: bytes, data: NDArray) -> Any:
+def decode(descriptor: bytes) -> tuple[Spec, Any]:
+    """As `descriptors.decode`, but an array from a GPU gets a `GpuLocation` if it can."""
+    if descriptor[0] & descriptors.ON_GPU:
+        from coterie._cuda.location import GpuLocation
+
+        if (place := GpuLocation.for_descriptor(descriptor)) is not None:
+            return descriptors.spec_of(descriptor), place
+        descriptor = descriptors.for_host(descriptor)
+    return descriptors.decode(descriptor)
+
+
+def unpack(descriptor: bytes, data: NDArray) -> Any:
     """As `descriptors.unpack`, with that choice of where the array goes."""
-    spec, kind = decode(form)
+    spec, kind = decode(descriptor)
     return wrap(np.ndarray(spec.shape, spec.dtype, data), spec.name, kind)
 
 

@@ -44,11 +44,13 @@ class Device:
         self.ordinal = ordinal
         self.gpu = driver().gpu(ordinal)
         self.down, self.up = self.gpu.new_stream(), self.gpu.new_stream()
-        self.proxy = self.gpu.new_stream()  # It stands for a caller's stream that isn't known.
+        self.proxy = self.gpu.new_stream()  # Used when the caller's stream isn't known.
         self._spare: dict[int, list[int]] = collections.defaultdict(list)
 
     def pinned(self, size: int) -> NDArray:
-        """Bytes that are used again once the array is gone, so keep it until its copies are done.
+        """Pinned bytes from a pool.
+
+        They return to it with the array, so keep that until copies end.
 
         They are never freed, since that would wait for all work on the GPU.
         """

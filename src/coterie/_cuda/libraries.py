@@ -17,14 +17,15 @@ from coterie._cuda import devices
 from coterie._cuda.interface import Layout
 
 if TYPE_CHECKING:
-    from coterie._cuda.places import Place
+    from coterie._cuda.location import GpuLocation
 
 
 class Library:
     """Any library, through DLPack or __cuda_array_interface__, and the array API for results."""
 
     module = ""
-    code: int = Kind.NUMPY  # In forms. A `Kind` is also that of its arrays on the host.
+    # Its code in descriptors. A `Kind` is also that of its arrays on the host.
+    code: int = Kind.NUMPY
     is_mutable = True
 
     def owns(self, value: object) -> bool:
@@ -41,20 +42,20 @@ class Library:
         return devices.driver().ordinal_of(address) if address else 0
 
     def setting(self, ordinal: int, like: Any) -> tuple[int | None, Any]:
-        """The calling thread's stream if that is known, and `Place.setting`."""
+        """The calling thread's stream if that is known, and `GpuLocation.setting`."""
         if not hasattr(like, "__array_namespace__"):
             return None, None
         return None, (like.__array_namespace__(), like.device)
 
-    def entered(self, place: Place) -> AbstractContextManager[object]:
-        """In this, any thread works on the place's stream."""
+    def entered(self, place: GpuLocation) -> AbstractContextManager[object]:
+        """A context that makes the location's GPU and stream current, on any thread."""
         return contextlib.nullcontext()
 
     def prepared(self, value: Any, what: str, writing: bool) -> Any:
-        """An array that means its memory, or else a refusal."""
+        """`value` as a plain array whose memory holds its values. Raises if it can't be one."""
         return value
 
-    def layout(self, place: Place, value: Any) -> Layout:
+    def layout(self, place: GpuLocation, value: Any) -> Layout:
         """The place's stream is then ordered after the work that makes `value`."""
         gpu = place.device.gpu
         if hasattr(value, "__dlpack__"):
@@ -68,7 +69,7 @@ class Library:
         (address, read_only), shape = given["data"], tuple(given["shape"])
         return Layout(address, dtype.name, dtype.itemsize, shape, given.get("strides"), read_only)
 
-    def functions(self, place: Place) -> Any:
+    def functions(self, place: GpuLocation) -> Any:
         if place.setting is None:
             raise TypeError(
                 "this library has no __array_namespace__ to make arrays on the GPU with; pass "
@@ -76,11 +77,11 @@ class Library:
             )
         return place.setting[0]
 
-    def empty(self, place: Place, spec: Spec) -> Any:
+    def empty(self, place: GpuLocation, spec: Spec) -> Any:
         xp = self.functions(place)
         return xp.empty(spec.shape, dtype=getattr(xp, spec.name), device=place.setting[1])
 
-    def dense(self, place: Place, value: Any, spec: Spec) -> Any:
+    def dense(self, place: GpuLocation, value: Any, spec: Spec) -> Any:
         """A copy in C order."""
         copy = self.empty(place, spec)
         self.assign(copy, value)
@@ -89,10 +90,10 @@ class Library:
     def assign(self, target: Any, value: Any) -> None:
         target[...] = value
 
-    def moved(self, place: Place, value: Any, source: int, target: int) -> Any:
+    def moved(self, place: GpuLocation, value: Any, source: int, target: int) -> Any:
         return self.functions(place).moveaxis(value, source, target)
 
-    def joined(self, place: Place, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).concat(values, axis=axis)
 
 
@@ -114,7 +115,7 @@ class Torch(Library):
         return stream.cuda_stream, stream
 
     @contextlib.contextmanager
-    def entered(self, place: Place) -> Iterator[None]:
+    def entered(self, place: GpuLocation) -> Iterator[None]:
         cuda = sys.modules["torch"].cuda
         with cuda.device(place.device.ordinal), cuda.stream(place.setting):
             yield
@@ -122,15 +123,15 @@ class Torch(Library):
     def prepared(self, value: Any, what: str, writing: bool) -> Any:
         return tensors.plain(value, what, writing).detach()
 
-    def layout(self, place: Place, value: Any) -> Layout:
+    def layout(self, place: GpuLocation, value: Any) -> Layout:
         name, dtype = tensors.describe_dtype(value.dtype)
         strides = tuple(step * dtype.itemsize for step in value.stride())
         return Layout(value.data_ptr(), name, dtype.itemsize, tuple(value.shape), strides)
 
-    def functions(self, place: Place) -> Any:
+    def functions(self, place: GpuLocation) -> Any:
         return sys.modules["torch"]
 
-    def empty(self, place: Place, spec: Spec) -> Any:
+    def empty(self, place: GpuLocation, spec: Spec) -> Any:
         torch = self.functions(place)
         return torch.empty(spec.shape, dtype=getattr(torch, spec.name), device=place.setting.device)
 
@@ -139,7 +140,7 @@ class Torch(Library):
         with sys.modules["torch"].inference_mode():
             target.copy_(value)
 
-    def joined(self, place: Place, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).cat(values, axis)
 
 
@@ -163,20 +164,20 @@ class CuPy(Library):
         return stream.ptr, stream
 
     @contextlib.contextmanager
-    def entered(self, place: Place) -> Iterator[None]:
+    def entered(self, place: GpuLocation) -> Iterator[None]:
         with sys.modules["cupy"].cuda.Device(place.device.ordinal), place.setting:
             yield
 
-    def layout(self, place: Place, value: Any) -> Layout:
+    def layout(self, place: GpuLocation, value: Any) -> Layout:
         return Layout(value.data.ptr, value.dtype.name, value.itemsize, value.shape, value.strides)
 
-    def functions(self, place: Place) -> Any:
+    def functions(self, place: GpuLocation) -> Any:
         return sys.modules["cupy"]
 
-    def empty(self, place: Place, spec: Spec) -> Any:
+    def empty(self, place: GpuLocation, spec: Spec) -> Any:
         return self.functions(place).empty(spec.shape, dtypes.named(spec.name))
 
-    def joined(self, place: Place, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).concatenate(values, axis)
 
 
@@ -196,12 +197,12 @@ class Jax(Library):
         found = [d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == ordinal]
         return None, (jax.numpy, found[0])
 
-    def empty(self, place: Place, spec: Spec) -> Any:
+    def empty(self, place: GpuLocation, spec: Spec) -> Any:
         xp, device = place.setting
         zeros = xp.zeros(spec.shape, dtypes.named(spec.name), device=device)
         return zeros if spec.shape else zeros.copy()  # A scalar might be a shared constant.
 
-    def dense(self, place: Place, value: Any, spec: Spec) -> Any:
+    def dense(self, place: GpuLocation, value: Any, spec: Spec) -> Any:
         return value.copy()
 
 

@@ -11,28 +11,32 @@ from typing import NamedTuple
 from coterie._arrays.inputs import NDArray
 from coterie._calls.prepared import Prepared
 from coterie._cuda.devices import Device
-from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event
-from coterie._cuda.places import Span
+from coterie._cuda.location import MemorySpan
+from coterie._cuda.pending import PendingOp
 from coterie._rounds import Pause, Rounds
 
 CHUNK = 4 * 1024 * 1024
 _DEPTH = 3
 
 
-class Step(NamedTuple):
+class StagingStep(NamedTuple):
     """`work(given, taken)` has the `downloads` end to end, and fills `taken` with the `uploads`.
 
     It returns the round that does so, or None if it has done so itself.
     """
 
-    downloads: Sequence[Span]
+    downloads: Sequence[MemorySpan]
     work: Callable[[NDArray, NDArray], Prepared | None]
-    uploads: Sequence[Span]
+    uploads: Sequence[MemorySpan]
 
 
 def run(
-    device: Device, steps: Sequence[Step], after: Event, check: Callable[[], object], held: object
+    device: Device,
+    steps: Sequence[StagingStep],
+    after: Event,
+    check: Callable[[], object],
+    held: object,
 ) -> Rounds[Event]:
     """Returns the event after which all is on the GPU. `check` raises to end a wait.
 
@@ -78,13 +82,13 @@ def run(
     finally:
         # After a failure too, copies are under way.
         end = gpu.record(device.up)
-        Flight([end, gpu.record(device.down)], (given, taken, held))
+        PendingOp([end, gpu.record(device.down)], (given, taken, held))
     return end
 
 
-def chunks(spans: Iterable[Sequence[Span]]) -> Iterator[list[list[Span]]]:
+def chunks(spans: Iterable[Sequence[MemorySpan]]) -> Iterator[list[list[MemorySpan]]]:
     """Cuts rows of equally long spans into chunks, each with a list for every column."""
-    chunk: list[list[Span]] = []
+    chunk: list[list[MemorySpan]] = []
     room = CHUNK
     for row in spans:
         start = 0
@@ -99,7 +103,7 @@ def chunks(spans: Iterable[Sequence[Span]]) -> Iterator[list[list[Span]]]:
         yield list(map(list, zip(*chunk, strict=True)))
 
 
-def slices(spans: Sequence[Span], largest: int, count: int) -> Iterator[list[Span]]:
+def slices(spans: Sequence[MemorySpan], largest: int, count: int) -> Iterator[list[MemorySpan]]:
     """A part of every span at a time, so that those of `count` spans fit a chunk.
 
     `largest` is the size of any rank's largest span, so that all make as many rounds.
@@ -109,11 +113,11 @@ def slices(spans: Sequence[Span], largest: int, count: int) -> Iterator[list[Spa
         yield [span.part(start, each) for span in spans]
 
 
-def _total(spans: Iterable[Span]) -> int:
+def _total(spans: Iterable[MemorySpan]) -> int:
     return sum(span.size for span in spans)
 
 
-def _end_to_end(buffer: NDArray, spans: Iterable[Span]) -> Iterator[tuple[int, Span]]:
+def _end_to_end(buffer: NDArray, spans: Iterable[MemorySpan]) -> Iterator[tuple[int, MemorySpan]]:
     address = buffer.ctypes.data
     for span in spans:
         if span.size:

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 
 from coterie._arrays.inputs import NDArray
-from coterie._cuda import mirrors
-from coterie._cuda.places import Place, Span
+from coterie._cuda import host_copies
+from coterie._cuda.location import GpuLocation, MemorySpan
 from coterie._rounds import run_alone
 
 
-class Mirror:
+class HostCopy:
     """Blocks of a device array, end to end in host memory. Only they are ever copied."""
 
     def __init__(self, value: object, what: str, writing: bool, in_place: bool) -> None:
         self._value, self._what, self.writing = value, what, writing
-        self._place = Place.of(value, what)
+        self._place = GpuLocation.of(value, what)
         self._array = self._place.read(value, what, writing)
         self.spec = self._array.spec
         if not writing and not in_place:
             self._array = self._place.dense(self._array)
         if not self._array.is_dense:
             raise ValueError(f"{what} must be contiguous, since it is used in place")
-        self._pairs: list[tuple[Span, NDArray]] = []
+        self._pairs: list[tuple[MemorySpan, NDArray]] = []
 
     def select(self, offsets: NDArray, lengths: NDArray) -> tuple[NDArray, NDArray]:
         """The host's array, and the offsets of the blocks in that."""
@@ -54,35 +54,33 @@ class Mirror:
 
     def load(self) -> None:
         """Before the transfers, on the thread that starts them."""
-        self._place = Place.of(self._value, self._what)
+        self._place = GpuLocation.of(self._value, self._what)
         self._place.read(self._value, self._what, self.writing)  # It orders the streams.
         if not self.writing:
-            run_alone(mirrors.copying(self._place, self._array, self._pairs, down=True))
+            run_alone(host_copies.copying(self._place, self._array, self._pairs, down=True))
 
     def store(self) -> None:
         if self.writing:
-            run_alone(mirrors.copying(self._place, self._array, self._pairs, down=False))
+            run_alone(host_copies.copying(self._place, self._array, self._pairs, down=False))
 
 
-def begin(all_mirrors: Sequence[Mirror], finish: Callable[[], Any] | None) -> Callable[[], Any]:
-    """Load them for a batch, and return what ends it."""
-    _refuse_relays(all_mirrors)
-    for mirror in all_mirrors:
-        mirror.load()
+def begin(copies: Sequence[HostCopy], finish: Callable[[], Any] | None) -> Callable[[], Any]:
+    """Download a batch's inputs, and return the function that uploads its results."""
+    _refuse_relays(copies)
+    for copy in copies:
+        copy.load()
 
     def end() -> Any:
-        for mirror in all_mirrors:
-            mirror.store()
+        for copy in copies:
+            copy.store()
         return None if finish is None else finish()
 
     return end
 
 
-def _refuse_relays(all_mirrors: Sequence[Mirror]) -> None:
+def _refuse_relays(copies: Sequence[HostCopy]) -> None:
     """What a batch gets reaches the GPU only at its end, too late for it to be put again."""
-    spans = sorted(
-        (span, each.writing) for each in all_mirrors for span, _ in each._pairs if span.size
-    )
+    spans = sorted((span, each.writing) for each in copies for span, _ in each._pairs if span.size)
     ends = {False: 0, True: 0}
     for (address, size), writing in spans:
         if address < ends[not writing]:

@@ -6,29 +6,29 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from coterie._gpu.station import Station
+from coterie._gpu.state import GpuState
 from coterie._runtime.protocol import GroupLike
 
 
 class OnGpus(GroupLike, Protocol):
     @property
-    def _station(self) -> Station: ...
+    def _gpu_state(self) -> GpuState: ...
 
 
-def state_for(group: GroupLike) -> Station:
+def state_for(group: GroupLike) -> GpuState:
     """New GPU state, which is released if the group is dropped without being closed."""
-    station = Station()
-    weakref.finalize(group, station.release, False).atexit = False
-    return station
+    state = GpuState()
+    weakref.finalize(group, state.release, False).atexit = False
+    return state
 
 
-def close(station: Station, error: str, leave: Callable[[str], None]) -> None:
+def close(state: GpuState, error: str, leave: Callable[[str], None]) -> None:
     """Work on the GPU needs the group until it ends, so `leave` comes between that and release."""
     try:
         if not error:
-            station.land()
+            state.wait_for_pending()
     finally:
-        for link in list(station.links.values()):
-            link.group._close(error)
+        for pair in list(state.pairs.values()):
+            pair.group._close(error)
         leave(error)
-        station.release(cleanly=not error)
+        state.release(cleanly=not error)

@@ -1,7 +1,7 @@
 """send and recv of arrays on GPUs.
 
 A small array is copied to the host and sent as any other, so that `send` needn't wait for its
-receiver. A large one is offered, and then travels in a link.
+receiver. A large one is offered, and then travels in a pair.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from coterie import _native
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls.prepared import Prepared, prepare
-from coterie._cuda import mirrors
-from coterie._cuda.places import Array, Place
+from coterie._cuda import host_copies
+from coterie._cuda.location import Array, GpuLocation
 from coterie._errors import ClosedError
-from coterie._gpu import carriage
-from coterie._gpu.links import SENDER, Link
-from coterie._gpu.passage import Finish, Passage, Words
+from coterie._gpu import transfer
+from coterie._gpu.pairs import SENDER, Pair
+from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope
 from coterie._native import health
 from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
 from coterie._system.signals import is_interruption
@@ -44,7 +44,7 @@ _make = _native.method(_as_prepared, None, False)
 
 
 def send(group: Group, x: object, dst: object, tag: object, synchronous: object) -> Start:
-    planner, place = group._planner, Place.of(x, "x")
+    planner, place = group._planner, GpuLocation.of(x, "x")
     array = place.dense(place.read(x, "x"))
     peer, number = checks.rank(dst, "dst", group.size), checks.tag(tag)
 
@@ -60,36 +60,36 @@ def send(group: Group, x: object, dst: object, tag: object, synchronous: object)
 
     def eagerly(_: object, nanos: int, in_background: bool) -> Any:
         # Even in the background it is copied now, or a later message could overtake it.
-        data = mirrors.download(place, array, nanos / 1e9)
-        group._station.counts["staged"] += 1
+        data = host_copies.download(place, array, nanos / 1e9)
+        group._gpu_state.counts["staged"] += 1
         return _make(group, request(int(place), data), timeout=nanos / 1e9, async_op=in_background)
 
     def by_offer(_: object, nanos: int, in_background: bool) -> Any:
-        generations, seconds = group._station.generations, nanos / 1e9
-        link = Link.between(group, group.rank, peer, generations[peer])
-        passage, deadline = Passage(group, place), time.monotonic() + seconds
-        passage.move_to(link.group, in_background)
-        passage.source(array)
-        passage.ready()
-        ticket = next(link.tickets)
+        generations, seconds = group._gpu_state.generations, nanos / 1e9
+        pair = Pair.between(group, group.rank, peer, generations[peer])
+        scope, deadline = StreamScope(group, place), time.monotonic() + seconds
+        scope.move_to(pair.group, in_background)
+        scope.source(array)
+        scope.ready()
+        ticket = next(pair.tickets)
         offer = request(
-            int(place) | descriptors.OFFER, np.array([link.generation, ticket], np.int64)
+            int(place) | descriptors.OFFER, np.array([pair.generation, ticket], np.int64)
         )
         posted = _make(group, offer, timeout=seconds, async_op=True)
-        answer = link.acceptance(ticket, seconds)
+        answer = pair.acceptance(ticket, seconds)
 
         def rounds() -> Rounds[None]:
             try:
                 yield from _outcome(group, posted)
                 turn = int((yield from _outcome(group, answer)))
-                yield Pause(lambda: link.started == turn or _check_open(link.group))
-                work = _broadcast(passage, array, deadline)
-                link.started += 1
+                yield Pause(lambda: pair.started == turn or _check_open(pair.group))
+                work = _broadcast(scope, array, deadline)
+                pair.started += 1
                 yield from _outcome(group, work)
-                result_of((yield from passage.conclude(lambda: None, in_background)))
+                result_of((yield from scope.conclude(lambda: None, in_background)))
             except BaseException as error:
-                generations[peer] = max(generations[peer], link.generation + 1)
-                link.break_off(error)
+                generations[peer] = max(generations[peer], pair.generation + 1)
+                pair.abort(error)
                 raise
 
         return Call(None, 0, rounds(), withdraw=lambda: _withdraw(posted))(
@@ -103,9 +103,9 @@ def recv(
     group: Group, src: object, tag: object, out: object, sourced: object, tagged: object
 ) -> Start:
     """Into an `out` on a GPU, from any kind of array."""
-    place = Place.of(out, "out")
-    passage = Passage(group, place)
-    target = passage.target(out)
+    place = GpuLocation.of(out, "out")
+    scope = StreamScope(group, place)
+    target = scope.target(out)
     assert target is not None
     spec = target.array.spec
     wanted = checks.flag(sourced, "return_source"), checks.flag(tagged, "return_tag")
@@ -113,15 +113,15 @@ def recv(
     request = prepare(
         group._planner, "recv", src=src, tag=tag, descriptor=descriptors.encode(spec), **options
     )
-    array, deliver = passage.room(spec, target)
-    passage.ready()
+    array, deliver = scope.result_buffer(spec, target)
+    scope.ready()
 
     def start(_: object, nanos: int, in_background: bool) -> Any:
         arrival = _make(group, request, timeout=nanos / 1e9, async_op=True)
 
         def rounds() -> Rounds[Any]:
             try:
-                # Unclaimed, the message can go back if this is broken off.
+                # Peek rather than wait, so that an interrupt can put the message back.
                 yield Pause(lambda: arrival._poll() or _check_open(group), arrival)
                 return (yield from take(*arrival._peek()))
             except BaseException as error:
@@ -130,48 +130,48 @@ def recv(
                 raise
 
         def take(message: tuple[bytes, NDArray], source: int, found_tag: int) -> Rounds[Any]:
-            form, data = message
+            descriptor, data = message
             # What is left of a short timeout must not lose a message that has matched.
             deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
-            if descriptors.is_offer(form):
-                yield from _accept(group, source, data, deadline, passage, array, in_background)
+            if descriptors.is_offer(descriptor):
+                yield from _accept(group, source, data, deadline, scope, array, in_background)
             else:
                 pairs, left = [(array.span, data)], _left(deadline)
-                yield from mirrors.copying(place, array, pairs, False, left, passage.ready())
-                group._station.counts["staged"] += 1
-                passage.start_clock(Words("recv", str(spec)), _nanos(deadline))
+                yield from host_copies.copying(place, array, pairs, False, left, scope.ready())
+                group._gpu_state.counts["staged"] += 1
+                scope.start_clock(GpuCallText("recv", str(spec)), _nanos(deadline))
             extras = list(itertools.compress((source, found_tag), wanted))
             finish: Finish = (lambda: (deliver(), *extras)) if extras else deliver
-            return (yield from passage.conclude(finish, in_background))
+            return (yield from scope.conclude(finish, in_background))
 
         return Call(None, 0, rounds(), arrival.cancel, arrival.cancel)(group, nanos, in_background)
 
     return start
 
 
-def take_offer(group: Any, form: bytes, offer: NDArray, source: int) -> Any:
-    """For a receive that didn't know of any GPU when it began. This waits for the whole array."""
-    spec, deadline = descriptors.spec_of(form), time.monotonic() + group._timeout
-    place = Place.like_senders(form)
+def take_offer(group: Any, descriptor: bytes, offer: NDArray, source: int) -> Any:
+    """Receive an offered array, for a `recv` with no `out` on a GPU. Blocks until all has come."""
+    spec, deadline = descriptors.spec_of(descriptor), time.monotonic() + group._timeout
+    place = GpuLocation.for_descriptor(descriptor)
     if place is not None:
-        passage = Passage(group, place)
-        array, deliver = passage.room(spec, None)
-        passage.ready()
-        run_alone(_accept(group, source, offer, deadline, passage, array, in_background=True))
-        return result_of(run_alone(passage.conclude(deliver, in_background=True)))
-    data = take_offer_to_host(group, form, offer, source)
-    return descriptors.unpack(descriptors.for_host(form), data)
+        scope = StreamScope(group, place)
+        array, deliver = scope.result_buffer(spec, None)
+        scope.ready()
+        run_alone(_accept(group, source, offer, deadline, scope, array, in_background=True))
+        return result_of(run_alone(scope.conclude(deliver, in_background=True)))
+    data = take_offer_to_host(group, descriptor, offer, source)
+    return descriptors.unpack(descriptors.for_host(descriptor), data)
 
 
-def take_offer_to_host(group: Any, form: bytes, offer: NDArray, source: int) -> NDArray:
-    spec, deadline = descriptors.spec_of(form), time.monotonic() + group._timeout
+def take_offer_to_host(group: Any, descriptor: bytes, offer: NDArray, source: int) -> NDArray:
+    spec, deadline = descriptors.spec_of(descriptor), time.monotonic() + group._timeout
     data = np.empty(spec.nbytes, np.uint8)
 
-    def begin(link: Link) -> Work:
-        planner = link.group._planner
-        rounds = carriage.broadcast_to_host(planner, data, SENDER)
+    def begin(pair: Pair) -> Work:
+        planner = pair.group._planner
+        rounds = transfer.broadcast_to_host(planner, data, SENDER)
         call = Call(_words(spec).on_a_gpu(), 0, rounds)
-        return cast(Work, call(link.group, _nanos(deadline), True))
+        return cast(Work, call(pair.group, _nanos(deadline), True))
 
     run_alone(_answer(group, source, offer, deadline, begin))
     return data
@@ -182,19 +182,19 @@ def _accept(
     source: int,
     offer: NDArray,
     deadline: float,
-    passage: Passage,
+    scope: StreamScope,
     array: Array,
     in_background: bool,
 ) -> Rounds[None]:
-    def begin(link: Link) -> Work:
-        passage.move_to(link.group, in_background)
-        return _broadcast(passage, array, deadline)
+    def begin(pair: Pair) -> Work:
+        scope.move_to(pair.group, in_background)
+        return _broadcast(scope, array, deadline)
 
     return _answer(group, source, offer, deadline, begin)
 
 
 def _answer(
-    group: Group, source: int, offer: NDArray, deadline: float, begin: Callable[[Link], Work]
+    group: Group, source: int, offer: NDArray, deadline: float, begin: Callable[[Pair], Work]
 ) -> Rounds[None]:
     generation, ticket = offer.view(np.int64).tolist()
     if generation == _ANSWERED:
@@ -205,27 +205,27 @@ def _answer(
         )
     # An interrupted receive puts the offer back, but it can be answered only once.
     offer.view(np.int64)[0] = _ANSWERED
-    link = Link.between(group, source, group.rank, generation)
+    pair = Pair.between(group, source, group.rank, generation)
     try:
-        with link.lock:
-            link.accept(ticket, _left(deadline))
-            work = begin(link)
+        with pair.lock:
+            pair.accept(ticket, _left(deadline))
+            work = begin(pair)
         yield from _outcome(group, work)
     except BaseException as error:
-        link.break_off(error)
+        pair.abort(error)
         raise
 
 
-def _broadcast(passage: Passage, array: Array, deadline: float) -> Work:
+def _broadcast(scope: StreamScope, array: Array, deadline: float) -> Work:
     def rounds() -> Rounds[None]:
-        route, _ = yield from passage.meet()
-        yield from carriage.broadcast(passage, route, array.span, SENDER)
+        route, _ = yield from scope.exchange_headers()
+        yield from transfer.broadcast(scope, route, array.span, SENDER)
 
-    return cast(Work, passage.take_turn(_words(array.spec), rounds(), _nanos(deadline), True))
+    return cast(Work, scope.take_turn(_words(array.spec), rounds(), _nanos(deadline), True))
 
 
-def _words(spec: Spec) -> Words:
-    return Words("broadcast", str(spec))
+def _words(spec: Spec) -> GpuCallText:
+    return GpuCallText("broadcast", str(spec))
 
 
 def _outcome(group: Group, work: Work) -> Rounds[Any]:

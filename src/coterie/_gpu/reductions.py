@@ -12,8 +12,8 @@ from coterie._calls import lists, ops
 from coterie._calls.prepared import Prepared, prepare
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
-from coterie._cuda.places import NOWHERE, Array, Span
-from coterie._gpu.passage import Finish, Passage, Words, begin
+from coterie._cuda.location import NOWHERE, Array, MemorySpan
+from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope, begin
 from coterie._plans.planner import Planner
 from coterie._rounds import Rounds, Start
 
@@ -34,75 +34,81 @@ _ON_NCCL = {
 
 
 def all_reduce(group: OnGpus, x: object, op: object, out: object) -> Start:
-    passage, source, name = _begin(group, x, op, out)
-    result, finish = _room(passage, source, out)
-    rounds = _reduce(passage, [(source, result.span)], name, None, finish)
-    return passage.call(Words("all_reduce", f"{source.spec}, op={name}"), rounds)
+    scope, source, name = _begin(group, x, op, out)
+    result, finish = _result_buffer(scope, source, out)
+    rounds = _reduce(scope, [(source, result.span)], name, None, finish)
+    return scope.call(GpuCallText("all_reduce", f"{source.spec}, op={name}"), rounds)
 
 
 def all_reduce_many(group: OnGpus, xs: Any, op: object, out: Any) -> Start:
     lists.check_lists(xs, out)
     inputs = {f"xs[{i}]": x for i, x in enumerate(xs)}
     outs = {f"out[{i}]": None if out is None else out[i] for i in range(len(xs))}
-    passage, name = begin(group, **inputs, **outs), ops.op_name(op)
-    sources = [_source(passage, x, name, what) for what, x in inputs.items()]
-    rooms = [_room(passage, x, outs[what], what) for x, what in zip(sources, outs, strict=True)]
-    pairs = [(x, result.span) for x, (result, _) in zip(sources, rooms, strict=True)]
-    rounds = _reduce(passage, pairs, name, None, lambda: [finish() for _, finish in rooms])
+    scope, name = begin(group, **inputs, **outs), ops.op_name(op)
+    sources = [_source(scope, x, name, what) for what, x in inputs.items()]
+    buffers = [
+        _result_buffer(scope, x, outs[what], what) for x, what in zip(sources, outs, strict=True)
+    ]
+    pairs = [(x, result.span) for x, (result, _) in zip(sources, buffers, strict=True)]
+    rounds = _reduce(scope, pairs, name, None, lambda: [finish() for _, finish in buffers])
     arguments = f"[{', '.join(str(x.spec) for x in sources)}], op={name}"
-    return passage.call(Words("all_reduce_many", arguments), rounds)
+    return scope.call(GpuCallText("all_reduce_many", arguments), rounds)
 
 
 def reduce(group: OnGpus, x: object, op: object, root: object, out: object) -> Start:
-    passage, source, name = _begin(group, x, op, out)
+    scope, source, name = _begin(group, x, op, out)
     top = checks.rank(root, "root", group.size)
-    span, finish = _room_if(group.rank == top, passage, source, out)
-    rounds = _reduce(passage, [(source, span)], name, top, finish)
-    return passage.call(Words("reduce", f"{source.spec}, op={name}, root={top}"), rounds)
+    span, finish = _result_buffer_if(group.rank == top, scope, source, out)
+    rounds = _reduce(scope, [(source, span)], name, top, finish)
+    return scope.call(GpuCallText("reduce", f"{source.spec}, op={name}, root={top}"), rounds)
 
 
 def scan(group: OnGpus, x: object, op: object, exclusive: object, out: object) -> Start:
-    passage, source, name = _begin(group, x, op, out)
+    scope, source, name = _begin(group, x, op, out)
     excludes = checks.flag(exclusive, "exclusive")
-    span, finish = _room_if(group.rank > 0 or not excludes, passage, source, out)
+    span, finish = _result_buffer_if(group.rank > 0 or not excludes, scope, source, out)
 
     def rounds() -> Rounds[Finish]:
-        yield from passage.meet()
-        yield from passage.stage(
+        yield from scope.exchange_headers()
+        yield from scope.stage(
             _steps(group._planner, [(source, span)], "scan", op=name, exclusive=excludes)
         )
         return finish
 
-    return passage.call(Words("scan", f"{source.spec}, op={name}, exclusive={excludes}"), rounds())
+    return scope.call(
+        GpuCallText("scan", f"{source.spec}, op={name}, exclusive={excludes}"), rounds()
+    )
 
 
 def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: object) -> Start:
-    passage, source, name = _begin(group, x, op, out)
+    scope, source, name = _begin(group, x, op, out)
     spec, planner = source.spec, group._planner
     rows = checks.blocks("reduce_scatter", counts, group.size, spec.shape)
     blocks = source.rows(rows)
     own, spans = blocks[group.rank], [block.span for block in blocks]
-    target = passage.target(out)
+    target = scope.target(out)
     shares = source.span, source.span.address - own.span.address
-    result, finish = passage.room(own.spec, target and target.expect(own.spec), shares=shares)
+    result, finish = scope.result_buffer(
+        own.spec, target and target.expect(own.spec), shares=shares
+    )
 
-    def work(parts: list[Span], given: NDArray, taken: NDArray) -> Prepared:
+    def work(parts: list[MemorySpan], given: NDArray, taken: NDArray) -> Prepared:
         lengths = tuple(part.size // spec.dtype.itemsize for part in parts)
         x, into = _elements(given, spec), _elements(taken, spec)
         return prepare(planner, "reduce_scatter", x=x, op=name, counts=lengths, out=into)
 
     def rounds() -> Rounds[Finish]:
-        route, _ = yield from passage.meet()
+        route, _ = yield from scope.exchange_headers()
         if route.reason or (spec.name, name) not in _ON_NCCL:
             cuts = pipeline.slices([*spans, result.span], max(s.size for s in spans), group.size)
             steps = [
-                pipeline.Step(parts, functools.partial(work, parts), [into])
+                pipeline.StagingStep(parts, functools.partial(work, parts), [into])
                 for *parts, into in cuts
             ]
-            yield from passage.stage(steps)
+            yield from scope.stage(steps)
         elif len(set(rows)) == 1:
             whole = _operation("reduce_scatter", own, result.span, name)
-            yield from passage.launch(route, [whole._replace(source=source.span.address)])
+            yield from scope.launch(route, [whole._replace(source=source.span.address)])
         else:
             each = [
                 _operation(
@@ -110,47 +116,57 @@ def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: ob
                 )
                 for rank, block in enumerate(blocks)
             ]
-            yield from passage.launch(route, each)
+            yield from scope.launch(route, each)
         return finish
 
-    return passage.call(
-        Words("reduce_scatter", f"{spec}, op={name}, counts={list(rows)}"), rounds()
+    return scope.call(
+        GpuCallText("reduce_scatter", f"{spec}, op={name}, counts={list(rows)}"), rounds()
     )
 
 
-def _begin(group: OnGpus, x: object, op: object, out: object) -> tuple[Passage, Array, str]:
-    passage, name = begin(group, x=x, out=out), ops.op_name(op)
-    return passage, _source(passage, x, name, "x"), name
+def _begin(group: OnGpus, x: object, op: object, out: object) -> tuple[StreamScope, Array, str]:
+    scope, name = begin(group, x=x, out=out), ops.op_name(op)
+    return scope, _source(scope, x, name, "x"), name
 
 
-def _source(passage: Passage, x: object, op: str, what: str) -> Array:
-    array = passage.place.read(x, what)
-    ops.reduction(op, array.spec.name, passage.planner.size)  # It refuses what has no meaning.
-    return passage.source(array)
+def _source(scope: StreamScope, x: object, op: str, what: str) -> Array:
+    array = scope.place.read(x, what)
+    ops.reduction(op, array.spec.name, scope.planner.size)  # It refuses what has no meaning.
+    return scope.source(array)
 
 
-def _room(passage: Passage, source: Array, out: object, what: str = "out") -> tuple[Array, Finish]:
-    target = passage.target(out, what)
-    return passage.room(source.spec, target and target.expect(source.spec), shares=(source.span, 0))
+def _result_buffer(
+    scope: StreamScope, source: Array, out: object, what: str = "out"
+) -> tuple[Array, Finish]:
+    target = scope.target(out, what)
+    return scope.result_buffer(
+        source.spec, target and target.expect(source.spec), shares=(source.span, 0)
+    )
 
 
-def _room_if(gets_it: bool, passage: Passage, source: Array, out: object) -> tuple[Span, Finish]:
+def _result_buffer_if(
+    gets_it: bool, scope: StreamScope, source: Array, out: object
+) -> tuple[MemorySpan, Finish]:
     if gets_it:
-        result, finish = _room(passage, source, out)
+        result, finish = _result_buffer(scope, source, out)
         return result.span, finish
-    if out is not None and (target := passage.target(out)) is not None:
+    if out is not None and (target := scope.target(out)) is not None:
         target.expect(source.spec)
     return NOWHERE, lambda: None
 
 
 def _reduce(
-    passage: Passage, pairs: Sequence[tuple[Array, Span]], op: str, root: int | None, finish: Finish
+    scope: StreamScope,
+    pairs: Sequence[tuple[Array, MemorySpan]],
+    op: str,
+    root: int | None,
+    finish: Finish,
 ) -> Rounds[Finish]:
     """Each pair's array is reduced to its span, on all ranks if there is no `root`."""
-    route, _ = yield from passage.meet()
+    route, _ = yield from scope.exchange_headers()
     call = "all_reduce" if root is None else "reduce"
     operations: list[Operation] = []
-    staged: dict[str, list[tuple[Array, Span]]] = {}
+    staged: dict[str, list[tuple[Array, MemorySpan]]] = {}
     for source, span in pairs:
         if route.reason or (source.spec.name, op) not in _ON_NCCL:
             staged.setdefault(source.spec.name, []).append((source, span))
@@ -158,22 +174,22 @@ def _reduce(
             operations.append(_operation(call, source, span, op, root or 0))
     if staged:
         options = {"op": op, "root": root or 0}
-        cuts = (_steps(passage.planner, some, call, **options) for some in staged.values())
-        yield from passage.stage([step for steps in cuts for step in steps])
+        cuts = (_steps(scope.planner, some, call, **options) for some in staged.values())
+        yield from scope.stage([step for steps in cuts for step in steps])
     if operations:
-        yield from passage.launch(route, operations)
+        yield from scope.launch(route, operations)
     return finish
 
 
-def _operation(call: str, source: Array, target: Span, op: str, root: int = 0) -> Operation:
+def _operation(call: str, source: Array, target: MemorySpan, op: str, root: int = 0) -> Operation:
     dtype, nccl_op, factor = _ON_NCCL[source.spec.name, op]
     count = source.spec.nbytes // source.spec.dtype.itemsize * factor
     return Operation(call, source.span.address, target.address, count, dtype, nccl_op, root)
 
 
 def _steps(
-    planner: Planner, pairs: Sequence[tuple[Array, Span]], call: str, **options: Any
-) -> list[pipeline.Step]:
+    planner: Planner, pairs: Sequence[tuple[Array, MemorySpan]], call: str, **options: Any
+) -> list[pipeline.StagingStep]:
     """The arrays have one dtype. No element's result depends on how they are cut into chunks."""
     spec = pairs[0][0].spec
 
@@ -182,7 +198,7 @@ def _steps(
         return prepare(planner, call, x=_elements(given, spec), out=out, **options)
 
     cuts = pipeline.chunks((source.span, span) for source, span in pairs)
-    return [pipeline.Step(downloads, work, uploads) for downloads, uploads in cuts]
+    return [pipeline.StagingStep(downloads, work, uploads) for downloads, uploads in cuts]
 
 
 def _elements(data: NDArray, spec: Spec) -> Input:

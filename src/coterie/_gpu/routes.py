@@ -1,7 +1,7 @@
 """How a group's ranks agree on NCCL or staging.
 
 Every call begins with a round on the host, in which each rank names its GPU and its NCCL. That
-checks the call's signature too. All ranks see the same notes, and so choose alike.
+checks the call's signature too. All ranks see the same headers, and so choose alike.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ _BETWEEN_REPORTS = 0.02
 _LONGEST_FAREWELL = 1.0
 
 
-class Note(NamedTuple):
+class Header(NamedTuple):
     gpu: bytes  # Its UUID, or zeros for a rank that receives into host memory.
     nccl: int  # The version, or 0.
     largest: int  # Of the blocks that this rank sends to others, in bytes.
-    form: bytes  # Of the block for the note's reader, if there is one.
+    descriptor: bytes  # Of the block for the header's reader, if there is one.
 
 
 class Route:
@@ -68,7 +68,7 @@ class Route:
             return self._gpu.record(self.stream)
 
     def leave(self) -> None:
-        """With this rank's work done, what it sent may still be on its way."""
+        """Finalize the communicator, so that what this rank sent is delivered, and then free it."""
         deadline = time.monotonic() + _LONGEST_FAREWELL
         try:
             with contextlib.suppress(CoterieError), self._lock:
@@ -78,7 +78,9 @@ class Route:
             self.abort()
 
     def abort(self) -> None:
-        """It gets a thread, as NCCL may wait for all work on the GPU, which other aborts end."""
+        """Abort on a new thread: NCCL may wait for all work on the GPU, which only other aborts
+        end.
+        """
         if self._gpu is None or self._pid != os.getpid():
             return
         with self._lock:
@@ -113,42 +115,45 @@ class Route:
         return self.communicator
 
 
-def equipment(gpu: Gpu) -> tuple[bytes, int]:
-    """The first two fields of this rank's `Note`."""
+def identify(gpu: Gpu) -> tuple[bytes, int]:
+    """The first two fields of this rank's `Header`."""
     nccl = devices.nccl()
     return gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version
 
 
-def meet(
-    planner: Planner, gpu: Gpu | None, largest: int, forms: bytes | Sequence[bytes]
-) -> Rounds[list[Note]]:
-    """Each rank's note for this one. `forms` has one for each rank, or is the same for all."""
-    head = _HEAD.pack(*((b"", 0) if gpu is None else equipment(gpu)), largest)
-    if isinstance(forms, bytes):
-        arrived = yield from _tell_all(planner, head + forms)
+def exchange_headers(
+    planner: Planner, gpu: Gpu | None, largest: int, descriptors: bytes | Sequence[bytes]
+) -> Rounds[list[Header]]:
+    """Exchange headers, and return each rank's for this one.
+
+    `descriptors` has one for each rank, or is the same for all.
+    """
+    head = _HEAD.pack(*((b"", 0) if gpu is None else identify(gpu)), largest)
+    if isinstance(descriptors, bytes):
+        arrived = yield from _all_gather_bytes(planner, head + descriptors)
     else:
-        notes = [np.frombuffer(head + form, np.uint8) for form in forms]
-        arrived = list(map(bytes, (yield prepared.to_each(planner, notes))))
-        arrived[planner.rank] = head + forms[planner.rank]
-    return [Note._make((*_HEAD.unpack_from(note), note[_HEAD.size :])) for note in arrived]
+        headers = [np.frombuffer(head + descriptor, np.uint8) for descriptor in descriptors]
+        arrived = list(map(bytes, (yield prepared.to_each(planner, headers))))
+        arrived[planner.rank] = head + descriptors[planner.rank]
+    return [Header._make((*_HEAD.unpack_from(header), header[_HEAD.size :])) for header in arrived]
 
 
-def obstacle(notes: Sequence[Note]) -> str | None:
+def obstacle(headers: Sequence[Header]) -> str | None:
     """Why these ranks can't use NCCL."""
     users: dict[bytes, list[int]] = {}
-    for rank, note in enumerate(notes):
-        users.setdefault(note.gpu, []).append(rank)
+    for rank, header in enumerate(headers):
+        users.setdefault(header.gpu, []).append(rank)
     if sharing := next((ranks for ranks in users.values() if len(ranks) > 1), None):
         return f"{name_ranks(sharing)} share a GPU"
-    if lacking := [rank for rank, note in enumerate(notes) if not note.nccl]:
+    if lacking := [rank for rank, header in enumerate(headers) if not header.nccl]:
         return f"NCCL is missing on {name_ranks(lacking)}"
-    if len({note.nccl for note in notes}) > 1:
+    if len({header.nccl for header in headers}) > 1:
         return "the ranks have different releases of NCCL"
     return None
 
 
 def connect(planner: Planner, gpu: Gpu) -> Rounds[Route]:
-    """If NCCL fails to start on any rank, all stage.
+    """Start a communicator. If NCCL fails to start on any rank, all get the staged route.
 
     The ranks report to each other while they wait, so deaths and deadlines are noticed as usual.
     """
@@ -159,7 +164,7 @@ def connect(planner: Planner, gpu: Gpu) -> Rounds[Route]:
             own = nccl.unique_id() if planner.rank == 0 else b""
         except CoterieError as error:
             own, trouble = b"", str(error)
-        unique_id = (yield from _tell_all(planner, own))[0]
+        unique_id = (yield from _all_gather_bytes(planner, own))[0]
         try:
             if unique_id:
                 route.communicator = nccl.connect(gpu, planner.size, planner.rank, unique_id)
@@ -167,7 +172,7 @@ def connect(planner: Planner, gpu: Gpu) -> Rounds[Route]:
             trouble = str(error)
         while True:
             state = b"!" + trouble.encode() if trouble else (yield from _progress(route))
-            states = yield from _tell_all(planner, state)
+            states = yield from _all_gather_bytes(planner, state)
             if all(state == b"ready" for state in states):
                 return route
             for rank, state in enumerate(states):
@@ -198,6 +203,6 @@ def _progress(route: Route) -> Rounds[bytes]:
     return state
 
 
-def _tell_all(planner: Planner, words: bytes) -> Rounds[list[bytes]]:
+def _all_gather_bytes(planner: Planner, words: bytes) -> Rounds[list[bytes]]:
     arrived = yield prepared.to_all(planner, np.frombuffer(words, np.uint8))
     return list(map(bytes, arrived))

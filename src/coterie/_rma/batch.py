@@ -17,7 +17,7 @@ from coterie._rma.elements import Verb
 from coterie._work import Work
 
 if TYPE_CHECKING:
-    from coterie._cuda.windows import Mirror
+    from coterie._cuda.windows import HostCopy
     from coterie._rma.window import Window
 
 
@@ -29,13 +29,13 @@ class Batch:
     """
 
     __module__ = "coterie"
-    __slots__ = ("_draft", "_elements", "_mirrors", "_rank", "_tensors", "_window", "_writes")
+    __slots__ = ("_draft", "_elements", "_host_copies", "_rank", "_tensors", "_window", "_writes")
 
     def __init__(self, window: Window, rank: int) -> None:
         self._window, self._rank, self._elements = window, rank, window._elements
         self._draft = rma.Draft()
         self._writes = False
-        self._mirrors: list[Mirror] = []  # They stand for the arrays that are on a GPU.
+        self._host_copies: list[HostCopy] = []  # They stand for the arrays that are on a GPU.
         self._tensors: list[NDArray] = []  # The views of those that it fills.
 
     def put(self, x: Any, offset: int = 0) -> None:
@@ -74,50 +74,50 @@ class Batch:
     ) -> Any:
         if self._tensors:
             finish = functools.partial(_follow, tuple(self._tensors))
-        if self._mirrors:
-            finish = _cuda.windows.begin(tuple(self._mirrors), finish)
+        if self._host_copies:
+            finish = _cuda.windows.begin(tuple(self._host_copies), finish)
         run = self._window._run
         return run(call, self._draft, self._rank, self._writes, timeout, async_op, finish)
 
-    def _source(self, x: Any) -> NDArray | Mirror:
+    def _source(self, x: Any) -> NDArray | HostCopy:
         if _cuda.is_device(x):
-            return self._elements.mirror(x, "x", writing=False, in_place=True)
+            return self._elements.host_copy(x, "x", writing=False, in_place=True)
         return self._elements.source(x, in_place=True)
 
-    def _target(self, out: Any) -> NDArray | Mirror:
+    def _target(self, out: Any) -> NDArray | HostCopy:
         if _cuda.is_device(out):
-            return self._elements.mirror(out, "out", writing=True, in_place=True)
+            return self._elements.host_copy(out, "out", writing=True, in_place=True)
         view = self._elements.target(out, in_place=True).view
         if tensors.is_view_of(view, out):
             self._tensors.append(view)
         return view
 
-    def _add(self, verb: Verb, array: NDArray | Mirror, offset: object, op: int) -> None:
+    def _add(self, verb: Verb, array: NDArray | HostCopy, offset: object, op: int) -> None:
         if isinstance(array, np.ndarray):
             self._draft.add(verb, array, elements.offset(offset), op)
         else:
             self._draft.add(verb, array.whole(), elements.offset(offset), op)
-            self._mirrors.append(array)
+            self._host_copies.append(array)
 
     def _add_blocks(
-        self, verb: Verb, array: NDArray | Mirror, here: NDArray, there: NDArray, sizes: NDArray
+        self, verb: Verb, array: NDArray | HostCopy, here: NDArray, there: NDArray, sizes: NDArray
     ) -> None:
         if isinstance(array, np.ndarray):
             self._draft.add_blocks(verb, array, here, there, sizes)
         else:
             self._draft.add_blocks(verb, *array.select(here, sizes), there, sizes)
-            self._mirrors.append(array)
+            self._host_copies.append(array)
 
     def _write(self, verb: Verb, x: Any, offset: object, op: int) -> None:
         self._add(verb, self._source(x), offset, op)
         self._writes = True
 
-    def _write_blocks(self, array: NDArray | Mirror, src: Any, dst: Any, lengths: Any) -> None:
+    def _write_blocks(self, array: NDArray | HostCopy, src: Any, dst: Any, lengths: Any) -> None:
         here, there, sizes = elements.columns(src_offsets=src, dst_offsets=dst, lengths=lengths)
         self._add_blocks(Verb.WRITE, array, here, there, sizes)
         self._writes = True
 
-    def _read_blocks(self, array: NDArray | Mirror, src: Any, dst: Any, lengths: Any) -> None:
+    def _read_blocks(self, array: NDArray | HostCopy, src: Any, dst: Any, lengths: Any) -> None:
         there, here, sizes = elements.columns(src_offsets=src, dst_offsets=dst, lengths=lengths)
         self._add_blocks(Verb.READ, array, here, there, sizes)
 

@@ -15,7 +15,7 @@ from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec
 from coterie._calls import ops
 
 if TYPE_CHECKING:
-    from coterie._cuda.windows import Mirror
+    from coterie._cuda.windows import HostCopy
 
 
 class Verb(IntEnum):
@@ -75,21 +75,21 @@ class Elements:
             raise ValueError(_needs_plain("out"))
         return target
 
-    def mirror(self, value: Any, what: str, writing: bool, in_place: bool) -> Mirror:
+    def host_copy(self, value: Any, what: str, writing: bool, in_place: bool) -> HostCopy:
         """For an array on a GPU."""
-        mirror = _cuda.windows.Mirror(value, what, writing, in_place)
-        self._check(mirror.spec, what)
-        return mirror
+        host_copy = _cuda.windows.HostCopy(value, what, writing, in_place)
+        self._check(host_copy.spec, what)
+        return host_copy
 
     def gpu_target(self, out: Any) -> tuple[NDArray, Callable[[], Any]]:
         """Where the core writes for an `out` on a GPU, and what then fills that."""
-        place = _cuda.places.Place.of(out, "out")
+        place = _cuda.location.GpuLocation.of(out, "out")
         target = place.read(out, "out", writing=True)
         self._check(target.spec, "out")
         array = np.empty(target.spec.shape, target.spec.dtype)
 
         def finish() -> Any:
-            _cuda.mirrors.fill(place, target, array)
+            _cuda.host_copies.fill(place, target, array)
             return out
 
         return array, finish

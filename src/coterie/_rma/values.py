@@ -1,8 +1,8 @@
 """Values that one rank publishes under a name, and others fetch.
 
-A value travels as a list of byte arrays: an array's form and its data, or the form of an object,
-a pickle and the buffers that it keeps out of band. A last byte of the form says whether the value
-is for any reader.
+A value travels as a list of byte arrays: an array's descriptor and its data, or the descriptor of
+an object, a pickle and the buffers that it keeps out of band. A last byte of the descriptor says
+whether the value is for any reader.
 """
 
 from __future__ import annotations
@@ -107,8 +107,8 @@ def _pack(value: object, for_anyone: bool) -> list[NDArray]:
         ]
         return [np.frombuffer(part, np.uint8) for part in parts]
     source = _cuda.on_host(value, "value")
-    form = descriptors.encode(source.spec, int(source.kind))
-    return [np.frombuffer(form + flag, np.uint8), source.dense()]
+    descriptor = descriptors.encode(source.spec, int(source.kind))
+    return [np.frombuffer(descriptor + flag, np.uint8), source.dense()]
 
 
 def is_for_anyone(parts: list[NDArray]) -> bool:
@@ -116,7 +116,7 @@ def is_for_anyone(parts: list[NDArray]) -> bool:
 
 
 def unpack(parts: list[NDArray]) -> Any:
-    form = parts[0].tobytes()[:-1]
-    if form == descriptors.OBJECT:
+    descriptor = parts[0].tobytes()[:-1]
+    if descriptor == descriptors.OBJECT:
         return _pickling.loads(parts[1].data, buffers=parts[2:])
-    return _cuda.unpack(form, parts[1])
+    return _cuda.unpack(descriptor, parts[1])

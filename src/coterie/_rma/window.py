@@ -130,7 +130,7 @@ class Window:
         """Write `lengths[i]` elements from `src_offsets[i]` of `x` to `dst_offsets[i]`."""
         batch = self.batch(rank)
         source = (
-            self._elements.mirror(x, "x", writing=False, in_place=False)
+            self._elements.host_copy(x, "x", writing=False, in_place=False)
             if _cuda.is_device(x)
             else self._source(x, rank)
         )

@@ -31,9 +31,9 @@ class _Shard(NamedTuple):
         if not _cuda.is_device(shard):
             view, spec, kind = Input.of(shard, "shard")
             return cls(spec, kind, functools.partial(_take, view))
-        place = _cuda.places.Place.of(shard, "shard")
+        place = _cuda.location.GpuLocation.of(shard, "shard")
         array = place.read(shard, "shard")
-        return cls(array.spec, place, functools.partial(_cuda.mirrors.take, place, array))
+        return cls(array.spec, place, functools.partial(_cuda.host_copies.take, place, array))
 
 
 def gather_rows(planner: Planner, shard: object, ids: object, layout: object) -> Call:

@@ -33,7 +33,7 @@ class SparseRows:
             raise ValueError(f"height must be from 0 to 2**63 - 1, not {height}")
         indices = row_numbers(rows, "rows")
         if _cuda.is_device(values):
-            spec = _cuda.places.Place.of(values, "values").read(values, "values").spec
+            spec = _cuda.location.GpuLocation.of(values, "values").read(values, "values").spec
         else:
             view, spec, kind = _checked_values(values)
             values = view if kind is Kind.NUMPY else values
@@ -85,7 +85,7 @@ class SparseRows:
     def add_to(self, table: Any, scale: complex = 1) -> Any:
         """Add `scale` times the merged rows to `table`, in place, and return that."""
         own, _, entries = take_apart(self)
-        place = _cuda.places.Place.of(table, "table") if _cuda.is_device(table) else None
+        place = _cuda.location.GpuLocation.of(table, "table") if _cuda.is_device(table) else None
         target = place.read(table, "table", writing=True) if place else Output(table, "table")
         if target.spec.shape != own.shape:
             raise ValueError(f"table is {target.spec}, but this is {in_words(own)}")
@@ -95,8 +95,8 @@ class SparseRows:
         rows, values = merge(own, entries)
         if not isinstance(target, Output):
             assert place is not None
-            index = _cuda.mirrors.indices(place, rows, own.shape[0])
-            change = _cuda.mirrors.upload(place, values, own.name)
+            index = _cuda.host_copies.indices(place, rows, own.shape[0])
+            change = _cuda.host_copies.upload(place, values, own.name)
             table[index] += change if factor == 1 else change * factor
         elif tensors.is_tensor(table):
             change = tensors.wrap(np.require(values, requirements="W"), own.name)

@@ -9,7 +9,7 @@ import socket
 
 from coterie import _native
 from coterie._bootstrap import rdma
-from coterie._gpu import findings as gpus
+from coterie._gpu import doctor as gpus
 from coterie._system import cores, files, network
 
 _SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_INTERFACE", "COTERIE_LOG")

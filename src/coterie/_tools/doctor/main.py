@@ -6,7 +6,7 @@ import coterie
 from coterie._bootstrap import environment, sockets
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import name_ranks
-from coterie._gpu import findings as gpus
+from coterie._gpu import doctor as gpus
 from coterie._tools.doctor import host, links
 
 _INDENT = 15

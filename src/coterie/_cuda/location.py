@@ -1,4 +1,4 @@
-"""Where a call's arrays are, and their memory as contiguous blocks."""
+"""The library, GPU and stream of a call's arrays, and their memory as contiguous spans."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from coterie._errors import CoterieError
 _last_ordinal: int | None = None
 
 
-class Span(NamedTuple):
+class MemorySpan(NamedTuple):
     address: int
     size: int
 
-    def part(self, start: int, most: int) -> Span:
-        return Span(self.address + start, max(0, min(most, self.size - start)))
+    def part(self, start: int, most: int) -> MemorySpan:
+        return MemorySpan(self.address + start, max(0, min(most, self.size - start)))
 
-    def overlaps(self, other: Span) -> bool:
+    def overlaps(self, other: MemorySpan) -> bool:
         return self.address - other.size < other.address < self.address + self.size
 
 
-NOWHERE = Span(0, 0)
+NOWHERE = MemorySpan(0, 0)
 
 
 class Array(NamedTuple):
@@ -40,9 +40,9 @@ class Array(NamedTuple):
     layout: Layout
 
     @property
-    def span(self) -> Span:
+    def span(self) -> MemorySpan:
         """Its bytes, if it `is_dense`."""
-        return Span(self.layout.address, self.spec.nbytes)
+        return MemorySpan(self.layout.address, self.spec.nbytes)
 
     @property
     def is_dense(self) -> bool:
@@ -66,7 +66,7 @@ class Array(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class GpuLocation:
     """A library, a GPU, and the stream that was current there. It serves as an input's `Kind`."""
 
     library: libraries.Library
@@ -76,7 +76,7 @@ class Place:
     setting: Any
 
     @classmethod
-    def of(cls, value: object, what: str) -> Place:
+    def of(cls, value: object, what: str) -> GpuLocation:
         global _last_ordinal
         try:
             devices.driver()
@@ -87,9 +87,12 @@ class Place:
         return cls._on(library, _last_ordinal, value)
 
     @classmethod
-    def like_senders(cls, form: bytes) -> Place | None:
-        """For an array from another rank's GPU, if this one can have that kind too."""
-        code = form[0] & descriptors.LIBRARY
+    def for_descriptor(cls, descriptor: bytes) -> GpuLocation | None:
+        """Where to put an array from another rank's GPU.
+
+        None if this rank lacks the library or a GPU.
+        """
+        code = descriptor[0] & descriptors.LIBRARY
         library = next((each for each in libraries.KNOWN if each.code == code), None)
         if library is None or not library.module or not importlib.util.find_spec(library.module):
             return None
@@ -103,7 +106,7 @@ class Place:
         return cls._on(library, current if _last_ordinal is None else _last_ordinal, None)
 
     @classmethod
-    def _on(cls, library: libraries.Library, ordinal: int, like: object) -> Place:
+    def _on(cls, library: libraries.Library, ordinal: int, like: object) -> GpuLocation:
         device = devices.device(ordinal)
         stream, setting = library.setting(ordinal, like)
         if stream is not None and device.gpu.is_capturing(stream):
@@ -112,7 +115,7 @@ class Place:
         return cls(library, device, stream, is_callers, setting)
 
     def __index__(self) -> int:
-        """The first byte of a form."""
+        """The first byte of a descriptor."""
         return descriptors.ON_GPU | self.library.code
 
     def read(self, value: object, what: str, writing: bool = False) -> Array:
@@ -144,13 +147,13 @@ class Place:
         return array
 
     def empty(self, spec: Spec) -> Array:
-        """Other streams may use it only after the work that is now in this place's."""
+        """Other streams may use it only after the work that is now in this location's."""
         with self.library.entered(self):
             return self._made(self.library.empty(self, spec), spec)
 
     @contextlib.contextmanager
     def fenced(self, ends: Sequence[Event] = ()) -> Iterator[None]:
-        """After an error, what the call still writes comes before the caller's later work."""
+        """On an error, make the caller's stream wait for the writes that the call has started."""
         try:
             yield
         except BaseException:

@@ -1,8 +1,8 @@
-"""Private groups of two, in which large messages between GPUs travel.
+"""Private groups of two ranks, in which large messages between GPUs travel.
 
-NCCL has no tags, and a send that nobody receives would hold up its stream. So the mailbox carries
+NCCL has no tags, and a send that nobody receives would hold up its stream. So the message itself is
 only an offer. Once a receive has matched that, the receiver accepts it, and both ranks make a
-broadcast in their link, in the order of the acceptances.
+broadcast in their pair, in the order of the acceptances.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 SENDER, RECEIVER = 0, 1
 
 
-class Link:
+class Pair:
     def __init__(self, parent: Group, src: int, dst: int, generation: int) -> None:
         self.group = parent._child((src, dst), f"link#{generation}", parent._name)
-        self.station = station = self.group._station
+        self.state = state = self.group._gpu_state
         self.generation = generation
         self.tickets = itertools.count()
         self.started = 0  # How many broadcasts this rank has begun.
@@ -37,10 +37,10 @@ class Link:
         owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
 
         def explain(finding: Finding) -> Exception:
-            station.heed_error()
+            state.mark_reported()
             if (group := owner()) is None:
                 return CoterieError(f"the group of {words} is gone")
-            # Only the link was aborted, and the user's group goes on.
+            # Only the pair was aborted, and the user's group goes on.
             found = [
                 (rank, Cause.GAVE_UP if cause == Cause.ABORTED else cause, text)
                 for rank, cause, text in finding.found
@@ -51,16 +51,16 @@ class Link:
             if (group := owner()) is not None:
                 group._warn(words, waited, found)
 
-        # The link's own numbers for its two ranks would mean nothing to the user.
+        # The pair's own numbers for its two ranks would mean nothing to the user.
         vars(self.group).update(_explain=explain, _warn=warn)
 
     @classmethod
-    def between(cls, parent: Group, src: int, dst: int, generation: int) -> Link:
-        station = parent._station
-        with station.lock:
-            if (src, dst, generation) not in station.links:
-                station.links[src, dst, generation] = cls(parent, src, dst, generation)
-            return station.links[src, dst, generation]
+    def between(cls, parent: Group, src: int, dst: int, generation: int) -> Pair:
+        state = parent._gpu_state
+        with state.lock:
+            if (src, dst, generation) not in state.pairs:
+                state.pairs[src, dst, generation] = cls(parent, src, dst, generation)
+            return state.pairs[src, dst, generation]
 
     def acceptance(self, ticket: int, timeout: float) -> Work:
         """For the sender. The result is the number of the offer's broadcast."""
@@ -72,8 +72,8 @@ class Link:
         self.group.send(np.array(self.started), SENDER, tag=ticket, timeout=timeout)
         self.started += 1
 
-    def break_off(self, error: BaseException) -> None:
-        """Its other messages fail too, since their order is lost."""
+    def abort(self, error: BaseException) -> None:
+        """Abort the pair. Its other messages fail too, since their order is lost."""
         with contextlib.suppress(CoterieError):
             why = str(error) if isinstance(error, Exception) else "it was interrupted"
             self.group.abort(why)

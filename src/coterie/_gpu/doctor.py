@@ -30,13 +30,13 @@ def route(world: Group) -> str | None:
     try:
         driver = devices.driver()
         gpu = driver.gpu(world.local_rank % max(driver.count(), 1))
-        own = routes.Note(*routes.equipment(gpu), 0, b"")
+        own = routes.Header(*routes.identify(gpu), 0, b"")
     except (UnavailableError, CoterieError):
         own = None
-    notes = world.all_gather_object(own)
-    if lacking := [rank for rank, note in enumerate(notes) if note is None]:
+    headers = world.all_gather_object(own)
+    if lacking := [rank for rank, header in enumerate(headers) if header is None]:
         return None if len(lacking) == world.size else f"none: no GPU for {name_ranks(lacking)}"
-    reason = routes.obstacle(notes)
+    reason = routes.obstacle(headers)
     return (
         f"staged, since {reason}" if reason else "NCCL, if each rank uses the GPU of its local_rank"
     )

@@ -17,7 +17,7 @@ from coterie._arrays import dtypes
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Event
-from coterie._cuda.places import Array, Place, Span
+from coterie._cuda.location import Array, GpuLocation, MemorySpan
 from coterie._errors import DeadlineError
 from coterie._rounds import Pause, Rounds, run_alone
 
@@ -25,26 +25,26 @@ PATIENCE = 600.0
 
 
 def staged(value: object, what: str) -> Input:
-    """A copy in host memory. Its kind is the array's place, to which `wrap` copies results."""
-    place = Place.of(value, what)
+    """A copy in host memory. Its kind is the array's location, to which `wrap` copies results."""
+    place = GpuLocation.of(value, what)
     array = place.dense(place.read(value, what))
     return Input(download(place, array), array.spec, cast(Kind, place))
 
 
-def download(place: Place, array: Array, timeout: float = PATIENCE) -> NDArray:
+def download(place: GpuLocation, array: Array, timeout: float = PATIENCE) -> NDArray:
     data = np.empty(array.spec.shape, array.spec.dtype)
     run_alone(copying(place, array, [(array.span, as_bytes(data))], True, timeout))
     return data
 
 
-def upload(place: Place, data: NDArray, name: str) -> Any:
+def upload(place: GpuLocation, data: NDArray, name: str) -> Any:
     """A new array, whose dtype has this name."""
     array = place.empty(Spec(name, dtypes.stand_in(name, data.itemsize), data.shape))
     run_alone(copying(place, array, [(array.span, as_bytes(data))], down=False))
     return array.value
 
 
-def fill(place: Place, array: Array, data: NDArray) -> None:
+def fill(place: GpuLocation, array: Array, data: NDArray) -> None:
     if array.is_dense:
         run_alone(copying(place, array, [(array.span, as_bytes(data))], down=False))
         return
@@ -54,7 +54,7 @@ def fill(place: Place, array: Array, data: NDArray) -> None:
     settle(place)
 
 
-def take(place: Place, table: Array, rows: NDArray, out: NDArray) -> None:
+def take(place: GpuLocation, table: Array, rows: NDArray, out: NDArray) -> None:
     """Copy `table[rows]`, and no other rows."""
     index = indices(place, rows, table.spec.shape[0])
     with place.library.entered(place):
@@ -62,13 +62,13 @@ def take(place: Place, table: Array, rows: NDArray, out: NDArray) -> None:
     out[...] = download(place, place.dense(place.read(picked, "the rows")))
 
 
-def indices(place: Place, rows: NDArray, height: int) -> Any:
+def indices(place: GpuLocation, rows: NDArray, height: int) -> Any:
     name = "int32" if height < 2**31 else "int64"  # JAX may have no 64-bit integers.
     return upload(place, rows.astype(name), name)
 
 
-def settle(place: Place) -> None:
-    """Wait for the work that is in the place's stream."""
+def settle(place: GpuLocation) -> None:
+    """Wait for the work that is in the location's stream."""
     run_alone(_waiting(place.device.gpu.record(place.stream), time.monotonic() + PATIENCE))
 
 
@@ -77,14 +77,14 @@ def as_bytes(data: NDArray) -> NDArray:
 
 
 def copying(
-    place: Place,
+    place: GpuLocation,
     array: Array,
-    pairs: Sequence[tuple[Span, NDArray]],
+    pairs: Sequence[tuple[MemorySpan, NDArray]],
     down: bool,
     timeout: float = PATIENCE,
     after: Event | None = None,
 ) -> Rounds[None]:
-    """Between spans of `array` and as many bytes of the host's."""
+    """Copy each span of `array` to its host buffer if `down`, or else from it."""
     deadline, steps = time.monotonic() + timeout, []
     pending = [data for _, data in pairs if len(data)][::-1]
     for (spans,) in pipeline.chunks((span,) for span, _ in pairs):
@@ -95,7 +95,9 @@ def copying(
             if len(data) > span.size:
                 pending.append(data[span.size :])
         work = functools.partial(_unpack if down else _pack, parts)
-        steps.append(pipeline.Step(spans, work, []) if down else pipeline.Step([], work, spans))
+        steps.append(
+            pipeline.StagingStep(spans, work, []) if down else pipeline.StagingStep([], work, spans)
+        )
     after = after or place.device.gpu.record(place.stream)
     with place.fenced():
         end = yield from pipeline.run(place.device, steps, after, lambda: _check(deadline), array)

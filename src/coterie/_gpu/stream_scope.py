@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from coterie._arrays.inputs import Spec, check_fit
 from coterie._calls import prepared
 from coterie._cuda import is_device, pipeline
-from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event, Operation
-from coterie._cuda.places import Array, Place, Span
+from coterie._cuda.location import Array, GpuLocation, MemorySpan
+from coterie._cuda.pending import PendingOp
 from coterie._errors import CoterieError
 from coterie._gpu import routes
-from coterie._gpu.routes import Note, Route
-from coterie._gpu.station import NcclFlight
+from coterie._gpu.routes import Header, Route
+from coterie._gpu.state import PendingNcclOp
 from coterie._native import health
 from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start
 
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus
 
 Finish = Callable[[], Any]
-"""Makes a call's result once its data has arrived. An error may stand for it."""
+"""Makes a call's result once its data has arrived. It may return an error for the call to raise."""
 
-# A rank whose own stream is behind says so first, and then the error names it alone.
+# A rank whose own stream is late times out this much sooner, so that the error names it alone.
 _HEAD_START = 0.5
 
 
@@ -49,7 +49,7 @@ class Target(NamedTuple):
         return self
 
 
-class Words(NamedTuple):
+class GpuCallText(NamedTuple):
     call: str
     arguments: str
     agreed: str | None = None  # As in prepared.Words.
@@ -58,13 +58,15 @@ class Words(NamedTuple):
         return f"{self.call}({self.arguments}, on a GPU)"[:400]
 
     def on_a_gpu(self) -> prepared.Words:
-        """Its signature is that of no call on host arrays, whose rounds would be others."""
+        """A signature that no call on host arrays has, so that mixing the two is a mismatch."""
         agreed = self.arguments if self.agreed is None else self.agreed
         return prepared.Words(self.call, f"{self.arguments}, on a GPU", f"{agreed} GPU")
 
 
-class Passage:
-    def __init__(self, group: OnGpus, place: Place) -> None:
+class StreamScope:
+    """Orders one call's work with the caller's stream, and keeps its arrays alive."""
+
+    def __init__(self, group: OnGpus, place: GpuLocation) -> None:
         self.group, self.planner, self.place = group, group._planner, place
         self._owner = group  # It fails if work that the call leaves behind does.
         self._gpu = place.device.gpu
@@ -72,7 +74,7 @@ class Passage:
         self._held: list[object] = [self._sources]
         self._ready: Event | None = None  # The arrays so far may be used after it.
         self._ends: list[Event] = []
-        self._flights: list[NcclFlight] = []
+        self._pending: list[PendingNcclOp] = []
         self._has_endings = False
         self._number, self._during, self._nanos, self._deadline = 0, "", 0, 0.0
 
@@ -89,14 +91,16 @@ class Passage:
         self._held.append(array := self.place.read(out, what, writing=True))
         return Target(out, array, what)
 
-    def room(
+    def result_buffer(
         self,
         spec: Spec,
         target: Target | None,
         axis: int = 0,
-        shares: tuple[Span, int] | None = None,
+        shares: tuple[MemorySpan, int] | None = None,
     ) -> tuple[Array, Finish]:
-        """Where a result is written, with its `axis` in front. `target` may be longer than it.
+        """The array to write a result into, with `axis` in front, and the function that returns it.
+
+        `target` may be longer than the result.
 
         It overlaps no input, except that the span in `shares` may lie at that offset in it.
         """
@@ -133,8 +137,8 @@ class Passage:
             value = place.library.joined(place, [array.value for array in arrays], axis)
         return place.read(value, "the result")
 
-    def call(self, words: Words, rounds: Rounds[Finish]) -> Start:
-        """What a native method's function returns."""
+    def call(self, words: GpuCallText, rounds: Rounds[Finish]) -> Start:
+        """Wrap `rounds` as the `Start` that a native method runs."""
         self.ready()
 
         def start(_: object, nanos: int, in_background: bool) -> Any:
@@ -147,16 +151,18 @@ class Passage:
 
         return start
 
-    def move_to(self, link: OnGpus, in_background: bool) -> None:
-        self.group, self.planner = link, link._planner
+    def move_to(self, pair: OnGpus, in_background: bool) -> None:
+        self.group, self.planner = pair, pair._planner
         if in_background or not self.place.is_callers:
-            self._owner = link  # The call waits for its work, and raises the error itself.
+            self._owner = pair  # The call waits for its work, and raises the error itself.
 
-    def start_clock(self, words: Words, nanos: int) -> None:
+    def start_clock(self, words: GpuCallText, nanos: int) -> None:
         self._number, self._during = health.next_call(self.group), str(words)
         self._nanos, self._deadline = nanos, time.monotonic() + nanos / 1e9
 
-    def take_turn(self, words: Words, rounds: Rounds[Any], nanos: int, in_background: bool) -> Any:
+    def take_turn(
+        self, words: GpuCallText, rounds: Rounds[Any], nanos: int, in_background: bool
+    ) -> Any:
         self.start_clock(words, nanos)
         size = sum(array.spec.nbytes for array in self._sources)
 
@@ -171,29 +177,29 @@ class Passage:
             self._ready = self._gpu.record(self.place.stream)
         return self._ready
 
-    def meet(
-        self, largest: int = 0, forms: bytes | Sequence[bytes] = b""
-    ) -> Rounds[tuple[Route, list[Note]]]:
-        notes = yield from routes.meet(self.planner, self._gpu, largest, forms)
-        return (yield from self.group._station.route(self.planner, self._gpu, notes)), notes
+    def exchange_headers(
+        self, largest: int = 0, descriptors: bytes | Sequence[bytes] = b""
+    ) -> Rounds[tuple[Route, list[Header]]]:
+        headers = yield from routes.exchange_headers(self.planner, self._gpu, largest, descriptors)
+        return (yield from self.group._gpu_state.route(self.planner, self._gpu, headers)), headers
 
-    def copy(self, target: Span, source: Span) -> None:
+    def copy(self, target: MemorySpan, source: MemorySpan) -> None:
         """Within this GPU."""
         if source.size and target != source:
             stream = self.place.device.up
             self._gpu.wait(stream, self.ready())
             self._gpu.copy(target.address, source.address, source.size, stream)
             self._ends.append(self._gpu.record(stream))
-            Flight(self._ends[-1:], self._held)
+            PendingOp(self._ends[-1:], self._held)
 
-    def stage(self, steps: Sequence[pipeline.Step]) -> Rounds[None]:
-        self.group._station.counts["staged"] += 1
+    def stage(self, steps: Sequence[pipeline.StagingStep]) -> Rounds[None]:
+        self.group._gpu_state.counts["staged"] += 1
         run = pipeline.run(self.place.device, steps, self.ready(), self._check, self._held)
         self._ends.append((yield from run))
 
     def launch(self, route: Route, operations: Sequence[Operation]) -> Rounds[None]:
-        """No rank goes on until all have launched, so no stream waits for one that never will."""
-        self.group._station.counts["nccl"] += 1
+        """Launch on NCCL, then barrier, so that no stream waits for a rank that never launches."""
+        self.group._gpu_state.counts["nccl"] += 1
         try:
             route.launch([each for each in operations if each.length], self.ready())
             yield Pause(lambda: self._check() or route.is_ready())
@@ -210,25 +216,29 @@ class Passage:
                 route.abort()
                 if route.last is not None:
                     self._ends.append(route.last)
-                    Flight([route], self._held)
+                    PendingOp([route], self._held)
             raise
         self._ends.append(end)
-        judge = functools.partial(self._judge, route)
-        self._flights.append(NcclFlight(end, self._held, self._owner._station, route, judge))
+        check = functools.partial(self._check_pending, route)
+        self._pending.append(PendingNcclOp(end, self._held, self._owner._gpu_state, route, check))
 
     def conclude(self, finish: Finish, in_background: bool) -> Rounds[Any]:
+        """Order the caller's stream after the work, or wait for it on the host.
+
+        Returns the result.
+        """
         place = self.place
         if place.is_callers and not in_background:
             for end in self._ends:
                 self._gpu.wait(place.stream, end)
             return finish()
         with place.fenced(self._ends):
-            for flight in self._flights:
-                yield Pause(flight.is_over)
-                if flight.error is not None:
-                    self.group._station.is_reported = True
+            for operation in self._pending:
+                yield Pause(operation.is_over)
+                if operation.error is not None:
+                    self.group._gpu_state.is_reported = True
                     place.follow_writes(self._ends)
-                    return flight.error
+                    return operation.error
             yield from self._wait_for(self._ends)
         result = finish()
         if self._has_endings and place.is_callers:
@@ -248,7 +258,7 @@ class Passage:
             self._time_out([self.planner.rank])
         return False
 
-    def _judge(self, route: Route, finished: bool) -> None:
+    def _check_pending(self, route: Route, finished: bool) -> None:
         try:
             self._check_work(route, finished)
         except CoterieError as error:
@@ -283,7 +293,7 @@ def _start_of(target: Target, length: tuple[int, ...], axis: int) -> Any:
     return target.given[(slice(None),) * axis + (slice(length[0]),)]
 
 
-def begin(group: OnGpus, **arrays: object) -> Passage:
-    """A passage at the place of the first of `arrays` that is on a GPU."""
+def begin(group: OnGpus, **arrays: object) -> StreamScope:
+    """A scope on the GPU and stream of the first of `arrays` that is on a GPU."""
     what, value = next((what, value) for what, value in arrays.items() if is_device(value))
-    return Passage(group, Place.of(value, what))
+    return StreamScope(group, GpuLocation.of(value, what))

@@ -1,4 +1,4 @@
-"""Work that calls have left in a GPU's streams, and the memory that must outlast it."""
+"""Keeps memory alive until the GPU work that uses it has finished."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from collections.abc import Sequence
 from coterie._cuda.interface import Event
 from coterie._errors import CoterieError
 
-_BETWEEN_LOOKS = 0.01
-_IDLE_LOOKS = 100
+_POLL_SECONDS = 0.01
+_IDLE_POLLS = 100
 
 
-class Flight:
-    """Holds on to `held` until all `events` are done. A thread looks at it from now on."""
+class PendingOp:
+    """Keeps `held` alive until all `events` are done. The watchdog thread polls it."""
 
     def __init__(self, events: Sequence[Event], held: object) -> None:
         self._events, self._held = events, held
         self._lock = threading.RLock()
-        self._landed = False
-        _watch.add(self)
+        self._done = False
+        _watchdog.add(self)
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Whether the GPU is done with the memory."""
         with self._lock:
-            if not self._landed and self._is_finished():
-                self._landed, self._held = True, None
-            return self._landed
+            if not self._done and self._is_finished():
+                self._done, self._held = True, None
+            return self._done
 
     def _is_finished(self) -> bool:
         try:
@@ -38,8 +38,8 @@ class Flight:
             return True  # An event that fails is of a context in which nothing runs any more.
 
 
-class _Watch:
-    """The thread that looks after flights. It ends when idle."""
+class _Watchdog:
+    """The thread that polls pending operations. It ends when idle."""
 
     def __init__(self) -> None:
         self._reset()
@@ -47,38 +47,38 @@ class _Watch:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._flights: collections.deque[Flight] = collections.deque()
+        self._pending: collections.deque[PendingOp] = collections.deque()
         self._running = False
 
-    def add(self, flight: Flight) -> None:
+    def add(self, operation: PendingOp) -> None:
         with self._lock:
-            oldest = self._flights[0] if self._flights else None
-            self._flights.append(flight)
+            oldest = self._pending[0] if self._pending else None
+            self._pending.append(operation)
             if not self._running:
                 threading.Thread(target=self._run, name="coterie-gpu", daemon=True).start()
                 self._running = True
-        # Calls in quick succession would otherwise hold many results until the next look.
+        # Calls in quick succession would otherwise hold many results until the next poll.
         if oldest is not None:
-            self._look_at(oldest)
+            self._poll(oldest)
 
-    def _look_at(self, flight: Flight) -> None:
-        if flight.look():
+    def _poll(self, operation: PendingOp) -> None:
+        if operation.poll():
             with self._lock:
-                if flight in self._flights:
-                    self._flights.remove(flight)
+                if operation in self._pending:
+                    self._pending.remove(operation)
 
     def _run(self) -> None:
         idle = 0
         while True:
-            time.sleep(_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             with self._lock:
-                flights = list(self._flights)
-                idle = 0 if flights else idle + 1
-                if idle > _IDLE_LOOKS:
+                pending = list(self._pending)
+                idle = 0 if pending else idle + 1
+                if idle > _IDLE_POLLS:
                     self._running = False
                     return
-            while flights:
-                self._look_at(flights.pop(0))
+            while pending:
+                self._poll(pending.pop(0))
 
 
-_watch = _Watch()
+_watchdog = _Watchdog()

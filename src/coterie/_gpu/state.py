@@ -1,4 +1,4 @@
-"""What a group has for GPUs: its routes, and its calls that the GPU has yet to finish."""
+"""A group's GPU state: its routes, and the calls that the GPU has yet to finish."""
 
 from __future__ import annotations
 
@@ -9,39 +9,39 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from coterie._cuda.flights import Flight
 from coterie._cuda.interface import Event, Gpu
+from coterie._cuda.pending import PendingOp
 from coterie._errors import CoterieError
 from coterie._gpu import routes
-from coterie._gpu.routes import Note, Route
+from coterie._gpu.routes import Header, Route
 from coterie._log import logger
 from coterie._rounds import Pause, Rounds
 
 if TYPE_CHECKING:
-    from coterie._gpu.links import Link
+    from coterie._gpu.pairs import Pair
     from coterie._plans.planner import Planner
 
 _LONGEST_ABORT = 5.0
-_judging = threading.local()
+_polling = threading.local()
 
 
-class Station:
+class GpuState:
     def __init__(self) -> None:
         self.routes: dict[tuple[bytes, ...], Route] = {}  # By the ranks' GPUs.
         self.latest: Route | None = None
         self.counts: collections.Counter[str] = collections.Counter()
-        self.flights: dict[NcclFlight, None] = {}
+        self.pending: dict[PendingNcclOp, None] = {}
         self.failure: CoterieError | None = None  # Of work that a call left behind.
         self.is_reported = False
-        self.links: dict[tuple[int, int, int], Link] = {}  # By sender, receiver and generation.
+        self.pairs: dict[tuple[int, int, int], Pair] = {}  # By sender, receiver and generation.
         self.generations: collections.Counter[int] = collections.Counter()  # By receiver.
         self.lock = threading.RLock()
         self._pid = os.getpid()
 
-    def route(self, planner: Planner, gpu: Gpu, notes: Sequence[Note]) -> Rounds[Route]:
-        key = tuple(note.gpu for note in notes)
+    def route(self, planner: Planner, gpu: Gpu, headers: Sequence[Header]) -> Rounds[Route]:
+        key = tuple(header.gpu for header in headers)
         if key not in self.routes:
-            reason = routes.obstacle(notes)
+            reason = routes.obstacle(headers)
             self.routes[key] = (
                 Route(reason) if reason else (yield from routes.connect(planner, gpu))
             )
@@ -49,7 +49,7 @@ class Station:
         return self.latest
 
     def statistics(self) -> dict[str, Any]:
-        used = [self, *(link.station for link in list(self.links.values()))]
+        used = [self, *(pair.state for pair in list(self.pairs.values()))]
         route = next((each.latest for each in used if each.latest is not None), None)
         counts = sum((each.counts for each in used), collections.Counter[str]())
         return {
@@ -58,31 +58,31 @@ class Station:
             "calls": {"nccl": counts["nccl"], "staged": counts["staged"]},
         }
 
-    def heed_error(self) -> None:
-        """An error of the group is being made. Unless a flight asks, it is for the user."""
-        self.is_reported |= not getattr(_judging, "now", False)
+    def mark_reported(self) -> None:
+        """Mark the failure as reported, unless it is a poll of pending work that raised it."""
+        self.is_reported |= not getattr(_polling, "now", False)
 
     def report(self) -> None:
         """Raise a failure that no call has raised."""
-        for station in (self, *(link.station for link in self.links.values())):
-            if station.failure is not None and not station.is_reported:
-                station.is_reported = True
-                raise station.failure
+        for state in (self, *(pair.state for pair in self.pairs.values())):
+            if state.failure is not None and not state.is_reported:
+                state.is_reported = True
+                raise state.failure
 
-    def land(self) -> None:
+    def wait_for_pending(self) -> None:
         """Wait for the calls that have returned already. Each has its deadline."""
-        for link in list(self.links.values()):
-            link.station.land()
+        for pair in list(self.pairs.values()):
+            pair.state.wait_for_pending()
         if self._pid == os.getpid():
-            for flight in list(self.flights):
-                Pause(flight.is_over).sit_out()
+            for operation in list(self.pending):
+                Pause(operation.is_over).sit_out()
 
     def release(self, cleanly: bool) -> None:
         if self._pid != os.getpid():
             return
         own = list(self.routes.values())
         for route in own:
-            if cleanly and not self.flights:
+            if cleanly and not self.pending:
                 route.leave()
             else:
                 route.abort()
@@ -91,49 +91,49 @@ class Station:
         Pause(lambda: all(route.done() for route in own) or time.monotonic() > limit).sit_out()
 
 
-class NcclFlight(Flight):
-    """Work that needs the other ranks. `judge(finished)` raises if its call has failed."""
+class PendingNcclOp(PendingOp):
+    """NCCL work that a call has launched. `check(finished)` raises if that call has failed."""
 
     def __init__(
         self,
         end: Event,
         held: object,
-        station: Station,
+        state: GpuState,
         route: Route,
-        judge: Callable[[bool], None],
+        check: Callable[[bool], None],
     ) -> None:
         self.error: CoterieError | None = None
-        self._end, self._station, self._route = end, station, route
-        self._judge: Callable[[bool], None] | None = judge
-        station.flights[self] = None
+        self._end, self._gpu_state, self._route = end, state, route
+        self._check_pending: Callable[[bool], None] | None = check
+        state.pending[self] = None
         super().__init__([end], held)
 
     def is_over(self) -> bool:
-        return self.look() or self.error is not None
+        return self.poll() or self.error is not None
 
     def _is_finished(self) -> bool:
-        finished = True  # If the event itself fails, as in any flight.
+        finished = True  # If the event itself fails, as in any pending operation.
         try:
             finished = self._end.done()
-            # Even if it has: once some rank aborts, work can end with wrong values.
-            if self._judge is not None and self.error is None:
-                _judging.now = True
-                self._judge(finished)
+            # Check finished work too: once some rank aborts, work can end with wrong values.
+            if self._check_pending is not None and self.error is None:
+                _polling.now = True
+                self._check_pending(finished)
         except CoterieError as error:
             self._fail(error)
         finally:
-            _judging.now = False
+            _polling.now = False
         if finished:
-            self._judge = None  # It holds the call's arrays too.
-            self._station.flights.pop(self, None)
+            self._check_pending = None  # It holds the call's arrays too.
+            self._gpu_state.pending.pop(self, None)
         return finished
 
     def _fail(self, error: CoterieError) -> None:
         if self.error is not None:
             return
         self.error = error
-        self._station.flights.pop(self, None)
-        self._station.failure = self._station.failure or error
+        self._gpu_state.pending.pop(self, None)
+        self._gpu_state.failure = self._gpu_state.failure or error
         if not self._route.aborted:
             logger().error("work on the GPU is aborted, and its results are wrong: %s", error)
             self._route.abort()
