@@ -64,7 +64,7 @@ def reduced(arrays, op, hosts=None):
 
 
 def scanned(arrays, op, count):
-    """The first `count` arrays folded from the left, or None."""
+    """The first `count` arrays reduced from the left, or None."""
     if count == 0:
         return None
     wide = [_widened(array, op) for array in arrays[:count]]
@@ -88,8 +88,8 @@ def same(actual, expected, note=""):
         for pair in zip(actual, expected, strict=True):
             same(*pair, note)
     elif isinstance(expected, np.ndarray | np.generic):
-        forms = [(each.dtype, each.shape) for each in (actual, expected)]
-        assert forms[0] == forms[1], f"{forms[0]} is not {forms[1]} {note}"
+        specs = [(each.dtype, each.shape) for each in (actual, expected)]
+        assert specs[0] == specs[1], f"{specs[0]} is not {specs[1]} {note}"
         for name in expected.dtype.names or ():
             same(actual[name], expected[name], note)
         if expected.dtype.names is None:

@@ -26,7 +26,7 @@ class Kind(IntEnum):
 
 
 class Cause(IntEnum):
-    """As in native/control/ledger.hpp."""
+    """As in native/control/health.hpp."""
 
     DIED = 0
     VANISHED = 1

@@ -76,7 +76,7 @@ LAYOUTS = [torch.clone, transposed]
 
 @scenario
 def every_reduce_op(world, folder):
-    def fold(function):
+    def reducer(function):
         return lambda xs: functools.reduce(function, xs)
 
     def mean(xs):
@@ -88,14 +88,14 @@ def every_reduce_op(world, folder):
     integers = [torch.int8, torch.uint8, torch.int32, torch.int64]
     reals, bits = [*floats, *integers, torch.bool], [*integers, torch.bool]
     cases = [
-        (ReduceOp.SUM, fold(torch.add), [*reals, torch.complex64]),
-        (ReduceOp.PRODUCT, fold(torch.mul), reals),
-        (ReduceOp.MIN, fold(torch.minimum), reals),
-        (ReduceOp.MAX, fold(torch.maximum), reals),
+        (ReduceOp.SUM, reducer(torch.add), [*reals, torch.complex64]),
+        (ReduceOp.PRODUCT, reducer(torch.mul), reals),
+        (ReduceOp.MIN, reducer(torch.minimum), reals),
+        (ReduceOp.MAX, reducer(torch.maximum), reals),
         (ReduceOp.AVG, mean, [*floats, torch.int64]),
-        (ReduceOp.BAND, fold(torch.bitwise_and), bits),
-        (ReduceOp.BOR, fold(torch.bitwise_or), bits),
-        (ReduceOp.BXOR, fold(torch.bitwise_xor), bits),
+        (ReduceOp.BAND, reducer(torch.bitwise_and), bits),
+        (ReduceOp.BOR, reducer(torch.bitwise_or), bits),
+        (ReduceOp.BXOR, reducer(torch.bitwise_xor), bits),
         (ReduceOp.PREMUL_SUM(0.5), lambda xs: sum(xs) / 2, floats),
         (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), lambda xs: sum(xs) * 2, floats),
     ]

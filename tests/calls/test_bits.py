@@ -81,7 +81,7 @@ def test_other_placements(placement, size):
     placement.run(lambda world: check_every_way(world, np.dtype("float32"), "avg"), size)
 
 
-def test_a_subgroup_folds_in_its_own_order(layout):
+def test_a_subgroup_reduces_in_its_own_order(layout):
     def job(world):
         if world.rank in (members := [5, 2, 1, 4, 0]):
             check_every_way(world.subgroup(members), np.dtype("float32"), "sum")

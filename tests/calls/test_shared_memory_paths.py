@@ -1,4 +1,4 @@
-"""The ways a payload crosses shared memory: in its slot, in a pair's tray, and in the ring."""
+"""The ways a payload crosses shared memory: in its slot, in a pair buffer, and in the ring."""
 
 import time
 
@@ -36,8 +36,8 @@ def test_long_copies_between_any_places_in_a_page():
 
 
 @pytest.mark.parametrize(("layout", "size"), [(SHM, 2), (SHM, 3), (MIXED, 6)], ids=["2", "3", "6"])
-def test_trays_piled_up_at_either_end_of_a_pair(layout, size):
-    """A broadcast leaves the root without trays. A rank that is late makes the others run ahead."""
+def test_pair_buffers_piled_up_at_either_end_of_a_pair(layout, size):
+    """A broadcast leaves the root no pair buffers. A late rank makes the others run ahead."""
 
     def body(world):
         hosts, rng = oracle.hosts(world), np.random.default_rng(0)

@@ -162,7 +162,7 @@ def test_a_departure_that_is_told_twice_leaves_nothing_behind(board):
         board.meet("end", world.rank, range(world.size))
         return freed if world.rank == asker else None
 
-    # The frames that waited free about 250 bytes a group, and its ledger 700 more.
+    # The frames that waited free about 250 bytes a group, and its health 700 more.
     assert Layout(hosts="abc").run(ranks, 9)[asker] > 600 * count
 
 

@@ -24,7 +24,7 @@ from coterie._wire import frame
 CORPUS = pathlib.Path(__file__).parent / "corpus"
 _SECRET = b"secret"
 _WORDS = ["", "x", "ranks", "__class__", *dir(_errors)]
-# Only a rank can send a form, so it is enough that NumPy or Python refuses a bad one.
+# Only a rank can send a descriptor, so it is enough that NumPy or Python refuses a bad one.
 _REFUSALS = ValueError, TypeError, IndexError, SyntaxError, OverflowError, SystemError, MemoryError
 _DTYPES = ["float32", "int8", "U2", "object", "datetime64[s]", "[('a', '<i4')]", "[('a', 'O')]"]
 
@@ -114,7 +114,7 @@ def joiner(data):
             assert len(rank.all_gather(1, int)) == 2
 
 
-def form(data):
+def descriptor(data):
     """The description of an array or of SparseRows, and the bytes that come with it."""
     given = _Input(data)
     shape = [abs(given.number()) % 2**63 for _ in range(given.byte() % 4)]
@@ -138,4 +138,4 @@ def form(data):
         assert not value.dtype.hasobject and value.nbytes <= payload.nbytes
 
 
-TARGETS = {target.__name__: target for target in (rank_0, joiner, form)}
+TARGETS = {target.__name__: target for target in (rank_0, joiner, descriptor)}

@@ -152,7 +152,7 @@ class Gpu:
         return value.__dlpack__(stream=stream)
 
 
-_FOLDS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.fmin, "max": np.fmax}
+_UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.fmin, "max": np.fmax}
 _DTYPES = "int8 uint8 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
 
 
@@ -185,7 +185,7 @@ class Communicator:
     def launch(self, operations, stream):
         require(self.connected and not self.aborted and not self._launched, "NCCL is not ready")
         for each in operations:
-            require(each.dtype in _DTYPES.split() and each.op in _FOLDS, f"NCCL lacks {each}")
+            require(each.dtype in _DTYPES.split() and each.op in _UFUNCS, f"NCCL lacks {each}")
         parts = [self._plan(each) for each in operations]
         posted = False
 
@@ -235,7 +235,7 @@ class Communicator:
                 return
             if "reduce" in name:
                 # From the last rank, which is not Coterie's order.
-                total = _FOLDS[op].reduce([b.view(dtype) for b in blocks[::-1]], dtype=dtype)
+                total = _UFUNCS[op].reduce([b.view(dtype) for b in blocks[::-1]], dtype=dtype)
                 total = (total / self._size).astype(dtype) if op == "avg" else total
                 start = rank * size if name == "reduce_scatter" else 0
                 blocks = [total.view(np.uint8)[start : start + size]]

@@ -1,4 +1,4 @@
-"""The channels of native/engine/lane.cpp, at their least forgiving.
+"""The channels of native/engine/channel.cpp, at their least forgiving.
 
 The ring is taken to wrap wherever that wastes the most, since earlier calls leave it anywhere.
 The kernel buffers nothing: a TCP message is in its sender's backlog until it has been received.

@@ -43,11 +43,11 @@ class Memory:
     """An output chunk is written once, with its final content. So a count stands for the data."""
 
     def __init__(self, rank: int, role: Role, chunking: Chunking) -> None:
-        self.lengths = (role.inputs, role.outputs, role.forms, role.arriving_forms)
+        self.lengths = (role.inputs, role.outputs, role.descriptors, role.arriving_descriptors)
         self.cuts = (Cuts.of(chunking), Cuts.of(chunking), _UNCUT, _UNCUT)
         self._name = str(rank)
         self._in_place = role.in_place
-        self._expected = {OUT: role.expected, DESCRIPTORS_OUT: role.expected_forms}
+        self._expected = {OUT: role.expected, DESCRIPTORS_OUT: role.expected_descriptors}
         self._written = {buffer: [0] * len(self.lengths[buffer]) for buffer in self._expected}
         # For each buffer that is yet to be placed, the blocks whose lengths have been learned.
         self._unplaced: dict[Buffer, set[int]] = {}

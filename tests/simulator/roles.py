@@ -18,8 +18,8 @@ from coterie._plans.topology import Topology
 Content = tuple[str, Block]
 """A formula, and which block of the ranks in it that it is made of."""
 
-_LONGEST_FORM = 32 * cost.KiB
-_SHORTEST_FORM = 16
+_LONGEST_DESCRIPTOR = 32 * cost.KiB
+_SHORTEST_DESCRIPTOR = 16
 
 
 class Role(NamedTuple):
@@ -28,41 +28,46 @@ class Role(NamedTuple):
     inputs: Sequence[int] = ()  # The bytes in each block.
     outputs: Sequence[int] = ()
     expected: Sequence[Content] = ()  # In each block of the output.
-    forms: Sequence[int] = ()
-    arriving_forms: Sequence[int] = ()
-    expected_forms: Sequence[Content] = ()
+    descriptors: Sequence[int] = ()
+    arriving_descriptors: Sequence[int] = ()
+    expected_descriptors: Sequence[Content] = ()
     learns: bool = False
     in_place: bool = False  # The output may be the input, and no copy is made first.
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """A call's blocks have lengths drawn from `choices`. Their forms are as long, within limits."""
+    """A call's blocks have lengths drawn from `choices`.
+
+    Their descriptors are as long, within limits.
+    """
 
     choices: tuple[int, ...]
-    longest_form: int = _SHORTEST_FORM
+    longest_descriptor: int = _SHORTEST_DESCRIPTOR
     seed: int = 0
 
     @classmethod
     def full(cls, topology: Topology, chunks: int) -> Lengths:
-        """As long as `chunks` of the largest chunks, with the longest forms."""
+        """As long as `chunks` of the largest chunks, with the longest descriptors."""
         most = cost.capacity(topology).chunking.most
-        return cls((chunks * most,), min(most, _LONGEST_FORM))
+        return cls((chunks * most,), min(most, _LONGEST_DESCRIPTOR))
 
     @classmethod
     def uneven(cls, topology: Topology, seed: int = 0) -> Lengths:
         """Empty blocks, tiny ones, and ones of one, two and three chunks."""
         least, most, _ = cost.capacity(topology).chunking
         choices = (0, 0, 8, 200, least, least + 64, 2 * most + 8)
-        return cls(choices, min(most, _LONGEST_FORM), seed)
+        return cls(choices, min(most, _LONGEST_DESCRIPTOR), seed)
 
     def draw(self, count: int, rank: int = 0) -> list[int]:
         if len(self.choices) == 1:
             return [*self.choices] * count
         return random.Random(self.seed << 16 | rank).choices(self.choices, k=count)
 
-    def forms(self, blocks: Sequence[int]) -> list[int]:
-        return [min(max(length, _SHORTEST_FORM), self.longest_form) for length in blocks]
+    def descriptors(self, blocks: Sequence[int]) -> list[int]:
+        return [
+            min(max(length, _SHORTEST_DESCRIPTOR), self.longest_descriptor) for length in blocks
+        ]
 
     def __str__(self) -> str:
         if len(self.choices) == 1:
@@ -152,7 +157,7 @@ def gather(topology: Topology, lengths: Lengths, root: int) -> list[Role]:
 def broadcast(topology: Topology, lengths: Lengths, root: int) -> list[Role]:
     roles = _moved(topology, lengths, lambda rank: rank == root, lambda rank: [(root, 0)])
     roles[root] = roles[root]._replace(
-        arriving_forms=(), expected_forms=(), learns=False, in_place=True
+        arriving_descriptors=(), expected_descriptors=(), learns=False, in_place=True
     )
     return roles
 
@@ -225,9 +230,11 @@ def _moved(
         role = Role(blocks, outputs, expected, learns=bool(wanted))
         if described:
             role = role._replace(
-                forms=lengths.forms(blocks),
-                arriving_forms=lengths.forms(outputs),
-                expected_forms=[(names[source], DESCRIPTORS_IN.block(i)) for source, i in wanted],
+                descriptors=lengths.descriptors(blocks),
+                arriving_descriptors=lengths.descriptors(outputs),
+                expected_descriptors=[
+                    (names[source], DESCRIPTORS_IN.block(i)) for source, i in wanted
+                ],
             )
         roles.append(role)
     return roles
