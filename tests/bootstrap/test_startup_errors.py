@@ -142,7 +142,7 @@ def test_a_timeout_that_passes_just_as_the_last_rank_comes_harms_nothing(job):
 
         def stop_once_the_joiner_is_impatient(self):
             if not self.met:
-                select.select([self._members[1].channel], [], [])
+                select.select([self._members[1].connection], [], [])
             stop_listening(self)
 
         RendezvousServer._stop_listening = stop_once_the_joiner_is_impatient

@@ -11,7 +11,7 @@ from gpu.simulation import SPOILED, Event, Stream, memory
 
 from coterie._arrays import dtypes
 from coterie._cuda import libraries
-from coterie._cuda.interface import Layout
+from coterie._cuda.interface import ArrayLayout
 
 _default, _thread = Stream(), threading.local()
 
@@ -66,7 +66,7 @@ class Array:
     def layout(self):
         view = self._view
         address = self._block.address + view.ctypes.data - self._block.data.ctypes.data
-        return Layout(address, view.dtype.name, view.itemsize, view.shape, view.strides)
+        return ArrayLayout(address, view.dtype.name, view.itemsize, view.shape, view.strides)
 
     def __dlpack_device__(self):
         return 2, self.ordinal

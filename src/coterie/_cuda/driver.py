@@ -88,7 +88,7 @@ class Gpu:
     def pin(self, size: int) -> int:
         return int(self._call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
 
-    def read_dlpack(self, value: object, stream: int) -> interface.Layout:
+    def read_dlpack(self, value: object, stream: int) -> interface.ArrayLayout:
         try:
             from cuda.core.utils import StridedMemoryView
         except ImportError as error:
@@ -98,7 +98,7 @@ class Gpu:
         dtype, steps = view.dtype, view.strides
         assert dtype is not None
         strides = None if steps is None else tuple(step * dtype.itemsize for step in steps)
-        return interface.Layout(
+        return interface.ArrayLayout(
             view.ptr, dtype.name, dtype.itemsize, view.shape, strides, view.readonly, view
         )
 

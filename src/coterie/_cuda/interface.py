@@ -16,7 +16,7 @@ class UnavailableError(Exception):
     """CUDA or NCCL can't be used here. The message says what is missing."""
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """Where an array's elements are."""
 
     address: int
@@ -69,7 +69,7 @@ class Gpu(Protocol):
     def pin(self, size: int) -> int:
         """The address of new pinned host memory, which is never freed."""
 
-    def read_dlpack(self, value: object, stream: int) -> Layout:
+    def read_dlpack(self, value: object, stream: int) -> ArrayLayout:
         """This orders `stream` after the work that makes `value`."""
 
 

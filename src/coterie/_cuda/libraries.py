@@ -14,7 +14,7 @@ import numpy as np
 from coterie._arrays import dtypes, tensors
 from coterie._arrays.inputs import Kind, Spec
 from coterie._cuda import devices
-from coterie._cuda.interface import Layout
+from coterie._cuda.interface import ArrayLayout
 
 if TYPE_CHECKING:
     from coterie._cuda.location import GpuLocation
@@ -55,7 +55,7 @@ class Library:
         """`value` as a plain array whose memory holds its values. Raises if it can't be one."""
         return value
 
-    def layout(self, place: GpuLocation, value: Any) -> Layout:
+    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
         """The place's stream is then ordered after the work that makes `value`."""
         gpu = place.device.gpu
         if hasattr(value, "__dlpack__"):
@@ -67,7 +67,9 @@ class Library:
         if given.get("stream") is not None:
             gpu.wait(place.stream, gpu.record(given["stream"]))
         (address, read_only), shape = given["data"], tuple(given["shape"])
-        return Layout(address, dtype.name, dtype.itemsize, shape, given.get("strides"), read_only)
+        return ArrayLayout(
+            address, dtype.name, dtype.itemsize, shape, given.get("strides"), read_only
+        )
 
     def functions(self, place: GpuLocation) -> Any:
         if place.setting is None:
@@ -123,10 +125,10 @@ class Torch(Library):
     def prepared(self, value: Any, what: str, writing: bool) -> Any:
         return tensors.plain(value, what, writing).detach()
 
-    def layout(self, place: GpuLocation, value: Any) -> Layout:
+    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
         name, dtype = tensors.describe_dtype(value.dtype)
         strides = tuple(step * dtype.itemsize for step in value.stride())
-        return Layout(value.data_ptr(), name, dtype.itemsize, tuple(value.shape), strides)
+        return ArrayLayout(value.data_ptr(), name, dtype.itemsize, tuple(value.shape), strides)
 
     def functions(self, place: GpuLocation) -> Any:
         return sys.modules["torch"]
@@ -168,8 +170,10 @@ class CuPy(Library):
         with sys.modules["cupy"].cuda.Device(place.device.ordinal), place.setting:
             yield
 
-    def layout(self, place: GpuLocation, value: Any) -> Layout:
-        return Layout(value.data.ptr, value.dtype.name, value.itemsize, value.shape, value.strides)
+    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
+        return ArrayLayout(
+            value.data.ptr, value.dtype.name, value.itemsize, value.shape, value.strides
+        )
 
     def functions(self, place: GpuLocation) -> Any:
         return sys.modules["cupy"]

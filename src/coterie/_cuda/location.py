@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from coterie._arrays import descriptors, dtypes
 from coterie._arrays.inputs import Spec
 from coterie._cuda import devices, is_device, libraries
-from coterie._cuda.interface import Event, Layout, UnavailableError
+from coterie._cuda.interface import ArrayLayout, Event, UnavailableError
 from coterie._errors import CoterieError
 
 _last_ordinal: int | None = None
@@ -37,7 +37,7 @@ class Array(NamedTuple):
 
     value: Any
     spec: Spec
-    layout: Layout
+    layout: ArrayLayout
 
     @property
     def span(self) -> MemorySpan:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from coterie._launch.modules import fall_back_on, module_files
 from coterie._system.processes import is_stopped
 from coterie.iter import _records
-from coterie.iter._connection import STOPPED, Callback, Connection
+from coterie.iter._connection import STOPPED, Callback, WorkerConnection
 from coterie.iter._errors import WorkerFailure
 from coterie.iter._pickles import Pickled
 
@@ -54,7 +54,7 @@ def ray_is_pickling() -> bool:
     return bool(context.is_in_band_serialization())
 
 
-class ActorConnection(Connection):
+class ActorConnection(WorkerConnection):
     batch_bytes = 4 << 20
     leases = True
 

@@ -33,7 +33,7 @@ class Cursor:
         return []
 
 
-class Batch:
+class ReplyBatch:
     """The items of one reply.
 
     Leading small arrays of one shape are stored as rows of a block, which costs less than a record

@@ -21,7 +21,7 @@ Reply = Callable[[WorkerFailure | None, Any, Sequence[bytes]], None]
 STOPPED = WorkerFailure("was stopped by close() while this iterator still read it", fatal=True)
 
 
-class Connection(abc.ABC):
+class WorkerConnection(abc.ABC):
     """Requests are answered in order, each once. If the worker is lost, the answer is a failure."""
 
     handle: Any

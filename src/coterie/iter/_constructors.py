@@ -15,7 +15,7 @@ from coterie._arrays import checks
 from coterie.iter import _checks, _pickles
 from coterie.iter._actors import Actor
 from coterie.iter._parallel import ParallelIterator, pipeline
-from coterie.iter._worker_set import Shard
+from coterie.iter._worker_set import ShardSpec
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ def from_actors(actors: Sequence[Any], name: str | None = None) -> ParallelItera
                 f"actors[{index}] must be a Ray actor whose class derives from "
                 f"coterie.iter.ParallelIteratorWorker, not {actor!r}"
             )
-        shards.append(Shard(Actor(actor, batches=False)))
+        shards.append(ShardSpec(Actor(actor, batches=False)))
     return pipeline(shards, "ray", name or f"from_actors[shards={len(shards)}]")
 
 
@@ -122,5 +122,5 @@ def _from(
     for index, source in enumerate(sources):
         label = getattr(source, "__qualname__", None) or f"a {type(source).__name__}"
         what = f"the source of shard {index} ({label}); pass a function that makes it instead"
-        shards.append(Shard(_pickles.dumps((source, bool(repeat)), what)))
+        shards.append(ShardSpec(_pickles.dumps((source, bool(repeat)), what)))
     return pipeline(shards, engine, name)

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie.iter import _pickles
-from coterie.iter._connection import Connection, ignore
+from coterie.iter._connection import WorkerConnection, ignore
 from coterie.iter._errors import WorkerFailure
 from coterie.iter._readers import Prefetch, Reader
 from coterie.iter._spill import SpillQueue, footprint
 from coterie.iter._stages import Stage
 from coterie.iter._waiting import sleep
-from coterie.iter._worker_set import Partition, Shard, Worker, WorkerSet, dump_stages
+from coterie.iter._worker_set import Partition, ShardSpec, Worker, WorkerSet, dump_stages
 
 if TYPE_CHECKING:
     from coterie._group import Group
@@ -29,10 +29,12 @@ _SHORT_WAIT = 0.005  # How long a rank with nothing to send holds up the others.
 class RankShards:
     """One rank's part of a list of shards: those at `rank`, `rank + size`..."""
 
-    def __init__(self, shards: Sequence[Shard], engine: str | None, rank: int, size: int) -> None:
+    def __init__(
+        self, shards: Sequence[ShardSpec], engine: str | None, rank: int, size: int
+    ) -> None:
         self.shards = {index: shards[index] for index in range(rank, len(shards), size)}
         # A partition's worker has no source of its own, and its stages come with each reading.
-        idle = Shard(_pickles.dumps(((), False), "an empty source"))
+        idle = ShardSpec(_pickles.dumps(((), False), "an empty source"))
         self.worker_set = WorkerSet(
             {i: idle if isinstance(s.source, Partition) else s for i, s in self.shards.items()},
             engine,
@@ -103,7 +105,7 @@ class RankShards:
             exchange.held.append(reader)
 
 
-class _Progress(NamedTuple):
+class _ExchangeState(NamedTuple):
     """One rank's view of an exchange."""
 
     has_generators: bool
@@ -111,7 +113,7 @@ class _Progress(NamedTuple):
     ended: bool  # The generators have, and so has a reading.
 
 
-def _goes_on(ranks: Sequence[_Progress]) -> bool:
+def _goes_on(ranks: Sequence[_ExchangeState]) -> bool:
     """Whether to resume an exchange. Lists restart, unless that would drop generators' items."""
     restarts = any(each.has_lists for each in ranks) and all(each.ended for each in ranks)
     return any(each.has_generators for each in ranks) and not restarts
@@ -160,13 +162,13 @@ class Exchange:
         while self.held:
             self.held.pop().release()
 
-    def progress(self) -> _Progress:
+    def progress(self) -> _ExchangeState:
         sources = [
             f for each in self.tree() for f in each.inputs if not isinstance(f, _PushedReader)
         ]
         generators = [reader for reader in sources if reader.continues]
         ended = self.was_read and all(reader.drained() for reader in generators)
-        return _Progress(bool(generators), len(generators) < len(sources), ended)
+        return _ExchangeState(bool(generators), len(generators) < len(sources), ended)
 
     def tree(self) -> Iterator[Exchange]:
         for each in self.inner:
@@ -229,7 +231,7 @@ def run(exchanges: Sequence[Exchange], group: Group, *, waiting: bool) -> None:
 class _PushedReader(Reader):
     """A partition whose worker gets its inputs from this process."""
 
-    def __init__(self, conn: Connection, shard: int, stages: tuple[Stage, ...]) -> None:
+    def __init__(self, conn: WorkerConnection, shard: int, stages: tuple[Stage, ...]) -> None:
         super().__init__(conn, shard)
         self.queue = SpillQueue()
         self.end: WorkerFailure | bool = False  # Whether more will join the queue.

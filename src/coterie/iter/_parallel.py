@@ -12,7 +12,7 @@ from coterie.iter._local import LocalIterator
 from coterie.iter._methods import Method
 from coterie.iter._nodes import Gather
 from coterie.iter._readers import Prefetch
-from coterie.iter._worker_set import Partition, Shard, WorkerSet
+from coterie.iter._worker_set import Partition, ShardSpec, WorkerSet
 
 if TYPE_CHECKING:
     from coterie._group import Group
@@ -99,7 +99,7 @@ class ParallelIterator(Generic[T]):
         shards = []
         for index, (source, stages) in enumerate(self._shards):
             own = f"{first}/{index}" if index and first is not None else first
-            shards.append(Shard(source, (*stages, (_stages.shuffle, size, own))))
+            shards.append(ShardSpec(source, (*stages, (_stages.shuffle, size, own))))
         name = f"{self.name}.local_shuffle(shuffle_buffer_size={size}, seed={seed})"
         return pipeline(shards, self._worker_set.engine, name)
 
@@ -107,7 +107,9 @@ class ParallelIterator(Generic[T]):
         """New shards. Item k of each present shard goes to shard k mod `num_partitions`."""
         count = checks.count(num_partitions, "num_partitions")
         ahead = _prefetch(batch_ms, 1)
-        shards = [Shard(Partition(self._shards, number, count, ahead)) for number in range(count)]
+        shards = [
+            ShardSpec(Partition(self._shards, number, count, ahead)) for number in range(count)
+        ]
         name = f"{self.name}.repartition[num_partitions={count}]"
         return pipeline(shards, self._worker_set.engine, name)
 
@@ -121,7 +123,9 @@ class ParallelIterator(Generic[T]):
         branches = [s.branch for s, _ in self._shards if isinstance(s, Partition)]
         offset = max(branches, default=-1) + 1
         theirs = [
-            Shard(s._replace(branch=s.branch + offset) if isinstance(s, Partition) else s, stages)
+            ShardSpec(
+                s._replace(branch=s.branch + offset) if isinstance(s, Partition) else s, stages
+            )
             for s, stages in other._shards
         ]
         name = f"ParallelUnion[{self}, {other}]"
@@ -203,7 +207,7 @@ class ParallelIterator(Generic[T]):
     def _then(self, method: Method) -> ParallelIterator[Any]:
         if method.fn is not None:
             _checks.portable_function(method.name, method.fn)
-        shards = [Shard(source, earlier + method.stages) for source, earlier in self._shards]
+        shards = [ShardSpec(source, earlier + method.stages) for source, earlier in self._shards]
         return pipeline(shards, self._worker_set.engine, f"{self.name}{method}")
 
     def _gather(self, ahead: Prefetch, order: str, call: str) -> LocalIterator[Any]:
@@ -216,7 +220,7 @@ class ParallelIterator(Generic[T]):
         return index
 
 
-def pipeline(shards: Iterable[Shard], engine: str | None, name: str) -> ParallelIterator[Any]:
+def pipeline(shards: Iterable[ShardSpec], engine: str | None, name: str) -> ParallelIterator[Any]:
     return ParallelIterator(WorkerSet(dict(enumerate(shards)), engine), name)
 
 

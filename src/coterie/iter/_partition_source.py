@@ -8,11 +8,11 @@ from collections.abc import Generator, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from coterie.iter import _actors
-from coterie.iter._connection import Connection, ignore
+from coterie.iter._connection import WorkerConnection, ignore
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._pickles import Pickled
 from coterie.iter._readers import Prefetch, Reader, as_they_arrive
-from coterie.iter._sources import GivenSource, ReadOptions, Source
+from coterie.iter._sources import GivenSource, ReadOptions, ShardSource
 from coterie.iter._splitter import PartitionInfo
 from coterie.iter._waiting import blocking
 
@@ -26,12 +26,12 @@ class PartitionInputs(NamedTuple):
     classes: list[type]
 
 
-class PartitionSource(Source):
+class PartitionSource(ShardSource):
     """Each reading is a new pass, unless a generator is among the inputs and this one is open."""
 
     fresh = True
 
-    def __init__(self, upstream: PartitionInputs, sockets: Sequence[Connection]) -> None:
+    def __init__(self, upstream: PartitionInputs, sockets: Sequence[WorkerConnection]) -> None:
         super().__init__()
         self._upstream = upstream
         self._conns = [
@@ -69,7 +69,7 @@ def _leave(readers: list[Reader]) -> None:
         reader.conn.post(("leave", reader.cursor), ignore)
 
 
-def load_source(pickled: Pickled, sockets: Sequence[Connection]) -> Source:
+def load_source(pickled: Pickled, sockets: Sequence[WorkerConnection]) -> ShardSource:
     """A worker's source. A local partition reads the shards before it through `sockets`."""
     source = pickled.load()
     return (

@@ -16,12 +16,12 @@ from typing import Any
 from coterie._launch.modules import fall_back_on
 from coterie._system import cores
 from coterie.iter import _processes
-from coterie.iter._connection import Connection
+from coterie.iter._connection import WorkerConnection
 from coterie.iter._local_transport import WorkerEnd
 from coterie.iter._partition_source import load_source
 from coterie.iter._pickles import Pickled
 from coterie.iter._server import Server
-from coterie.iter._sources import Source
+from coterie.iter._sources import ShardSource
 
 
 def main(fd: int) -> None:
@@ -50,7 +50,7 @@ class _Worker:
         self._clients = {fd: self._consumer}
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
-        self._upstream: list[Connection] = []
+        self._upstream: list[WorkerConnection] = []
         self._source: list[Pickled] = []
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._server = Server(self._load, self._jobs.put)
@@ -106,7 +106,7 @@ class _Worker:
                 return False
         return True
 
-    def _load(self) -> Source:
+    def _load(self) -> ShardSource:
         return load_source(self._source.pop(), self._upstream)
 
     def _hang_up(self) -> None:

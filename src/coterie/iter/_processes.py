@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from coterie._launch.modules import module_files
 from coterie._system.processes import is_stopped
 from coterie.iter import _local_transport, _pickles, _records
-from coterie.iter._connection import STOPPED, Callback, Connection
+from coterie.iter._connection import STOPPED, Callback, WorkerConnection
 from coterie.iter._errors import WorkerFailure
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Process(NamedTuple):
     pid: int
 
 
-class SocketConnection(Connection):
+class SocketConnection(WorkerConnection):
     """A connection to a process that someone else started."""
 
     batch_seconds = 0.004

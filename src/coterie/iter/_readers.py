@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 from coterie.iter import _pickles, _records
-from coterie.iter._connection import STOPPED, Connection
+from coterie.iter._connection import STOPPED, WorkerConnection
 from coterie.iter._errors import Relayed, WorkerFailure
 from coterie.iter._metrics import SharedMetrics
 from coterie.iter._pickles import Pickled
@@ -36,7 +36,7 @@ class Reader:
     A reply sets `items`, `failure`, `ended` and `_asked` in that order, so look at them in reverse.
     """
 
-    def __init__(self, conn: Connection, shard: int) -> None:
+    def __init__(self, conn: WorkerConnection, shard: int) -> None:
         self.conn, self.shard = conn, shard
         self.cursor = os.urandom(8).hex()
         self.items: collections.deque[Any] = collections.deque()
@@ -187,7 +187,7 @@ class Reader:
 class ShardCall:
     """A pending call of `for_shards`'s function on one shard's source."""
 
-    def __init__(self, conn: Connection, shard: int, fn: Pickled) -> None:
+    def __init__(self, conn: WorkerConnection, shard: int, fn: Pickled) -> None:
         self.signals = conn.signals
         self._shard = shard
         self._failure: WorkerFailure | None = None

@@ -13,14 +13,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from coterie.iter import _leases, _records, _splitter
-from coterie.iter._batches import Batch, Cursor
+from coterie.iter._batches import Cursor, ReplyBatch
 from coterie.iter._connection import Reply
 from coterie.iter._errors import FORGOTTEN, Relayed, WorkerFailure
 from coterie.iter._leases import Lease, Sent
 from coterie.iter._pickles import Pickled
 from coterie.iter._push import PushedStages
 from coterie.iter._records import Encoder
-from coterie.iter._sources import ReadOptions, Source
+from coterie.iter._sources import ReadOptions, ShardSource
 
 _WATCH_SECONDS = 0.01  # About how far past its deadline a batch waits for the item in the making.
 
@@ -33,18 +33,21 @@ class Server:
     """
 
     def __init__(
-        self, source: Callable[[], Source], submit: _splitter.Submit | None, subject: Any = None
+        self,
+        source: Callable[[], ShardSource],
+        submit: _splitter.Submit | None,
+        subject: Any = None,
     ) -> None:
         self.closing: dict[str, int] = {}
         """Cursors to close, with how many items their readers took. Any thread may add one."""
         self._load, self._watch, self._subject = source, submit is not None, subject
-        self._source: Source | WorkerFailure | None = None
+        self._source: ShardSource | WorkerFailure | None = None
         self._cursors: dict[str, Cursor] = {}
         self._pushed: dict[str, PushedStages] = {}
         self._leases: dict[str, Lease] = {}
         self._returned: dict[Hashable, collections.deque[Sent]] = {}
         self._splitter = _splitter.Splitter(self._loaded, submit or (lambda job: job()))
-        self._watched: tuple[Batch, Reply] | None = None
+        self._watched: tuple[ReplyBatch, Reply] | None = None
         if self._watch:
             _records.keep_freed_memory()
             self._lock, self._filling = threading.Lock(), threading.Event()
@@ -68,7 +71,7 @@ class Server:
         else:
             reply(None, value, parts)
 
-    def _loaded(self) -> Source:
+    def _loaded(self) -> ShardSource:
         if self._source is None:
             try:
                 self._source = self._load()
@@ -161,7 +164,7 @@ class Server:
         elif count == 1:
             runs, parts = _records.pack(cursor.one())
         else:
-            batch = Batch(cursor, seconds)
+            batch = ReplyBatch(cursor, seconds)
             if not self._fill(batch, reply, count, room):
                 cursor.late = batch.rest()
                 return
@@ -173,7 +176,7 @@ class Server:
             failure = _leases.LOST if ended and self._has_lost(lease.pipeline) else None
         reply(failure, (runs, ended, 0), parts)
 
-    def _fill(self, batch: Batch, reply: Reply, count: int, room: int) -> bool:
+    def _fill(self, batch: ReplyBatch, reply: Reply, count: int, room: int) -> bool:
         """False means that the other thread has replied meanwhile."""
         if not self._watch:
             batch.fill(count, room)

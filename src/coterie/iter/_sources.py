@@ -23,7 +23,7 @@ class ReadOptions(NamedTuple):
     holder: str | None = None  # The reader's id, if it is one of Ray's workers.
 
 
-class Source:
+class ShardSource:
     """What the stages read."""
 
     fresh = False
@@ -71,7 +71,7 @@ class Source:
                 return
 
 
-class GivenSource(Source):
+class GivenSource(ShardSource):
     """An iterable, or a function that returns one."""
 
     def __init__(self, given: Any, repeat: bool) -> None:

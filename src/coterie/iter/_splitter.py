@@ -17,7 +17,7 @@ from coterie.iter._connection import Reply
 from coterie.iter._errors import FORGOTTEN, WorkerFailure
 from coterie.iter._pickles import Pickled
 from coterie.iter._records import Encoder, Record
-from coterie.iter._sources import ReadOptions, Source
+from coterie.iter._sources import ReadOptions, ShardSource
 from coterie.iter._spill import SpillQueue
 
 Submit = Callable[[Callable[[], object]], object]
@@ -44,7 +44,7 @@ class Splitter:
     Together they thus have each item once, even if the stages are random.
     """
 
-    def __init__(self, source: Callable[[], Source], submit: Submit) -> None:
+    def __init__(self, source: Callable[[], ShardSource], submit: Submit) -> None:
         self._source, self._submit = source, submit
         self._passes: dict[Hashable, list[_Pass]] = collections.defaultdict(list)
         self._begun: collections.Counter[Hashable] = collections.Counter()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from coterie._errors import ClosedError
 from coterie.iter import _actors, _pickles, _processes, _stages
 from coterie.iter._actors import Actor
-from coterie.iter._connection import Connection, ignore
+from coterie.iter._connection import WorkerConnection, ignore
 from coterie.iter._partition_source import PartitionInputs
 from coterie.iter._pickles import Pickled
 from coterie.iter._readers import Prefetch, Reader
@@ -30,14 +30,14 @@ T = TypeVar("T")
 class Partition(NamedTuple):
     """A source made by `repartition`. Those of one `branch` share the workers before them."""
 
-    upstream: tuple[Shard, ...]
+    upstream: tuple[ShardSpec, ...]
     number: int
     partitions: int
     prefetch: Prefetch
     branch: int = 0
 
 
-class Shard(NamedTuple):
+class ShardSpec(NamedTuple):
     source: Pickled | Actor | Partition
     stages: tuple[Stage, ...] = ()
 
@@ -48,7 +48,9 @@ class Worker:
     Nothing that the connection holds refers back to this.
     """
 
-    def __init__(self, conn: Connection, pipeline: Hashable, classes: Sequence[type] = ()) -> None:
+    def __init__(
+        self, conn: WorkerConnection, pipeline: Hashable, classes: Sequence[type] = ()
+    ) -> None:
         self.conn, self.pipeline, self.classes = conn, pipeline, classes
         self.readers: list[Reader] = []
         self.forget: list[Hashable] = []  # What an actor that outlives us should then drop.
@@ -83,7 +85,9 @@ class Worker:
                 reader.release()
 
 
-def _stop(owner: int, conn: Connection, readers: list[Reader], forget: list[Hashable]) -> None:
+def _stop(
+    owner: int, conn: WorkerConnection, readers: list[Reader], forget: list[Hashable]
+) -> None:
     if os.getpid() != owner:
         return
     if isinstance(conn, _actors.ActorConnection) and not conn.owned and _actors.running_ray():
@@ -98,7 +102,7 @@ def dump_stages(stages: tuple[Stage, ...]) -> Pickled:
     return _pickles.dumps(stages, "the functions of this pipeline")
 
 
-def _seeded(shard: Shard, seed: str, before_repartition: bool = False) -> Shard:
+def _seeded(shard: ShardSpec, seed: str, before_repartition: bool = False) -> ShardSpec:
     """Copies of a pipeline may each read one partition, so they must shuffle alike."""
     source, stages = shard
     if isinstance(source, Partition):
@@ -114,11 +118,11 @@ def _seeded(shard: Shard, seed: str, before_repartition: bool = False) -> Shard:
             else stage
             for number, stage in enumerate(stages)
         )
-    return Shard(source, stages)
+    return ShardSpec(source, stages)
 
 
 class WorkerSet:
-    def __init__(self, shards: Mapping[int, Shard], engine: str | None, key: str = "") -> None:
+    def __init__(self, shards: Mapping[int, ShardSpec], engine: str | None, key: str = "") -> None:
         self.shards, self.engine = shards, engine
         self._borrowed = bool(key)
         self._key = key or os.urandom(8).hex()
@@ -205,7 +209,7 @@ class WorkerSet:
         if lend and (self._on_ray if self._workers else self._wants_ray()):
             for index, worker in zip(indices, _aside(lambda: self._lend(indices)), strict=True):
                 batches, classes = bool(worker.conn.batch_seconds), worker.classes
-                shards[index] = Shard(
+                shards[index] = ShardSpec(
                     Actor(worker.conn.handle, batches, classes), shards[index].stages
                 )
             return WorkerSet(shards, "ray", self._key)

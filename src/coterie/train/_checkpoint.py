@@ -76,22 +76,22 @@ class Checkpoints:
         for index, param in enumerate(stored.params):
             self._require_same_parameter(index, param)
         expected, pieces, checksums = [], [], []
-        for place, options in enumerate(zip(stored.param_groups, own, needed, strict=True)):
-            with _reading(f"the options of parameter group {place} are"):
+        for group_index, options in enumerate(zip(stored.param_groups, own, needed, strict=True)):
+            with _reading(f"the options of parameter group {group_index} are"):
                 expected.append(
                     _validation.Expectations(self._optimizer, self._element_wise_check, *options)
                 )
         with random_states_kept():
             for index, param in enumerate(stored.params):
-                place, dtype = param.group, _arrays.stepped_as(param.dtype)
-                with _reading(f"the options of parameter group {place} are"):
-                    expected[place].require_usable_options(dtype)
+                group_index, dtype = param.group, _arrays.stepped_as(param.dtype)
+                with _reading(f"the options of parameter group {group_index} are"):
+                    expected[group_index].require_usable_options(dtype)
                 with _reading(f"the state of parameter {self._parameters.keys[index]!r} is"):
                     pieces.append(piece := self._piece(index, param))
-                    expected[place].require_entries(piece.state, dtype)
+                    expected[group_index].require_entries(piece.state, dtype)
                     checksums.append(_validation.checksum(param.state, param.float32))
                     if param.checksum is None:
-                        expected[place].require_plausible(piece.state, dtype)
+                        expected[group_index].require_plausible(piece.state, dtype)
                     elif param.checksum != checksums[-1]:
                         raise ValueError(
                             "it is not what was saved. If you have edited it, delete its 'checksum'"

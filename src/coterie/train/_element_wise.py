@@ -33,13 +33,18 @@ class ElementWiseCheck:
         self._optimizer, self._defaults, self._of_torch = optimizer, defaults, parameters.of_torch
         self._dtypes: dict[int, str] = {}
         # A torch optimizer may look at a parameter's shape, and a shard has lost that.
-        self._shapes: dict[int, dict[int, Shape]] = {place: {} for place in group_indices}
+        self._shapes: dict[int, dict[int, Shape]] = {
+            group_index: {} for group_index in group_indices
+        }
         for index in sorted(range(len(group_indices)), key=parameters.sizes.__getitem__):
-            place, (name, _, shape) = group_indices[index], parameters.specs[index]
-            self._dtypes[place] = _arrays.stepped_as(name)
+            group_index, (name, _, shape) = group_indices[index], parameters.specs[index]
+            self._dtypes[group_index] = _arrays.stepped_as(name)
             if len(shape) > 1 and is_torch_class(optimizer):
                 lengths = [min(max(length, 3), _LONGEST_AXIS) for length in shape[:2]]
-                self._shapes[place][len(shape)] = (*lengths, *(min(n, 2) or 1 for n in shape[2:]))
+                self._shapes[group_index][len(shape)] = (
+                    *lengths,
+                    *(min(n, 2) or 1 for n in shape[2:]),
+                )
         self._passed: set[Hashable] = set()
 
     def trial(self, options: Options) -> Trial:
@@ -47,26 +52,26 @@ class ElementWiseCheck:
 
     def require_element_wise(self, param_groups: list[Options]) -> None:
         """Raise TypeError unless it is, with these options. Like ones are tried only once."""
-        for place, shapes in self._shapes.items():
-            options = options_of(param_groups[place])
+        for group_index, shapes in self._shapes.items():
+            options = options_of(param_groups[group_index])
             mode = [(name, _mode(value)) for name, value in options.items() if name not in _LABELS]
-            key = (*mode, self._dtypes[place], *shapes)
+            key = (*mode, self._dtypes[group_index], *shapes)
             if key in self._passed:
                 continue
             cases = [((LENGTH,), scale) for scale in _PARAMETER_SCALES]
             with random_states_kept():
-                dtype = self._finest_dtype(options, place)
+                dtype = self._finest_dtype(options, group_index)
                 for shape, scale in (*cases, *((shape, 1.0) for shape in shapes.values())):
                     if not self._shards_agree(options, *made_up(shape, dtype, scale)):
-                        raise TypeError(self._refusal(place, shape))
+                        raise TypeError(self._refusal(group_index, shape))
             self._passed.add(key)
 
     def behaviour(self, param_groups: list[Options]) -> list[str]:
         """Lines that tell two optimizers apart whose options are alike, as closures can be."""
-        place = min(self._shapes)
-        options = options_of(param_groups[place])
+        group_index = min(self._shapes)
+        options = options_of(param_groups[group_index])
         with random_states_kept():
-            start, gradients = made_up((LENGTH,), self._finest_dtype(options, place))
+            start, gradients = made_up((LENGTH,), self._finest_dtype(options, group_index))
             trial = self.trial(options)
             run, again = trial.run(start, gradients), trial.run(start, gradients)
         if not _match(run, again, slice(None)):
@@ -74,9 +79,9 @@ class ElementWiseCheck:
         moves = ", ".join(f"{np.abs(step.change).sum():.4g}" for step in run.steps[4:6])
         return [f"on a trial vector, the optimizer's steps have the lengths {moves}"]
 
-    def _finest_dtype(self, options: Options, place: int) -> str:
+    def _finest_dtype(self, options: Options, group_index: int) -> str:
         """64 bits show even the steps of a tiny rate, but compiled code may insist on its own."""
-        own = self._dtypes[place]
+        own = self._dtypes[group_index]
         finest = "complex128" if own.startswith("complex") else "float64"
         start, gradients = made_up((LENGTH,), finest)
         return own if self.trial(options).run(start, gradients[:1]).error else finest
@@ -106,13 +111,13 @@ class ElementWiseCheck:
                 runs.append(self.trial(options).run(first, rest))
         return _match(runs[0], runs[1], _HEAD, _HEAD)
 
-    def _refusal(self, place: int, shape: Shape) -> str:
+    def _refusal(self, group_index: int, shape: Shape) -> str:
         return (
             f"{name_of(self._optimizer)} doesn't treat each element of a gradient by itself: with "
-            f"the options of parameter group {place}, it took other steps on the shards of a trial "
-            f"array of shape {shape} than on the whole. It may use a norm, a mean, a shape, or "
-            "something that it keeps outside its state. Run it unsharded, after a GradientSync; "
-            "to clip by the norm, pass step a max_norm."
+            f"the options of parameter group {group_index}, it took other steps on the shards "
+            f"of a trial array of shape {shape} than on the whole. It may use a norm, a mean, a "
+            "shape, or something that it keeps outside its state. Run it unsharded, after a "
+            "GradientSync; to clip by the norm, pass step a max_norm."
         )
 
 

@@ -91,7 +91,7 @@ class ShardedOptimizer:
             optimizer, self._element_wise_check, self._parameters, self._group_indices
         )
         self._steps, self._stage = 0, _Stage.NEW
-        self._loaded: str | None = None  # The checksum of a state, until a step follows it.
+        self._loaded: str | None = None  # The checksum of a loaded state, until the next step.
         self._is_same_model = self._is_same_code = False  # As far as is known of the other ranks.
         self._earlier: HeldState | None = None  # For regroup to fall back on.
         self._grad_norm: float | None = None
@@ -282,9 +282,11 @@ class ShardedOptimizer:
     def _progress(self) -> list[str]:
         """What a schedule or a loaded state changes."""
         lines = [f"it has taken {self._steps} steps", loaded_in_words(self._loaded)]
-        for place, group in enumerate(self.param_groups):
+        for group_index, group in enumerate(self.param_groups):
             for name, value in sorted(options_of(group).items()):
-                lines.append(f"parameter group {place} has {name}={_consistency.in_words(value)}")
+                lines.append(
+                    f"parameter group {group_index} has {name}={_consistency.in_words(value)}"
+                )
         return lines
 
     def _agree_on_step(

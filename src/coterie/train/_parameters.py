@@ -37,13 +37,13 @@ def grouped(params: Any) -> tuple[Parameters, list[int], list[dict[str, Any]]]:
     if len(groups) < len(found):
         return Parameters(found), [0] * len(found), [{"params": [array for _, array in found]}]
     found, group_indices = [], []
-    for place, group in enumerate(groups):
+    for group_index, group in enumerate(groups):
         if "params" not in group:
-            raise ValueError(f"parameter group {place} has no entry 'params'")
+            raise ValueError(f"parameter group {group_index} has no entry 'params'")
         some = entries([group["params"]] if _arrays.is_array(group["params"]) else group["params"])
-        groups[place] = group | {"params": [array for _, array in some]}
+        groups[group_index] = group | {"params": [array for _, array in some]}
         found += some
-        group_indices += [place] * len(some)
+        group_indices += [group_index] * len(some)
     return Parameters(found), group_indices, groups
 
 

@@ -23,7 +23,7 @@ class HeldState(NamedTuple):
     options: list[Options]
     scaler: dict[str, Any] | None
     pieces: list[Piece]
-    loaded: str | None  # The checksum of the stored state that it is, if no step has followed.
+    loaded: str | None  # Its checksum, if it was loaded and no step has followed.
 
 
 class _Offer(NamedTuple):

@@ -71,10 +71,12 @@ class FunctionRule:
 
     def step(self, param_groups: list[Options], used: Sequence[bool]) -> None:
         options = [options_of(group) for group in param_groups]
-        for held, place, state in zip(self._held, self._group_indices, self.states, strict=True):
+        for held, group_index, state in zip(
+            self._held, self._group_indices, self.states, strict=True
+        ):
             if not used[held.span.param]:
                 continue
-            result = self._update(held.values, held.gradient, state, **options[place])
+            result = self._update(held.values, held.gradient, state, **options[group_index])
             if result is not None and result is not held.values:
                 raise TypeError("the optimizer must change its first argument in place")
             _secure(state, held)
@@ -93,8 +95,8 @@ class TorchRule:
     ) -> None:
         self._held = held
         groups: list[Options] = [options_of(group) | {"params": []} for group in param_groups]
-        for one, place in zip(held, group_indices, strict=True):
-            groups[place]["params"].append(one.values)
+        for one, group_index in zip(held, group_indices, strict=True):
+            groups[group_index]["params"].append(one.values)
         self.inner = optimizer(groups, **defaults)
 
     def fill_in(self, param_groups: list[Options]) -> None:

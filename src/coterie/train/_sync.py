@@ -58,8 +58,8 @@ class GradientSync:
         found = group.all_gather_object([settings, *parameters.in_words()])
         advice = "Every rank must pass the same parameters, in the same order, and settings."
         _consistency.alike(group, found, "GradientSync", advice)
-        # When a bucket leaves differs between ranks, so its call has no fixed place among those
-        # that the backward pass itself may make in `group`.
+        # Ranks launch a bucket at different times, so its call has no fixed order among those that
+        # the backward pass itself may make in `group`.
         self._group = group.subgroup(range(group.size))
 
         self._pass = self._launched = 0

@@ -57,7 +57,7 @@ def _losses(ranks: Sequence[RankStatus]) -> Iterator[Diagnosis]:
 
 
 def _mismatches(ranks: Sequence[RankStatus]) -> Iterator[Diagnosis]:
-    """Such calls soon fail by themselves. They matter until all ranks have gone on to others."""
+    """Collectives that differ between ranks, unless all ranks have gone on to other calls."""
     made: dict[object, list[CallStatus]] = {}
     for rank in ranks:
         for call in rank.recent + rank.calls:
@@ -120,7 +120,7 @@ def _tell_cycle(cycle: list[CallStatus]) -> Diagnosis:
 
 
 def _place(call: CallStatus) -> object:
-    """What the ranks that are in one collective have in common."""
+    """A key that is equal for the ranks' calls in one collective."""
     return call if call.number is None else (call.key, call.number)
 
 

@@ -20,7 +20,7 @@ from coterie.torch._backend.arguments import UNSET, as_given, one, options_from,
 from coterie.torch._backend.call import Tensor, TorchCall
 from coterie.torch._backend.fast_path import all_reduce_at_once, blocking_op
 from coterie.torch._backend.sequencer import LINGER, Sequencer
-from coterie.torch._backend.work import FINISHED, Message, Work, hide_from_compiler
+from coterie.torch._backend.work import FINISHED, MessageWork, Work, hide_from_compiler
 
 _ALL_REDUCE = c10d.AllreduceOptions
 
@@ -44,7 +44,7 @@ def _collective(
             options: Any = named.get("opts") if len(given) <= count else given[count]
             if type(options) is not kind:
                 options = options_from(kind, dict(zip(names, given[count:], strict=False)) | named)
-            if count == 1:  # The commonest, spared a loop.
+            if count == 1:  # The commonest case, without a loop.
                 call = prepare(self.group, options, unpackers[0](given[0]))
             else:
                 arguments = [unpack(given[i]) for i, unpack in enumerate(unpackers)]
@@ -131,15 +131,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allgather_into_tensor_coalesced = _allgather_base = all_gather_single
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Message:
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> MessageWork:
         call = moves.send(self.group, one(tensors), dstRank, tag)
-        return Message(call, self._timeout, self.group.rank)
+        return MessageWork(call, self._timeout, self.group.rank)
 
-    def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int) -> Message:
+    def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int) -> MessageWork:
         call = moves.recv(self.group, one(tensors), srcRank, tag)
-        return Message(call, self._timeout, srcRank)
+        return MessageWork(call, self._timeout, srcRank)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Message:
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> MessageWork:
         return self.recv(tensors, None, tag)
 
     def shutdown(self) -> None:

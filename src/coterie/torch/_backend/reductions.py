@@ -116,7 +116,7 @@ def _all_reduce_sparse(group: Group, kind: Any, tensor: Tensor) -> TorchCall:
     call.add(group.all_reduce, x, op)
 
     def deliver(total: Any) -> None:
-        # The tensor takes over new memory, which must be of its own mode.
+        # The tensor gets new memory, which must match it in inference mode.
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             indices = total.rows // strides[:, None] % bounds[:, None]
             tensor.copy_(

@@ -17,8 +17,8 @@ from coterie._log import logger
 
 def join(store: Any, rank: int, size: int, timeout: float) -> Group:
     logger()  # Checks COTERIE_LOG.
-    # The first to come chooses. A store can outlive a restart, and a token that rank 0 replaced
-    # could be read too early.
+    # The first rank to arrive chooses the token. A store can outlive a restart, so a token that
+    # rank 0 replaced could be read too early.
     token = store.compare_set("coterie/token", "", secrets.token_hex(32))
     job = f"torch {tokens.derive(token, b'job').hex()[:16]}"
     address: Address

@@ -27,7 +27,7 @@ LINGER = 1.0
 _started: weakref.WeakSet[Sequencer] = weakref.WeakSet()
 
 
-class Task:
+class QueuedTask:
     def __init__(self, action: Callable[[], object]) -> None:
         self._action: Callable[[], object] | None = action
         self.over = threading.Event()
@@ -50,7 +50,7 @@ class Sequencer:
         self.reset()
 
     def reset(self) -> None:
-        self.tasks: collections.deque[Task] = collections.deque()  # The first is running.
+        self.tasks: collections.deque[QueuedTask] = collections.deque()  # The first is running.
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
@@ -62,8 +62,8 @@ class Sequencer:
         """Whether a call that this thread makes now has to queue."""
         return bool(self.tasks) and not self.is_calling()
 
-    def add(self, action: Callable[[], object]) -> Task:
-        task = Task(action)
+    def add(self, action: Callable[[], object]) -> QueuedTask:
+        task = QueuedTask(action)
         with self._changed:
             if self._thread is None:
                 _started.add(self)
@@ -77,7 +77,7 @@ class Sequencer:
             self._changed.notify()
         return task
 
-    def wait_for(self, task: Task, deadline: float = math.inf) -> bool:
+    def wait_for(self, task: QueuedTask, deadline: float = math.inf) -> bool:
         """Returns whether the task has run. Tasks wait only for calls, which have deadlines."""
         if task.pid != os.getpid() and not task.over.is_set():
             raise ClosedError(

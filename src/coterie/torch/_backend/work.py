@@ -17,7 +17,7 @@ from coterie._log import logger
 from coterie._rounds import Pause
 from coterie._work import Failure
 from coterie.torch._backend.call import Tensor, TorchCall, on, stream_of
-from coterie.torch._backend.sequencer import Sequencer, Task
+from coterie.torch._backend.sequencer import QueuedTask, Sequencer
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._stream = stream_of(call)
         self._timeout = timeout
         self._sequencer = sequencer
-        self._task: Task | None = None  # The last that the sequencer has for it.
+        self._task: QueuedTask | None = None  # The last that the sequencer has for it.
         self._steps: list[coterie.Work] | None = None
         self._lock = threading.RLock()
         self._filled = self._finished = False
@@ -90,7 +90,7 @@ class Work(dist.Work):  # type: ignore[misc]
             trigger = torch.futures.Future()
             self._future = trigger.then(_outcome)
 
-        # DDP waits for its futures deaf to Ctrl-C, and loses their errors' types. So come first.
+        # DDP's own wait ignores Ctrl-C and loses the errors' types, so wait before it does.
         awaited = self._belongs_to_backward()
 
         def resolve() -> None:
@@ -202,7 +202,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return torch._C._current_graph_task_id() >= 0 and not self._sequencer.is_calling()
 
 
-class Message(Work):
+class MessageWork(Work):
     """A send or receive. Its future has a sequencer to itself, as it may stay open for long."""
 
     def __init__(self, call: TorchCall, timeout: float, source: int | None) -> None:
