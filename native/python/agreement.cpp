@@ -134,9 +134,6 @@ nb::tuple sound_out(Owner owner, int member) {
 }
 
 const Submodule agreement("agreement", [](nb::module_& module) {
-  module.def("descend", [](Owner child, Group& parent) {
-    Sitting(child).health.agreement.parent = parent.membership().health;
-  });
   module.def("enter", [](Owner owner, std::uint64_t number) {
     Sitting(owner).health.agreement.entered = number;
   });

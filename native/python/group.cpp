@@ -34,10 +34,17 @@ auto interruptibly(Wait wait) {
   return result;
 }
 
-// What a group is made from. A world's first group takes the world out of it.
+// A new world. Its first group takes it out.
 struct Origin {
   std::shared_ptr<World> world;
-  nb::object parent;
+};
+
+struct Layout {
+  std::vector<int> ranks;
+  std::shared_ptr<const Planner> planner;
+  Nanos timeout;
+  journal::Heading heading;  // with the world's key
+  std::shared_ptr<const std::string> description;
 };
 
 Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
@@ -50,13 +57,46 @@ Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> ta
                                   fabric)};
 }
 
-void make_group(Group* self, Origin& origin, std::uint64_t id, std::vector<int> ranks,
-                const BoundPlanner& planner, nb::handle timeout) {
-  const Nanos limit = parse_timeout(timeout.ptr());
-  // Another thread may have closed the parent since, and ended the world with it.
-  if (origin.parent) nb::inst_ptr<Group>(origin.parent)->check_open(origin.parent);
-  new (self) Group(std::make_shared<Communicator>(std::move(origin.world), id, std::move(ranks),
-                                                  planner.planner, limit));
+void make_layout(Layout* self, std::vector<int> ranks, const BoundPlanner& planner,
+                 nb::handle timeout, std::uint64_t world_key, std::uint64_t uncounted,
+                 const nb::bytes& description) {
+  new (self) Layout{std::move(ranks),
+                    planner.planner,
+                    parse_timeout(timeout.ptr()),
+                    {world_key, uncounted},
+                    std::make_shared<std::string>(description.c_str(), description.size())};
+}
+
+void make_group(Group* self, nb::handle source, const Layout& layout, std::uint64_t id) {
+  const bool is_first = nb::isinstance<Origin>(source);
+  const Group* const parent = is_first ? nullptr : &nb::cast<const Group&>(source);
+  if (parent) parent->check_open(source);
+  auto core = std::make_shared<Communicator>(
+      parent ? parent->world() : std::move(nb::inst_ptr<Origin>(source)->world), id, layout.ranks,
+      layout.planner, layout.timeout);
+  core->membership().heading = {layout.heading.key ^ id, layout.heading.uncounted};
+  journal::enrol(core->shared_membership(), layout.description);
+  if (parent) {
+    // A summons to the parent, or an eviction from it, must reach this group's calls.
+    std::lock_guard lock(core->world()->control().mutex);
+    core->membership().health->agreement.parent = parent->membership().health;
+  }
+  new (self) Group(std::move(core));
+}
+
+nb::object split_members(const nb::list& choices, std::size_t rank) {
+  const auto color = [&](std::size_t member) { return nb::object(choices[member][0]); };
+  const nb::object own = color(rank);
+  std::vector<std::pair<nb::object, std::size_t>> keyed;
+  for (std::size_t member = 0; member < choices.size(); ++member) {
+    if (color(member).equal(own)) keyed.emplace_back(choices[member][1], member);
+  }
+  std::ranges::stable_sort(keyed, [](const auto& a, const auto& b) { return a.first < b.first; });
+  nb::object members = checked(PyTuple_New(keyed.size()));
+  for (std::size_t i = 0; i < keyed.size(); ++i) {
+    PyTuple_SET_ITEM(members.ptr(), i, nb::int_(keyed[i].second).release().ptr());
+  }
+  return members;
 }
 
 nb::tuple statistics(Group& group) {
@@ -181,16 +221,13 @@ bool Group::warn(nb::handle self, const Task& task, WaitWarning& warning, Nanos 
 
 void bind_group(nb::module_& module) {
   nb::class_<Origin>(module, "Origin");
+  nb::class_<Layout>(module, "Layout").def("__init__", make_layout);
   module.def("open_world", open_world);
+  module.def("split_members", split_members);
   module.def("finish_deliveries", finish_deliveries);
 
   nb::class_<Group>(module, "Group")
       .def("__init__", make_group)
-      .def("_origin",
-           [](Self self) {
-             self.p->check_open(self.h);
-             return Origin{self.p->world(), nb::borrow(self.h)};
-           })
       .def("_is_closed", [](Group& self) { return self.core->is_closed(); })
       .def("_start_counting", [](Group& self) { self.core->start_counting(); })
       .def("_refuse", [](Group& self, const std::string& text) { self.core->refuse(text); })

@@ -77,6 +77,12 @@ class Waiter final : public PythonCaller {
   WaitWarning warning_;
 };
 
+namespace journal {
+// Names a new group, which has its heading, in the trace and in answers to inquiries.
+void enrol(const std::shared_ptr<Membership>& group,
+           std::shared_ptr<const std::string> description);
+}  // namespace journal
+
 // Each as (rank, cause, text).
 nb::list to_python(const std::vector<Blame>& blames);
 void set_in_python(const BadArgument& error);

@@ -14,25 +14,20 @@ namespace {
 struct Register {
   struct Line {
     std::weak_ptr<Membership> membership;
-    std::string description;
+    std::shared_ptr<const std::string> description;
   };
 
   std::mutex mutex;
   std::vector<Line> lines;
+  std::size_t sweep_at = 0;
 };
 // Never freed, since a service thread may answer while the process exits.
 Register* groups = new Register;
 
-void enrol(Group& group, std::uint64_t key, std::uint64_t uncounted, const nb::bytes& description) {
-  group.membership().heading = {key, uncounted};
-  Register::Line line{group.shared_membership(), {description.c_str(), description.size()}};
-  calls.describe(line.description);
-  std::lock_guard lock(groups->mutex);
-  if (groups->lines.size() == groups->lines.capacity()) {
-    std::erase_if(groups->lines,
-                  [](const Register::Line& each) { return each.membership.expired(); });
-  }
-  groups->lines.push_back(std::move(line));
+// coterie/_journal.py reads it.
+std::string describe(const Membership& group, const std::string& description) {
+  const std::uint64_t key = group.heading.key;
+  return std::string(reinterpret_cast<const char*>(&key), sizeof key) + description;
 }
 
 void write_ends(Frame& frame, ControlPlane& control) {
@@ -48,7 +43,7 @@ void write_groups(Frame& frame) {
   std::lock_guard lock(groups->mutex);
   for (const Register::Line& line : groups->lines) {
     if (const auto membership = line.membership.lock()) {
-      frame.text(line.description).number(membership->health->issued);
+      frame.text(describe(*membership, *line.description)).number(membership->health->issued);
     }
   }
 }
@@ -97,7 +92,6 @@ struct Inquirer {
 };
 
 const Submodule submodule("journal", [](nb::module_& module) {
-  module.def("enrol", enrol);
   module.def("open_status_server", open_status_server);
   module.def("trace_into", [](int segment) { calls.trace_into(os::Fd::adopt(segment)); });
   module.def("start_afresh", [] {
@@ -115,4 +109,17 @@ const Submodule submodule("journal", [](nb::module_& module) {
 });
 
 }  // namespace
+
+void enrol(const std::shared_ptr<Membership>& group,
+           std::shared_ptr<const std::string> description) {
+  if (calls.is_tracing()) calls.describe(describe(*group, *description));
+  std::lock_guard lock(groups->mutex);
+  if (groups->lines.size() >= groups->sweep_at) {
+    std::erase_if(groups->lines,
+                  [](const Register::Line& each) { return each.membership.expired(); });
+    groups->sweep_at = 2 * groups->lines.size() + 1;
+  }
+  groups->lines.push_back({group, std::move(description)});
+}
+
 }  // namespace coterie::journal

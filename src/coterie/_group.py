@@ -15,7 +15,6 @@ from coterie._calls import moves, reductions
 from coterie._calls.prepared import Prepared, prepare
 from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._failures import Cause, Finding, Found, Kind
-from coterie._native import agreement, journal
 from coterie._recovery import group as recovery
 from coterie._runtime import reports, statistics
 from coterie._runtime.layout import Layout, child_name, mesh_lines
@@ -75,7 +74,7 @@ class Group(_native.Group):
     _rma_if_any: RmaState | None = None
     _gpu_state_if_any: GpuState | None = None
 
-    def __init__(self, origin: _native.Origin, layout: Layout, serial: int = 0) -> None:
+    def __init__(self, source: _native.Origin | Group, layout: Layout, serial: int = 0) -> None:
         self._directory = layout.directory
         self._ranks = layout.ranks  # The members' numbers in the world.
         self._planner = layout.planner
@@ -85,9 +84,7 @@ class Group(_native.Group):
         self._history = layout.history
         self._serials: dict[str, itertools.count[int]] = {}
         self._layouts: dict[object, Layout] = {}  # Of recent children.
-        super().__init__(origin, identity, layout.ranks, layout.planner, layout.timeout)
-        key = layout.world_key ^ identity
-        journal.enrol(self, key, layout.uncounted, key.to_bytes(8, "little") + layout.description)
+        _native.Group.__init__(self, source, layout, identity)
         _ending.enrol(self)
 
     @property
@@ -606,18 +603,18 @@ class Group(_native.Group):
 
         A rank whose color is None joins none, and gets None.
         """
-        if not isinstance(color, Hashable) or color != color:
+        if type(color).__hash__ is None or color != color:
             raise TypeError(f"color must be a hashable value that equals itself, not {color!r}")
-        order = self.rank if key is None else checks.integer(key, "key")
+        rank = self._planner.rank
+        if type(key) is not int:
+            key = rank if key is None else checks.integer(key, "key")
 
         def finish(choices: list[tuple[Hashable, int]]) -> Group | None:
             if color is None:
                 return None
-            own = choices[self.rank][0]
-            ranked = sorted((at, rank) for rank, (other, at) in enumerate(choices) if other == own)
-            return self._child(tuple(rank for _, rank in ranked), "split", None, serial)
+            return self._child(_native.split_members(choices, rank), "split", None, serial)
 
-        prepared = prepare(self._planner, "split", obj=(color, order), finish=finish)
+        prepared = prepare(self._planner, "split", obj=(color, key), finish=finish)
         serial = self._next_serial("split")  # Last, so that no way of being refused uses one up.
         return prepared
 
@@ -752,9 +749,7 @@ class Group(_native.Group):
                 self._timeout,
                 dataclasses.replace(self._history, rank_info=None),
             )
-        child = type(self)(self._origin(), layout, serial)
-        agreement.descend(child, self)
-        return child
+        return type(self)(self, layout, serial)
 
     def _close(self, error: str, /) -> None:
         """`error` is what the other ranks are told, if this one leaves because of one."""

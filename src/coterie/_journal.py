@@ -21,7 +21,7 @@ from coterie._bootstrap import launcher_socket
 from coterie._bootstrap.directory import Directory
 from coterie._native import journal as native
 from coterie._system import files
-from coterie._wire import Fields, digest, frame, valid_text
+from coterie._wire import Fields, digest, valid_text
 
 VERSION = 2
 """Of the answer to an inquiry, and all that is in it."""
@@ -97,11 +97,6 @@ def world_key(directory: Directory) -> int:
     return digest(directory.members[0].socket or f"{os.getpid()}/{id(directory)}")
 
 
-def encode_group(info: GroupInfo) -> bytes:
-    """What follows a group's key in answers and in the trace."""
-    return frame(msgspec.msgpack.encode(msgspec.structs.replace(info, name=valid_text(info.name))))
-
-
 def open_status_server(world: _native.Group, directory: Directory) -> None:
     if directory.status_key:
         about = msgspec.msgpack.encode(_describe(directory, world_key(directory)))
@@ -120,7 +115,7 @@ def calling(group: _native.Group, text: str) -> Iterator[None]:
 
 
 def read_groups(frames: bytes) -> Iterator[GroupInfo]:
-    """The descriptions that `native.enrol` wrote, from end to end."""
+    """The descriptions that native/python/journal.cpp writes, from end to end."""
     fields = Fields(frames)
     while fields.rest:
         key = fields.number()

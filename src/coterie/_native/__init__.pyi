@@ -60,7 +60,7 @@ class Envelope(tuple[int, int]):
     dtype: str | None
 
 class Origin:
-    """A world, for making one group in it."""
+    """A new world, for making its first group."""
 
 def open_world(
     rank: int,
@@ -73,19 +73,28 @@ def open_world(
 ) -> Origin:
     """Start the service thread, which owns `listeners`. Port 0 means an abstract Unix socket."""
 
-class Group(Protocol):
-    """The base of coterie.Group. As a protocol, the lower layers can add what else they need."""
+class Layout:
+    """The base of the one in coterie/_runtime/layout.py. `description` is for the journal."""
 
     def __init__(
         self,
-        origin: Origin,
-        id: int,
         ranks: Sequence[int],
         planner: Planner,
-        limit: float,
+        timeout: float,
+        world_key: int,
+        uncounted: int,
+        description: bytes,
         /,
     ) -> None: ...
-    def _origin(self) -> Origin: ...
+
+def split_members(choices: list[tuple[Any, int]], rank: int, /) -> tuple[int, ...]:
+    """From each rank's (color, key), those with the color of `rank`, by key and then by rank."""
+
+class Group(Protocol):
+    """The base of coterie.Group. As a protocol, the lower layers can add what else they need."""
+
+    def __init__(self, source: Origin | Group, layout: Layout, id: int, /) -> None:
+        """`source` is a new world, or the group that this one comes from."""
     def _is_closed(self) -> bool: ...
     def _start_counting(self) -> None:
         """Leave the calls so far out of the statistics and of the numbers in messages."""

@@ -7,9 +7,6 @@ from collections.abc import Sequence
 
 from coterie._native import Group
 
-def descend(child: Group, parent: Group, /) -> None:
-    """Let a summons to `parent`, or an eviction from it, reach the calls of `child`."""
-
 def enter(group: Group, number: int, /) -> None:
     """This rank has come to that agreement, so a summons to it fails no more calls."""
 

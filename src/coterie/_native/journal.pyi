@@ -4,9 +4,6 @@ from collections.abc import Sequence
 
 from coterie import _native
 
-def enrol(group: _native.Group, key: int, uncounted: int, description: bytes, /) -> None:
-    """Name a new group in entries, answers and the trace."""
-
 def open_status_server(
     group: _native.Group, key: Sequence[int], version: int, world: bytes, /
 ) -> None:

@@ -6,11 +6,14 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from coterie import _journal
+import msgspec
+
+from coterie import _journal, _native
 from coterie._arrays import checks
 from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._plans.planner import Planner
+from coterie._wire import frame, valid_text
 
 _MOST_IN_A_NAME = 8
 
@@ -28,7 +31,7 @@ class GroupHistory:
     token: str | bytes | None = dataclasses.field(default=None, repr=False)
 
 
-class Layout:
+class Layout(_native.Layout):
     """All that is slow to work out for a new group. Groups that are made alike share one.
 
     They differ in a serial number, and each one's id is `seed ^ serial` on all its members.
@@ -47,12 +50,11 @@ class Layout:
         self.directory, self.ranks, self.seed = directory, tuple(ranks), seed
         self.name, self.timeout, self.history = name, timeout, history
         self.planner = Planner.of(directory.topology(ranks), self.ranks.index(directory.rank))
-        self.world_key = _journal.world_key(directory)
-        self.uncounted = int(seed == _journal.WORLD_IDENTITY)  # The barrier that ends `init`.
-        info = _journal.GroupInfo(
-            name, self.world_key, self.ranks, self.planner.rank, self.uncounted
-        )
-        self.description = _journal.encode_group(info)
+        world = _journal.world_key(directory)
+        uncounted = int(seed == _journal.WORLD_IDENTITY)  # The barrier that ends `init`.
+        info = _journal.GroupInfo(valid_text(name), world, self.ranks, self.planner.rank, uncounted)
+        description = frame(msgspec.msgpack.encode(info))
+        super().__init__(self.ranks, self.planner, timeout, world, uncounted, description)
 
 
 def child_name(parent: str, members: Sequence[int]) -> str:
