@@ -195,12 +195,12 @@ void Mapping::populate() const {
 Memory allocate(std::size_t size) {
   constexpr std::size_t kHugePage = 2 << 20;
   const bool huge = size >= 2 * kHugePage;
-  void* memory = nullptr;
-  // Asking for an alignment takes several times as long as malloc does.
-  if (size < 32 << 10) {
-    memory = std::malloc(std::max<std::size_t>(size, 1));
-  } else if (posix_memalign(&memory, 64, size) != 0) {
-    memory = nullptr;
+  // Asking for an alignment takes several times as long as malloc does. Before glibc 2.38 it also
+  // passes over a freed block of just this size, so that each lasting object beside one wastes it.
+  void* memory = size < 128 << 10 ? std::malloc(std::max<std::size_t>(size, 1)) : nullptr;
+  if (size >= 32 << 10 && (!memory || reinterpret_cast<std::uintptr_t>(memory) % 64 != 0)) {
+    std::free(memory);
+    if (posix_memalign(&memory, 64, size) != 0) memory = nullptr;
   }
   if (!memory) throw std::bad_alloc();
   if (huge) {
