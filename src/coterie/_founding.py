@@ -7,11 +7,11 @@ from coterie._arrays import checks
 from coterie._bootstrap import launcher_socket, startup
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.directory import Directory
+from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._errors import DeadlineError, PeerLostError
 from coterie._log import logger
-from coterie._recovery import group as recovery
 from coterie._runtime.layout import GroupHistory, Layout
 from coterie._runtime.protocol import AnyGroup
 
@@ -46,13 +46,16 @@ def found(
                 error.add_note("With transport='shm', all ranks must be on one host.")
             raise
     ranks = range(len(directory.members))
-    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, GroupHistory())
+    history = GroupHistory(rank_info=info, token=token)
+    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, history)
     _ending.add_world(timeout)
     group = kind(origin, layout)
     _journal.open_status_server(group, directory)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.
     try:
-        recovery.start(group, info, token)
+        # The launcher must know before any rank can have finished `init`.
+        if isinstance(info, ElasticRankInfo) and (link := launcher_socket.current()) is not None:
+            link.send(launcher_socket.InWorld(True))
         group.barrier(timeout=max(timeout, SETTLING_TIME))
         group._start_counting()
     except BaseException as error:

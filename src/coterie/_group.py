@@ -73,6 +73,7 @@ class Group(_native.Group):
     # the last reference closes it.
     _rma_if_any: RmaState | None = None
     _gpu_state_if_any: GpuState | None = None
+    _reporter: reports.Reporter | None = None
 
     def __init__(self, source: _native.Origin | Group, layout: Layout, serial: int = 0) -> None:
         self._directory = layout.directory
@@ -783,6 +784,8 @@ class Group(_native.Group):
 
     def _explain(self, finding: Finding) -> CoterieError:
         """The error for a failed call. The parts learn of the failure here."""
+        if self._reporter is not None:
+            return self._reporter.explain(finding)
         # A message that times out leaves the group usable, and tells of no work on a GPU.
         is_harmless = finding.call is None and finding.kind == Kind.DEADLINE
         if self._gpu_state_if_any is not None and not is_harmless:
@@ -809,4 +812,6 @@ class Group(_native.Group):
         return reports.busy(self)
 
     def _warn(self, during: str, waited: float, found: Found) -> None:
+        if self._reporter is not None:
+            return self._reporter.warn(during, waited, found)
         reports.warn(self, during, waited, found)

@@ -1,19 +1,20 @@
 """Arrays on this process's NVIDIA GPUs, and copies of them. Nothing here communicates.
 
-This module tells them from other arrays. The rest are loaded on first use.
+All but `detection` is loaded on first use.
 """
 
 from __future__ import annotations
 
 import importlib
-import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from coterie._arrays import descriptors, inputs
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
+from coterie._cuda.detection import among as among
+from coterie._cuda.detection import involves as involves
+from coterie._cuda.detection import is_device as is_device
 
 if TYPE_CHECKING:
     from coterie._cuda import host_copies as host_copies
@@ -21,38 +22,6 @@ if TYPE_CHECKING:
     from coterie._cuda import windows as windows
 
 _MODULES = ("host_copies", "location", "windows")
-
-_DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
-_NEVER = frozenset({np.ndarray, type(None), bool, int, float, complex, list, tuple, dict})
-
-
-def is_device(value: Any) -> bool:
-    if type(value) in _NEVER:
-        return False
-    if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
-        return bool(value.is_cuda) and torch.version.hip is None
-    if hasattr(value, "__dlpack_device__"):
-        try:
-            return value.__dlpack_device__()[0] in _DLPACK_CUDA
-        except (BufferError, RuntimeError):
-            return False  # The path for host arrays raises a clear error.
-    return hasattr(value, "__cuda_array_interface__")
-
-
-def involves(x: object, out: object) -> bool:
-    return is_device(x) or (out is not None and is_device(out))
-
-
-def among(*collections: Any) -> bool:
-    """Whether an argument is a device array, or a list or mapping that has one."""
-    for each in collections:
-        if isinstance(each, list | tuple):
-            # The first tells a list of numbers, which may be long, from one of arrays.
-            if each and type(each[0]) not in (int, float) and any(map(is_device, each)):
-                return True
-        elif is_device(each) or (isinstance(each, Mapping) and any(map(is_device, each.values()))):
-            return True
-    return False
 
 
 def on_host(value: object, what: str) -> Input:

@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,8 +16,16 @@ from coterie._arrays.inputs import Kind, Spec
 from coterie._cuda import devices
 from coterie._cuda.interface import ArrayLayout
 
-if TYPE_CHECKING:
-    from coterie._cuda.location import GpuLocation
+
+class Location(Protocol):
+    """What a library needs of a `GpuLocation`."""
+
+    @property
+    def device(self) -> devices.Device: ...
+    @property
+    def stream(self) -> int: ...
+    @property
+    def setting(self) -> Any: ...
 
 
 class Library:
@@ -47,7 +55,7 @@ class Library:
             return None, None
         return None, (like.__array_namespace__(), like.device)
 
-    def entered(self, place: GpuLocation) -> AbstractContextManager[object]:
+    def entered(self, place: Location) -> AbstractContextManager[object]:
         """A context that makes the location's GPU and stream current, on any thread."""
         return contextlib.nullcontext()
 
@@ -55,7 +63,7 @@ class Library:
         """`value` as a plain array whose memory holds its values. Raises if it can't be one."""
         return value
 
-    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
+    def layout(self, place: Location, value: Any) -> ArrayLayout:
         """The place's stream is then ordered after the work that makes `value`."""
         gpu = place.device.gpu
         if hasattr(value, "__dlpack__"):
@@ -71,7 +79,7 @@ class Library:
             address, dtype.name, dtype.itemsize, shape, given.get("strides"), read_only
         )
 
-    def functions(self, place: GpuLocation) -> Any:
+    def functions(self, place: Location) -> Any:
         if place.setting is None:
             raise TypeError(
                 "this library has no __array_namespace__ to make arrays on the GPU with; pass "
@@ -79,11 +87,11 @@ class Library:
             )
         return place.setting[0]
 
-    def empty(self, place: GpuLocation, spec: Spec) -> Any:
+    def empty(self, place: Location, spec: Spec) -> Any:
         xp = self.functions(place)
         return xp.empty(spec.shape, dtype=getattr(xp, spec.name), device=place.setting[1])
 
-    def dense(self, place: GpuLocation, value: Any, spec: Spec) -> Any:
+    def dense(self, place: Location, value: Any, spec: Spec) -> Any:
         """A copy in C order."""
         copy = self.empty(place, spec)
         self.assign(copy, value)
@@ -92,10 +100,10 @@ class Library:
     def assign(self, target: Any, value: Any) -> None:
         target[...] = value
 
-    def moved(self, place: GpuLocation, value: Any, source: int, target: int) -> Any:
+    def moved(self, place: Location, value: Any, source: int, target: int) -> Any:
         return self.functions(place).moveaxis(value, source, target)
 
-    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: Location, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).concat(values, axis=axis)
 
 
@@ -117,7 +125,7 @@ class Torch(Library):
         return stream.cuda_stream, stream
 
     @contextlib.contextmanager
-    def entered(self, place: GpuLocation) -> Iterator[None]:
+    def entered(self, place: Location) -> Iterator[None]:
         cuda = sys.modules["torch"].cuda
         with cuda.device(place.device.ordinal), cuda.stream(place.setting):
             yield
@@ -125,15 +133,15 @@ class Torch(Library):
     def prepared(self, value: Any, what: str, writing: bool) -> Any:
         return tensors.plain(value, what, writing).detach()
 
-    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
+    def layout(self, place: Location, value: Any) -> ArrayLayout:
         name, dtype = tensors.describe_dtype(value.dtype)
         strides = tuple(step * dtype.itemsize for step in value.stride())
         return ArrayLayout(value.data_ptr(), name, dtype.itemsize, tuple(value.shape), strides)
 
-    def functions(self, place: GpuLocation) -> Any:
+    def functions(self, place: Location) -> Any:
         return sys.modules["torch"]
 
-    def empty(self, place: GpuLocation, spec: Spec) -> Any:
+    def empty(self, place: Location, spec: Spec) -> Any:
         torch = self.functions(place)
         return torch.empty(spec.shape, dtype=getattr(torch, spec.name), device=place.setting.device)
 
@@ -142,7 +150,7 @@ class Torch(Library):
         with sys.modules["torch"].inference_mode():
             target.copy_(value)
 
-    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: Location, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).cat(values, axis)
 
 
@@ -166,22 +174,22 @@ class CuPy(Library):
         return stream.ptr, stream
 
     @contextlib.contextmanager
-    def entered(self, place: GpuLocation) -> Iterator[None]:
+    def entered(self, place: Location) -> Iterator[None]:
         with sys.modules["cupy"].cuda.Device(place.device.ordinal), place.setting:
             yield
 
-    def layout(self, place: GpuLocation, value: Any) -> ArrayLayout:
+    def layout(self, place: Location, value: Any) -> ArrayLayout:
         return ArrayLayout(
             value.data.ptr, value.dtype.name, value.itemsize, value.shape, value.strides
         )
 
-    def functions(self, place: GpuLocation) -> Any:
+    def functions(self, place: Location) -> Any:
         return sys.modules["cupy"]
 
-    def empty(self, place: GpuLocation, spec: Spec) -> Any:
+    def empty(self, place: Location, spec: Spec) -> Any:
         return self.functions(place).empty(spec.shape, dtypes.named(spec.name))
 
-    def joined(self, place: GpuLocation, values: Sequence[Any], axis: int) -> Any:
+    def joined(self, place: Location, values: Sequence[Any], axis: int) -> Any:
         return self.functions(place).concatenate(values, axis)
 
 
@@ -201,12 +209,12 @@ class Jax(Library):
         found = [d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == ordinal]
         return None, (jax.numpy, found[0])
 
-    def empty(self, place: GpuLocation, spec: Spec) -> Any:
+    def empty(self, place: Location, spec: Spec) -> Any:
         xp, device = place.setting
         zeros = xp.zeros(spec.shape, dtypes.named(spec.name), device=device)
         return zeros if spec.shape else zeros.copy()  # A scalar might be a shared constant.
 
-    def dense(self, place: GpuLocation, value: Any, spec: Spec) -> Any:
+    def dense(self, place: Location, value: Any, spec: Spec) -> Any:
         return value.copy()
 
 

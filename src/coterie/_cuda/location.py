@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from coterie._arrays import descriptors, dtypes
 from coterie._arrays.inputs import Spec
-from coterie._cuda import devices, is_device, libraries
+from coterie._cuda import devices, libraries
+from coterie._cuda.detection import is_device
 from coterie._cuda.interface import ArrayLayout, Event, UnavailableError
 from coterie._errors import CoterieError
 

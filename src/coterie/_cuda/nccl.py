@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 from nccl.bindings import nccl
 
-from coterie._cuda import driver, interface
+from coterie._cuda import interface
 from coterie._errors import CoterieError
 
 # Before it, a launch in progress kept its state in the calling thread, which launches for others.
@@ -26,8 +27,15 @@ def _translated() -> Iterator[None]:
         raise CoterieError(f"NCCL failed: {error}") from None
 
 
+@runtime_checkable
+class _Gpu(Protocol):
+    """A GPU of the real driver, which has a context for NCCL to work in."""
+
+    def current(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Communicator:
-    def __init__(self, gpu: driver.Gpu, size: int, rank: int, unique_id: bytes) -> None:
+    def __init__(self, gpu: _Gpu, size: int, rank: int, unique_id: bytes) -> None:
         self._gpu = gpu
         # NCCL's own thread connects after this returns, so both must last.
         self._id, self._config = bytearray(unique_id), nccl.Config()
@@ -97,5 +105,5 @@ class Nccl:
             return bytes(nccl.get_unique_id())
 
     def connect(self, gpu: interface.Gpu, size: int, rank: int, unique_id: bytes) -> Communicator:
-        assert isinstance(gpu, driver.Gpu)
+        assert isinstance(gpu, _Gpu)
         return Communicator(gpu, size, rank, unique_id)

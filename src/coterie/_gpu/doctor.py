@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from coterie._cuda import devices
 from coterie._cuda.interface import UnavailableError
 from coterie._errors import CoterieError, name_ranks
 from coterie._gpu import routes
-
-if TYPE_CHECKING:
-    from coterie._group import Group
+from coterie._runtime.protocol import GroupLike
 
 
 def on_this_host() -> str:
@@ -25,7 +21,7 @@ def on_this_host() -> str:
     return "\n".join([*lines, f"NCCL {major}.{rest // 100}.{rest % 100}"])
 
 
-def route(world: Group) -> str | None:
+def route(world: GroupLike) -> str | None:
     """The route if a host's ranks take its GPUs in turn, or None if no rank has one."""
     try:
         driver = devices.driver()

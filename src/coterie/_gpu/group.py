@@ -8,9 +8,12 @@ from typing import Protocol
 
 from coterie._gpu.state import GpuState
 from coterie._runtime.protocol import GroupLike
+from coterie._runtime.reports import Reporter
 
 
 class OnGpus(GroupLike, Protocol):
+    _reporter: Reporter | None
+
     @property
     def _gpu_state(self) -> GpuState: ...
 

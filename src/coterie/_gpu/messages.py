@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from coterie._cuda import host_copies
 from coterie._cuda.location import Array, GpuLocation
 from coterie._errors import ClosedError
 from coterie._gpu import transfer
+from coterie._gpu.group import OnGpus
 from coterie._gpu.pairs import SENDER, Pair
 from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope
 from coterie._native import health
@@ -28,22 +29,19 @@ from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
 from coterie._system.signals import is_interruption
 from coterie._work import Work
 
-if TYPE_CHECKING:
-    from coterie._group import Group
-
 LARGEST_EAGER = 64 * 1024
 _ANSWERED = -1
 _NEVER = 2**62 - 1  # In nanoseconds, as the core has it.
 
 
-def _as_prepared(group: Group, call: Prepared, *, timeout: float, async_op: bool) -> Prepared:
+def _as_prepared(group: OnGpus, call: Prepared, *, timeout: float, async_op: bool) -> Prepared:
     return call
 
 
 _make = _native.method(_as_prepared, None, False)
 
 
-def send(group: Group, x: object, dst: object, tag: object, synchronous: object) -> Start:
+def send(group: OnGpus, x: object, dst: object, tag: object, synchronous: object) -> Start:
     planner, place = group._planner, GpuLocation.of(x, "x")
     array = place.dense(place.read(x, "x"))
     peer, number = checks.rank(dst, "dst", group.size), checks.tag(tag)
@@ -100,7 +98,7 @@ def send(group: Group, x: object, dst: object, tag: object, synchronous: object)
 
 
 def recv(
-    group: Group, src: object, tag: object, out: object, sourced: object, tagged: object
+    group: OnGpus, src: object, tag: object, out: object, sourced: object, tagged: object
 ) -> Start:
     """Into an `out` on a GPU, from any kind of array."""
     place = GpuLocation.of(out, "out")
@@ -178,7 +176,7 @@ def take_offer_to_host(group: Any, descriptor: bytes, offer: NDArray, source: in
 
 
 def _accept(
-    group: Group,
+    group: OnGpus,
     source: int,
     offer: NDArray,
     deadline: float,
@@ -194,7 +192,7 @@ def _accept(
 
 
 def _answer(
-    group: Group, source: int, offer: NDArray, deadline: float, begin: Callable[[Pair], Work]
+    group: OnGpus, source: int, offer: NDArray, deadline: float, begin: Callable[[Pair], Work]
 ) -> Rounds[None]:
     generation, ticket = offer.view(np.int64).tolist()
     if generation == _ANSWERED:
@@ -228,7 +226,7 @@ def _words(spec: Spec) -> GpuCallText:
     return GpuCallText("broadcast", str(spec))
 
 
-def _outcome(group: Group, work: Work) -> Rounds[Any]:
+def _outcome(group: OnGpus, work: Work) -> Rounds[Any]:
     yield Pause(lambda: work.done() or _check_open(group), work)
     return work.wait()
 

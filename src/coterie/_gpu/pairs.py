@@ -11,23 +11,20 @@ import contextlib
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from coterie._errors import CoterieError
 from coterie._failures import Cause, Finding, Found
+from coterie._gpu.group import OnGpus
 from coterie._runtime import reports
 from coterie._work import Work
-
-if TYPE_CHECKING:
-    from coterie._group import Group
 
 SENDER, RECEIVER = 0, 1
 
 
 class Pair:
-    def __init__(self, parent: Group, src: int, dst: int, generation: int) -> None:
+    def __init__(self, parent: OnGpus, src: int, dst: int, generation: int) -> None:
         self.group = parent._child((src, dst), f"link#{generation}", parent._name)
         self.state = state = self.group._gpu_state
         self.generation = generation
@@ -36,7 +33,7 @@ class Pair:
         self.lock = threading.RLock()
         owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
 
-        def explain(finding: Finding) -> Exception:
+        def explain(finding: Finding) -> CoterieError:
             state.mark_reported()
             if (group := owner()) is None:
                 return CoterieError(f"the group of {words} is gone")
@@ -52,15 +49,17 @@ class Pair:
                 group._warn(words, waited, found)
 
         # The pair's own numbers for its two ranks would mean nothing to the user.
-        vars(self.group).update(_explain=explain, _warn=warn)
+        self.group._reporter = reports.Reporter(explain, warn)
 
     @classmethod
-    def between(cls, parent: Group, src: int, dst: int, generation: int) -> Pair:
+    def between(cls, parent: OnGpus, src: int, dst: int, generation: int) -> Pair:
         state = parent._gpu_state
         with state.lock:
             if (src, dst, generation) not in state.pairs:
                 state.pairs[src, dst, generation] = cls(parent, src, dst, generation)
-            return state.pairs[src, dst, generation]
+            pair = state.pairs[src, dst, generation]
+        assert isinstance(pair, cls)
+        return pair
 
     def acceptance(self, ticket: int, timeout: float) -> Work:
         """For the sender. The result is the number of the offer's broadcast."""

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from coterie._cuda.interface import Event, Gpu
 from coterie._cuda.pending import PendingOp
@@ -15,14 +15,21 @@ from coterie._errors import CoterieError
 from coterie._gpu import routes
 from coterie._gpu.routes import Header, Route
 from coterie._log import logger
+from coterie._plans.planner import Planner
 from coterie._rounds import Pause, Rounds
-
-if TYPE_CHECKING:
-    from coterie._gpu.pairs import Pair
-    from coterie._plans.planner import Planner
+from coterie._runtime.protocol import GroupLike
 
 _LONGEST_ABORT = 5.0
 _polling = threading.local()
+
+
+class Subgroup(Protocol):
+    """A private group, such as a `Pair`, whose work on GPUs counts as its owner's."""
+
+    @property
+    def group(self) -> GroupLike: ...
+    @property
+    def state(self) -> GpuState: ...
 
 
 class GpuState:
@@ -33,7 +40,7 @@ class GpuState:
         self.pending: dict[PendingNcclOp, None] = {}
         self.failure: CoterieError | None = None  # Of work that a call left behind.
         self.is_reported = False
-        self.pairs: dict[tuple[int, int, int], Pair] = {}  # By sender, receiver and generation.
+        self.pairs: dict[tuple[int, int, int], Subgroup] = {}  # By sender, receiver and generation.
         self.generations: collections.Counter[int] = collections.Counter()  # By receiver.
         self.lock = threading.RLock()
         self._pid = os.getpid()

@@ -8,7 +8,6 @@ import pickle
 import sys
 import threading
 
-import coterie
 from coterie._bootstrap import launcher_socket
 from coterie._ending import close_groups
 from coterie._launch.modules import fall_back_on
@@ -26,7 +25,9 @@ def main(task_fd: int) -> None:
     assert link is not None
     call = world = None
     try:
-        init = coterie.init  # Imports the rest of Coterie, which must not count as waiting either.
+        # This loads the rest of Coterie, which must not count as waiting either.
+        from coterie._world import init
+
         call = _load(task_fd)
         link.wait_for_all()
         world = init(**call.options)

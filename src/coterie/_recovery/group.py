@@ -18,7 +18,6 @@ from coterie._log import logger
 from coterie._native import agreement as native
 from coterie._recovery import notify
 from coterie._runtime import reports
-from coterie._runtime.layout import GroupHistory
 from coterie._runtime.protocol import GroupLike
 
 if TYPE_CHECKING:
@@ -46,13 +45,6 @@ class Recoverable(GroupLike, Protocol):
 
 
 AnyGroup = TypeVar("AnyGroup", bound=Recoverable)
-
-
-def start(world: GroupLike, info: RankInfo | None, token: str | bytes | None) -> None:
-    """Start-up calls this on a new world, before any rank can have finished `init`."""
-    world._history = GroupHistory(rank_info=info, token=token)
-    if isinstance(info, ElasticRankInfo):
-        notify.set_in_world(True)
 
 
 def agree(group: Recoverable, flag: object, timeout: float | None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
@@ -18,7 +18,15 @@ from coterie._work import Work
 
 if TYPE_CHECKING:
     from coterie._cuda.windows import HostCopy
-    from coterie._rma.window import Window
+
+
+class _Window(Protocol):
+    """What a batch needs of its `Window`."""
+
+    @property
+    def _elements(self) -> elements.Elements: ...
+    @property
+    def _run(self) -> Callable[..., Any]: ...
 
 
 class Batch:
@@ -31,7 +39,7 @@ class Batch:
     __module__ = "coterie"
     __slots__ = ("_draft", "_elements", "_host_copies", "_rank", "_tensors", "_window", "_writes")
 
-    def __init__(self, window: Window, rank: int) -> None:
+    def __init__(self, window: _Window, rank: int) -> None:
         self._window, self._rank, self._elements = window, rank, window._elements
         self._draft = rma.Draft()
         self._writes = False

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from coterie import _failures
 from coterie._errors import ClosedError, CoterieError
 from coterie._failures import Blame, Finding, Found
@@ -9,6 +12,13 @@ from coterie._log import logger
 from coterie._runtime.protocol import GroupLike
 
 _MOST_TAGS_LISTED = 8
+
+
+class Reporter(NamedTuple):
+    """Words the failures of a private group, in the terms of the group that its user knows."""
+
+    explain: Callable[[Finding], CoterieError]
+    warn: Callable[[str, float, Found], None]
 
 
 def blames(group: GroupLike, found: Found) -> list[Blame]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple, TypeVar
 
 from coterie._errors import ClosedError
-from coterie.iter import _actors, _pickles, _processes, _stages
+from coterie.iter import _actor_shards, _actors, _pickles, _processes, _stages
 from coterie.iter._actors import Actor
 from coterie.iter._connection import WorkerConnection, ignore
 from coterie.iter._partition_source import PartitionInputs
@@ -249,7 +249,7 @@ class WorkerSet:
 
     def _start_new(self, indices: list[int]) -> None:
         sources = [self._source(self.shards[index].source) for index in indices]
-        conns = _actors.start(sources) if self._on_ray else _processes.start(indices)
+        conns = _actor_shards.start(sources) if self._on_ray else _processes.start(indices)
         for index, conn, source in zip(indices, conns, sources, strict=True):
             self._workers[index] = Worker(
                 conn, (self._key, index), _pickles.classes_of(source.tokens)

@@ -54,9 +54,9 @@ class ShardedOptimizer:
 
     def __new__(cls, group: Group, params: Any, optimizer: Any, **_: Any) -> Self:
         if cls is ShardedOptimizer and _rules.is_torch_class(optimizer):
-            from coterie.train._torch_optimizer import TorchShardedOptimizer
+            from coterie.train._torch_optimizer import subclass_of
 
-            return object.__new__(TorchShardedOptimizer)
+            cls = subclass_of(ShardedOptimizer)
         return object.__new__(cls)
 
     def __init__(

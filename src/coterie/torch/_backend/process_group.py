@@ -14,7 +14,6 @@ from torch._C import _distributed_c10d as c10d
 
 from coterie import _native
 from coterie._group import Group
-from coterie._torch_entry import NAME
 from coterie.torch._backend import buckets, moves, reductions
 from coterie.torch._backend.arguments import UNSET, as_given, one, options_from, row, several
 from coterie.torch._backend.call import Tensor, TorchCall
@@ -164,7 +163,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # torch's C++ asks a backend for these, and this group has none under it.
 
     def getBackendName(self) -> str:
-        return NAME
+        return "coterie"
 
     def getGroupName(self) -> str:
         return self._name

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-import coterie
+from coterie._errors import ClosedError, DeadlineError
 from coterie._log import logger
 from coterie._rounds import Pause
-from coterie._work import Failure
+from coterie._work import Failure, Work, wait_any
 from coterie.torch._backend.call import Tensor, TorchCall, on, stream_of
 from coterie.torch._backend.sequencer import QueuedTask, Sequencer
 
@@ -46,7 +46,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._timeout = timeout
         self._sequencer = sequencer
         self._task: QueuedTask | None = None  # The last that the sequencer has for it.
-        self._steps: list[coterie.Work] | None = None
+        self._steps: list[Work] | None = None
         self._lock = threading.RLock()
         self._filled = self._finished = False
         self._failure: Failure | None = None
@@ -74,9 +74,7 @@ class Work(dist.Work):  # type: ignore[misc]
         seconds = timeout.total_seconds() if timeout else 0
         deadline = time.monotonic() + seconds if seconds > 0 else math.inf
         if not (self._await_turn(deadline) and self._await_steps(deadline)):
-            raise coterie.DeadlineError(
-                f"the call is still under way after {seconds:g} s of waiting"
-            )
+            raise DeadlineError(f"the call is still under way after {seconds:g} s of waiting")
         self._finish()
         if (error := self._error()) is not None:
             raise error
@@ -143,8 +141,8 @@ class Work(dist.Work):  # type: ignore[misc]
             return True  # Finishing waits for them, and more promptly.
         try:
             for step in self._steps or ():
-                coterie.wait_any([step], max(0, deadline - time.monotonic()))
-        except coterie.DeadlineError:
+                wait_any([step], max(0, deadline - time.monotonic()))
+        except DeadlineError:
             return False
         return True
 
@@ -180,7 +178,7 @@ class Work(dist.Work):  # type: ignore[misc]
             event, deadline = self._stream.record_event(), time.monotonic() + self._timeout
             Pause(lambda: event.query() or time.monotonic() > deadline).sit_out()
             if not event.query():
-                raise coterie.DeadlineError(
+                raise DeadlineError(
                     f"this rank's GPU has not filled the call's outputs after {self._timeout:g} s"
                 )
 
@@ -194,7 +192,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def _log_failure(self) -> None:
         """Log an error that goes into a future, since torch doesn't tell whether that is read."""
         failure = self._failure
-        if failure and not failure.raised and not isinstance(failure.error, coterie.ClosedError):
+        if failure and not failure.raised and not isinstance(failure.error, ClosedError):
             logger().warning("a call failed, and its future has the error: %s", failure.error)
 
     def _belongs_to_backward(self) -> bool:
