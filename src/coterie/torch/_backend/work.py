@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from coterie._calls.rounds import Pause
 from coterie._errors import ClosedError, DeadlineError
-from coterie._log import logger
-from coterie._rounds import Pause
-from coterie._work import Failure, Work, wait_any
+from coterie._system.log import logger
+from coterie._work import Failure, wait_any
+from coterie._work import Work as Step
 from coterie.torch._backend.call import Tensor, TorchCall, on, stream_of
 from coterie.torch._backend.sequencer import QueuedTask, Sequencer
 
@@ -46,7 +47,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._timeout = timeout
         self._sequencer = sequencer
         self._task: QueuedTask | None = None  # The last that the sequencer has for it.
-        self._steps: list[Work] | None = None
+        self._steps: list[Step] | None = None
         self._lock = threading.RLock()
         self._filled = self._finished = False
         self._failure: Failure | None = None
