@@ -1,4 +1,4 @@
-// One call in a journal. coterie/_journal.py reads these bytes, and must change with them.
+// One call in a journal. coterie/_runtime/journal.py reads these bytes, and must change with them.
 #pragma once
 
 #include <atomic>

@@ -164,7 +164,7 @@ Group::~Group() {
   try {
     const Deliveries::UnderWay until_reported;
     if (const Undelivered left = close(""); !left.blames.empty()) {
-      nb::module_::import_("coterie._delivery").attr("report")(to_python(left));
+      nb::module_::import_("coterie._runtime.delivery").attr("report")(to_python(left));
     }
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("closing a group that was dropped");

@@ -24,7 +24,7 @@ struct Register {
 // Never freed, since a service thread may answer while the process exits.
 Register* groups = new Register;
 
-// coterie/_journal.py reads it.
+// coterie/_runtime/journal.py reads it.
 std::string describe(const Membership& group, const std::string& description) {
   const std::uint64_t key = group.heading.key;
   return std::string(reinterpret_cast<const char*>(&key), sizeof key) + description;

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from coterie._launch.actors import join_actors
     from coterie._launch.spawn import spawn
     from coterie._native import Envelope
-    from coterie._placement import place
+    from coterie._placement.place import place
     from coterie._rma.batch import Batch
     from coterie._rma.values import Publication
     from coterie._rma.window import Window
@@ -82,7 +82,7 @@ _HOMES = {
     "init": "_world",
     "join": "_world",
     "join_actors": "_launch.actors",
-    "place": "_placement",
+    "place": "_placement.place",
     "shared_arrays": "_arrays.shared",
     "spawn": "_launch.spawn",
     "wait_all": "_work",

@@ -9,25 +9,25 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
-from coterie import _cuda, _delivery, _ending, _failures, _gpu, _native, _sparse
+from coterie import _cuda, _gpu, _native, _sparse
 from coterie._arrays import checks, shared
 from coterie._calls import moves, reductions
 from coterie._calls.prepared import Prepared, prepare
 from coterie._errors import ClosedError, CoterieError, DeadlineError
-from coterie._failures import Cause, Finding, Found, Kind
 from coterie._recovery import group as recovery
-from coterie._runtime import reports, statistics
+from coterie._runtime import delivery, ending, failures, reports, statistics
+from coterie._runtime.failures import Cause, Finding, Found, Kind
 from coterie._runtime.layout import Layout, child_name, mesh_lines
 from coterie._system.signals import is_interruption
-from coterie._wire import digest, valid_text
+from coterie._system.wire import digest, valid_text
 
 if TYPE_CHECKING:
+    from coterie._calls.rounds import Start
     from coterie._gpu.state import GpuState
     from coterie._recovery.runner import Agreements
     from coterie._rma.group import RmaState
     from coterie._rma.values import Publication
     from coterie._rma.window import Window
-    from coterie._rounds import Start
 
 P = ParamSpec("P")
 
@@ -86,7 +86,7 @@ class Group(_native.Group):
         self._serials: dict[str, itertools.count[int]] = {}
         self._layouts: dict[object, Layout] = {}  # Of recent children.
         _native.Group.__init__(self, source, layout, identity)
-        _ending.enrol(self)
+        ending.enrol(self)
 
     @property
     def rank(self) -> int:
@@ -671,7 +671,7 @@ class Group(_native.Group):
 
     def abort(self, reason: object = "no reason was given") -> None:
         """Make every pending and later call of the group raise ClosedError, on all ranks."""
-        self._abort(_ending.printable(str(reason)))
+        self._abort(ending.printable(str(reason)))
 
     def close(self) -> None:
         """Leave the group, without waiting for the others. What was sent is still delivered.
@@ -695,7 +695,7 @@ class Group(_native.Group):
         if error is None:
             self.close()
         else:
-            self._close(_ending.last_words(error))
+            self._close(ending.last_words(error))
 
     def __repr__(self) -> str:
         state = ", closed" if self._is_closed() else ""
@@ -768,7 +768,7 @@ class Group(_native.Group):
                 vars(self).pop("_rma_if_any", None)
                 rma.windows.close_all()
         if left[0]:
-            _delivery.raise_or_report(left, self._ranks)
+            delivery.raise_or_report(left, self._ranks)
 
     def _break_if_interrupted(self, call: str, error: BaseException) -> bool:
         """For a collective that is partly Python code. Making it again would be out of step."""
@@ -806,7 +806,7 @@ class Group(_native.Group):
         return error
 
     def _closed_error(self, forked: bool) -> ClosedError:
-        return _failures.closed(self._name, forked)
+        return failures.closed(self._name, forked)
 
     def _busy_error(self) -> CoterieError:
         return reports.busy(self)

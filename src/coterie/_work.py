@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
-from coterie._log import logger
+from coterie._system.log import logger
 from coterie._system.waiting import TICK, Bell, wait_until
 
 _IDLE_TICKS = 20
@@ -59,7 +59,7 @@ class Work(_native.Work):
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Cancelling it undoes a message's call. A collective goes on, and must be waited for."""
-        from coterie import _awaiting
+        from coterie._system import awaiting
 
         late = None
         while not self._is_done():
@@ -70,7 +70,7 @@ class Work(_native.Work):
                     raise
                 late = error
         if late is not None:
-            _awaiting.cancel_at_next_await(late)
+            awaiting.cancel_at_next_await(late)
         return self.wait()
 
     # With these three, asyncio makes a task of the Work itself. One that it made of a wrapper could
@@ -82,9 +82,9 @@ class Work(_native.Work):
         return next(self._future().__await__())
 
     def throw(self, error: BaseException, /, *_: object) -> Any:
-        from coterie import _awaiting
+        from coterie._system import awaiting
 
-        if not self._outlasts(error, insists=_awaiting.is_cancelled_again()):
+        if not self._outlasts(error, insists=awaiting.is_cancelled_again()):
             raise error
         return self.send(None)
 
@@ -104,16 +104,16 @@ class Work(_native.Work):
             raise DeadlineError(f"the call is still under way after a wait of {timeout:g} s")
 
     def _future(self) -> Any:
-        from coterie import _awaiting
+        from coterie._system import awaiting
 
         self._hurry()
-        return _awaiting.future_of(self._is_done, LongWait([self]).keep)
+        return awaiting.future_of(self._is_done, LongWait([self]).keep)
 
     def _outlasts(self, error: BaseException, insists: bool) -> bool:
         """Whether an await goes on after `error`, since its call can no longer be undone."""
-        from coterie import _awaiting
+        from coterie._system import awaiting
 
-        if self._withdraw() or not _awaiting.is_cancellation(error):
+        if self._withdraw() or not awaiting.is_cancellation(error):
             return False
         return self._is_done() or not insists
 

@@ -13,10 +13,10 @@ from coterie._bootstrap import TRANSPORTS, children, environment, launcher_socke
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.rank_info import LocalAddress, RankInfo, TcpAddress
 from coterie._errors import ClosedError, CoterieError
-from coterie._founding import found
 from coterie._group import Group
-from coterie._log import logger
+from coterie._runtime.new_world import found
 from coterie._system import settings
+from coterie._system.log import logger
 
 _lock = threading.RLock()
 _launchers_world: Group | None = None

@@ -24,7 +24,7 @@ import coterie
 from coterie import _native
 from coterie._bootstrap import protocol, server
 from coterie._bootstrap.rank_info import LocalAddress
-from coterie._wire import frame
+from coterie._system.wire import frame
 
 NOBODY = 65534
 GREETING_BYTES = len(frame(protocol.greeting_of("") + bytes(protocol.NONCE)))

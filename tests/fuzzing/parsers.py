@@ -19,7 +19,7 @@ from coterie._bootstrap import protocol
 from coterie._bootstrap.client import RendezvousClient
 from coterie._bootstrap.rank_info import LocalAddress, RankInfo
 from coterie._bootstrap.server import RendezvousServer
-from coterie._wire import frame
+from coterie._system.wire import frame
 
 CORPUS = pathlib.Path(__file__).parent / "corpus"
 _SECRET = b"secret"

@@ -13,8 +13,8 @@ from meetings import Meeting, values
 from polling import LONG, eventually
 
 import coterie
-from coterie._failures import Blame, Cause
 from coterie._recovery import growth, join_listener, runner
+from coterie._runtime.failures import Blame, Cause
 
 
 @pytest.fixture

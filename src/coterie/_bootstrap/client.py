@@ -17,8 +17,8 @@ from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.background import BackgroundCall
 from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
-from coterie._log import logger
-from coterie._wire import FrameTooLongError
+from coterie._system.log import logger
+from coterie._system.wire import FrameTooLongError
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ import traceback
 import msgspec
 
 from coterie._errors import ClosedError, CoterieError, MismatchError, PeerLostError
-from coterie._wire import FrameReader, frame, valid_text
+from coterie._system.wire import FrameReader, frame, valid_text
 
 VARIABLE = "_COTERIE_LAUNCHER_SOCKET"
 FD = 3

@@ -23,7 +23,7 @@ import msgspec
 from coterie import _errors
 from coterie._bootstrap import token
 from coterie._system import network
-from coterie._wire import FrameReader, frame
+from coterie._system.wire import FrameReader, frame
 
 GREETING = b"coterie\0"
 DENIED = b"denied"

@@ -16,7 +16,7 @@ from coterie import _native
 from coterie._bootstrap import launcher_socket, protocol
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import CoterieError, PeerLostError
-from coterie._log import logger
+from coterie._system.log import logger
 from coterie._system.waiting import TICK
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._errors import CoterieError, DeadlineError, MismatchError, PeerLostError, name_ranks
-from coterie._log import logger
 from coterie._system import network
+from coterie._system.log import logger
 
 # A rank that is dropped by either limit connects again.
 _MAX_PENDING = 256

@@ -14,9 +14,9 @@ from coterie._bootstrap.directory import NETWORKS, Directory, Member
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.server import RendezvousServer
 from coterie._errors import CoterieError, MismatchError, name_ranks
-from coterie._log import logger
 from coterie._native import verbs
 from coterie._system import cores, files
+from coterie._system.log import logger
 
 _SPARE_DESCRIPTORS = 512
 _DESCRIPTORS_PER_RANK = 12

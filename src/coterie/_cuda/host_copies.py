@@ -15,11 +15,11 @@ import numpy as np
 
 from coterie._arrays import dtypes
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
+from coterie._calls.rounds import Pause, Rounds, run_alone
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Event
 from coterie._cuda.location import Array, GpuLocation, MemorySpan
 from coterie._errors import DeadlineError
-from coterie._rounds import Pause, Rounds, run_alone
 
 PATIENCE = 600.0
 

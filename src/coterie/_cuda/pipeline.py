@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from coterie._arrays.inputs import NDArray
 from coterie._calls.prepared import Prepared
+from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda.devices import Device
 from coterie._cuda.interface import Event
 from coterie._cuda.location import MemorySpan
 from coterie._cuda.pending import PendingOp
-from coterie._rounds import Pause, Rounds
 
 CHUNK = 4 * 1024 * 1024
 _DEPTH = 3

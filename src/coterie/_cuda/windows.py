@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from coterie._arrays.inputs import NDArray
+from coterie._calls.rounds import run_alone
 from coterie._cuda import host_copies
 from coterie._cuda.location import GpuLocation, MemorySpan
-from coterie._rounds import run_alone
 
 
 class HostCopy:

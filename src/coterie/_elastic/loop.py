@@ -11,9 +11,9 @@ from coterie._elastic import gradients
 from coterie._elastic.snapshot import Snapshot
 from coterie._errors import ClosedError, CoterieError, DeadlineError, PeerLostError
 from coterie._group import Group
-from coterie._log import logger
 from coterie._recovery.group import Flag, decide, least_size
 from coterie._recovery.join_listener import accepts_newcomers
+from coterie._system.log import logger
 
 _State = TypeVar("_State", bound=dict[Any, Any])
 

@@ -17,6 +17,7 @@ from coterie import _native
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls.prepared import Prepared, prepare
+from coterie._calls.rounds import Call, Pause, Rounds, Start, result_of, run_alone
 from coterie._cuda import host_copies
 from coterie._cuda.location import Array, GpuLocation
 from coterie._errors import ClosedError
@@ -25,7 +26,6 @@ from coterie._gpu.group import OnGpus
 from coterie._gpu.pairs import SENDER, Pair
 from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope
 from coterie._native import health
-from coterie._rounds import Call, Pause, Rounds, Start, result_of, run_alone
 from coterie._system.signals import is_interruption
 from coterie._work import Work
 

@@ -12,12 +12,12 @@ from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import Shape, Spec, in_words
 from coterie._calls import lists, moves
 from coterie._calls.prepared import prepare
+from coterie._calls.rounds import Rounds, Start
 from coterie._cuda.location import Array
 from coterie._gpu import transfer
 from coterie._gpu.routes import Route
 from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope, Target, begin
 from coterie._plans import pairwise
-from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus

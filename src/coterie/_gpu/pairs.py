@@ -15,9 +15,9 @@ import weakref
 import numpy as np
 
 from coterie._errors import CoterieError
-from coterie._failures import Cause, Finding, Found
 from coterie._gpu.group import OnGpus
 from coterie._runtime import reports
+from coterie._runtime.failures import Cause, Finding, Found
 from coterie._work import Work
 
 SENDER, RECEIVER = 0, 1

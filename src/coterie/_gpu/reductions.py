@@ -10,12 +10,12 @@ from coterie._arrays import checks
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._calls import lists, ops
 from coterie._calls.prepared import Prepared, prepare
+from coterie._calls.rounds import Rounds, Start
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
 from coterie._cuda.location import NOWHERE, Array, MemorySpan
 from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope, begin
 from coterie._plans.planner import Planner
-from coterie._rounds import Rounds, Start
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from coterie._calls import prepared
+from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda import devices
 from coterie._cuda.interface import Communicator, Event, Gpu, Operation
 from coterie._errors import CoterieError, name_ranks
-from coterie._log import logger
 from coterie._plans.planner import Planner
-from coterie._rounds import Pause, Rounds
+from coterie._system.log import logger
 
 _HEAD = struct.Struct("<32sqq")
 _BETWEEN_REPORTS = 0.02

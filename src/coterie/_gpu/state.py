@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda.interface import Event, Gpu
 from coterie._cuda.pending import PendingOp
 from coterie._errors import CoterieError
 from coterie._gpu import routes
 from coterie._gpu.routes import Header, Route
-from coterie._log import logger
 from coterie._plans.planner import Planner
-from coterie._rounds import Pause, Rounds
 from coterie._runtime.protocol import GroupLike
+from coterie._system.log import logger
 
 _LONGEST_ABORT = 5.0
 _polling = threading.local()

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._arrays.inputs import Spec, check_fit
 from coterie._calls import prepared
+from coterie._calls.rounds import END_OF_TURN, Call, Pause, Rounds, Start
 from coterie._cuda import is_device, pipeline
 from coterie._cuda.interface import Event, Operation
 from coterie._cuda.location import Array, GpuLocation, MemorySpan
@@ -25,7 +26,6 @@ from coterie._gpu import routes
 from coterie._gpu.routes import Header, Route
 from coterie._gpu.state import PendingNcclOp
 from coterie._native import health
-from coterie._rounds import END_OF_TURN, Call, Pause, Rounds, Start
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus

@@ -11,6 +11,7 @@ import numpy as np
 from coterie._arrays.inputs import NDArray
 from coterie._calls import prepared
 from coterie._calls.prepared import Prepared
+from coterie._calls.rounds import Rounds
 from coterie._cuda import pipeline
 from coterie._cuda.interface import Operation
 from coterie._cuda.location import NOWHERE, MemorySpan
@@ -18,7 +19,6 @@ from coterie._gpu import routes
 from coterie._gpu.routes import Route
 from coterie._gpu.stream_scope import StreamScope
 from coterie._plans.planner import Planner
-from coterie._rounds import Rounds
 
 
 def exchange(

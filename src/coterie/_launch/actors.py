@@ -20,8 +20,8 @@ from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
 from coterie._launch.options import init_options
 from coterie._launch.watchdog import WARN_AFTER
-from coterie._log import logger
 from coterie._recovery.join_listener import CandidateAddresses
+from coterie._system.log import logger
 from coterie._system.waiting import wait_until
 
 _LAST_WORD = 5.0  # For an actor whose own deadline has passed to say why.

@@ -20,7 +20,7 @@ from coterie._launch.reaper import Reaper, socket_pair
 from coterie._launch.watchdog import Watchdog
 from coterie._system import processes
 from coterie._system.waiting import wait_until
-from coterie._wire import FrameReader
+from coterie._system.wire import FrameReader
 
 GRACE_SECONDS = 5.0
 """How long ranks have to obey a signal that asks them to stop."""

@@ -25,8 +25,8 @@ from coterie._launch.restarts import RestartPolicy
 from coterie._launch.sinks import stream_sinks
 from coterie._launch.task import Task
 from coterie._launch.watchdog import WARN_AFTER, Watchdog
-from coterie._log import logger
 from coterie._system.files import memory_file
+from coterie._system.log import logger
 
 _INTERRUPT_SECONDS = 0.5  # For `finally` blocks to run, within the second that Ctrl-C may take.
 _EXIT_SECONDS = 30.0  # At least, for ranks that have returned to join threads and flush files.

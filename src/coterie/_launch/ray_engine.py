@@ -16,7 +16,6 @@ from typing import Any
 from coterie import _world
 from coterie._bootstrap.launcher_socket import ErrorReport
 from coterie._bootstrap.rank_info import TcpAddress
-from coterie._ending import close_groups
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, RankError
 from coterie._launch import actors, blame, outcome
 from coterie._launch.job import GRACE_SECONDS
@@ -27,8 +26,9 @@ from coterie._launch.ray_watchdog import ActorWatchdog
 from coterie._launch.restarts import RestartPolicy
 from coterie._launch.task import LoadedTask, Task, dump_error
 from coterie._launch.watchdog import WARN_AFTER
-from coterie._log import logger
 from coterie._recovery import notify
+from coterie._runtime.ending import close_groups
+from coterie._system.log import logger
 from coterie._system.waiting import wait_until
 
 _PLACEMENT_SECONDS = 2.0  # At least, since Ray takes a moment even when all is free.

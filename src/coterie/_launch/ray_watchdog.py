@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from coterie._launch.actors import import_ray
 from coterie._launch.watchdog import Watchdog
-from coterie._log import logger
 from coterie._system import processes
+from coterie._system.log import logger
 
 # Between two probes of a node. Each may cost Ray a worker process.
 _SHORTEST_PAUSE = 1.0

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from coterie._errors import CoterieError, DeadlineError
 from coterie._system import processes
-from coterie._wire import FrameReader, frame
+from coterie._system.wire import FrameReader, frame
 
 _PROGRAM = os.path.join(os.path.dirname(__file__), "reaper_main.py")
 _REPLY_SECONDS = 120

@@ -21,7 +21,7 @@ import time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_LENGTH_BYTES = 8  # Frames are those of coterie._wire.
+_LENGTH_BYTES = 8  # Frames are those of coterie._system.wire.
 _MAX_FDS = 64
 # A terminal sends these to a whole process group; the others mean one process.
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGCONT)

@@ -9,9 +9,9 @@ import sys
 import threading
 
 from coterie._bootstrap import launcher_socket
-from coterie._ending import close_groups
 from coterie._launch.modules import fall_back_on
 from coterie._launch.task import LoadedTask, dump_error
+from coterie._runtime.ending import close_groups
 
 loading = False
 """Whether this process is a rank that is still importing what its function needs."""

@@ -170,7 +170,7 @@ def method(
     """A method of Group with the signature of `function`, that makes the call of this name.
 
     For arguments that need Python, and always if there is no `call`, `function` gives a Prepared
-    or a Start of coterie/_rounds.py.
+    or a Start of coterie/_calls/rounds.py.
     """
 
 def check_op(op: str, dtype: str, /) -> None: ...

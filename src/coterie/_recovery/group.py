@@ -8,17 +8,17 @@ import math
 import time
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from coterie import _failures, _journal, _native
+from coterie import _native
 from coterie._arrays import checks
 from coterie._bootstrap import sockets
 from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import RankInfo, TcpAddress
 from coterie._errors import CoterieError, PeerLostError
-from coterie._log import logger
 from coterie._native import agreement as native
 from coterie._recovery import notify
-from coterie._runtime import reports
+from coterie._runtime import failures, journal, reports
 from coterie._runtime.protocol import GroupLike
+from coterie._system.log import logger
 
 if TYPE_CHECKING:
     from coterie._recovery.agreement import Outcome
@@ -136,24 +136,24 @@ def decide(
         call, int(flags), timeout, bool(flags & Flag.SHRINKS), least, silent_timeout
     )
     before = group._agreements.absent
-    with _journal.calling(group, f"{call}()"):
+    with journal.calling(group, f"{call}()"):
         outcome = group._agreements.decide(group, request)
     if isinstance(group._history.rank_info, ElasticRankInfo) and len(outcome.absent) > len(before):
         notify.left_out(group, outcome.absent, group.generation)
     return outcome
 
 
-def explain(group: GroupLike, finding: _failures.Finding) -> CoterieError:
+def explain(group: GroupLike, finding: failures.Finding) -> CoterieError:
     """The error for a failed call, which may have failed because this group or another recovers."""
     if native.is_evicted(group):
         return reports.left_out(group)
     own = [blame for blame in finding.found if blame[0] in group._ranks]
-    if own or not finding.found or finding.kind != _failures.Kind.LOST:
+    if own or not finding.found or finding.kind != failures.Kind.LOST:
         return reports.explain(group, finding._replace(found=own))
     # An ancestor group is recovering, and its failure names ranks that are not in this group.
     rank, cause, text = finding.found[0]
     member = group._directory.members[rank]
-    fate = _failures.fate(_failures.Blame(rank, cause, text, member.host, member.pid))
+    fate = failures.fate(failures.Blame(rank, cause, text, member.host, member.pid))
     return PeerLostError(
         f"{finding.during} in group {group._name!r} was broken off, since a group that it comes "
         "from is recovering\n"

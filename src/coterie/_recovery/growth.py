@@ -23,13 +23,13 @@ from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import LocalAddress, RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME, WARN_AFTER
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
-from coterie._founding import found
-from coterie._log import logger
 from coterie._recovery import notify
 from coterie._recovery.group import AnyGroup, Flag, decide, next_name
 from coterie._recovery.join_listener import RENDEZVOUS_TIME, JoinListener, Ticket
 from coterie._runtime.layout import GroupHistory
+from coterie._runtime.new_world import found
 from coterie._runtime.protocol import GroupLike
+from coterie._system.log import logger
 
 LAG = RENDEZVOUS_TIME + 2 * SETTLING_TIME
 """How much later than another, beyond the group's timeout, a rank may learn that a start failed."""

@@ -10,11 +10,11 @@ from coterie._bootstrap import token as tokens
 from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import DeadlineError, PeerLostError
-from coterie._log import logger
 from coterie._recovery import growth, notify
 from coterie._recovery.group import AnyGroup
 from coterie._recovery.join_listener import JoinClient
 from coterie._runtime.layout import GroupHistory
+from coterie._system.log import logger
 
 
 def enter(

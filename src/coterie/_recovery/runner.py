@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from coterie import _failures
 from coterie._bootstrap.rendezvous import WARN_AFTER
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
-from coterie._failures import Cause
 from coterie._native import agreement as native
 from coterie._recovery.agreement import Message, Outcome, View
-from coterie._runtime import reports
+from coterie._runtime import failures, reports
+from coterie._runtime.failures import Cause
 from coterie._runtime.protocol import GroupLike
 from coterie._system.waiting import TICK
 
@@ -100,7 +99,7 @@ class _Attempt:
     def __init__(self, agreements: Agreements, group: GroupLike, request: AgreementRequest) -> None:
         self.agreements, self.group, self.request = agreements, group, request
         self.progress = agreements.progress[agreements.number]
-        self.gone: dict[int, _failures.Blame] = {}
+        self.gone: dict[int, failures.Blame] = {}
         self.given_up: set[int] = set()
         self.summoned: set[int] = set()
         # Each rank's latest answer, and its time.
@@ -236,7 +235,7 @@ class _Attempt:
             native.summon(self.group, sorted(late - self.summoned), why)
             self.summoned |= late
 
-    def _hold_ups(self, ranks: Collection[int]) -> _failures.Found:
+    def _hold_ups(self, ranks: Collection[int]) -> failures.Found:
         def cause(rank: int) -> Cause:
             if self.now - self.last_answers.get(rank, (0, self.now))[1] >= _DRAIN_SECONDS / 2:
                 return Cause.SILENT
@@ -257,7 +256,7 @@ class _Attempt:
         words = f"That leaves {name_ranks(trusted - late)}, and {need}."
         error: CoterieError
         if view.is_quorum(trusted):
-            hold_ups = _failures.hold_ups(reports.blames(group, self._hold_ups(late)))
+            hold_ups = failures.hold_ups(reports.blames(group, self._hold_ups(late)))
             message = f"{where} timed out after {request.timeout:g} s: {hold_ups}\n{words}"
             error = DeadlineError(f"{message} Calling it again takes up the wait.", sorted(late))
         else:
@@ -272,7 +271,7 @@ class _Attempt:
         return error
 
 
-def _has_exited(group: GroupLike, end: _failures.Blame) -> bool:
+def _has_exited(group: GroupLike, end: failures.Blame) -> bool:
     """Whether a rank that is gone can take no more part, on any side of a partition."""
     directory, rank = group._directory, group._ranks[end.rank]
     if end.cause == Cause.UNREACHABLE:

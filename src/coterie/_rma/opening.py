@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from coterie import _cuda, _failures, _native, _pickling
+from coterie import _cuda, _native, _pickling
 from coterie._arrays import checks, dtypes
 from coterie._arrays.inputs import NUMBERS, Input, Kind, NDArray, Output
 from coterie._errors import CoterieError
 from coterie._native import rma
 from coterie._rma.elements import Elements
-from coterie._wire import digest
+from coterie._runtime import failures
+from coterie._system.wire import digest
 
 if TYPE_CHECKING:
     from coterie._rma.group import OneSided
@@ -44,7 +45,7 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
         names, lengths, writable, their_keys = zip(*parts, strict=True)
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
-            raise _failures.mismatch(f"a window of group {group._name!r}", calls)
+            raise failures.mismatch(f"a window of group {group._name!r}", calls)
         carriers = native.connect(group, lengths, their_keys)
         group.barrier(timeout=timeout)
     except BaseException as error:

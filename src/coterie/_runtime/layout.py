@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from coterie import _journal, _native
+from coterie import _native
 from coterie._arrays import checks
 from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._plans.planner import Planner
-from coterie._wire import frame, valid_text
+from coterie._runtime import journal
+from coterie._system.wire import frame, valid_text
 
 _MOST_IN_A_NAME = 8
 
@@ -50,9 +51,9 @@ class Layout(_native.Layout):
         self.directory, self.ranks, self.seed = directory, tuple(ranks), seed
         self.name, self.timeout, self.history = name, timeout, history
         self.planner = Planner.of(directory.topology(ranks), self.ranks.index(directory.rank))
-        world = _journal.world_key(directory)
-        uncounted = int(seed == _journal.WORLD_IDENTITY)  # The barrier that ends `init`.
-        info = _journal.GroupInfo(valid_text(name), world, self.ranks, self.planner.rank, uncounted)
+        world = journal.world_key(directory)
+        uncounted = int(seed == journal.WORLD_IDENTITY)  # The barrier that ends `init`.
+        info = journal.GroupInfo(valid_text(name), world, self.ranks, self.planner.rank, uncounted)
         description = frame(msgspec.msgpack.encode(info))
         super().__init__(self.ranks, self.planner, timeout, world, uncounted, description)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from coterie import _failures
 from coterie._errors import ClosedError, CoterieError
-from coterie._failures import Blame, Finding, Found
-from coterie._log import logger
+from coterie._runtime import failures
+from coterie._runtime.failures import Blame, Finding, Found
 from coterie._runtime.protocol import GroupLike
+from coterie._system.log import logger
 
 _MOST_TAGS_LISTED = 8
 
@@ -30,7 +30,7 @@ def blames(group: GroupLike, found: Found) -> list[Blame]:
 
 
 def explain(group: GroupLike, finding: Finding) -> CoterieError:
-    return _failures.explain(finding, blames(group, finding.found), group._name, group.rank)
+    return failures.explain(finding, blames(group, finding.found), group._name, group.rank)
 
 
 def list_waiting(group: GroupLike) -> str:
@@ -57,6 +57,6 @@ def busy(group: GroupLike) -> CoterieError:
 
 
 def warn(group: GroupLike, during: str, waited: float, found: Found) -> None:
-    words = _failures.hold_ups(blames(group, found))
+    words = failures.hold_ups(blames(group, found))
     where = f"rank {group.rank} of group {group._name!r}"
     logger().warning("%s has waited %.0f s in %s: %s", where, waited, during, words)

@@ -12,9 +12,9 @@ from coterie import _cuda
 from coterie._arrays.inputs import Input, NDArray, Spec
 from coterie._calls import prepared
 from coterie._calls.prepared import Words
+from coterie._calls.rounds import Call, Rounds
 from coterie._native.sparse import Grouping
 from coterie._plans.planner import Planner
-from coterie._rounds import Call, Rounds
 from coterie._sparse import transfers
 from coterie._sparse.entries import ROW, empty_values
 from coterie._sparse.layouts import Layout, layout_name

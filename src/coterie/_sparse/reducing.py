@@ -22,9 +22,9 @@ from coterie._arrays import checks
 from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._calls import ops, prepared
 from coterie._calls.prepared import Words
+from coterie._calls.rounds import Call, Rounds
 from coterie._native.sparse import Grouping
 from coterie._plans.planner import Planner
-from coterie._rounds import Call, Rounds
 from coterie._sparse import entries, transfers
 from coterie._sparse.entries import ROW, Entries, Merger
 from coterie._sparse.layouts import Layout, layout_name

@@ -8,8 +8,8 @@ import numpy as np
 
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls import prepared
+from coterie._calls.rounds import Rounds
 from coterie._plans.planner import Planner
-from coterie._rounds import Rounds
 from coterie._sparse.entries import ROW, Entries
 
 # Sent with no values, to say that a rank has too many entries for this round.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from coterie._errors import DeadlineError
-from coterie._log import logger
+from coterie._system.log import logger
 from coterie.iter._errors import WorkerFailure
 
 WARN_AFTER = 60.0

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 
 from coterie._bootstrap import protocol, sockets
-from coterie._wire import PREFIX_BYTES
+from coterie._system.wire import PREFIX_BYTES
 
 Endpoint = tuple[str, int]
 

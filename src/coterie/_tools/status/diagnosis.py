@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from coterie._errors import name_ranks
-from coterie._journal import Action, State
+from coterie._runtime.journal import Action, State
 from coterie._tools.status.snapshot import CallStatus, RankStatus
 
 

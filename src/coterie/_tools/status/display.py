@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from coterie._errors import name_ranks
-from coterie._journal import State
+from coterie._runtime.journal import State
 from coterie._tools.status.diagnosis import Diagnosis
 from coterie._tools.status.jobs import RunningJob
 from coterie._tools.status.snapshot import CallStatus, RankStatus

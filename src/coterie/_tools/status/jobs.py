@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from coterie._bootstrap import sockets, token
 from coterie._errors import AuthError, CoterieError
-from coterie._failures import Cause
-from coterie._journal import WorldInfo
+from coterie._runtime.failures import Cause
+from coterie._runtime.journal import WorldInfo
 from coterie._tools.status import discovery
 from coterie._tools.status.query import Answer, Endpoint, Reply, ask, ask_all
 

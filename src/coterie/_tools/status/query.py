@@ -14,12 +14,12 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from coterie import _journal
 from coterie._bootstrap import sockets
 from coterie._errors import AuthError, CoterieError
 from coterie._native import journal as native
+from coterie._runtime import journal
 from coterie._system import network
-from coterie._wire import Fields
+from coterie._system.wire import Fields
 
 Endpoint = str | tuple[str, int]
 """The name of an abstract Unix socket, or an IP address and a port."""
@@ -35,13 +35,13 @@ K = TypeVar("K")
 @dataclass
 class Answer:
     rank: int
-    world: _journal.WorldInfo
+    world: journal.WorldInfo
     key: Sequence[int]  # For asking the ranks on other hosts. Only the job's own user gets it.
-    entries: _journal.Entries  # Oldest first.
+    entries: journal.Entries  # Oldest first.
     now: int
     missed: int
     ends: dict[int, tuple[int, str]]  # The ranks that it knows to be gone: a Cause and a text.
-    groups: dict[int, _journal.GroupInfo]
+    groups: dict[int, journal.GroupInfo]
     entered: dict[int, int]  # The number of each group's latest collective.
 
 
@@ -105,24 +105,24 @@ def _exactly(size: int, receive: Callable[[int], bytes]) -> bytes:
 
 
 @functools.lru_cache(maxsize=8)
-def _world(about: bytes) -> _journal.WorldInfo:
+def _world(about: bytes) -> journal.WorldInfo:
     """It is long in a large job, whose ranks mostly send the same."""
-    return msgspec.msgpack.decode(about, type=_journal.WorldInfo)
+    return msgspec.msgpack.decode(about, type=journal.WorldInfo)
 
 
 def _parse(data: bytes) -> Answer:
     fields = Fields(data)
     fields.number()  # The topic.
-    if fields.number() != _journal.VERSION:
+    if fields.number() != journal.VERSION:
         raise CoterieError("it runs another version of Coterie; use that one's `coterie status`")
     rank, about, key = fields.number(), fields.frame(), (fields.number(), fields.number())
-    entries = np.sort(np.frombuffer(fields.frame(), _journal.ENTRY), order="serial")
+    entries = np.sort(np.frombuffer(fields.frame(), journal.ENTRY), order="serial")
     answer = Answer(rank, _world(about), key, entries, fields.number(), fields.number(), {}, {}, {})
     for _ in range(fields.number()):
         gone, cause = fields.number(), fields.number()
         answer.ends[gone] = cause, fields.frame().decode(errors="replace")
     while fields.rest:
-        (group,) = _journal.read_groups(fields.frame())
+        (group,) = journal.read_groups(fields.frame())
         answer.groups[group.key] = group
         answer.entered[group.key] = fields.number() - group.uncounted
     return answer

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from coterie import _failures, _journal
 from coterie._bootstrap.rank_info import TcpAddress
-from coterie._failures import Cause
-from coterie._journal import Action, GroupInfo, Mode, State
+from coterie._runtime import failures, journal
+from coterie._runtime.failures import Cause
+from coterie._runtime.journal import Action, GroupInfo, Mode, State
 from coterie._system import processes
 from coterie._tools.status.jobs import RunningJob, is_gone
 from coterie._tools.status.query import Answer, Reply
@@ -36,7 +36,7 @@ class CallStatus:
 
     @property
     def name(self) -> str:
-        return _journal.name_of(self.text)
+        return journal.name_of(self.text)
 
     @property
     def blocks(self) -> bool:
@@ -125,7 +125,7 @@ def _fate(reply: Reply | None, end: tuple[int, str] | None, pid: int | None) -> 
     if end is None and not (reply is None or is_gone(reply) or isinstance(reply, Answer)):
         return silence(reply, pid)
     cause, text = end or (Cause.VANISHED, "")
-    fate = _failures.fate(_failures.Blame(0, cause, text, "", 0))
+    fate = failures.fate(failures.Blame(0, cause, text, "", 0))
     if cause == Cause.UNREACHABLE:
         return "unreachable", fate
     return "left" if cause == Cause.LEFT and not text else "dead", fate
@@ -164,7 +164,7 @@ class _Reader:
         key, action = int(entry["group"]), int(entry["action"])
         return CallStatus(
             rank,
-            _journal.words(entry["text"], entry["length"]),
+            journal.words(entry["text"], entry["length"]),
             self._groups[key].name if key in self._groups else "(closed)",
             key,
             int(entry["number"]) if action == Action.COLLECTIVE else None,

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coterie import _journal
-from coterie._journal import ENTRY, Entries, GroupInfo, State
 from coterie._launch.job import RankProcess
 from coterie._native import CALLS
+from coterie._runtime import journal
+from coterie._runtime.journal import ENTRY, Entries, GroupInfo, State
 from coterie._system import files
 
 CAPACITY = 1 << 17
@@ -31,7 +31,7 @@ _PIECE = 1024  # Entries, of which a ring has a whole number.
 
 def make_segment() -> int:
     size = _PREFACE.itemsize + 2 * CAPACITY * ENTRY.itemsize
-    return files.make_segment(_journal.TRACE_NAME, size)
+    return files.make_segment(journal.TRACE_NAME, size)
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class Recording:
     @classmethod
     def read(cls, segment: int, rank: RankProcess, life: int) -> Recording:
         preface = np.frombuffer(os.pread(segment, _PREFACE.itemsize, 0), _PREFACE)[0]
-        groups = _journal.read_groups(preface["groups"][: preface["groups_size"]].tobytes())
+        groups = journal.read_groups(preface["groups"][: preface["groups_size"]].tobytes())
         entries = np.concatenate([piece for ring in (0, 1) for piece in _pieces(segment, ring)])
         entries = entries[np.argsort(entries["serial"])]
         end = int(min(rank.exit_time, time.monotonic()) * 1e9)
@@ -56,7 +56,7 @@ class Recording:
         entries["ended"][unfinished] = end
 
         counts = preface["totals"].copy()
-        for entry in entries[unfinished & (entries["mode"] != _journal.Mode.WAITING)]:
+        for entry in entries[unfinished & (entries["mode"] != journal.Mode.WAITING)]:
             counts[entry["kind"]] += 1, end - entry["began"]
         totals = dict(zip(CALLS, counts.tolist(), strict=False))
         totals["other"] = counts[len(CALLS) :].sum(axis=0).tolist()

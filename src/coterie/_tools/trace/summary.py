@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from coterie._journal import Action, Entries, GroupInfo, Mode
+from coterie._runtime.journal import Action, Entries, GroupInfo, Mode
 from coterie._tools.trace.recording import CAPACITY, Recording
 
 _KEPT = ["number", "began", "ended", "member", "mode", "action"]

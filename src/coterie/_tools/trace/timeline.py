@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import msgspec
 
-from coterie import _journal
-from coterie._journal import Action, Mode, State
+from coterie._runtime import journal
+from coterie._runtime.journal import Action, Mode, State
 from coterie._tools.trace.recording import Recording
 
 _VERSION = 1
@@ -63,8 +63,8 @@ class Timeline:
 
     def _call(self, recording: Recording, tracks: dict[int, Event], row: Any) -> Iterator[Event]:
         serial, key, number, began, ended, thread, mode, state, action, length, text = row
-        words = _journal.words(text, length)
-        name = _journal.name_of(words)
+        words = journal.words(text, length)
+        name = journal.name_of(words)
         group = recording.groups.get(key)
         args = {"call": words, "group": group.name if group else f"{key:x}"}
         if action == Action.COLLECTIVE:

@@ -12,7 +12,7 @@ from coterie._bootstrap.launchers.store import StoreAddress
 from coterie._bootstrap.launchers.torch_store import TorchStore
 from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo
 from coterie._group import Group
-from coterie._log import logger
+from coterie._system.log import logger
 
 
 def join(store: Any, rank: int, size: int, timeout: float) -> Group:

@@ -17,8 +17,8 @@ import weakref
 from collections.abc import Callable
 
 from coterie._errors import ClosedError
-from coterie._log import logger
 from coterie._system.exit import after_exit_handlers
+from coterie._system.log import logger
 from coterie._system.waiting import wait_until
 
 LINGER = 1.0

@@ -20,7 +20,7 @@ from typing import Any, Final, TypeVar, cast
 from coterie import _native
 from coterie._calls.prepared import Prepared, Words
 from coterie._native.rounds import Turn
-from coterie._stepper import stepper
+from coterie._system.stepper import stepper
 from coterie._system.waiting import TICK
 from coterie._work import Work, wait_for_calls
 

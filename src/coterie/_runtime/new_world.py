@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from coterie import _ending, _journal
 from coterie._arrays import checks
 from coterie._bootstrap import launcher_socket, startup
 from coterie._bootstrap import token as tokens
@@ -11,9 +10,10 @@ from coterie._bootstrap.launchers.own import ElasticRankInfo
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._errors import DeadlineError, PeerLostError
-from coterie._log import logger
+from coterie._runtime import ending, journal
 from coterie._runtime.layout import GroupHistory, Layout
 from coterie._runtime.protocol import AnyGroup
+from coterie._system.log import logger
 
 _MOST_RANKS = 1 << 20
 
@@ -47,10 +47,10 @@ def found(
             raise
     ranks = range(len(directory.members))
     history = GroupHistory(rank_info=info, token=token)
-    layout = Layout(directory, ranks, _journal.WORLD_IDENTITY, "world", timeout, history)
-    _ending.add_world(timeout)
+    layout = Layout(directory, ranks, journal.WORLD_IDENTITY, "world", timeout, history)
+    ending.add_world(timeout)
     group = kind(origin, layout)
-    _journal.open_status_server(group, directory)
+    journal.open_status_server(group, directory)
     # A rank that returns from here may exit at once, so its neighbours must have its memory.
     try:
         # The launcher must know before any rank can have finished `init`.

@@ -21,7 +21,7 @@ from coterie._bootstrap import launcher_socket
 from coterie._bootstrap.directory import Directory
 from coterie._native import journal as native
 from coterie._system import files
-from coterie._wire import Fields, digest, valid_text
+from coterie._system.wire import Fields, digest, valid_text
 
 VERSION = 2
 """Of the answer to an inquiry, and all that is in it."""

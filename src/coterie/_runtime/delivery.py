@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from coterie import _native
 from coterie._errors import CoterieError, DeadlineError, PeerLostError, name_ranks
-from coterie._failures import Cause, Found
-from coterie._log import logger
+from coterie._runtime.failures import Cause, Found
+from coterie._system.log import logger
 
 
 def error(found: Found, timeout: float, ranks: Sequence[int] = ()) -> CoterieError:

@@ -9,12 +9,13 @@ import traceback
 import weakref
 from typing import Protocol
 
-from coterie import _delivery, _native
+from coterie import _native
 from coterie._bootstrap import launcher_socket
 from coterie._errors import CoterieError
-from coterie._log import logger
+from coterie._runtime import delivery
 from coterie._system.exit import after_exit_handlers, before_child_exits
-from coterie._wire import valid_text
+from coterie._system.log import logger
+from coterie._system.wire import valid_text
 from coterie._work import finish_callbacks
 
 _LONGEST_REASON = 2000
@@ -79,7 +80,7 @@ def close_groups(error: BaseException | None) -> None:
             failures.append(failure)
     if in_time:
         finish_callbacks(min(timeout, _CALLBACKS_AFTER_ERROR) if words else timeout)
-    failures += [_delivery.error(*left[:2]) for left in _native.finish_deliveries()]
+    failures += [delivery.error(*left[:2]) for left in _native.finish_deliveries()]
     if failures:
         raise failures[0]
 
@@ -98,7 +99,7 @@ def _flush() -> None:
     is_failing, timeout = bool(last_words(sys.exception())), _process.timeout or 0
     finish_callbacks(min(timeout, _CALLBACKS_AFTER_ERROR) if is_failing else timeout)
     left = [group._deliver(is_failing) for group in _process.living()]
-    if sum(map(_delivery.report, left + _native.finish_deliveries())):
+    if sum(map(delivery.report, left + _native.finish_deliveries())):
         sys.exit(1)
 
 

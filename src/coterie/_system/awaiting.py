@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from coterie._stepper import stepper
+from coterie._system.stepper import stepper
 from coterie._system.waiting import TICK
 
 

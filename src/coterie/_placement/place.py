@@ -10,7 +10,7 @@ import numpy as np
 
 from coterie._arrays import checks
 from coterie._arrays.inputs import NDArray
-from coterie._partition import partition
+from coterie._placement.partition import partition
 
 
 def place(traffic: Any, slots_per_host: int | Sequence[int] | Sequence[Sequence[int]]) -> list[int]:
