@@ -164,6 +164,8 @@ class Channel {
   bool settled() { return (!backlog_ && !unsettled_) || slow_settled(); }
   // Whether the other hosts have it too, so that closing the sockets can't lose it.
   bool delivered();
+  // Whether a local member has read all that was posted to it. The channel must be open.
+  bool has_read_all(int member) { return outbox_->all_released(routes_[member].reader); }
   void revoke() { outbox_->revoke(); }
 
   int awaited() const { return awaited_; }

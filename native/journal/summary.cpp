@@ -31,7 +31,12 @@ constexpr std::string_view kKindNames[] = {"all_reduce",
                                            "send_object",
                                            "recv",
                                            "recv_object",
-                                           "probe"};
+                                           "probe",
+                                           "put",
+                                           "get",
+                                           "accumulate",
+                                           "fetch_add",
+                                           "compare_swap"};
 
 std::string input_of(const Summary& call) {
   const std::string count = std::to_string(call.number);
@@ -61,6 +66,8 @@ std::string in_words(std::string_view dtype, std::span<const std::int64_t> shape
 
 std::string in_words(const Summary& call, std::string input, const std::string& counts) {
   using enum Kind;
+  const std::string called(kKindNames[static_cast<int>(call.kind)]);
+  if (call.kind >= kPut) return called + " on the window of rank " + std::to_string(call.peer);
   const auto is = [&](auto... kinds) { return ((call.kind == kinds) || ...); };
   std::string words;
   const auto add = [&](std::string_view name, std::string_view value) {
@@ -88,7 +95,7 @@ std::string in_words(const Summary& call, std::string input, const std::string& 
     add("tag=", number(call.number, call.flag));
   }
   if (words.size() > kLongestArguments) words.replace(kLongestArguments, words.npos, "...");
-  return std::string(kKindNames[static_cast<int>(call.kind)]) + "(" + words + ")";
+  return called + "(" + words + ")";
 }
 
 }  // namespace coterie

@@ -34,6 +34,11 @@ enum class Kind : std::uint8_t {
   kRecv,
   kRecvObject,
   kProbe,
+  kPut,
+  kGet,
+  kAccumulate,
+  kFetchAdd,
+  kCompareSwap,
   kOther = 31,  // it has words of its own, and no row in the statistics
 };
 constexpr std::size_t kKinds = 32;

@@ -209,6 +209,11 @@ PyType_Spec spec = {"coterie._native.Method", sizeof(Method), 0,
 
 }  // namespace
 
+bool Method::parse(PyObject* const* args, int given, PyObject* keywords,
+                   Arguments& arguments) const {
+  return read(*this, args, given, keywords, arguments);
+}
+
 nb::object Method::ask_python(nb::handle self, const Arguments& arguments) const {
   nb::dict given;
   for (int i = 0; i < count; ++i) {

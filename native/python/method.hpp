@@ -8,6 +8,8 @@ namespace coterie {
 struct Method {
   static constexpr int kMostParameters = 10;
 
+  // Sorts a vectorcall's arguments into their slots. False if they don't suit the signature.
+  bool parse(PyObject* const* args, int given, PyObject* keywords, Arguments& arguments) const;
   // Calls its Python function.
   nb::object ask_python(nb::handle self, const Arguments& arguments) const;
 

@@ -166,6 +166,7 @@ const Submodule submodule{"rma", [](nb::module_& module) {
                             bind_calls(module);
                             bind_values(module);
                             bind_windows(module);
+                            bind_window_methods(module);
                           }};
 
 }  // namespace

@@ -65,18 +65,29 @@ struct Held {
 inline nb::object keeping(nb::handle array) { return nb::make_tuple(array, hold_memory(array)); }
 
 using HeldCall = Held<Call>;
-using HeldWindow = Held<Window>;
 using HeldPublication = Held<Publication>;
 
-template <class Kind>
-std::shared_ptr<Kind> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
-                                int member, nb::handle timeout, bool async) {
-  auto call = std::make_shared<Kind>(group.p->shared_membership(), std::move(text), member);
-  call->timeout = timeout.is_none() ? group.p->core->timeout : parse_timeout(timeout.ptr());
-  call->engine = std::move(engine);
+struct HeldWindow : Held<Window> {
+  const DType* dtype;
+  std::vector<bool> writable;  // by member
+};
+
+inline Nanos timeout_of(Self group, nb::handle seconds) {
+  return seconds.is_none() ? group.p->core->timeout : parse_timeout(seconds.ptr());
+}
+
+// Counts a call, and enters it in the journal.
+inline void enrol(Call& call, std::shared_ptr<Engine> engine, Nanos timeout, bool async) {
+  call.timeout = timeout, call.engine = std::move(engine);
   std::lock_guard lock(journal::calls.lock);
-  call->membership->record(*call, !async);
-  return call;
+  call.membership->record(call, !async);
+}
+
+template <class Made>
+std::shared_ptr<Made> make_call(Self group, std::shared_ptr<Engine> engine, std::string text,
+                                int member, nb::handle timeout, bool async) {
+  auto call = std::make_shared<Made>(group.p->shared_membership(), std::move(text), member);
+  return enrol(*call, std::move(engine), timeout_of(group, timeout), async), call;
 }
 
 inline RmaEngine& rma_engine_of(Self group) {
@@ -94,6 +105,13 @@ inline void complete(HeldCall& held, Self group) {
   group.p->raise_for(group.h, held.thing->failure);
 }
 
+// Submits a transfer that has its batch and its size. `kept` keeps the batch's arrays.
+HeldCall start(HeldWindow& window, Self group, const std::shared_ptr<Transfer>& transfer,
+               Nanos timeout, bool async, nb::object kept);
+// Fails this rank's pending and later transfers to `member`, since the call `text` was interrupted.
+void give_up(HeldWindow& window, int member, const std::string& text);
+
 void bind_windows(nb::module_& module);
+void bind_window_methods(nb::module_& module);
 
 }  // namespace coterie::rma

@@ -1,6 +1,7 @@
 // The windows of coterie._native.rma.
 #include <nanobind/stl/map.h>
 
+#include "python/bound_call.hpp"
 #include "python/rma.hpp"
 
 namespace coterie::rma {
@@ -51,28 +52,23 @@ struct Draft {
   std::uint64_t submissions = 0;
 };
 
-nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, std::string text,
-                  nb::handle timeout, bool async) {
-  RmaEngine& rma_engine = rma_engine_of(group);
+nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, nb::handle kind,
+                  std::string text, nb::handle timeout, bool async) {
+  group.p->check_open(group.h);
   const Window& window = *self.thing;
   if (std::ranges::any_of(draft.tensors, &TensorHold::has_moved)) {
     throw nb::value_error(
         "a tensor has been given other memory since it was added to this batch, by `.data =`, "
         "set_, resize_ or share_memory_; make a new batch");
   }
-  const auto transfer =
-      make_call<Transfer>(group, rma_engine.origin, std::move(text), member, timeout, async);
-  const std::size_t size = draft.batch->validate(
+  const Nanos limit = timeout_of(group, timeout);
+  const auto transfer = std::make_shared<Transfer>(window.membership, std::move(text), member);
+  if (!kind.is_none()) transfer->summary.kind = kind_named(kind);
+  transfer->input_size = draft.batch->validate(
       window.memory, member, window.links.at(member)->length, member == window.membership->member);
   transfer->batch = draft.batch;
-  transfer->is_large = size >= kLargeCall;
-  HeldCall held(group, transfer, draft.kept);
   ++draft.submissions;
-  {
-    Gil gil;
-    if (size >= kLargeCall) gil.drop();
-    rma_engine.origin->submit(self.thing, member, transfer);
-  }
+  HeldCall held = start(self, group, transfer, limit, async, draft.kept);
   if (!async) return complete(held, group), nb::none();
   group.p->core->hurry(*transfer);
   return nb::cast(std::move(held));
@@ -90,8 +86,8 @@ void wait_notify(HeldWindow& self, HeldCall& held, Self group, int member, std::
   if (async) group.p->core->hurry(*watch);
 }
 
-HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::optional<int> type,
-                       std::size_t depth) {
+HeldWindow make_window(Self group, std::uint64_t id, nb::handle array,
+                       const std::string& dtype_name, std::size_t depth) {
   rma_engine_of(group);
   if (!PyArray_Check(array.ptr())) throw std::logic_error("not an array");
   PyArrayObject* const view = as_array(array);
@@ -99,11 +95,13 @@ HeldWindow make_window(Self group, std::uint64_t id, nb::handle array, std::opti
   for (int axis = 0; axis < PyArray_NDIM(view); ++axis) {
     axes.push_back({static_cast<std::size_t>(PyArray_DIM(view, axis)), PyArray_STRIDE(view, axis)});
   }
-  const Memory memory(static_cast<std::byte*>(PyArray_DATA(view)), PyArray_ITEMSIZE(view), axes,
-                      type ? std::optional(static_cast<Type>(*type)) : std::nullopt,
+  const DType& dtype = DType::named(dtype_name, PyArray_ITEMSIZE(view));
+  const Memory memory(data_of(array), dtype.itemsize, axes,
+                      dtype.is_numeric() ? std::optional(dtype.type()) : std::nullopt,
                       PyArray_ISWRITEABLE(view));
-  return {group, std::make_shared<Window>(id, group.p->shared_membership(), memory, depth),
-          keeping(array)};
+  return {{group, std::make_shared<Window>(id, group.p->shared_membership(), memory, depth),
+           keeping(array)},
+          &dtype};
 }
 
 using PythonKeys = std::map<std::string, nb::bytes>;
@@ -119,12 +117,13 @@ std::vector<PythonKeys> open_window(HeldWindow& self, Self group) {
 
 std::vector<std::string> connect_window(HeldWindow& self, Self group,
                                         std::vector<std::int64_t> lengths,
-                                        std::vector<PythonKeys> all) {
+                                        std::vector<bool> writable, std::vector<PythonKeys> all) {
   std::vector<RmaEngine::Keys> keys;
   for (const PythonKeys& each : all) {
     RmaEngine::Keys& own = keys.emplace_back();
     for (const auto& [name, key] : each) own[name] = {key.c_str(), key.size()};
   }
+  self.writable = std::move(writable);
   return rma_engine_of(group).connect(*self.thing, lengths, keys);
 }
 
@@ -144,12 +143,6 @@ bool close_window(HeldWindow& self, bool patient) {
   return std::exchange(window.is_sealed, true);
 }
 
-void give_up(HeldWindow& self, int member, const std::string& text) {
-  if (self.is_inherited()) return;
-  self.world->rma_engine().origin->give_up(*self.thing, member, text, "it was interrupted");
-  stir(*self.world);
-}
-
 bool has_users(HeldWindow& self) {
   if (self.is_inherited()) return false;
   const bool found = self.world->rma_engine().target->has_users(*self.thing);
@@ -158,6 +151,25 @@ bool has_users(HeldWindow& self) {
 }
 
 }  // namespace
+
+HeldCall start(HeldWindow& window, Self group, const std::shared_ptr<Transfer>& transfer,
+               Nanos timeout, bool async, nb::object kept) {
+  const std::shared_ptr<Origin>& origin = rma_engine_of(group).origin;
+  transfer->is_large = transfer->input_size >= kLargeCall;
+  enrol(*transfer, origin, timeout, async);
+  HeldCall held(group, transfer, std::move(kept));
+  Gil gil;
+  if (transfer->is_large) gil.drop();
+  origin->submit(window.thing, transfer->summary.peer, transfer);
+  gil.take();
+  return held;
+}
+
+void give_up(HeldWindow& window, int member, const std::string& text) {
+  if (window.is_inherited()) return;
+  window.world->rma_engine().origin->give_up(*window.thing, member, text, "it was interrupted");
+  stir(*window.world);
+}
 
 void bind_windows(nb::module_& module) {
   nb::class_<Draft>(module, "Draft")
@@ -169,14 +181,13 @@ void bind_windows(nb::module_& module) {
       .def("notify", [](Draft& self, std::int64_t tag) {
         self.edit().descriptors.push_back({.verb = Verb::kNotify, .remote = tag});
       });
-  module.def("make_window", make_window, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg());
+  module.def("make_window", make_window);
   nb::class_<HeldWindow>(module, "Window")
       .def("open", open_window)
       .def("connect", connect_window)
       .def("close", close_window)
-      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg())
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none(), nb::arg())
       .def("wait_notify", wait_notify, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg())
       .def("give_up", give_up)

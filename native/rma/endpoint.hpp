@@ -18,7 +18,7 @@ struct Call : Task {
   }
 
   SharedFailure failure_of(Failure::Kind kind, std::vector<Blame> blames) const {
-    return std::make_shared<Failure>(Failure{kind, kNoCall, std::move(blames), words, timeout});
+    return std::make_shared<Failure>(Failure{kind, kNoCall, std::move(blames), text(), timeout});
   }
 
   const std::shared_ptr<Membership> membership;
@@ -79,7 +79,7 @@ class Endpoint : public Engine {
     }
     if (!blames.empty()) return call.failure_of(Failure::Kind::kLost, blames);
     if (!now) return nullptr;
-    if (auto failure = summons(health, kNoCall, call.words)) {
+    if (auto failure = summons(health, kNoCall, call.text())) {
       return std::make_shared<Failure>(std::move(*failure));
     }
     if (*now < call.deadline) return nullptr;

@@ -27,6 +27,14 @@ void FlowControl::submit(std::shared_ptr<Transfer> transfer) {
   transfers_.push_back(std::move(transfer));
 }
 
+bool FlowControl::apply(const Request& request) {
+  Queue& queue = *(direct_.queue ? direct_ : served_).queue;
+  if (!transfers_.empty() || request.size > policy_.largest || !queue.apply(request)) return false;
+  ++policy_.posted, ++policy_.signalled;
+  policy_.peak_outstanding = std::max<std::uint64_t>(policy_.peak_outstanding, 1);
+  return true;
+}
+
 bool FlowControl::advance() {
   const std::size_t cutting = cutting_;
   bool moved = !policy_.reckless && poll();

@@ -31,6 +31,8 @@ class FlowControl {
               std::unique_ptr<Queue> direct);
 
   void submit(std::shared_ptr<Transfer> transfer);
+  // Does a request at once, if nothing is queued and the queue can. See Queue::apply.
+  bool apply(const Request& request);
   // Does a bounded amount of work, and returns whether there was any. Throws what a queue throws.
   bool advance();
   // The oldest transfer if it is done, or null. It is then the caller's to finish.

@@ -11,7 +11,7 @@ namespace coterie::rma {
 
 // A header's `flags`. For windows, `signature` is the window and `call` the last request's number.
 // For values, `call` is the reader's ticket.
-enum Kind : std::uint32_t {
+enum MessageKind : std::uint32_t {
   kChain,    // `total` entries, and then their data
   kStore,    // one write, at offset `total`
   kAsk,      // for a name in group `signature`

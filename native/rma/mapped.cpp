@@ -1,6 +1,7 @@
 // Windows in shared arrays. A rank on the same host copies to and from them itself.
 #include <thread>
 
+#include "kernels/dtype.hpp"
 #include "rma/copier.hpp"
 #include "rma/memory.hpp"
 
@@ -11,6 +12,8 @@ namespace {
 constexpr Nanos kPatience = 100 * kMillisecond;
 // A chain that writes this much would only push this rank's own data out of its cache.
 constexpr std::size_t kLeastStreamed = 512 << 10;
+// Beyond this many elements, the owner's vector loop makes up for the wake of its service thread.
+constexpr std::size_t kMostAccumulated = 256;
 
 // Offsets in the owner's arena, and the latch's counts when the window was made.
 struct MappedKey {
@@ -60,6 +63,21 @@ class MappedQueue final : public Queue {
     return count;
   }
 
+  bool apply(const Request& request) override {
+    if (request.verb != Verb::kWrite && request.verb != Verb::kRead) {
+      const std::size_t item = DType::of(request.type).itemsize;
+      if (!is_word(data_, item) || request.size > kMostAccumulated * item) return false;
+    }
+    // As in `post`. The counts never go back, so `post` then throws for the same request.
+    const Visit visit(latch_);
+    if (latch_.closings != key_.closings || latch_.retirements != key_.retirements) return false;
+    Copier copier;
+    if (!perform(request, copier)) return false;
+    copier.finish();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return latch_.retirements == key_.retirements;
+  }
+
  private:
   void check_shared() const {
     if (latch_.retirements == key_.retirements) return;
@@ -79,8 +97,12 @@ class MappedQueue final : public Queue {
     if (gate_.reducing) return false;  // first, so that trying again doesn't slow the owner
     const Visit visit(gate_);
     if (gate_.reducing) return false;
-    update(remote, request.size, request.type, request.verb, request.local + request.size,
-           request.local);
+    if (request.verb == Verb::kAccumulate) {
+      update_each(remote, request.size, request.type, request.op, request.local);
+    } else {
+      update(remote, request.size, request.type, request.verb, request.local + request.size,
+             request.local);
+    }
     return true;
   }
 

@@ -1,6 +1,6 @@
 #include "rma/memory.hpp"
 
-#include "kernels/reduction.hpp"
+#include "kernels/dtype.hpp"
 
 namespace coterie::rma {
 namespace {
@@ -57,6 +57,16 @@ void update(std::byte* at, std::size_t size, Type type, Verb verb, const std::by
   }
   const Reduction sum(type, Op::kSum, 1);
   change_element(at, size, old, [&](std::byte* value) { reduce(sum, value, in, size); });
+}
+
+void update_each(std::byte* at, std::size_t size, Type type, Op op, const std::byte* in) {
+  const Reduction reduction(type, op, 1);
+  const std::size_t item = DType::of(type).itemsize;
+  std::byte old[kLargestAtomic];
+  for (std::size_t i = 0; i < size; i += item) {
+    change_element(at + i, item, old,
+                   [&](std::byte* value) { reduce(reduction, value, in + i, item); });
+  }
 }
 
 Latches& Latches::get() {
@@ -156,12 +166,8 @@ void Memory::accumulate(Op op, std::uint64_t offset, std::size_t size, const std
   const bool alone = gate.inside == 0;
   if (!alone) gate.reducing = false;  // that peer may be frozen, so go element by element
   for_each_run(offset, size, [&](std::byte* run, std::size_t done, std::size_t length) {
-    if (alone) return reduce(reduction, run, in + done, length);
-    std::byte old[kLargestAtomic];
-    for (std::size_t i = 0; i < length; i += item_) {
-      change_element(run + i, item_, old,
-                     [&](std::byte* value) { reduce(reduction, value, in + done + i, item_); });
-    }
+    alone ? reduce(reduction, run, in + done, length)
+          : update_each(run, length, *type_, op, in + done);
   });
   gate.reducing.store(false, std::memory_order_release);
 }

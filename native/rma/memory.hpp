@@ -1,7 +1,8 @@
 // A rank's own part of a window, and what requests do to it.
 //
 // Accumulates run in the process that owns the array, under a lock that no other process can hold.
-// Atomics do too, except those of ranks that have the array mapped, which use the processor's.
+// Atomics do too. But a rank that has the array mapped does its atomics and its small accumulates
+// itself, with the processor's atomic instructions.
 // The gate keeps the two apart, and its owner never waits at it.
 #pragma once
 
@@ -25,6 +26,9 @@ inline bool is_word(const std::byte* at, std::size_t size) {
 // Does an atomic, given its operand and the value that it expects. It is one step for a word.
 void update(std::byte* at, std::size_t size, Type type, Verb verb, const std::byte* in,
             std::byte* old);
+
+// Accumulates `size` bytes, in one step for each element that is a word.
+void update_each(std::byte* at, std::size_t size, Type type, Op op, const std::byte* in);
 
 // Words in the arena by which peers and the owner keep out of each other's way. A frozen peer may
 // touch one at any time, so its memory never becomes anything else.

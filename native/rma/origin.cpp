@@ -17,6 +17,9 @@ class Loop final : public Queue {
     done_ = chain.back().number;
     return chain.size();
   }
+  bool apply(const Request& request) override {
+    return target_.perform(window_, {&request, 1}), true;
+  }
   std::uint64_t poll() override { return done_; }
 
  private:
@@ -73,6 +76,13 @@ void Origin::submit(const std::shared_ptr<Window>& window, int member,
   next_look_ = std::min({next_look_, transfer->deadline, now + kMillisecond});
   idle_ = false;
   wake_drivers();
+}
+
+bool Origin::apply(Window& window, int member, const Request& request) {
+  const auto lock = enter();
+  Window::Link& link = *window.links[member];
+  return !window.ending && !link.failure && link.flow && link.news == control_.news() &&
+         link.flow->apply(request);
 }
 
 Progress Origin::advance() {
@@ -169,7 +179,7 @@ void Origin::break_link(int rank, const Window& window, Window::Link& link,
   {
     std::lock_guard lock(control_.mutex);
     const char* const fate = failure->kind == Failure::Kind::kDeadline ? " timed out" : " failed";
-    const std::string& text = transfers.empty() ? failure->during : transfers.front()->words;
+    const std::string text = transfers.empty() ? failure->during : transfers.front()->text();
     control_.quit(rank, window.id, Cause::kGaveUp, text + fate, true);
   }
   for (const auto& transfer : transfers) finish(*transfer, failure);

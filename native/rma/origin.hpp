@@ -33,6 +33,9 @@ class Origin final : public Endpoint {
   void submit(const std::shared_ptr<Window>& window, int member,
               std::shared_ptr<Transfer> transfer);
   void submit(std::shared_ptr<Fetch> fetch);
+  // Does a request with no transfer. Returns false if it must be submitted instead, which is also
+  // how any failure is found.
+  bool apply(Window& window, int member, const Request& request);
 
   void abandon(Call& call, const std::string& why) override;
   void take_back(Call& call) override;

@@ -1,4 +1,4 @@
-// What a transport must offer for windows. The rules for using it are all in flow.hpp.
+// What a transport must offer for windows. The rules for using it are in flow_control.hpp.
 #pragma once
 
 #include <memory>
@@ -19,7 +19,7 @@ struct Request {
   Verb verb;
   Op op;  // of an accumulate
   bool signalled;
-  Type type;  // of an atomic
+  Type type;  // of an accumulate or an atomic
   std::uint32_t size;
   std::uint64_t offset;  // bytes into the target's window, or a notification's tag
   // An atomic has three elements here: its result, its operand, and the value that it expects.
@@ -59,6 +59,9 @@ class Queue {
   virtual std::shared_ptr<const void> pin(std::span<std::byte>, bool /*written*/) { return {}; }
   // Returns how many it took, from the first on. The others are offered again.
   virtual std::size_t post(std::span<const Request> chain) = 0;
+  // Does one request from start to end, while no other is outstanding. If it can't, it returns
+  // false, and posting the request then applies it for the first time or fails.
+  virtual bool apply(const Request&) { return false; }
   // The number of the latest signalled request that is done, as are all before it. At first 0.
   virtual std::uint64_t poll() = 0;
   // Arranges for this rank's doorbell to ring with `bell` at the next completion. A poll follows.

@@ -230,7 +230,7 @@ def test_the_target_checks_ranges_too(layout):
         memory = np.zeros(8)
         win = world.window(memory[:4])
         if win._routes()[1 - world.rank] == "served":
-            win._native.connect(world, [8, 8], [{}, {}])  # The origins are wrong about the length.
+            win._native.connect(world, [8, 8], [True, True], [{}, {}])  # The lengths are wrong.
             with pytest.raises(coterie.ClosedError, match="doesn't fit its window"):
                 win.put_blocks(np.ones(2), 1 - world.rank, 0, [0, 3], 2)
         world.barrier()

@@ -77,12 +77,27 @@ class Window:
 
     def open(self, group: Group, /) -> list[_Keys]:
         """Start to serve it. Gives each rank's keys to it, by carrier."""
-    def connect(self, group: Group, lengths: Sequence[int], keys: Sequence[_Keys], /) -> list[str]:
+    def connect(
+        self,
+        group: Group,
+        lengths: Sequence[int],
+        writable: Sequence[bool],
+        keys: Sequence[_Keys],
+        /,
+    ) -> list[str]:
         """Gives the name of what carries reads and writes to each rank."""
     def submit(
-        self, group: Group, batch: Draft, rank: int, text: str, timeout: Any, async_op: bool, /
+        self,
+        group: Group,
+        batch: Draft,
+        rank: int,
+        kind: str | None,
+        text: str,
+        timeout: Any,
+        async_op: bool,
+        /,
     ) -> Call | None:
-        """A blocking call gives None."""
+        """`kind` is what `Group.stats` counts it as. A blocking call gives None."""
     def wait_notify(
         self,
         call: Call,
@@ -105,6 +120,6 @@ class Window:
     def stats(self) -> tuple[int, int, int]: ...
     def tune(self, largest: int, reckless: bool, /) -> None: ...
 
-def make_window(
-    group: Group, id: int, array: _Array, type: int | None, depth: int, /
-) -> Window: ...
+def make_window(group: Group, id: int, array: _Array, dtype: str, depth: int, /) -> Window: ...
+def for_windows(method: Any, /) -> Any:
+    """Turn what `coterie._native.method` gave into a method of `coterie.Window`."""

@@ -37,11 +37,6 @@ class Elements:
         self._plain = None if self._stands_in or spec.dtype.names else spec.dtype
         self._ops: dict[str, int] = {}
 
-    @property
-    def native(self) -> int | None:
-        """Its number, if it can be computed with."""
-        return ops.DTYPES.index(self.name) if self.name in ops.DTYPES else None
-
     def op(self, op: object) -> int:
         name = ops.op_name(op)
         if name not in self._ops:
@@ -96,7 +91,7 @@ class Elements:
 
     def atomic(self, **operands: Any) -> NDArray:
         """Room for an atomic's result, followed by its operands."""
-        if self.native is None:
+        if self.name not in ops.DTYPES:
             raise TypeError(f"a window of {self.name} has no atomics; they need numbers")
         cells = np.zeros(3, self.dtype)
         for cell, (what, value) in enumerate(operands.items(), 1):

@@ -38,7 +38,7 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
             raise ValueError(f"queue_depth must be from 1 to {_DEEPEST}, not {depth}")
         _native.check_timeout(0 if timeout is None else timeout)
         elements, view = Elements(source.spec), source.view
-        native = rma.make_window(group, identity, view, elements.native, depth)
+        native = rma.make_window(group, identity, view, elements.name, depth)
         own = elements.name, view.size, view.flags.writeable
         notes = [np.frombuffer(_pickling.dumps((*own, k)), np.uint8) for k in native.open(group)]
         parts = map(_pickling.loads, group.all_to_all(notes, timeout=timeout))
@@ -46,7 +46,7 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
             raise failures.mismatch(f"a window of group {group._name!r}", calls)
-        carriers = native.connect(group, lengths, their_keys)
+        carriers = native.connect(group, lengths, writable, their_keys)
         group.barrier(timeout=timeout)
     except BaseException as error:
         if native is not None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, cast
 
 import numpy as np
 
-from coterie import _cuda
+from coterie import _cuda, _native
 from coterie._arrays import checks, tensors
 from coterie._arrays.inputs import NDArray
 from coterie._errors import ClosedError, CoterieError
@@ -21,6 +21,14 @@ from coterie._rma.elements import Verb
 
 if TYPE_CHECKING:
     from coterie._rma.group import OneSided
+
+_P = ParamSpec("_P")
+
+
+def _native_method(function: Callable[_P, Any]) -> Callable[_P, Any]:
+    """The binding makes an ordinary blocking call itself, and leaves any other to `function`."""
+    method = rma.for_windows(_native.method(function, function.__name__, False))
+    return cast(Callable[_P, Any], functools.update_wrapper(method, function))
 
 
 class Window:
@@ -41,6 +49,7 @@ class Window:
         self._open_windows = group._rma.windows
         self._open_windows.add(self, self._native, self._hold)
 
+    @_native_method
     def put(
         self,
         x: Any,
@@ -55,6 +64,7 @@ class Window:
         draft.add(Verb.WRITE, self._source(x, rank), elements.offset(offset), 0)
         return self._run("put", draft, rank, True, timeout, async_op)
 
+    @_native_method
     def get(
         self,
         out: Any,
@@ -70,6 +80,7 @@ class Window:
         draft.add(Verb.READ, array, elements.offset(offset), 0)
         return self._run("get", draft, rank, False, timeout, async_op, finish)
 
+    @_native_method
     def accumulate(
         self,
         x: Any,
@@ -85,6 +96,7 @@ class Window:
         draft.add(Verb.ACCUMULATE, self._source(x, rank), elements.offset(offset), code)
         return self._run("accumulate", draft, rank, True, timeout, async_op)
 
+    @_native_method
     def fetch_add(
         self,
         value: Any,
@@ -100,6 +112,7 @@ class Window:
         finish = functools.partial(self._elements.old_value, cells, value)
         return self._run("fetch_add", draft, rank, True, timeout, async_op, finish)
 
+    @_native_method
     def compare_swap(
         self,
         expected: Any,
@@ -278,9 +291,12 @@ class Window:
         text = f"{call} on the window of rank {rank}"
         if self._hold is not None or self._has_moved:
             self._check_memory()
+        kind = None if call == "a batch" else call.removesuffix("_blocks")
         submissions = draft.submissions
         try:
-            running = self._native.submit(self._group, draft, rank, text, timeout, in_background)
+            running = self._native.submit(
+                self._group, draft, rank, kind, text, timeout, in_background
+            )
             if running is not None:
                 return Pending(self._group, running, finish, keep=self).work()
             return None if finish is None else finish()
@@ -293,7 +309,7 @@ class Window:
     # For tests.
 
     def _tune(self, *, largest: int = 2**32 - 1, reckless: bool = False) -> None:
-        """Cut transfers into smaller pieces, or break the rules of native/rma/channel.hpp."""
+        """Cut transfers into smaller pieces, or break the rules of native/rma/flow_control.hpp."""
         self._native.tune(largest, reckless)
 
     def _routes(self) -> list[str]:
