@@ -1,10 +1,39 @@
 // coterie._native.rma. Its stub says what each name is for.
 #include "python/rma.hpp"
 
+#include "python/operands.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie::rma {
 namespace {
+
+// Drives both ends for as long as a caller may spin. Ranks that wait for each other then serve each
+// other, and no service thread is woken.
+void spin(World& world, Call& call) {
+  Origin& origin = *world.rma_engine().origin;
+  rma::Target& target = *world.rma_engine().target;
+  Gil gil;
+  const Nanos start = os::now();
+  Nanos waited = 0;
+  {
+    struct Driving {
+      Engine& engine;
+      explicit Driving(Engine& driven) : engine(driven) { ++engine.drivers; }
+      ~Driving() { --engine.drivers; }
+    } const both[] = {Driving(origin), Driving(target)};
+    for (;; os::relax()) {
+      if (!origin.is_idle()) origin.advance();
+      target.advance();
+      if (call.is_done() || (waited = os::now() - start) >= world.patience().spin) break;
+      if (waited > Patience::kKeepInterpreter) gil.drop();
+    }
+  }
+  target.catch_up();
+  stir(world, call.is_done() ? nullptr : call.engine.get());
+  if (call.summary.peer >= 0) call.membership->waited[call.summary.peer] += waited;
+  std::lock_guard lock(journal::calls.lock);
+  call.membership->call_stats[static_cast<int>(call.summary.kind)].waited += waited;
+}
 
 void bind_calls(nb::module_& module) {
   nb::class_<HeldCall>(module, "Call")
@@ -69,7 +98,12 @@ HeldPublication make_publication(Self group, std::string name, std::vector<nb::o
   for (const int member : readers.value_or(std::vector<int>())) {
     publication->missing.insert(publication->membership->ranks.at(member));
   }
-  for (const nb::object& part : parts) publication->parts.push_back(bytes_of(part));
+  for (const nb::object& part : parts) {
+    publication->parts.push_back(
+        PyBytes_CheckExact(part.ptr())
+            ? std::as_bytes(std::span(PyBytes_AS_STRING(part.ptr()), PyBytes_GET_SIZE(part.ptr())))
+            : bytes_of(part));
+  }
   if (parts.empty()) throw std::logic_error("a value has no parts");
   Gil gil;
   for (std::span<const std::byte>& part : publication->parts) {
@@ -85,7 +119,11 @@ HeldPublication make_publication(Self group, std::string name, std::vector<nb::o
 }
 
 bool offer(HeldPublication& self, Self group) {
-  const bool is_new = rma_engine_of(group).target->publish(self.thing);
+  rma::Target& target = *rma_engine_of(group).target;
+  const bool is_new = target.publish(self.thing);
+  // Sending a small value to a reader that waits costs less than waking the service thread for it.
+  const auto is_small = [](const auto& part) { return part.size() < kLargeCall; };
+  if (std::ranges::all_of(self.thing->parts, is_small)) target.catch_up();
   stir(*self.world);
   return is_new;
 }
@@ -134,6 +172,26 @@ nb::object values_of(HeldCall& held) {
   return held.kept = values;
 }
 
+nb::object describe_plain(nb::handle value) {
+  Operands operands;
+  Array array;
+  if (!PyArray_CheckExact(value.ptr()) || PyArray_TYPE(as_array(value)) == NPY_VOID ||
+      PyDataType_REFCHK(PyArray_DESCR(as_array(value))) ||
+      !operands.read(value.ptr(), array, {"value"}) || !PyArray_ISCARRAY_RO(as_array(value))) {
+    return nb::none();
+  }
+  Descriptors described;
+  descriptor::append(described, array);
+  return nb::bytes(described.data(), described.size());
+}
+
+nb::object unpack_plain(const nb::bytes& described, nb::handle data) {
+  const std::span<std::byte> bytes = bytes_of(data);
+  nb::object value =
+      unpack({described.c_str(), described.size()}, data, bytes.data(), bytes.size(), std::nullopt);
+  return value ? value : nb::none();
+}
+
 void bind_values(nb::module_& module) {
   nb::class_<HeldPublication>(module, "Publication")
       .def("offer", offer)
@@ -160,6 +218,8 @@ void bind_values(nb::module_& module) {
              nb::arg());
   module.def("values_of", values_of);
   module.def("confirm", confirm);
+  module.def("describe_plain", describe_plain, nb::arg().none());
+  module.def("unpack_plain", unpack_plain);
 }
 
 const Submodule submodule{"rma", [](nb::module_& module) {
@@ -170,4 +230,17 @@ const Submodule submodule{"rma", [](nb::module_& module) {
                           }};
 
 }  // namespace
+
+void complete(HeldCall& held, Self group) {
+  Call& call = *held.thing;
+  try {
+    if (!call.is_done() && !call.is_large && call.mark.blocks) spin(*held.world, call);
+    if (!call.is_done()) group.p->await(group.h, call, kNever);
+  } catch (const std::exception&) {
+    end(*held.world, call);
+    throw;
+  }
+  group.p->raise_for(group.h, call.failure);
+}
+
 }  // namespace coterie::rma

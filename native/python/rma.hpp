@@ -15,11 +15,13 @@ namespace coterie::rma {
 
 using Self = nb::pointer_and_handle<Group>;
 
-// Leaves to the service thread whatever either end still has to do.
-inline void stir(World& world) {
-  RmaEngine& rma_engine = world.rma_engine();
-  if (!rma_engine.origin->is_idle()) world.engage(rma_engine.origin);
-  if (!rma_engine.target->is_idle()) world.engage(rma_engine.target);
+// Leaves to the service thread whatever either end still has to do, except for an end that the
+// caller goes on to drive.
+inline void stir(World& world, const Engine* driven = nullptr) {
+  const auto& origin = world.rma_engine().origin;
+  const auto& target = world.rma_engine().target;
+  if (origin.get() != driven && !origin->is_idle()) world.engage(origin);
+  if (target.get() != driven && !target->is_idle()) world.engage(target, target->is_urgent());
 }
 
 // After each of these, the world no longer uses the thing's memory.
@@ -95,15 +97,8 @@ inline RmaEngine& rma_engine_of(Self group) {
   return group.p->world()->rma_engine();
 }
 
-inline void complete(HeldCall& held, Self group) {
-  try {
-    if (!held.thing->is_done()) group.p->await(group.h, *held.thing, kNever);
-  } catch (const std::exception&) {
-    end(*held.world, *held.thing);
-    throw;
-  }
-  group.p->raise_for(group.h, held.thing->failure);
-}
+// Waits for the call's end, and raises its error.
+void complete(HeldCall& held, Self group);
 
 // Submits a transfer that has its batch and its size. `kept` keeps the batch's arrays.
 HeldCall start(HeldWindow& window, Self group, const std::shared_ptr<Transfer>& transfer,

@@ -78,6 +78,16 @@ class Line {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     const Doorbell& doorbell = *control_.peer(rank_).doorbell;
     if (doorbell.has_sleeper(far_bell_)) doorbell.ring(far_bell_);
+    has_posted_ = true;
+  }
+  // A target whose own caller has just been serving it doesn't ask to be rung, and its service
+  // thread naps instead. So an origin that has stalled for `patience` on a message that is still
+  // unread wakes that thread anyway, once.
+  void wake_if_unread(Nanos patience) {
+    if (std::exchange(has_posted_, false)) stalled_since_ = os::now();
+    if (!stalled_since_ || os::now() - stalled_since_ < patience) return;
+    stalled_since_ = 0;
+    if (!channel_.has_read_all(0)) os::raise_event(*control_.peer(rank_).doorbell->event());
   }
   bool send(const Header& header, const void* payload = nullptr) {
     if (!reserve(header.size)) return false;
@@ -112,6 +122,8 @@ class Line {
   Channel channel_;
   Channel::Room room_;
   bool wants_room_ = false;
+  bool has_posted_ = false;  // to a local rank
+  Nanos stalled_since_ = 0;
 };
 
 }  // namespace coterie::rma

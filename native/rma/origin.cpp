@@ -6,6 +6,9 @@
 namespace coterie::rma {
 namespace {
 
+// Longer than the pause between two calls of a target that is busy with one-sided calls itself.
+constexpr Nanos kBeforeWake = 20 * kMicrosecond;
+
 // A rank's queue to itself.
 class Loop final : public Queue {
  public:
@@ -105,6 +108,7 @@ bool Origin::tend(int rank) {
     peer.line.flush();
     moved = rank == control_.rank() ? collect_own() : receive(rank);
     moved |= send_notes(peer);
+    if (!moved) peer.line.wake_if_unread(kBeforeWake);
   } catch (const std::exception& error) {
     for (const Use& use : peer.uses) {
       break_link(rank, *use.window, *use.link,
@@ -188,7 +192,7 @@ void Origin::break_link(int rank, const Window& window, Window::Link& link,
 void Origin::arm() {
   const auto lock = enter_last();
   for (Peer& peer : peers_) {
-    if (peer.is_busy()) peer.line.arm(true);
+    if (peer.is_busy()) peer.line.arm(true), peer.line.wake_if_unread(0);
     for (const Use& use : peer.uses) use.link->flow->arm(bell);
   }
 }

@@ -5,7 +5,15 @@
 namespace coterie::rma {
 
 Target::Target(ControlPlane& control) : Endpoint(control, Doorbell::kTarget) {
-  for (int rank = 0; rank < control.size(); ++rank) peers_.emplace_back(control, rank);
+  for (int rank = 0; rank < control.size(); ++rank) {
+    peers_.emplace_back(control, rank);
+    has_remote_peer_ |= !control.peer(rank).local;
+  }
+}
+
+void Target::catch_up() {
+  // Enough for a receipt, a fetch and the parts of its value.
+  for (int rounds = 6; rounds > 0 && advance() == Progress::kMoved;) --rounds;
 }
 
 Progress Target::advance() {

@@ -65,6 +65,12 @@ class Target final : public Endpoint {
   void hear_own(const Header& header, std::string_view name);
   bool copy_own(std::uint32_t ticket, std::vector<Bytes>& parts);
 
+  // Serves what has come, within bounds, on a thread that has other things to do.
+  void catch_up();
+  // Whether the service thread must be woken for a target that is not idle. If nothing is under way
+  // it may nap on, since a local origin wakes it when needed. An origin on another host can't.
+  bool is_urgent() const { return busy_ || has_remote_peer_; }
+
   Progress advance() override;
   void arm() override;
   Nanos supervise(Nanos now) override;
@@ -120,6 +126,7 @@ class Target final : public Endpoint {
   bool stirred_ = false;  // some watch may be over
   std::uint64_t news_ = 0;
   std::atomic<bool> busy_ = false;
+  bool has_remote_peer_ = false;
 };
 
 }  // namespace coterie::rma

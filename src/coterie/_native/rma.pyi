@@ -41,7 +41,12 @@ class Publication:
     def wait(self, group: Group, text: str, timeout: float | None, /) -> None: ...
 
 def make_publication(
-    group: Group, name: str, parts: Sequence[_Array], readers: Sequence[int] | None, copy: bool, /
+    group: Group,
+    name: str,
+    parts: Sequence[_Array | bytes],
+    readers: Sequence[int] | None,
+    copy: bool,
+    /,
 ) -> Publication: ...
 def fetch(
     call: Call,
@@ -56,6 +61,12 @@ def fetch(
 
 def values_of(fetch: Call, /) -> list[list[_Array]]:
     """The same arrays each time."""
+
+def describe_plain(value: object, /) -> bytes | None:
+    """The descriptor of a contiguous NumPy array, or None for a value that needs Python."""
+
+def unpack_plain(descriptor: bytes, data: _Array, /) -> Any | None:
+    """The value that lies in `data`, or None if it needs Python."""
 
 def confirm(fetch: Call, /) -> None:
     """Send a blocking fetch's receipts, unless a signal's handler raises first."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from coterie._arrays import checks
 from coterie._arrays.inputs import NDArray
-from coterie._errors import CoterieError, name_ranks
+from coterie._errors import CoterieError
 from coterie._native import rma
 from coterie._rma import values
 from coterie._rma.calls import Pending
@@ -28,7 +28,7 @@ Key = tuple[int, str]
 
 def fetch(group: OneSided, requests: object, timeout: float | None, async_op: object) -> Any:
     keys = [_key(each, group.size) for each in checks.items(requests, "requests")]
-    in_background = checks.flag(async_op, "async_op")
+    in_background = async_op is not False and checks.flag(async_op, "async_op")
     pending = _Fetch(group, keys)
     try:
         pending.start(timeout, in_background)
@@ -63,7 +63,7 @@ class _Fetch(Pending):
                     del self._unread[key]
             else:
                 self._asked.append(key)
-        wanted = [(rank, name, f"{name!r} from {name_ranks([rank])}") for rank, name in self._asked]
+        wanted = [(rank, name, f"{name!r} from rank {rank}") for rank, name in self._asked]
         text = f"fetch of {wanted[0][2]}" if len(wanted) == 1 else f"fetch of {len(wanted)} values"
         rma.fetch(self._call, self._group, wanted, text, timeout, in_background)
 
@@ -101,11 +101,14 @@ class _Fetch(Pending):
             self._put_back()
             raise
         arrived = self._arrived()
-        last = {key: index for index, key in enumerate(self._keys)}
-        result = [
-            values.unpack(arrived[key] if last[key] == index else list(map(np.copy, arrived[key])))
-            for index, key in enumerate(self._keys)
-        ]
+        if len(arrived) == len(self._keys) and not self._taken:
+            result = list(map(values.unpack, arrived.values()))
+        else:  # A value that is asked for twice must not share its memory.
+            last = {key: index for index, key in enumerate(self._keys)}
+            result = [
+                values.unpack(arrived[key] if last[key] == i else list(map(np.copy, arrived[key])))
+                for i, key in enumerate(self._keys)
+            ]
         self._is_unpacked = True
         return result
 
@@ -121,6 +124,6 @@ class _Fetch(Pending):
 
 
 def _key(request: object, size: int) -> Key:
-    if not isinstance(request, tuple | list) or len(request) != 2:
+    if not isinstance(request, (tuple, list)) or len(request) != 2:
         raise TypeError(f"requests must be a list of (rank, name) pairs, but has {request!r}")
     return checks.rank(request[0], "the rank of a request", size), values.checked_name(request[1])

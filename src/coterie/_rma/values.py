@@ -8,7 +8,7 @@ whether the value is for any reader.
 from __future__ import annotations
 
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -63,14 +63,18 @@ def publish(
 ) -> Publication:
     text = checked_name(name)
     if readers is None:
-        readers = [rank for rank in range(group.size) if rank != group.rank]
+        readers = list(range(group.size))
+        del readers[group.rank]
     elif isinstance(readers, str):
         if readers != "any":
             raise ValueError(f"readers must be a list of ranks or 'any', not {readers!r}")
         readers = None
     else:
         readers = checks.ranks(readers, "readers", group.size)
-    parts, copies = _pack(value, for_anyone=readers is None), checks.flag(copy, "copy")
+    parts, copies = (
+        _pack(value, for_anyone=readers is None),
+        copy is True or checks.flag(copy, "copy"),
+    )
     native = rma.make_publication(group, text, parts, readers, copies)
     handle = Publication(group, text, native, readers is None)
     try:
@@ -95,20 +99,18 @@ def checked_name(name: object) -> str:
     return str(name)
 
 
-def _pack(value: object, for_anyone: bool) -> list[NDArray]:
-    flag = bytes([for_anyone])
+def _pack(value: object, for_anyone: bool) -> list[NDArray | bytes]:
+    flag = b"\1" if for_anyone else b"\0"
+    if (descriptor := rma.describe_plain(value)) is not None:
+        return [descriptor + flag, cast(NDArray, value)]
     if isinstance(value, SparseRows):
         buffers: list[pickle.PickleBuffer] = []
         pickled = _pickling.dumps(value, buffer_callback=buffers.append)
-        parts: list[Any] = [
-            descriptors.OBJECT + flag,
-            pickled,
-            *(buffer.raw() for buffer in buffers),
-        ]
-        return [np.frombuffer(part, np.uint8) for part in parts]
+        out_of_band = (np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers)
+        return [descriptors.OBJECT + flag, pickled, *out_of_band]
     source = _cuda.on_host(value, "value")
     descriptor = descriptors.encode(source.spec, int(source.kind))
-    return [np.frombuffer(descriptor + flag, np.uint8), source.dense()]
+    return [descriptor + flag, source.dense()]
 
 
 def is_for_anyone(parts: list[NDArray]) -> bool:
@@ -119,4 +121,5 @@ def unpack(parts: list[NDArray]) -> Any:
     descriptor = parts[0].tobytes()[:-1]
     if descriptor == descriptors.OBJECT:
         return _pickling.loads(parts[1].data, buffers=parts[2:])
-    return _cuda.unpack(descriptor, parts[1])
+    value = rma.unpack_plain(descriptor, parts[1])
+    return _cuda.unpack(descriptor, parts[1]) if value is None else value
