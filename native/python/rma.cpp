@@ -9,7 +9,7 @@ namespace {
 
 // Drives both ends for as long as a caller may spin. Ranks that wait for each other then serve each
 // other, and no service thread is woken.
-void spin(World& world, Call& call) {
+void spin(World& world, Operation& call) {
   Origin& origin = *world.rma_engine().origin;
   rma::Target& target = *world.rma_engine().target;
   Gil gil;
@@ -29,71 +29,72 @@ void spin(World& world, Call& call) {
     }
   }
   target.catch_up();
-  stir(world, call.is_done() ? nullptr : call.engine.get());
+  hand_over(world, call.is_done() ? nullptr : call.engine.get());
   if (call.summary.peer >= 0) call.membership->waited[call.summary.peer] += waited;
   std::lock_guard lock(journal::calls.lock);
   call.membership->call_stats[static_cast<int>(call.summary.kind)].waited += waited;
 }
 
 void bind_calls(nb::module_& module) {
-  nb::class_<HeldCall>(module, "Call")
+  nb::class_<OperationHandle>(module, "Operation")
       .def("__init__",
-           [](HeldCall* self, Self group) {
+           [](OperationHandle* self, Self group) {
              group.p->check_open(group.h);
-             new (self) HeldCall(group, nullptr, {});
+             new (self) OperationHandle(group, nullptr, {});
            })
-      .def("done", [](HeldCall& self) { return self.thing->is_done() || self.is_inherited(); })
+      .def("done",
+           [](OperationHandle& self) { return self.object->is_done() || self.is_inherited(); })
       .def("cancelled",
-           [](HeldCall& self) { return self.thing->is_done() && self.thing->cancelled; })
+           [](OperationHandle& self) { return self.object->is_done() && self.object->cancelled; })
       .def("cancel",
-           [](HeldCall& self) {
-             if (!self.thing || self.is_inherited()) return false;
-             static_cast<Endpoint&>(*self.thing->engine).abandon(*self.thing, "");
-             stir(*self.world);
-             return self.thing->is_done() && self.thing->cancelled;
+           [](OperationHandle& self) {
+             if (!self.object || self.is_inherited()) return false;
+             static_cast<Endpoint&>(*self.object->engine).abandon(*self.object, "");
+             hand_over(*self.world);
+             return self.object->is_done() && self.object->cancelled;
            })
       .def("interrupt",
-           [](HeldCall& self) {
-             if (self.thing && !self.is_inherited()) end(*self.world, *self.thing);
+           [](OperationHandle& self) {
+             if (self.object && !self.is_inherited()) end(*self.world, *self.object);
            })
-      .def("take_back",
-           [](HeldCall& self) {
-             if (!self.thing || self.is_inherited() || !self.thing->is_done()) return false;
-             static_cast<Endpoint&>(*self.thing->engine).take_back(*self.thing);
-             stir(*self.world);
-             return self.thing->cancelled;
+      .def("undo",
+           [](OperationHandle& self) {
+             if (!self.object || self.is_inherited() || !self.object->is_done()) return false;
+             static_cast<Endpoint&>(*self.object->engine).undo(*self.object);
+             hand_over(*self.world);
+             return self.object->cancelled;
            })
       .def("succeeded",
-           [](HeldCall& self) {
-             const Call* const call = self.thing.get();
+           [](OperationHandle& self) {
+             const Operation* const call = self.object.get();
              return call && call->is_done() && !call->failure && !call->cancelled;
            })
-      .def("let_go",
-           [](HeldCall& self) {
-             if (self.thing->is_done()) self.kept.reset();
+      .def("release_arrays",
+           [](OperationHandle& self) {
+             if (self.object->is_done()) self.kept.reset();
            })
       .def("wait",
-           [](HeldCall& self, Self group, nb::handle timeout) {
-             if (!self.thing || self.is_inherited()) return true;
-             return group.p->await(group.h, *self.thing, parse_timeout(timeout.ptr()));
+           [](OperationHandle& self, Self group, nb::handle timeout) {
+             if (!self.object || self.is_inherited()) return true;
+             return group.p->await(group.h, *self.object, parse_timeout(timeout.ptr()));
            })
       .def("warn",
-           [](HeldCall& self, Self group, WaitWarning& warning, nb::handle waited) {
-             return group.p->warn(group.h, *self.thing, warning, parse_timeout(waited.ptr()));
+           [](OperationHandle& self, Self group, WaitWarning& warning, nb::handle waited) {
+             return group.p->warn(group.h, *self.object, warning, parse_timeout(waited.ptr()));
            })
-      .def("complete", [](HeldCall& self, Self group) {
+      .def("complete", [](OperationHandle& self, Self group) {
         if (self.is_inherited()) group.p->check_open(group.h);
         complete(self, group);
       });
 }
 
-HeldPublication make_publication(Self group, std::string name, std::vector<nb::object> parts,
-                                 std::optional<std::vector<int>> readers, bool copy) {
+PublicationHandle make_publication(Self group, std::string name, std::vector<nb::object> parts,
+                                   std::optional<std::vector<int>> readers, bool copy) {
   rma_engine_of(group);
   auto publication = std::make_shared<Publication>();
   publication->membership = group.p->shared_membership();
   publication->name = std::move(name);
-  HeldPublication held(group, nullptr, copy ? nb::object() : keeping(nb::cast(parts)));
+  PublicationHandle handle(group, nullptr, copy ? nb::object() : keep_alive(nb::cast(parts)));
   publication->for_anyone = !readers;
   for (const int member : readers.value_or(std::vector<int>())) {
     publication->missing.insert(publication->membership->ranks.at(member));
@@ -114,27 +115,27 @@ HeldPublication make_publication(Self group, std::string name, std::vector<nb::o
     part = {own, part.size()};
   }
   gil.take();
-  held.thing = publication;
-  return held;
+  handle.object = publication;
+  return handle;
 }
 
-bool offer(HeldPublication& self, Self group) {
+bool offer(PublicationHandle& self, Self group) {
   rma::Target& target = *rma_engine_of(group).target;
-  const bool is_new = target.publish(self.thing);
+  const bool is_new = target.publish(self.object);
   // Sending a small value to a reader that waits costs less than waking the service thread for it.
   const auto is_small = [](const auto& part) { return part.size() < kLargeCall; };
-  if (std::ranges::all_of(self.thing->parts, is_small)) target.catch_up();
-  stir(*self.world);
+  if (std::ranges::all_of(self.object->parts, is_small)) target.catch_up();
+  hand_over(*self.world);
   return is_new;
 }
 
 // One that has ended no longer reads its arrays.
-bool is_live(HeldPublication& self) {
-  if (self.thing->state == Publication::State::kLive) return true;
+bool is_live(PublicationHandle& self) {
+  if (self.object->state == Publication::State::kLive) return true;
   return self.kept.reset(), false;
 }
 
-void fetch(HeldCall& held, Self group,
+void fetch(OperationHandle& handle, Self group,
            std::vector<std::tuple<int, std::string, std::string>> wanted, std::string text,
            nb::handle timeout, bool async) {
   RmaEngine& rma_engine = rma_engine_of(group);
@@ -145,23 +146,23 @@ void fetch(HeldCall& held, Self group,
     call->items.push_back({call->membership->ranks.at(member), std::move(name), std::move(words)});
   }
   call->awaits_confirmation = !async;
-  held.thing = call;
+  handle.object = call;
   rma_engine.origin->submit(call);
   if (async) group.p->core->hurry(*call);
 }
 
-void confirm(HeldCall& held) {
-  if (!held.thing->is_done()) throw std::logic_error("the values are not there");
+void confirm(OperationHandle& handle) {
+  if (!handle.object->is_done()) throw std::logic_error("the values are not there");
   if (PyErr_CheckSignals() < 0) throw nb::python_error();
-  held.world->rma_engine().origin->confirm(dynamic_cast<Fetch&>(*held.thing));
-  stir(*held.world);
+  handle.world->rma_engine().origin->confirm(dynamic_cast<Fetch&>(*handle.object));
+  hand_over(*handle.world);
 }
 
-nb::object values_of(HeldCall& held) {
-  if (!held.thing->is_done()) throw std::logic_error("the values are not there");
-  if (held.kept) return held.kept;
+nb::object values_of(OperationHandle& handle) {
+  if (!handle.object->is_done()) throw std::logic_error("the values are not there");
+  if (handle.kept) return handle.kept;
   nb::list values;
-  for (Fetch::Item& item : dynamic_cast<Fetch&>(*held.thing).items) {
+  for (Fetch::Item& item : dynamic_cast<Fetch&>(*handle.object).items) {
     nb::list parts;
     for (Bytes& part : std::exchange(item.parts, {})) {
       parts.append(
@@ -169,7 +170,7 @@ nb::object values_of(HeldCall& held) {
     }
     values.append(parts);
   }
-  return held.kept = values;
+  return handle.kept = values;
 }
 
 nb::object describe_plain(nb::handle value) {
@@ -193,23 +194,23 @@ nb::object unpack_plain(const nb::bytes& described, nb::handle data) {
 }
 
 void bind_values(nb::module_& module) {
-  nb::class_<HeldPublication>(module, "Publication")
+  nb::class_<PublicationHandle>(module, "Publication")
       .def("offer", offer)
       .def("is_live", is_live)
       .def("withdraw",
-           [](HeldPublication& self) {
-             if (!self.is_inherited()) end(*self.world, *self.thing), self.kept.reset();
+           [](PublicationHandle& self) {
+             if (!self.is_inherited()) end(*self.world, *self.object), self.kept.reset();
            })
       .def(
           "wait",
-          [](HeldPublication& self, Self group, std::string text, nb::handle timeout) {
+          [](PublicationHandle& self, Self group, std::string text, nb::handle timeout) {
             RmaEngine& rma_engine = rma_engine_of(group);
-            const auto watch =
-                make_call<Watch>(group, rma_engine.target, std::move(text), -1, timeout, false);
-            watch->publication = self.thing;
-            HeldCall held(group, watch, {});
-            rma_engine.target->watch(watch);
-            complete(held, group);
+            const auto wait = make_call<TargetWait>(group, rma_engine.target, std::move(text), -1,
+                                                    timeout, false);
+            wait->publication = self.object;
+            OperationHandle handle(group, wait, {});
+            rma_engine.target->submit(wait);
+            complete(handle, group);
           },
           nb::arg(), nb::arg(), nb::arg().none());
   module.def("make_publication", make_publication, nb::arg(), nb::arg(), nb::arg(),
@@ -231,13 +232,13 @@ const Submodule submodule{"rma", [](nb::module_& module) {
 
 }  // namespace
 
-void complete(HeldCall& held, Self group) {
-  Call& call = *held.thing;
+void complete(OperationHandle& handle, Self group) {
+  Operation& call = *handle.object;
   try {
-    if (!call.is_done() && !call.is_large && call.mark.blocks) spin(*held.world, call);
+    if (!call.is_done() && !call.is_large && call.mark.blocks) spin(*handle.world, call);
     if (!call.is_done()) group.p->await(group.h, call, kNever);
   } catch (const std::exception&) {
-    end(*held.world, call);
+    end(*handle.world, call);
     throw;
   }
   group.p->raise_for(group.h, call.failure);

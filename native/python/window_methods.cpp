@@ -48,13 +48,13 @@ bool is_convertible(PyObject* value, PyArray_Descr* dtype) {
 
 class WindowCall {
  public:
-  WindowCall(HeldWindow& window, Self group, Kind kind)
+  WindowCall(WindowHandle& window, Self group, Kind kind)
       : window_(window),
         group_(group),
         kind_(kind),
         item_(window.dtype->itemsize),
-        request_{kVerbs[int(kind) - int(Kind::kPut)], Op::kSum, true, window.thing->memory.type()} {
-  }
+        request_{kVerbs[int(kind) - int(Kind::kPut)], Op::kSum, true,
+                 window.object->memory.type()} {}
 
   // Returns false if it needs Python.
   bool bind(const Arguments& arguments) try {
@@ -150,8 +150,8 @@ class WindowCall {
   }
 
   bool fits() {
-    const Window& window = *window_.thing;
-    const std::int64_t whole = window.links[member_]->length;
+    const Window& window = *window_.object;
+    const std::int64_t whole = window.routes[member_]->length;
     length_ = data_.size() / item_;
     if (offset_ < 0 || offset_ > whole || length_ > whole - offset_) return false;
     return member_ != window.membership->member ||
@@ -166,7 +166,8 @@ class WindowCall {
   bool apply() {
     if (data_.empty() || data_.size() >= kLargeCall) return false;
     request_.size = data_.size(), request_.offset = offset_ * item_, request_.local = data_.data();
-    if (!window_.world->rma_engine().origin->apply(*window_.thing, member_, request_)) return false;
+    if (!window_.world->rma_engine().origin->apply(*window_.object, member_, request_))
+      return false;
     Task task;
     describe(task);
     std::lock_guard lock(journal::calls.lock);
@@ -184,8 +185,8 @@ class WindowCall {
     describe(*transfer);
     transfer->batch = batch;
     operands_.hold();
-    HeldCall held = start(window_, group_, transfer, timeout_, false, {});
-    complete(held, group_);
+    OperationHandle handle = start(window_, group_, transfer, timeout_, false, {});
+    complete(handle, group_);
   }
 
   nb::object result() {
@@ -200,7 +201,7 @@ class WindowCall {
     return result_in(out_, made);
   }
 
-  HeldWindow& window_;
+  WindowHandle& window_;
   const Self group_;
   const Kind kind_;
   const std::size_t item_;
@@ -226,7 +227,7 @@ nb::object natively(const Method& method, PyObject* const* args, int count, PyOb
   const nb::object group = checked(PyObject_GetAttr(args[0], group_name));
   const Self owner{&nb::cast<Group&>(group), group};
   if (owner.p->core->is_closed()) return {};
-  WindowCall call(nb::cast<HeldWindow&>(window), owner, method.kind);
+  WindowCall call(nb::cast<WindowHandle&>(window), owner, method.kind);
   return call.bind(arguments) ? call.run() : nb::object();
 }
 

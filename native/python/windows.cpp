@@ -8,7 +8,7 @@ namespace coterie::rma {
 namespace {
 
 // A batch as Python builds it. Submissions share it until it is added to.
-struct Draft {
+struct BatchBuilder {
   Batch& edit() {
     if (batch.use_count() > 1) batch = std::make_shared<Batch>(*batch);
     return *batch;
@@ -52,11 +52,11 @@ struct Draft {
   std::uint64_t submissions = 0;
 };
 
-nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, nb::handle kind,
-                  std::string text, nb::handle timeout, bool async) {
+nb::object submit(WindowHandle& self, Self group, BatchBuilder& builder, int member,
+                  nb::handle kind, std::string text, nb::handle timeout, bool async) {
   group.p->check_open(group.h);
-  const Window& window = *self.thing;
-  if (std::ranges::any_of(draft.tensors, &TensorHold::has_moved)) {
+  const Window& window = *self.object;
+  if (std::ranges::any_of(builder.tensors, &TensorHold::has_moved)) {
     throw nb::value_error(
         "a tensor has been given other memory since it was added to this batch, by `.data =`, "
         "set_, resize_ or share_memory_; make a new batch");
@@ -64,30 +64,30 @@ nb::object submit(HeldWindow& self, Self group, Draft& draft, int member, nb::ha
   const Nanos limit = timeout_of(group, timeout);
   const auto transfer = std::make_shared<Transfer>(window.membership, std::move(text), member);
   if (!kind.is_none()) transfer->summary.kind = kind_named(kind);
-  transfer->input_size = draft.batch->validate(
-      window.memory, member, window.links.at(member)->length, member == window.membership->member);
-  transfer->batch = draft.batch;
-  ++draft.submissions;
-  HeldCall held = start(self, group, transfer, limit, async, draft.kept);
-  if (!async) return complete(held, group), nb::none();
+  transfer->input_size = builder.batch->validate(
+      window.memory, member, window.routes.at(member)->length, member == window.membership->member);
+  transfer->batch = builder.batch;
+  ++builder.submissions;
+  OperationHandle handle = start(self, group, transfer, limit, async, builder.kept);
+  if (!async) return complete(handle, group), nb::none();
   group.p->core->hurry(*transfer);
-  return nb::cast(std::move(held));
+  return nb::cast(std::move(handle));
 }
 
-void wait_notify(HeldWindow& self, HeldCall& held, Self group, int member, std::int64_t tag,
-                 std::string text, nb::handle timeout, bool async) {
+void wait_notify(WindowHandle& self, OperationHandle& handle, Self group, int member,
+                 std::int64_t tag, std::string text, nb::handle timeout, bool async) {
   RmaEngine& rma_engine = rma_engine_of(group);
-  const auto watch =
-      make_call<Watch>(group, rma_engine.target, std::move(text), member, timeout, async);
-  watch->window = self.thing;
-  watch->rank = watch->membership->ranks.at(member), watch->summary.number = tag;
-  held.thing = watch;
-  rma_engine.target->watch(watch);
-  if (async) group.p->core->hurry(*watch);
+  const auto wait =
+      make_call<TargetWait>(group, rma_engine.target, std::move(text), member, timeout, async);
+  wait->window = self.object;
+  wait->rank = wait->membership->ranks.at(member), wait->summary.number = tag;
+  handle.object = wait;
+  rma_engine.target->submit(wait);
+  if (async) group.p->core->hurry(*wait);
 }
 
-HeldWindow make_window(Self group, std::uint64_t id, nb::handle array,
-                       const std::string& dtype_name, std::size_t depth) {
+WindowHandle make_window(Self group, std::uint64_t id, nb::handle array,
+                         const std::string& dtype_name, std::size_t depth) {
   rma_engine_of(group);
   if (!PyArray_Check(array.ptr())) throw std::logic_error("not an array");
   PyArrayObject* const view = as_array(array);
@@ -100,22 +100,22 @@ HeldWindow make_window(Self group, std::uint64_t id, nb::handle array,
                       dtype.is_numeric() ? std::optional(dtype.type()) : std::nullopt,
                       PyArray_ISWRITEABLE(view));
   return {{group, std::make_shared<Window>(id, group.p->shared_membership(), memory, depth),
-           keeping(array)},
+           keep_alive(array)},
           &dtype};
 }
 
 using PythonKeys = std::map<std::string, nb::bytes>;
 
-std::vector<PythonKeys> open_window(HeldWindow& self, Self group) {
+std::vector<PythonKeys> open_window(WindowHandle& self, Self group) {
   std::vector<PythonKeys> all;
-  for (const RmaEngine::Keys& keys : rma_engine_of(group).open(self.thing)) {
+  for (const RmaEngine::Keys& keys : rma_engine_of(group).open(self.object)) {
     PythonKeys& own = all.emplace_back();
     for (const auto& [name, key] : keys) own.emplace(name, nb::bytes(key.data(), key.size()));
   }
   return all;
 }
 
-std::vector<std::string> connect_window(HeldWindow& self, Self group,
+std::vector<std::string> connect_window(WindowHandle& self, Self group,
                                         std::vector<std::int64_t> lengths,
                                         std::vector<bool> writable, std::vector<PythonKeys> all) {
   std::vector<RmaEngine::Keys> keys;
@@ -124,17 +124,17 @@ std::vector<std::string> connect_window(HeldWindow& self, Self group,
     for (const auto& [name, key] : each) own[name] = {key.c_str(), key.size()};
   }
   self.writable = std::move(writable);
-  return rma_engine_of(group).connect(*self.thing, lengths, keys);
+  return rma_engine_of(group).connect(*self.object, lengths, keys);
 }
 
-bool close_window(HeldWindow& self, bool patient) {
+bool close_window(WindowHandle& self, bool graceful) {
   if (self.is_inherited()) return true;
   RmaEngine& rma_engine = self.world->rma_engine();
-  Window& window = *self.thing;
+  Window& window = *self.object;
   {
     Gil gil;
     gil.drop();
-    self.world->linger(*rma_engine.origin, patient ? kGrace : 0, [&] {
+    self.world->linger(*rma_engine.origin, graceful ? kGrace : 0, [&] {
       return rma_engine.origin->is_transferring(*window.membership, &window);
     });
     rma_engine.close(window);
@@ -143,46 +143,47 @@ bool close_window(HeldWindow& self, bool patient) {
   return std::exchange(window.is_sealed, true);
 }
 
-bool has_users(HeldWindow& self) {
+bool has_users(WindowHandle& self) {
   if (self.is_inherited()) return false;
-  const bool found = self.world->rma_engine().target->has_users(*self.thing);
-  stir(*self.world);
+  const bool found = self.world->rma_engine().target->has_users(*self.object);
+  hand_over(*self.world);
   return found;
 }
 
 }  // namespace
 
-HeldCall start(HeldWindow& window, Self group, const std::shared_ptr<Transfer>& transfer,
-               Nanos timeout, bool async, nb::object kept) {
+OperationHandle start(WindowHandle& window, Self group, const std::shared_ptr<Transfer>& transfer,
+                      Nanos timeout, bool async, nb::object kept) {
   const std::shared_ptr<Origin>& origin = rma_engine_of(group).origin;
   transfer->is_large = transfer->input_size >= kLargeCall;
-  enrol(*transfer, origin, timeout, async);
-  HeldCall held(group, transfer, std::move(kept));
+  register_call(*transfer, origin, timeout, async);
+  OperationHandle handle(group, transfer, std::move(kept));
   Gil gil;
   if (transfer->is_large) gil.drop();
-  origin->submit(window.thing, transfer->summary.peer, transfer);
+  origin->submit(window.object, transfer->summary.peer, transfer);
   gil.take();
-  return held;
+  return handle;
 }
 
-void give_up(HeldWindow& window, int member, const std::string& text) {
+void give_up(WindowHandle& window, int member, const std::string& text) {
   if (window.is_inherited()) return;
-  window.world->rma_engine().origin->give_up(*window.thing, member, text, "it was interrupted");
-  stir(*window.world);
+  window.world->rma_engine().origin->give_up(*window.object, member, text, "it was interrupted");
+  hand_over(*window.world);
 }
 
 void bind_windows(nb::module_& module) {
-  nb::class_<Draft>(module, "Draft")
+  nb::class_<BatchBuilder>(module, "BatchBuilder")
       .def(nb::init<>())
-      .def_ro("submissions", &Draft::submissions)
-      .def("add", &Draft::add)
-      .def("add_blocks", &Draft::add_blocks)
-      .def("fence", [](Draft& self) { self.edit().descriptors.push_back({.is_fence = true}); })
-      .def("notify", [](Draft& self, std::int64_t tag) {
+      .def_ro("submissions", &BatchBuilder::submissions)
+      .def("add", &BatchBuilder::add)
+      .def("add_blocks", &BatchBuilder::add_blocks)
+      .def("fence",
+           [](BatchBuilder& self) { self.edit().descriptors.push_back({.is_fence = true}); })
+      .def("notify", [](BatchBuilder& self, std::int64_t tag) {
         self.edit().descriptors.push_back({.verb = Verb::kNotify, .remote = tag});
       });
   module.def("make_window", make_window);
-  nb::class_<HeldWindow>(module, "Window")
+  nb::class_<WindowHandle>(module, "Window")
       .def("open", open_window)
       .def("connect", connect_window)
       .def("close", close_window)
@@ -192,22 +193,22 @@ void bind_windows(nb::module_& module) {
            nb::arg().none(), nb::arg())
       .def("give_up", give_up)
       .def("drop",
-           [](HeldWindow& self) {
-             if (!self.is_inherited()) self.world->rma_engine().origin->drop(*self.thing);
+           [](WindowHandle& self) {
+             if (!self.is_inherited()) self.world->rma_engine().origin->drop(*self.object);
              return !self.is_inherited();
            })
       .def("has_users", has_users)
       .def("stats",
-           [](HeldWindow& self) {
+           [](WindowHandle& self) {
              std::unique_lock<std::mutex> lock;
-             if (!self.is_inherited()) lock = self.world->rma_engine().origin->enter();
-             const Policy& policy = self.thing->policy;
+             if (!self.is_inherited()) lock = self.world->rma_engine().origin->acquire();
+             const Policy& policy = self.object->policy;
              return std::tuple(policy.posted, policy.signalled, policy.peak_outstanding);
            })
-      .def("tune", [](HeldWindow& self, std::uint32_t largest, bool reckless) {
-        const auto lock = self.world->rma_engine().origin->enter();
-        self.thing->policy.largest = std::max(largest, 1u);
-        self.thing->policy.reckless = reckless;
+      .def("tune", [](WindowHandle& self, std::uint32_t largest, bool reckless) {
+        const auto lock = self.world->rma_engine().origin->acquire();
+        self.object->policy.largest = std::max(largest, 1u);
+        self.object->policy.reckless = reckless;
       });
 }
 

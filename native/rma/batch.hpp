@@ -35,13 +35,13 @@ struct Batch {
 class FlowControl;
 
 // One submission of a batch.
-struct Transfer : Call {
-  using Call::Call;
+struct Transfer : Operation {
+  using Operation::Operation;
 
   std::shared_ptr<const Batch> batch;
   std::vector<std::shared_ptr<const void>> pins;  // by array, until it is done
-  FlowControl* flow = nullptr;
-  std::uint64_t last = 0;  // how many requests the flow had made with its last one
+  FlowControl* flow_control = nullptr;
+  std::uint64_t last = 0;  // the number of its last request, counted over both queues
 };
 
 }  // namespace coterie::rma

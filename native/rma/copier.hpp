@@ -22,14 +22,14 @@ class Copier {
 
   void add(std::byte* into, const std::byte* from, std::size_t size) {
     const Piece next{into, from, size};
-    if (held_.size < kLeast || held_.size > kMost) {
-      copy_bytes(held_.into, held_.from, held_.size, past_cache_);
+    if (previous_.size < kLeast || previous_.size > kMost) {
+      copy_bytes(previous_.into, previous_.from, previous_.size, past_cache_);
     } else if (past_cache_) {
-      copy<true>(held_, next), streamed_ = true;
+      copy<true>(previous_, next), streamed_ = true;
     } else {
-      copy<false>(held_, next);
+      copy<false>(previous_, next);
     }
-    held_ = next;
+    previous_ = next;
   }
 
   void finish() {
@@ -78,7 +78,7 @@ class Copier {
 
   const bool past_cache_;
   bool streamed_ = false;
-  Piece held_{};
+  Piece previous_{};
 };
 
 }  // namespace coterie::rma

@@ -8,10 +8,10 @@
 
 namespace coterie::rma {
 
-// Whoever made it keeps its arrays alive until it is done.
-struct Call : Task {
+// A one-sided call under way. Whoever made it keeps its arrays alive until it is done.
+struct Operation : Task {
   // `peer` is the member that it waits for, or -1.
-  Call(std::shared_ptr<Membership> group, std::string text, int peer)
+  Operation(std::shared_ptr<Membership> group, std::string text, int peer)
       : membership(std::move(group)) {
     words = std::move(text);
     summary.peer = peer;
@@ -30,9 +30,9 @@ class Endpoint : public Engine {
   Endpoint(ControlPlane& control, std::uint32_t bit) : Engine(bit), control_(control) {}
 
   // Ends a call, which is done when this returns. With no reason it is cancelled, if it can be.
-  virtual void abandon(Call& call, const std::string& why) = 0;
+  virtual void abandon(Operation& call, const std::string& why) = 0;
   // Undoes a call that has succeeded, if it can. It then counts as cancelled.
-  virtual void take_back(Call& call) = 0;
+  virtual void undo(Operation& call) = 0;
   // Why a group is over, if it is.
   SharedFailure ending_of(const Membership& membership) {
     std::lock_guard lock(control_.mutex);
@@ -41,17 +41,17 @@ class Endpoint : public Engine {
 
  protected:
   // A thread that polls takes the lock again at once, and could keep out one that holds the GIL.
-  std::unique_lock<std::mutex> enter() {
+  std::unique_lock<std::mutex> acquire() {
     std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock) ++knocking_, lock.lock(), --knocking_;
+    if (!lock) ++contenders_, lock.lock(), --contenders_;
     return lock;
   }
-  std::unique_lock<std::mutex> enter_last() {
-    if (knocking_ > 0) os::yield();
+  std::unique_lock<std::mutex> acquire_last() {
+    if (contenders_ > 0) os::yield();
     return std::unique_lock(mutex_);
   }
 
-  void finish(Call& call, SharedFailure failure = nullptr) {
+  void finish(Operation& call, SharedFailure failure = nullptr) {
     call.finish(std::move(failure));
     Completions::add();
     count_move();
@@ -60,21 +60,22 @@ class Endpoint : public Engine {
   void wake_drivers() {
     if (drivers > 0 && control_.doorbell().has_sleeper(bell)) control_.doorbell().ring(bell);
   }
-  SharedFailure given_up(const Call& call, const std::string& why) const {
+  SharedFailure given_up(const Operation& call, const std::string& why) const {
     return call.failure_of(Failure::Kind::kLost, {{control_.rank(), Cause::kGaveUp, why}});
   }
 
   // Why a call that needs `ranks` can't go on, if so. A rank that left may have sent what is needed
-  // first, so whoever finds a loss must read that rank's line before believing it. Only a call
+  // first, so whoever finds a loss must read that rank's channel before believing it. Only a call
   // that has to wait gives the time.
-  SharedFailure verdict(const Call& call, std::span<const int> ranks, std::optional<Nanos> now) {
+  SharedFailure find_failure(const Operation& call, std::span<const int> ranks,
+                             std::optional<Nanos> now) {
     std::lock_guard lock(control_.mutex);
     GroupHealth& health = *call.membership->health;
     if (health.ending) return health.ending;
     std::vector<Blame> blames;
     for (const int rank : ranks) {
       if (const auto end = absence(control_, health, rank)) blames.push_back(*end);
-      // Once asked, a rank has a link on which it will say when it leaves.
+      // Once asked, a rank has a control connection on which it will say when it leaves.
       if (!health.reports.contains(rank)) control_.ask(health, rank, os::now());
     }
     if (!blames.empty()) return call.failure_of(Failure::Kind::kLost, blames);
@@ -87,7 +88,7 @@ class Endpoint : public Engine {
     return call.failure_of(Failure::Kind::kDeadline, control_.blame_shortages(blames));
   }
   // For `Group.lost`, once a loss has been believed.
-  void record(const Call& call, const Failure& failure) {
+  void record_loss(const Operation& call, const Failure& failure) {
     std::lock_guard lock(control_.mutex);
     for (const Blame& blame : failure.blames) {
       if (blame.cause == Cause::kLeft || blame.cause == Cause::kVanished) {
@@ -100,7 +101,7 @@ class Endpoint : public Engine {
 
  private:
   std::mutex mutex_;
-  std::atomic<int> knocking_ = 0;
+  std::atomic<int> contenders_ = 0;
 };
 
 }  // namespace coterie::rma

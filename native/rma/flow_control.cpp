@@ -23,7 +23,7 @@ FlowControl::FlowControl(Policy& policy, const Memory& memory, std::unique_ptr<Q
 }
 
 void FlowControl::submit(std::shared_ptr<Transfer> transfer) {
-  transfer->flow = this;
+  transfer->flow_control = this;
   transfers_.push_back(std::move(transfer));
 }
 

@@ -13,7 +13,7 @@
 
 namespace coterie::rma {
 
-// Shared by the flows of a window.
+// Settings and counts, shared by a window's routes.
 struct Policy {
   std::size_t depth;
   // For tests: smaller pieces, and a way to break the rules. It signals every request, ignores the

@@ -20,10 +20,10 @@ struct MappedKey {
   std::uint64_t data, size, latch, gate, closings, retirements;
 };
 
-class Visit {
+class LatchGuard {
  public:
-  explicit Visit(Latch& latch) : latch_(latch) { ++latch_.inside; }
-  ~Visit() { --latch_.inside; }
+  explicit LatchGuard(Latch& latch) : latch_(latch) { ++latch_.inside; }
+  ~LatchGuard() { --latch_.inside; }
 
  private:
   Latch& latch_;
@@ -46,7 +46,7 @@ class MappedQueue final : public Queue {
 
   std::size_t post(std::span<const Request> chain) override {
     // The owner counts a closing and then looks who is inside, so one of the two sees the other.
-    const Visit visit(latch_);
+    const LatchGuard guard(latch_);
     if (latch_.closings != key_.closings) {
       throw QueueError(QueueError::Kind::kRevoked, "has closed the window");
     }
@@ -69,7 +69,7 @@ class MappedQueue final : public Queue {
       if (!is_word(data_, item) || request.size > kMostAccumulated * item) return false;
     }
     // As in `post`. The counts never go back, so `post` then throws for the same request.
-    const Visit visit(latch_);
+    const LatchGuard guard(latch_);
     if (latch_.closings != key_.closings || latch_.retirements != key_.retirements) return false;
     Copier copier;
     if (!perform(request, copier)) return false;
@@ -95,7 +95,7 @@ class MappedQueue final : public Queue {
     if (request.verb == Verb::kRead) return copier.add(request.local, remote, request.size), true;
     copier.finish();
     if (gate_.reducing) return false;  // first, so that trying again doesn't slow the owner
-    const Visit visit(gate_);
+    const LatchGuard guard(gate_);
     if (gate_.reducing) return false;
     if (request.verb == Verb::kAccumulate) {
       update_each(remote, request.size, request.type, request.op, request.local);

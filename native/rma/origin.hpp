@@ -7,8 +7,8 @@
 
 namespace coterie::rma {
 
-struct Fetch : Call {
-  using Call::Call;
+struct Fetch : Operation {
+  using Operation::Operation;
 
   struct Item {
     int rank;
@@ -21,7 +21,7 @@ struct Fetch : Call {
 
   std::vector<Item> items;
   std::size_t missing = 0;
-  // The owners hear of its success only at `confirm`, and until then it can be taken back.
+  // The owners hear of its success only at `confirm`, and until then it can be undone.
   bool awaits_confirmation = false;
 };
 
@@ -37,8 +37,8 @@ class Origin final : public Endpoint {
   // how any failure is found.
   bool apply(Window& window, int member, const Request& request);
 
-  void abandon(Call& call, const std::string& why) override;
-  void take_back(Call& call) override;
+  void abandon(Operation& call, const std::string& why) override;
+  void undo(Operation& call) override;
   void confirm(Fetch& fetch);
   // Fails this rank's pending and later transfers to a member, as if `text` had been abandoned.
   void give_up(Window& window, int member, const std::string& text, const std::string& why);
@@ -50,7 +50,7 @@ class Origin final : public Endpoint {
   bool delivered();
   void shut();
   // For reading or changing the origin's part of a window.
-  using Endpoint::enter;
+  using Endpoint::acquire;
 
   Progress advance() override;
   void arm() override;
@@ -58,43 +58,46 @@ class Origin final : public Endpoint {
   bool is_idle() const override { return idle_.load(std::memory_order_acquire); }
 
  private:
-  // A link with transfers under way.
-  struct Use {
+  // A route with transfers under way.
+  struct ActiveRoute {
     std::shared_ptr<Window> window;
-    Window::Link* link;
+    Window::Route* route;
   };
-  struct Note {
+  // A fetch request, receipt or cancellation that waits for room in the channel.
+  struct Outgoing {
     Header header;
     std::string name;
   };
   struct Peer {
-    Peer(ControlPlane& control, int rank) : line(control, rank, true) {}
+    Peer(ControlPlane& control, int rank) : channel(control, rank, true) {}
     bool is_busy() const {
-      return !uses.empty() || !items.empty() || !notes.empty() || (!ended && line.is_stuck());
+      return !active.empty() || !items.empty() || !outgoing.empty() ||
+             (!ended && channel.is_stuck());
     }
 
-    Line line;
-    std::vector<Use> uses;
+    RmaChannel channel;
+    std::vector<ActiveRoute> active;
     std::unordered_map<std::uint32_t, std::pair<Fetch*, Fetch::Item*>> items;  // by ticket
-    std::deque<Note> notes;
+    std::deque<Outgoing> outgoing;
     bool ended = false;
   };
 
   // origin.cpp
-  bool tend(int rank);
+  bool advance_peer(int rank);
   bool receive(int rank);
   void drain(int rank);
-  bool drive(int rank, const Use& use);
-  void break_link(int rank, const Window& window, Window::Link& link, const SharedFailure& failure);
-  void supervise_links(int rank, Nanos now);
+  bool advance_route(int rank, const ActiveRoute& busy);
+  void fail_route(int rank, const Window& window, Window::Route& route,
+                  const SharedFailure& failure);
+  void supervise_routes(int rank, Nanos now);
   void update_idle();
 
   // origin_values.cpp
-  void note(int rank, Header header, std::string name = "");
-  bool send_notes(Peer& peer);
+  void enqueue(int rank, Header header, std::string name = "");
+  bool send_queued(Peer& peer);
   bool receive_value(Peer& peer, const Header& header);
   bool collect_own();
-  void answer(Fetch& fetch, bool received);
+  void send_receipts(Fetch& fetch, bool received);
   void end(Fetch& fetch, SharedFailure failure);
   void supervise_fetch(Fetch& fetch, Nanos now);
 

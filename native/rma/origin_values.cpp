@@ -31,7 +31,7 @@ SharedFailure in_full(const Fetch& fetch, Failure failure) {
 void Origin::submit(std::shared_ptr<Fetch> fetch) {
   const Nanos now = os::now();
   fetch->start_clock(now);
-  const auto lock = enter();
+  const auto lock = acquire();
   const SharedFailure ending = ending_of(*fetch->membership);
   if (ending || fetch->items.empty()) return finish(*fetch, ending);
   fetch->missing = fetch->items.size();
@@ -40,31 +40,31 @@ void Origin::submit(std::shared_ptr<Fetch> fetch) {
     // A fetch may wait for so long that its ticket comes round again.
     do item.ticket = ++tickets_;
     while (!peers_[item.rank].items.try_emplace(item.ticket, fetch.get(), &item).second);
-    note(item.rank, {item.ticket, kAsk, fetch->membership->health->id}, item.name);
+    enqueue(item.rank, {item.ticket, kFetch, fetch->membership->health->id}, item.name);
   }
   next_look_ = now;
   idle_ = false;
   wake_drivers();
 }
 
-void Origin::note(int rank, Header header, std::string name) {
-  if (rank == control_.rank()) return target_.hear_own(header, name);
+void Origin::enqueue(int rank, Header header, std::string name) {
+  if (rank == control_.rank()) return target_.handle_own(header, name);
   header.size = name.size();
   Peer& peer = peers_[rank];
-  if (!peer.ended) peer.notes.push_back({header, std::move(name)});
+  if (!peer.ended) peer.outgoing.push_back({header, std::move(name)});
 }
 
-bool Origin::send_notes(Peer& peer) {
+bool Origin::send_queued(Peer& peer) {
   bool sent = false;
-  for (; !peer.notes.empty(); peer.notes.pop_front(), sent = true) {
-    if (!peer.line.send(peer.notes.front().header, peer.notes.front().name.data())) break;
+  for (; !peer.outgoing.empty(); peer.outgoing.pop_front(), sent = true) {
+    if (!peer.channel.send(peer.outgoing.front().header, peer.outgoing.front().name.data())) break;
   }
   return sent;
 }
 
 bool Origin::receive_value(Peer& peer, const Header& header) {
   const auto found = peer.items.find(header.call);
-  if (found == peer.items.end()) return peer.line.payload() != nullptr;
+  if (found == peer.items.end()) return peer.channel.payload() != nullptr;
   const auto [fetch, item] = found->second;
   if (header.flags == kRetract) {
     item->parts.clear(), item->left = 0;
@@ -78,7 +78,7 @@ bool Origin::receive_value(Peer& peer, const Header& header) {
   const Bytes& part = item->parts.back();
   std::byte* const into = part.data.get() + part.size - item->left;
   if (header.size > 0) {
-    const std::byte* const data = peer.line.payload(into);
+    const std::byte* const data = peer.channel.payload(into);
     if (!data) return false;
     if (data != into) copy_bytes(into, data, header.size);
   }
@@ -102,37 +102,37 @@ void Origin::end(Fetch& fetch, SharedFailure failure) {
   const auto held = fetches_.extract(&fetch);
   for (const Fetch::Item& item : fetch.items) peers_[item.rank].items.erase(item.ticket);
   const bool succeeded = !failure && !fetch.cancelled;
-  if (!succeeded || !fetch.awaits_confirmation) answer(fetch, succeeded);
+  if (!succeeded || !fetch.awaits_confirmation) send_receipts(fetch, succeeded);
   finish(fetch, std::move(failure));
 }
 
 void Origin::confirm(Fetch& fetch) {
-  const auto lock = enter();
-  if (fetch.awaits_confirmation && !fetch.failure) answer(fetch, true), update_idle();
+  const auto lock = acquire();
+  if (fetch.awaits_confirmation && !fetch.failure) send_receipts(fetch, true), update_idle();
 }
 
-void Origin::take_back(Call& call) {
+void Origin::undo(Operation& call) {
   Fetch* const fetch = dynamic_cast<Fetch*>(&call);
   if (!fetch) return;
-  const auto lock = enter();
+  const auto lock = acquire();
   if (!fetch->awaits_confirmation || fetch->failure) return;
   fetch->cancelled = true;
-  answer(*fetch, false), update_idle();
+  send_receipts(*fetch, false), update_idle();
 }
 
-void Origin::answer(Fetch& fetch, bool received) {
+void Origin::send_receipts(Fetch& fetch, bool received) {
   fetch.awaits_confirmation = false;
   if (peers_.empty()) return;  // the world has ended
   for (Fetch::Item& item : fetch.items) {
-    // An owner that doesn't read must not make the notes pile up.
-    const auto is_ask = [&](const Note& each) { return each.header.call == item.ticket; };
-    if (received || std::erase_if(peers_[item.rank].notes, is_ask) == 0) {
-      note(item.rank, {item.ticket, received ? kReceipt : kCancel});
+    // An owner that doesn't read must not make requests pile up.
+    const auto is_request = [&](const Outgoing& each) { return each.header.call == item.ticket; };
+    if (received || std::erase_if(peers_[item.rank].outgoing, is_request) == 0) {
+      enqueue(item.rank, {item.ticket, received ? kReceipt : kCancel});
     }
     if (!received) item.parts.clear();
   }
   try {
-    for (const Fetch::Item& item : fetch.items) send_notes(peers_[item.rank]);
+    for (const Fetch::Item& item : fetch.items) send_queued(peers_[item.rank]);
   } catch (const std::exception&) {
     // They stay, and the next round tries again.
   }
@@ -141,14 +141,14 @@ void Origin::answer(Fetch& fetch, bool received) {
 void Origin::supervise_fetch(Fetch& fetch, Nanos now) {
   if (fetch.is_done()) return;
   next_look_ = std::min(next_look_, fetch.deadline);
-  SharedFailure failure = verdict(fetch, owners_of_missing(fetch), now);
+  SharedFailure failure = find_failure(fetch, owners_of_missing(fetch), now);
   if (!failure) return;
   if (failure->kind == Failure::Kind::kClosed) return end(fetch, failure);
   if (failure->kind == Failure::Kind::kLost) {
     for (const Blame& blame : failure->blames) drain(blame.rank);
-    if (fetch.is_done() || !(failure = verdict(fetch, owners_of_missing(fetch), now))) return;
+    if (fetch.is_done() || !(failure = find_failure(fetch, owners_of_missing(fetch), now))) return;
   }
-  record(fetch, *failure);
+  record_loss(fetch, *failure);
   end(fetch, in_full(fetch, *failure));
 }
 

@@ -25,22 +25,22 @@ std::vector<std::string> RmaEngine::connect(Window& window,
                                             const std::vector<Keys>& keys) {
   std::lock_guard lock(window.changing);
   const Membership& membership = *window.membership;
-  std::vector<std::string> routes(membership.size(), "served");
-  std::vector<std::unique_ptr<Window::Link>> links;
+  std::vector<std::string> transports(membership.size(), "served");
+  std::vector<std::unique_ptr<Window::Route>> routes;
   for (int member = 0; member < membership.size(); ++member) {
-    Window::Link& link = *links.emplace_back(std::make_unique<Window::Link>());
-    link.length = lengths.at(member);
+    Window::Route& route = *routes.emplace_back(std::make_unique<Window::Route>());
+    route.length = lengths.at(member);
     for (const auto& [name, exposure] : window.exposures) {
       if (member == membership.member) break;
       const auto key = keys.at(member).find(name);
       auto queue = exposure->connect(membership.ranks[member],
                                      key == keys[member].end() ? std::string() : key->second);
-      if (queue && !link.direct) link.direct = std::move(queue), routes[member] = name;
+      if (queue && !route.direct) route.direct = std::move(queue), transports[member] = name;
     }
   }
-  const auto entered = origin->enter();
-  window.links = std::move(links);
-  return routes;
+  const auto origin_lock = origin->acquire();
+  window.routes = std::move(routes);
+  return transports;
 }
 
 void RmaEngine::close(Window& window) {

@@ -17,20 +17,20 @@ void Target::catch_up() {
 }
 
 Progress Target::advance() {
-  const auto lock = enter_last();
+  const auto lock = acquire_last();
   bool moved = false, stuck = false;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (news_ != control_.news()) take_news();
     if (rank == control_.rank() || peers_[rank].ended) continue;
     try {
       moved |= serve(rank);
-      stuck |= peers_[rank].line.is_stuck();
+      stuck |= peers_[rank].channel.is_stuck();
     } catch (const std::exception&) {
       stuck = true;  // out of memory or descriptors, perhaps only for now; origins have deadlines
     }
   }
-  settle_all();
-  busy_ = moved || stuck || !watches_.empty();
+  finish_waits();
+  busy_ = moved || stuck || !waits_.empty();
   if (!moved) return Progress::kStalled;
   count_move();
   return Progress::kMoved;
@@ -49,7 +49,7 @@ void Target::take_news() {
       } else {
         window->second->quits.emplace(quit.why.rank, quit.why);
       }
-      stirred_ = true;
+      waits_changed_ = true;
     }
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       if (!peers_[rank].ended && control_.peer(rank).end) ended.push_back(rank);
@@ -59,43 +59,43 @@ void Target::take_news() {
     drain(rank);
     Peer& peer = peers_[rank];
     peer.ended = true;
-    while (!peer.asks.empty()) end_ask(rank, peer.asks.begin()->first, false);
+    while (!peer.fetches.empty()) end_fetch(rank, peer.fetches.begin()->first, false);
   }
 }
 
 bool Target::serve(int rank) {
   Peer& peer = peers_[rank];
-  const std::uint64_t activity = peer.line.activity();
-  peer.line.flush();
+  const std::uint64_t activity = peer.channel.activity();
+  peer.channel.flush();
   const bool received = receive(rank);
-  return send_value(peer) || received || peer.line.activity() != activity;
+  return send_value(peer) || received || peer.channel.activity() != activity;
 }
 
 bool Target::receive(int rank) {
   Peer& peer = peers_[rank];
   peer.blocked = false;
-  const Header* const next = peer.line.header();
+  const Header* const next = peer.channel.header();
   if (!next) return false;
   const Header header = *next;
   if (const std::uint32_t kind = header.flags & ~kWantsReply; kind == kChain || kind == kStore) {
     if (!receive_requests(rank, header)) return false;
   } else {
-    const auto* const name = reinterpret_cast<const char*>(peer.line.payload());
+    const auto* const name = reinterpret_cast<const char*>(peer.channel.payload());
     if (!name) return false;
-    hear(rank, header, {name, header.size});
+    handle_fetch_message(rank, header, {name, header.size});
   }
-  peer.line.release();
+  peer.channel.release();
   return true;
 }
 
 // Reads what a rank has sent. That is bounded, since one that left a group may send on in others.
 void Target::drain(int rank) {
   if (rank == control_.rank() || peers_[rank].ended) return;
-  Line& line = peers_[rank].line;
+  RmaChannel& channel = peers_[rank].channel;
   try {
-    for (std::size_t most = 256 * Line::kDepth; most > 0; --most) {
-      const std::uint64_t activity = line.activity();
-      if (!receive(rank) && line.activity() == activity) break;
+    for (std::size_t most = 256 * RmaChannel::kDepth; most > 0; --most) {
+      const std::uint64_t activity = channel.activity();
+      if (!receive(rank) && channel.activity() == activity) break;
     }
   } catch (const std::exception&) {
   }
@@ -104,94 +104,94 @@ void Target::drain(int rank) {
 }
 
 void Target::arm() {
-  const auto lock = enter_last();
+  const auto lock = acquire_last();
   for (Peer& peer : peers_) {
-    if (!peer.ended) peer.line.arm(!peer.blocked);
+    if (!peer.ended) peer.channel.arm(!peer.blocked);
   }
 }
 
-void Target::watch(std::shared_ptr<Watch> watch) {
-  watch->start_clock(os::now());
-  const auto lock = enter();
-  if (const SharedFailure ending = ending_of(*watch->membership)) return finish(*watch, ending);
-  settle_all();  // older ones come first
-  if (settle(*watch)) return;
-  watches_.push_back(std::move(watch));
+void Target::submit(std::shared_ptr<TargetWait> wait) {
+  wait->start_clock(os::now());
+  const auto lock = acquire();
+  if (const SharedFailure ending = ending_of(*wait->membership)) return finish(*wait, ending);
+  finish_waits();  // older ones come first
+  if (try_finish(*wait)) return;
+  waits_.push_back(std::move(wait));
   busy_ = true;
   wake_drivers();
 }
 
-// Finishes a watch if what it waits for has come, or never can.
-bool Target::settle(Watch& watch) {
-  if (watch.publication) {
-    return watch.publication->state != Publication::State::kLive && (finish(watch), true);
+// Finishes a wait if what it waits for has come, or never can.
+bool Target::try_finish(TargetWait& wait) {
+  if (wait.publication) {
+    return wait.publication->state != Publication::State::kLive && (finish(wait), true);
   }
-  Window& window = *watch.window;
-  if (window.ending) return finish(watch, window.ending), true;
-  if (const auto notice = window.notices.find({watch.rank, watch.summary.number});
-      notice != window.notices.end()) {
-    if (--notice->second == 0) window.notices.erase(notice);
-    return finish(watch), true;
+  Window& window = *wait.window;
+  if (window.ending) return finish(wait, window.ending), true;
+  if (const auto notification = window.notifications.find({wait.rank, wait.summary.number});
+      notification != window.notifications.end()) {
+    if (--notification->second == 0) window.notifications.erase(notification);
+    return finish(wait), true;
   }
-  const auto quit = window.quits.find(watch.rank);
+  const auto quit = window.quits.find(wait.rank);
   if (quit == window.quits.end()) return false;
-  return finish(watch, watch.failure_of(Failure::Kind::kLost, {quit->second})), true;
+  return finish(wait, wait.failure_of(Failure::Kind::kLost, {quit->second})), true;
 }
 
-void Target::settle_all() {
-  if (!std::exchange(stirred_, false)) return;
-  watches_.remove_if([&](const auto& watch) { return settle(*watch); });
+void Target::finish_waits() {
+  if (!std::exchange(waits_changed_, false)) return;
+  waits_.remove_if([&](const auto& wait) { return try_finish(*wait); });
 }
 
-std::vector<int> Target::awaited(const Watch& watch) const {
-  if (!watch.publication) return {watch.rank};
-  return {watch.publication->missing.begin(), watch.publication->missing.end()};
+std::vector<int> Target::awaited(const TargetWait& wait) const {
+  if (!wait.publication) return {wait.rank};
+  return {wait.publication->missing.begin(), wait.publication->missing.end()};
 }
 
 Nanos Target::supervise(Nanos now) {
-  const auto lock = enter_last();
+  const auto lock = acquire_last();
   Nanos next = now + kTick;
-  for (const auto& watch : Watches(watches_)) {
-    if (watch->is_done()) continue;
-    next = std::min(next, watch->deadline);
-    SharedFailure failure = verdict(*watch, awaited(*watch), now);
+  for (const auto& wait : Waits(waits_)) {
+    if (wait->is_done()) continue;
+    next = std::min(next, wait->deadline);
+    SharedFailure failure = find_failure(*wait, awaited(*wait), now);
     if (!failure) continue;
     if (failure->kind != Failure::Kind::kClosed) {
-      for (const int rank : awaited(*watch)) drain(rank);
-      settle_all();
-      if (watch->is_done() || !(failure = verdict(*watch, awaited(*watch), now))) continue;
+      for (const int rank : awaited(*wait)) drain(rank);
+      finish_waits();
+      if (wait->is_done() || !(failure = find_failure(*wait, awaited(*wait), now))) continue;
     }
-    if (watch->window && failure->kind == Failure::Kind::kLost &&
-        failure->blames.front().rank == watch->rank) {
-      watch->window->quits.emplace(watch->rank, failure->blames.front());
+    if (wait->window && failure->kind == Failure::Kind::kLost &&
+        failure->blames.front().rank == wait->rank) {
+      wait->window->quits.emplace(wait->rank, failure->blames.front());
     }
-    record(*watch, *failure);
-    finish(*watch, std::move(failure));
-    watches_.remove(watch);
+    record_loss(*wait, *failure);
+    finish(*wait, std::move(failure));
+    waits_.remove(wait);
   }
   return next;
 }
 
-void Target::abandon(Call& call, const std::string& why) {
-  const auto lock = enter();
+void Target::abandon(Operation& call, const std::string& why) {
+  const auto lock = acquire();
   if (call.is_done()) return;
   call.cancelled = why.empty();
   finish(call, why.empty() ? nullptr : given_up(call, why));
-  watches_.remove_if([&](const auto& watch) { return watch.get() == &call; });
+  waits_.remove_if([&](const auto& wait) { return wait.get() == &call; });
 }
 
-void Target::take_back(Call& call) {
-  const auto lock = enter();
-  Watch& watch = static_cast<Watch&>(call);
-  if (!watch.window || watch.failure || std::exchange(watch.cancelled, true)) return;
-  ++watch.window->notices[{watch.rank, watch.summary.number}], stirred_ = true;
-  settle_all();
+void Target::undo(Operation& call) {
+  const auto lock = acquire();
+  TargetWait& wait = static_cast<TargetWait&>(call);
+  if (!wait.window || wait.failure || std::exchange(wait.cancelled, true)) return;
+  ++wait.window->notifications[{wait.rank, wait.summary.number}], waits_changed_ = true;
+  finish_waits();
 }
 
 void Target::forget(const Membership& membership, const SharedFailure& ending) {
-  const auto lock = enter();
-  watches_.remove_if([&](const auto& watch) {
-    return watch->membership.get() == &membership && (finish(*watch, ending), true);
+  const auto lock = acquire();
+  waits_.remove_if([&](const auto& wait) {
+    return wait->membership.get() == &membership && (finish(*wait, ending), true);
   });
   for (auto next = publications_.begin(); next != publications_.end();) {
     const std::shared_ptr<Publication> publication = next++->second;
@@ -199,22 +199,22 @@ void Target::forget(const Membership& membership, const SharedFailure& ending) {
       retire(*publication, Publication::State::kWithdrawn);
   }
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    auto& asks = peers_[rank].asks;
-    for (auto next = asks.begin(); next != asks.end();) {
-      const auto& [ticket, ask] = *next++;
-      if (ask.name.first == membership.health->id) end_ask(rank, ticket, false);
+    auto& fetches = peers_[rank].fetches;
+    for (auto next = fetches.begin(); next != fetches.end();) {
+      const auto& [ticket, fetch] = *next++;
+      if (fetch.name.first == membership.health->id) end_fetch(rank, ticket, false);
     }
   }
 }
 
 bool Target::delivered() {
-  const auto lock = enter();
+  const auto lock = acquire();
   return std::ranges::all_of(peers_,
-                             [](Peer& peer) { return peer.ended || peer.line.delivered(); });
+                             [](Peer& peer) { return peer.ended || peer.channel.delivered(); });
 }
 
 void Target::shut() {
-  const auto lock = enter();
+  const auto lock = acquire();
   peers_.clear();
 }
 

@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "rma/line.hpp"
+#include "rma/rma_channel.hpp"
 #include "rma/window.hpp"
 
 namespace coterie::rma {
@@ -29,8 +29,8 @@ struct Publication {
 };
 
 // A wait for a notification, or for a publication's receipts.
-struct Watch : Call {
-  using Call::Call;
+struct TargetWait : Operation {
+  using Operation::Operation;
 
   std::shared_ptr<Window> window;
   int rank = -1;
@@ -41,9 +41,9 @@ class Target final : public Endpoint {
  public:
   explicit Target(ControlPlane& control);
 
-  void watch(std::shared_ptr<Watch> watch);
-  void abandon(Call& call, const std::string& why) override;
-  void take_back(Call& call) override;
+  void submit(std::shared_ptr<TargetWait> wait);
+  void abandon(Operation& call, const std::string& why) override;
+  void undo(Operation& call) override;
   void forget(const Membership& membership, const SharedFailure& ending);
   bool delivered();
   void shut();
@@ -61,8 +61,8 @@ class Target final : public Endpoint {
   // Returns false if the name is live.
   bool publish(std::shared_ptr<Publication> publication);
   void withdraw(Publication& publication);
-  // This rank's fetches from itself: a kAsk, kReceipt or kCancel, and the value once it is there.
-  void hear_own(const Header& header, std::string_view name);
+  // This rank's fetches from itself: a kFetch, kReceipt or kCancel, and the value once it is there.
+  void handle_own(const Header& header, std::string_view name);
   bool copy_own(std::uint32_t ticket, std::vector<Bytes>& parts);
 
   // Serves what has come, within bounds, on a thread that has other things to do.
@@ -78,18 +78,18 @@ class Target final : public Endpoint {
 
  private:
   using Name = std::pair<std::uint64_t, std::string>;  // with its group
-  using Watches = std::list<std::shared_ptr<Watch>>;
+  using Waits = std::list<std::shared_ptr<TargetWait>>;
 
-  struct Ask {
+  struct FetchRequest {
     Name name;
     std::shared_ptr<Publication> value;  // null while it waits for one
     std::size_t part = 0, moved = 0;     // how far it has been sent
   };
   struct Peer {
-    Peer(ControlPlane& control, int rank) : line(control, rank, false) {}
+    Peer(ControlPlane& control, int rank) : channel(control, rank, false) {}
 
-    Line line;
-    std::map<std::uint32_t, Ask> asks;  // by ticket
+    RmaChannel channel;
+    std::map<std::uint32_t, FetchRequest> fetches;  // by ticket
     std::deque<std::uint32_t> sending, retracting;
     bool blocked = false;  // the next request has no room for its reply
     bool ended = false;
@@ -100,9 +100,9 @@ class Target final : public Endpoint {
   bool serve(int rank);
   bool receive(int rank);
   void drain(int rank);
-  bool settle(Watch& watch);
-  void settle_all();
-  std::vector<int> awaited(const Watch& watch) const;
+  bool try_finish(TargetWait& wait);
+  void finish_waits();
+  std::vector<int> awaited(const TargetWait& wait) const;
 
   // target_windows.cpp
   bool receive_requests(int rank, const Header& header);
@@ -112,8 +112,8 @@ class Target final : public Endpoint {
   bool refuse_range(int rank, const Header& header, Window& window);
 
   // target_values.cpp
-  void hear(int rank, const Header& header, std::string_view name);
-  void end_ask(int rank, std::uint32_t ticket, bool received);
+  void handle_fetch_message(int rank, const Header& header, std::string_view name);
+  void end_fetch(int rank, std::uint32_t ticket, bool received);
   void grant(const Name& name);
   void retire(Publication& publication, Publication::State state);
   bool send_value(Peer& peer);
@@ -122,8 +122,8 @@ class Target final : public Endpoint {
   std::map<std::uint64_t, std::shared_ptr<Window>> windows_;
   std::map<Name, std::shared_ptr<Publication>> publications_;
   std::multimap<Name, std::pair<int, std::uint32_t>> waiting_;  // ranks and tickets, oldest first
-  Watches watches_;
-  bool stirred_ = false;  // some watch may be over
+  Waits waits_;
+  bool waits_changed_ = false;  // some wait may be over
   std::uint64_t news_ = 0;
   std::atomic<bool> busy_ = false;
   bool has_remote_peer_ = false;

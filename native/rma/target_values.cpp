@@ -8,11 +8,11 @@ namespace coterie::rma {
 
 bool Target::publish(std::shared_ptr<Publication> publication) {
   const Name name{publication->membership->health->id, publication->name};
-  const auto lock = enter();
+  const auto lock = acquire();
   if (const auto live = publications_.find(name); live != publications_.end()) {
     // The caller may know by other means that the readers have it.
     for (const int rank : std::set(live->second->served)) drain(rank);
-    settle_all();
+    finish_waits();
     if (publications_.contains(name)) return false;
   }
   if (ending_of(*publication->membership)) {
@@ -29,7 +29,7 @@ bool Target::publish(std::shared_ptr<Publication> publication) {
 }
 
 void Target::withdraw(Publication& publication) {
-  const auto lock = enter();
+  const auto lock = acquire();
   if (publication.state != Publication::State::kLive) return;
   const auto live = publications_.find({publication.membership->health->id, publication.name});
   if (live == publications_.end() || live->second.get() != &publication) {  // never offered
@@ -38,39 +38,39 @@ void Target::withdraw(Publication& publication) {
     return;
   }
   retire(publication, Publication::State::kWithdrawn);
-  settle_all();
+  finish_waits();
 }
 
-// The caller holds on to the publication.
+// The caller must hold a reference, since this drops the one in `publications_`.
 void Target::retire(Publication& publication, Publication::State state) {
   const Name name{publication.membership->health->id, publication.name};
   for (int rank = 0; state == Publication::State::kWithdrawn && rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
-    for (auto& [ticket, ask] : peer.asks) {
-      if (ask.value.get() != &publication || ask.part == publication.parts.size()) continue;
-      if (ask.part || ask.moved) peer.retracting.push_back(ticket), busy_ = true;
+    for (auto& [ticket, fetch] : peer.fetches) {
+      if (fetch.value.get() != &publication || fetch.part == publication.parts.size()) continue;
+      if (fetch.part || fetch.moved) peer.retracting.push_back(ticket), busy_ = true;
       std::erase(peer.sending, ticket);
-      ask = {name};
+      fetch = {name};
       waiting_.insert({name, {rank, ticket}});
     }
   }
   publications_.erase(name);
   publication.snapshot.clear();
   publication.state = state;
-  stirred_ = true;
+  waits_changed_ = true;
 }
 
-void Target::hear_own(const Header& header, std::string_view name) {
-  const auto lock = enter();
-  hear(control_.rank(), header, name);
-  settle_all();
+void Target::handle_own(const Header& header, std::string_view name) {
+  const auto lock = acquire();
+  handle_fetch_message(control_.rank(), header, name);
+  finish_waits();
 }
 
 bool Target::copy_own(std::uint32_t ticket, std::vector<Bytes>& parts) {
-  const auto lock = enter();
-  auto& asks = peers_[control_.rank()].asks;
-  const auto found = asks.find(ticket);
-  if (found == asks.end() || !found->second.value) return false;
+  const auto lock = acquire();
+  auto& fetches = peers_[control_.rank()].fetches;
+  const auto found = fetches.find(ticket);
+  if (found == fetches.end() || !found->second.value) return false;
   for (const auto part : found->second.value->parts) {
     parts.push_back({os::allocate(part.size()), part.size()});
     copy_bytes(parts.back().data.get(), part.data(), part.size());
@@ -79,35 +79,35 @@ bool Target::copy_own(std::uint32_t ticket, std::vector<Bytes>& parts) {
   return true;
 }
 
-void Target::hear(int rank, const Header& header, std::string_view text) {
-  if (header.flags != kAsk) return end_ask(rank, header.call, header.flags == kReceipt);
+void Target::handle_fetch_message(int rank, const Header& header, std::string_view text) {
+  if (header.flags != kFetch) return end_fetch(rank, header.call, header.flags == kReceipt);
   {
     std::lock_guard lock(control_.mutex);
     if (control_.has_closed(header.signature)) return;
   }
   const Name name{header.signature, text};
-  peers_[rank].asks[header.call] = {name};
+  peers_[rank].fetches[header.call] = {name};
   waiting_.insert({name, {rank, header.call}});
   grant(name);
 }
 
-void Target::end_ask(int rank, std::uint32_t ticket, bool received) {
+void Target::end_fetch(int rank, std::uint32_t ticket, bool received) {
   Peer& peer = peers_[rank];
-  const auto entry = peer.asks.extract(ticket);
+  const auto entry = peer.fetches.extract(ticket);
   if (!entry) return;
-  const Ask& ask = entry.mapped();
-  if (!ask.value) {
-    const auto [first, last] = waiting_.equal_range(ask.name);
+  const FetchRequest& fetch = entry.mapped();
+  if (!fetch.value) {
+    const auto [first, last] = waiting_.equal_range(fetch.name);
     waiting_.erase(std::find_if(
         first, last, [&](const auto& each) { return each.second == std::pair(rank, ticket); }));
     return;
   }
-  Publication& publication = *ask.value;
+  Publication& publication = *fetch.value;
   if (publication.state != Publication::State::kLive) return;
-  if (ask.part < publication.parts.size()) std::erase(peer.sending, ticket);
+  if (fetch.part < publication.parts.size()) std::erase(peer.sending, ticket);
   if (publication.for_anyone) return;
   publication.served.erase(rank);
-  if (!received) return grant(ask.name);
+  if (!received) return grant(fetch.name);
   publication.missing.erase(rank);
   if (publication.missing.empty()) retire(publication, Publication::State::kDelivered);
 }
@@ -125,7 +125,7 @@ void Target::grant(const Name& name) {
       continue;
     }
     waiting_.erase(entry);
-    peers_[rank].asks.at(ticket).value = live->second;
+    peers_[rank].fetches.at(ticket).value = live->second;
     if (rank == control_.rank()) {
       control_.doorbell().ring(Doorbell::kOrigin);
     } else {
@@ -138,21 +138,21 @@ void Target::grant(const Name& name) {
 
 bool Target::send_value(Peer& peer) {
   if (!peer.retracting.empty()) {
-    if (!peer.line.send({peer.retracting.front(), kRetract})) return false;
+    if (!peer.channel.send({peer.retracting.front(), kRetract})) return false;
     return peer.retracting.pop_front(), true;
   }
   if (peer.sending.empty()) return false;
   const std::uint32_t ticket = peer.sending.front();
-  Ask& ask = peer.asks.at(ticket);
-  const auto& parts = ask.value->parts;
-  const std::span<const std::byte> part = parts[ask.part];
-  const std::uint32_t size = std::min(peer.line.chunk(), part.size() - ask.moved);
-  if (!peer.line.send({ticket, kPart, parts.size() - ask.part - 1, part.size(), size},
-                      part.data() + ask.moved)) {
+  FetchRequest& fetch = peer.fetches.at(ticket);
+  const auto& parts = fetch.value->parts;
+  const std::span<const std::byte> part = parts[fetch.part];
+  const std::uint32_t size = std::min(peer.channel.chunk(), part.size() - fetch.moved);
+  if (!peer.channel.send({ticket, kPart, parts.size() - fetch.part - 1, part.size(), size},
+                         part.data() + fetch.moved)) {
     return false;
   }
-  if ((ask.moved += size) == part.size()) ++ask.part, ask.moved = 0;
-  if (ask.part == parts.size()) peer.sending.pop_front();
+  if ((fetch.moved += size) == part.size()) ++fetch.part, fetch.moved = 0;
+  if (fetch.part == parts.size()) peer.sending.pop_front();
   return true;
 }
 

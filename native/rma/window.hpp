@@ -7,12 +7,12 @@ namespace coterie::rma {
 
 struct Window {
   // The way to one member's array.
-  struct Link {
+  struct Route {
     std::int64_t length = 0;
-    std::unique_ptr<Queue> direct;    // until the flow takes it
-    std::optional<FlowControl> flow;  // from the first use
+    std::unique_ptr<Queue> direct;            // until flow control takes it
+    std::optional<FlowControl> flow_control;  // from the first use
     SharedFailure failure;
-    std::uint64_t news = 0;  // at which the member was last seen to be there
+    std::uint64_t news = 0;  // the control plane's count when the member was last known to be there
   };
 
   Window(std::uint64_t identity, std::shared_ptr<Membership> group, Memory own, std::size_t depth)
@@ -29,12 +29,12 @@ struct Window {
 
   // Under the origin's lock.
   Policy policy;
-  std::vector<std::unique_ptr<Link>> links;  // by member
+  std::vector<std::unique_ptr<Route>> routes;  // by member
 
   // Under the target's lock. Ranks are numbered as in the world.
-  std::map<std::pair<int, std::int64_t>, std::uint64_t> notices;  // by rank and tag
-  std::map<int, Blame> quits;
-  std::set<int> dropped;  // ranks that make no more calls on it, but still serve it
+  std::map<std::pair<int, std::int64_t>, std::uint64_t> notifications;  // by rank and tag
+  std::map<int, Blame> quits;  // ranks that have closed it, or given up a transfer
+  std::set<int> dropped;       // ranks that make no more calls on it, but still serve it
 
   // Set under both.
   SharedFailure ending;

@@ -45,7 +45,7 @@ class Reach {
 struct Fabric {
   std::shared_ptr<Device> device;  // null if this rank uses no RDMA
   std::shared_ptr<Reach> reach;
-  std::size_t ring = 0;   // the bytes of a RDMA stream's buffer in each direction, a power of two
+  std::size_t ring = 0;   // the bytes of an RDMA stream's buffer in each direction, a power of two
   bool required = false;  // whether a connection must fail rather than stay on TCP
 
   bool is_offered(int rank) const { return device && reach->of(rank).offered; }

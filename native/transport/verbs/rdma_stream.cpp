@@ -7,7 +7,7 @@
 namespace coterie::verbs {
 namespace {
 
-// A long write goes in pieces, so that one is on the byte stream while the next is copied.
+// A long write goes in pieces, so that one is in flight while the next is copied.
 constexpr std::size_t kPiece = 64 << 10;
 // The writes that may be without credit.
 constexpr std::size_t kWrites = 256;

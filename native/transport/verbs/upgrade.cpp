@@ -20,15 +20,15 @@ bool is_answered(RdmaStream& stream, Nanos now, Nanos deadline) {
 }  // namespace
 
 Upgrade::State Upgrade::advance(const os::Fd& socket, Nanos now) {
-  // Never past the last note, behind which TCP data may follow.
+  // Never past the last report, behind which TCP data may follow.
   const auto unread = std::as_writable_bytes(std::span(theirs_)).subspan(received_);
   const os::Transfer transfer = unread.empty() ? os::Transfer() : os::read(socket, unread);
   if (transfer.ended) return State::kHungUp;
   received_ += transfer.bytes;
-  const int heard = received_ / sizeof(Note);
-  for (const Note& note : std::span(theirs_).first(heard)) {
-    if (note.obstacle[0]) {
-      obstruct({note.obstacle, strnlen(note.obstacle, sizeof note.obstacle)}, note.lasting);
+  const int heard = received_ / sizeof(Report);
+  for (const Report& report : std::span(theirs_).first(heard)) {
+    if (report.obstacle[0]) {
+      obstruct({report.obstacle, strnlen(report.obstacle, sizeof report.obstacle)}, report.lasting);
     }
   }
 
@@ -40,16 +40,16 @@ Upgrade::State Upgrade::advance(const os::Fd& socket, Nanos now) {
       obstruct("on rank " + std::to_string(rank_) + ", " + error.what(), sent_ != kEnd);
     }
     probe_deadline_ = 0;
-    Note note{.end = stream_ ? stream_->end() : RdmaStream::End(), .lasting = lasting_};
-    obstacle_.copy(note.obstacle, sizeof note.obstacle);
+    Report report{.end = stream_ ? stream_->end() : RdmaStream::End(), .lasting = lasting_};
+    obstacle_.copy(report.obstacle, sizeof report.obstacle);
     // A new connection's buffer always has room for these few bytes.
-    const os::Bytes bytes = std::as_bytes(std::span(&note, 1));
+    const os::Bytes bytes = std::as_bytes(std::span(&report, 1));
     if (os::write(socket, bytes).bytes != bytes.size()) return State::kHungUp;
   }
   return sent_ == kSteps && heard == kSteps ? State::kAgreed : State::kPending;
 }
 
-// Does what the next note reports. Returns false if that takes more time.
+// Takes the step that the next report is about. Returns false if that takes more time.
 bool Upgrade::work(Nanos now) {
   if (sent_ == kEnd) {
     const Reach::Peer known = fabric_.reach->of(peer_);

@@ -1,9 +1,10 @@
-// How two ranks turn a proven TCP connection into a RDMA stream, if their devices reach each other.
+// How two ranks turn a proven TCP connection into an RDMA stream, if their devices reach each
+// other.
 //
-// Each sends three notes, and waits for the other's before its next: its end of the RDMA stream,
-// that it is connected, and that a write to the other was answered. Any note can give an obstacle
-// instead. All are sent even so, which leaves both ends with one verdict and the socket fit for
-// TCP.
+// Each sends three reports, and waits for the other's before its next: its end of the RDMA stream,
+// that it is connected, and that a write to the other was answered. Any report can give an obstacle
+// instead. All are sent even so, which leaves both ends with the same outcome and the socket fit
+// for TCP.
 #pragma once
 
 #include "transport/verbs/fabric.hpp"
@@ -27,7 +28,7 @@ class Upgrade {
 
  private:
   enum Step { kEnd, kConnected, kAnswered, kSteps };
-  struct Note {
+  struct Report {
     RdmaStream::End end;
     std::uint64_t lasting;
     char obstacle[256];
@@ -40,14 +41,14 @@ class Upgrade {
   const int rank_, peer_;
   std::unique_ptr<RdmaStream> stream_;
   int sent_ = 0;
-  std::array<Note, kSteps> theirs_{};
+  std::array<Report, kSteps> theirs_{};
   std::size_t received_ = 0;  // bytes
   Nanos probe_deadline_ = 0;
   std::string obstacle_;
   bool lasting_ = false;
 };
 
-// Writes from a RDMA stream to itself through the device. Throws Error.
+// Writes from an RDMA stream to itself through the device. Throws Error.
 void probe(Device& device, std::size_t ring);
 
 }  // namespace coterie::verbs

@@ -91,7 +91,7 @@ class WindowExposure final : public rma::Exposure {
   ControlPlane& control_;
   const Fabric fabric_;
   const std::size_t depth_;
-  Pane own_;
+  LocalWindow own_;
 
   std::mutex mutex_;
   bool revoked_ = false;

@@ -23,7 +23,7 @@ struct WindowQueue::Pin {
 };
 
 WindowQueue::WindowQueue(os::Poller& poller, const Fabric& fabric, std::unique_ptr<QueuePair> pair,
-                         const Pane& own, Target target)
+                         const LocalWindow& own, Target target)
     : poller_(poller),
       device_(fabric.device),
       own_(own),

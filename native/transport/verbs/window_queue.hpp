@@ -14,7 +14,7 @@
 namespace coterie::verbs {
 
 // This rank's part of a window.
-struct Pane {
+struct LocalWindow {
   std::span<std::byte> memory;
   std::uint32_t local_key = 0;
   std::atomic<bool> registered = false;
@@ -28,7 +28,7 @@ class WindowQueue final : public rma::Queue {
   };
 
   WindowQueue(os::Poller& poller, const Fabric& fabric, std::unique_ptr<QueuePair> pair,
-              const Pane& own, Target target);
+              const LocalWindow& own, Target target);
 
   Limits limits() const override;
   bool carries(rma::Verb verb, std::size_t size) const override;
@@ -53,7 +53,7 @@ class WindowQueue final : public rma::Queue {
 
   os::Poller& poller_;
   const std::shared_ptr<Device> device_;
-  const Pane& own_;
+  const LocalWindow& own_;
   const Target target_;
   const std::size_t ring_size_;
   // Made at the first use, since most pairs of a large window have none.

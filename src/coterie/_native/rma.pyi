@@ -10,11 +10,11 @@ from coterie._native import Group, WaitWarning
 _Array = np.ndarray[Any, Any]
 _Keys = dict[str, bytes]
 
-class Call:
-    """A call under way, which is broken off if this goes away first."""
+class Operation:
+    """A call under way, which is interrupted when this is freed."""
 
     def __init__(self, group: Group, /) -> None:
-        """One for `fetch` or `wait_notify` to start, so that Ctrl-C can't lose track of it."""
+        """An empty one for `fetch` or `wait_notify` to start, so that Ctrl-C can't lose it."""
     def done(self) -> bool: ...
     def cancelled(self) -> bool: ...
     def succeeded(self) -> bool: ...
@@ -22,17 +22,17 @@ class Call:
         """End a fetch or a wait that is under way."""
     def interrupt(self) -> None:
         """Fail a transfer that is under way, and the later ones to its target."""
-    def take_back(self) -> bool:
+    def undo(self) -> bool:
         """Undo a finished wait for a notification, or a blocking fetch before `confirm`."""
-    def let_go(self) -> None:
-        """Of its arrays, if it is done."""
+    def release_arrays(self) -> None:
+        """Drop the references to its arrays, if it is done."""
     def wait(self, group: Group, timeout: float, /) -> bool: ...
     def warn(self, group: Group, warning: WaitWarning, waited: float, /) -> bool: ...
     def complete(self, group: Group, /) -> None:
         """Wait for its end, and raise its error."""
 
 class Publication:
-    """It is withdrawn if this goes away first."""
+    """A published value, which is withdrawn when this is freed."""
 
     def offer(self, group: Group, /) -> bool:
         """Start to serve it. Returns False if its name is live."""
@@ -49,7 +49,7 @@ def make_publication(
     /,
 ) -> Publication: ...
 def fetch(
-    call: Call,
+    call: Operation,
     group: Group,
     wanted: Sequence[tuple[int, str, str]],
     text: str,
@@ -59,8 +59,8 @@ def fetch(
 ) -> None:
     """`wanted` has each value's owner, its name, and words for the two."""
 
-def values_of(fetch: Call, /) -> list[list[_Array]]:
-    """The same arrays each time."""
+def values_of(fetch: Operation, /) -> list[list[_Array]]:
+    """The parts of each value of a finished fetch. Every call gives the same arrays."""
 
 def describe_plain(value: object, /) -> bytes | None:
     """The descriptor of a contiguous NumPy array, or None for a value that needs Python."""
@@ -68,10 +68,10 @@ def describe_plain(value: object, /) -> bytes | None:
 def unpack_plain(descriptor: bytes, data: _Array, /) -> Any | None:
     """The value that lies in `data`, or None if it needs Python."""
 
-def confirm(fetch: Call, /) -> None:
+def confirm(fetch: Operation, /) -> None:
     """Send a blocking fetch's receipts, unless a signal's handler raises first."""
 
-class Draft:
+class BatchBuilder:
     """The descriptors of a batch. Verbs and ops are numbered as in the core."""
 
     submissions: int
@@ -84,10 +84,10 @@ class Draft:
     def notify(self, tag: int, /) -> None: ...
 
 class Window:
-    """It is closed if this goes away first."""
+    """This rank's part of a window, which is closed when this is freed."""
 
     def open(self, group: Group, /) -> list[_Keys]:
-        """Start to serve it. Gives each rank's keys to it, by carrier."""
+        """Start to serve it. Gives each rank's keys to it, by transport."""
     def connect(
         self,
         group: Group,
@@ -100,18 +100,18 @@ class Window:
     def submit(
         self,
         group: Group,
-        batch: Draft,
+        batch: BatchBuilder,
         rank: int,
         kind: str | None,
         text: str,
         timeout: Any,
         async_op: bool,
         /,
-    ) -> Call | None:
+    ) -> Operation | None:
         """`kind` is what `Group.stats` counts it as. A blocking call gives None."""
     def wait_notify(
         self,
-        call: Call,
+        call: Operation,
         group: Group,
         src: int,
         tag: int,
@@ -126,7 +126,7 @@ class Window:
         """Tell the others that this rank makes no more calls. Returns False in a forked child."""
     def has_users(self) -> bool:
         """Whether another rank may still make a call on this rank's array."""
-    def close(self, patient: bool, /) -> bool:
+    def close(self, graceful: bool, /) -> bool:
         """Returns False if a frozen rank can't be kept from writing to the array."""
     def stats(self) -> tuple[int, int, int]: ...
     def tune(self, largest: int, reckless: bool, /) -> None: ...

@@ -37,14 +37,14 @@ class Batch:
     """
 
     __module__ = "coterie"
-    __slots__ = ("_draft", "_elements", "_host_copies", "_rank", "_tensors", "_window", "_writes")
+    __slots__ = ("_builder", "_elements", "_host_copies", "_rank", "_tensors", "_window", "_writes")
 
     def __init__(self, window: _Window, rank: int) -> None:
         self._window, self._rank, self._elements = window, rank, window._elements
-        self._draft = rma.Draft()
+        self._builder = rma.BatchBuilder()
         self._writes = False
-        self._host_copies: list[HostCopy] = []  # They stand for the arrays that are on a GPU.
-        self._tensors: list[NDArray] = []  # The views of those that it fills.
+        self._host_copies: list[HostCopy] = []  # Of the arrays that are on a GPU.
+        self._tensors: list[NDArray] = []  # NumPy views of the tensors that it fills.
 
     def put(self, x: Any, offset: int = 0) -> None:
         self._write(Verb.WRITE, x, offset, 0)
@@ -63,11 +63,11 @@ class Batch:
 
     def fence(self) -> None:
         """Nothing after this starts until all before it is done."""
-        self._draft.fence()
+        self._builder.fence()
 
     def notify(self, tag: int = 0) -> None:
         """End one `wait_notify` of the target, once all before this is done."""
-        self._draft.notify(checks.tag(tag))
+        self._builder.notify(checks.tag(tag))
 
     def submit(self, *, timeout: float | None = None) -> Work:
         """Check all of it, and start it. The Work is done when all is applied at the target."""
@@ -85,7 +85,7 @@ class Batch:
         if self._host_copies:
             finish = _cuda.windows.begin(tuple(self._host_copies), finish)
         run = self._window._run
-        return run(call, self._draft, self._rank, self._writes, timeout, async_op, finish)
+        return run(call, self._builder, self._rank, self._writes, timeout, async_op, finish)
 
     def _source(self, x: Any) -> NDArray | HostCopy:
         if _cuda.is_device(x):
@@ -102,18 +102,18 @@ class Batch:
 
     def _add(self, verb: Verb, array: NDArray | HostCopy, offset: object, op: int) -> None:
         if isinstance(array, np.ndarray):
-            self._draft.add(verb, array, elements.offset(offset), op)
+            self._builder.add(verb, array, elements.offset(offset), op)
         else:
-            self._draft.add(verb, array.whole(), elements.offset(offset), op)
+            self._builder.add(verb, array.whole(), elements.offset(offset), op)
             self._host_copies.append(array)
 
     def _add_blocks(
         self, verb: Verb, array: NDArray | HostCopy, here: NDArray, there: NDArray, sizes: NDArray
     ) -> None:
         if isinstance(array, np.ndarray):
-            self._draft.add_blocks(verb, array, here, there, sizes)
+            self._builder.add_blocks(verb, array, here, there, sizes)
         else:
-            self._draft.add_blocks(verb, *array.select(here, sizes), there, sizes)
+            self._builder.add_blocks(verb, *array.select(here, sizes), there, sizes)
             self._host_copies.append(array)
 
     def _write(self, verb: Verb, x: Any, offset: object, op: int) -> None:

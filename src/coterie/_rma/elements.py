@@ -71,7 +71,7 @@ class Elements:
         return target
 
     def host_copy(self, value: Any, what: str, writing: bool, in_place: bool) -> HostCopy:
-        """For an array on a GPU."""
+        """The host copy of an array on a GPU."""
         host_copy = _cuda.windows.HostCopy(value, what, writing, in_place)
         self._check(host_copy.spec, what)
         return host_copy
@@ -100,7 +100,7 @@ class Elements:
                     cells[cell] = value
                     continue
                 except OverflowError:
-                    pass  # It is put into words below.
+                    pass  # `source` raises the error for it.
             array = self.source(value, what)
             if array.size != 1:
                 raise ValueError(f"{what} must be one number, but has shape {array.shape}")

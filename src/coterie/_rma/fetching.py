@@ -17,7 +17,7 @@ from coterie._arrays.inputs import NDArray
 from coterie._errors import CoterieError
 from coterie._native import rma
 from coterie._rma import values
-from coterie._rma.calls import Pending
+from coterie._rma.pending import PendingOperation
 
 if TYPE_CHECKING:
     from coterie._rma.group import OneSided
@@ -42,14 +42,14 @@ def fetch(group: OneSided, requests: object, timeout: float | None, async_op: ob
     return result
 
 
-class _Fetch(Pending):
+class _Fetch(PendingOperation):
     __slots__ = ("_asked", "_is_unpacked", "_keys", "_taken", "_unread", "_withdrawn")
 
     def __init__(self, group: OneSided, keys: Sequence[Key]) -> None:
-        super().__init__(group, rma.Call(group))
+        super().__init__(group, rma.Operation(group))
         self._keys, self._unread = keys, group._rma.unread
-        self._asked: list[Key] = []  # Of their owners.
-        self._taken: dict[Key, list[NDArray]] = {}  # From the unread values.
+        self._asked: list[Key] = []  # Requested from their owners.
+        self._taken: dict[Key, list[NDArray]] = {}  # Left by earlier fetches that were withdrawn.
         self._is_unpacked = self._withdrawn = False
 
     def start(self, timeout: float | None, in_background: bool) -> None:

@@ -26,7 +26,7 @@ class Opened(NamedTuple):
     elements: Elements
     view: NDArray
     writable: tuple[bool, ...]
-    carriers: list[str]
+    transports: list[str]
 
 
 def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float | None) -> Opened:
@@ -40,13 +40,13 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
         elements, view = Elements(source.spec), source.view
         native = rma.make_window(group, identity, view, elements.name, depth)
         own = elements.name, view.size, view.flags.writeable
-        notes = [np.frombuffer(_pickling.dumps((*own, k)), np.uint8) for k in native.open(group)]
-        parts = map(_pickling.loads, group.all_to_all(notes, timeout=timeout))
+        blocks = [np.frombuffer(_pickling.dumps((*own, k)), np.uint8) for k in native.open(group)]
+        parts = map(_pickling.loads, group.all_to_all(blocks, timeout=timeout))
         names, lengths, writable, their_keys = zip(*parts, strict=True)
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
             raise failures.mismatch(f"a window of group {group._name!r}", calls)
-        carriers = native.connect(group, lengths, writable, their_keys)
+        transports = native.connect(group, lengths, writable, their_keys)
         group.barrier(timeout=timeout)
     except BaseException as error:
         if native is not None:
@@ -55,7 +55,7 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
         if not isinstance(error, CoterieError):
             group._refuse_for("window", error)
         raise
-    return Opened(native, elements, view, writable, carriers)
+    return Opened(native, elements, view, writable, transports)
 
 
 def _own_part(array: Any) -> Input:

@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 1.0
 
 
 class OpenWindows:
-    """A group's. A rank that only serves a window need not hold on to its `Window`."""
+    """A group's open windows. A rank that only serves a window need not hold on to its `Window`."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A finalizer may run while this thread holds it.
@@ -29,9 +29,9 @@ class OpenWindows:
         self._open[native] = finalizer = weakref.finalize(window, self._drop, native, hold)
         finalizer.atexit = False
 
-    def close(self, native: rma.Window, patient: bool) -> bool:
+    def close(self, native: rma.Window, graceful: bool) -> bool:
         """Returns False if a frozen rank may still write to its array."""
-        is_sealed = native.close(patient)
+        is_sealed = native.close(graceful)
         self._dropped.pop(native, None)
         if (finalizer := self._open.pop(native, None)) is not None:
             finalizer.detach()
@@ -39,7 +39,7 @@ class OpenWindows:
 
     def close_all(self) -> None:
         for native in list(self._open):
-            self.close(native, patient=False)
+            self.close(native, graceful=False)
 
     def _drop(self, native: rma.Window, hold: TensorHold | None) -> None:
         if not native.drop():
@@ -62,6 +62,6 @@ class OpenWindows:
 
     def _sweep(self) -> None:
         for native, hold in self._dropped.copy().items():
-            # No call of the owner's is left to notice a move, so the other ranks' must.
+            # The owner makes no more calls that could report a moved tensor, so fail the others'.
             if not native.has_users() or (hold is not None and hold.has_moved()):
-                self.close(native, patient=False)
+                self.close(native, graceful=False)

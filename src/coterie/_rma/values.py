@@ -1,7 +1,7 @@
 """Values that one rank publishes under a name, and others fetch.
 
 A value travels as a list of byte arrays: an array's descriptor and its data, or the descriptor of
-an object, a pickle and the buffers that it keeps out of band. A last byte of the descriptor says
+an object, its pickle and the pickle's out-of-band buffers. One more byte after the descriptor says
 whether the value is for any reader.
 """
 

@@ -16,7 +16,7 @@ from coterie._errors import ClosedError, CoterieError
 from coterie._native import rma
 from coterie._rma import elements, opening
 from coterie._rma.batch import Batch
-from coterie._rma.calls import Pending
+from coterie._rma.pending import PendingOperation
 from coterie._rma.elements import Verb
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Window:
     def __init__(self, group: OneSided, array: Any, depth: int, timeout: float | None) -> None:
         self._group, self._rank, self._size = group, group.rank, group.size
         opened = opening.open_window(group, array, depth, timeout)
-        self._native, self._elements, self._view, self._writable, self._carriers = opened
+        self._native, self._elements, self._view, self._writable, self._transports = opened
         self._hold = tensors.hold_under(self._view)
         self._has_moved = False
         self._open_windows = group._rma.windows
@@ -60,9 +60,9 @@ class Window:
         async_op: bool = False,
     ) -> Any:
         """Write the elements of `x` to the array of `rank`."""
-        draft = rma.Draft()
-        draft.add(Verb.WRITE, self._source(x, rank), elements.offset(offset), 0)
-        return self._run("put", draft, rank, True, timeout, async_op)
+        builder = rma.BatchBuilder()
+        builder.add(Verb.WRITE, self._source(x, rank), elements.offset(offset), 0)
+        return self._run("put", builder, rank, True, timeout, async_op)
 
     @_native_method
     def get(
@@ -75,10 +75,10 @@ class Window:
         async_op: bool = False,
     ) -> Any:
         """Fill `out` from the array of `rank`, and return it."""
-        draft = rma.Draft()
+        builder = rma.BatchBuilder()
         array, finish = self._target(out, rank)
-        draft.add(Verb.READ, array, elements.offset(offset), 0)
-        return self._run("get", draft, rank, False, timeout, async_op, finish)
+        builder.add(Verb.READ, array, elements.offset(offset), 0)
+        return self._run("get", builder, rank, False, timeout, async_op, finish)
 
     @_native_method
     def accumulate(
@@ -92,9 +92,9 @@ class Window:
         async_op: bool = False,
     ) -> Any:
         """Combine `x` into the array of `rank`. Each element is updated atomically."""
-        draft, code = rma.Draft(), self._elements.op(op)
-        draft.add(Verb.ACCUMULATE, self._source(x, rank), elements.offset(offset), code)
-        return self._run("accumulate", draft, rank, True, timeout, async_op)
+        builder, code = rma.BatchBuilder(), self._elements.op(op)
+        builder.add(Verb.ACCUMULATE, self._source(x, rank), elements.offset(offset), code)
+        return self._run("accumulate", builder, rank, True, timeout, async_op)
 
     @_native_method
     def fetch_add(
@@ -107,10 +107,10 @@ class Window:
         async_op: bool = False,
     ) -> Any:
         """Add to one element atomically, and return what it was."""
-        draft, cells = rma.Draft(), self._elements.atomic(value=value)
-        draft.add(Verb.FETCH_ADD, cells, elements.offset(offset), self._elements.op("sum"))
+        builder, cells = rma.BatchBuilder(), self._elements.atomic(value=value)
+        builder.add(Verb.FETCH_ADD, cells, elements.offset(offset), self._elements.op("sum"))
         finish = functools.partial(self._elements.old_value, cells, value)
-        return self._run("fetch_add", draft, rank, True, timeout, async_op, finish)
+        return self._run("fetch_add", builder, rank, True, timeout, async_op, finish)
 
     @_native_method
     def compare_swap(
@@ -124,10 +124,10 @@ class Window:
         async_op: bool = False,
     ) -> Any:
         """Replace one element atomically if it has the bits of `expected`. Returns what it was."""
-        draft, cells = rma.Draft(), self._elements.atomic(new=new, expected=expected)
-        draft.add(Verb.COMPARE_SWAP, cells, elements.offset(offset), 0)
+        builder, cells = rma.BatchBuilder(), self._elements.atomic(new=new, expected=expected)
+        builder.add(Verb.COMPARE_SWAP, cells, elements.offset(offset), 0)
         finish = functools.partial(self._elements.old_value, cells, new)
-        return self._run("compare_swap", draft, rank, True, timeout, async_op, finish)
+        return self._run("compare_swap", builder, rank, True, timeout, async_op, finish)
 
     def put_blocks(
         self,
@@ -168,7 +168,7 @@ class Window:
             return batch._run("get_blocks", timeout, async_op, lambda: out)
         array, finish = self._target(out, rank, in_part=True)
         batch._read_blocks(array, src_offsets, dst_offsets, lengths)
-        return self._run("get_blocks", batch._draft, rank, False, timeout, async_op, finish)
+        return self._run("get_blocks", batch._builder, rank, False, timeout, async_op, finish)
 
     def batch(self, rank: int) -> Batch:
         """An empty batch of transfers to `rank`."""
@@ -182,10 +182,10 @@ class Window:
         src, tag = checks.rank(src, "src", self._size), checks.tag(tag)
         text, in_background = f"wait_notify({src=}, {tag=})", checks.flag(async_op, "async_op")
         self._check_memory()
-        call = rma.Call(self._group)
+        call = rma.Operation(self._group)
         # What was put while it waited may have gone to memory that the tensor has left.
         finish = None if self._hold is None else self._check_memory
-        pending = Pending(self._group, call, finish, keep=self)
+        pending = PendingOperation(self._group, call, finish, keep=self)
         try:
             self._native.wait_notify(call, self._group, src, tag, text, timeout, in_background)
             return pending.work() if in_background else pending.result()
@@ -204,7 +204,7 @@ class Window:
 
         This rank's transfers may finish while they make headway, and then raise ClosedError.
         """
-        self._close(patient=True)
+        self._close(graceful=True)
 
     def __enter__(self) -> Self:
         return self
@@ -215,21 +215,21 @@ class Window:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._close(patient=error is None)
+        self._close(graceful=error is None)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Window belongs to one process and can't be pickled or copied")
 
-    def _close(self, patient: bool) -> None:
-        """An impatient close is on the way to another error, and raises none of its own."""
+    def _close(self, graceful: bool) -> None:
+        """Unless `graceful`, another error is on its way: don't wait, and raise nothing."""
         hold, self._hold = self._hold, None
         has_moved = hold is not None and hold.has_moved()
         self._has_moved |= has_moved
-        is_sealed = self._open_windows.close(self._native, patient)
+        is_sealed = self._open_windows.close(self._native, graceful)
         self._view = np.empty(0)
-        if patient and has_moved:
+        if graceful and has_moved:
             raise self._moved_error()
-        if patient and not is_sealed:
+        if graceful and not is_sealed:
             raise CoterieError(
                 f"the window of rank {self._rank} is closed, but a rank that froze while it used "
                 "the array may still write to it: the kernel refused to make its pages private. "
@@ -238,7 +238,7 @@ class Window:
 
     def _check_memory(self) -> None:
         if (hold := self._hold) is not None and hold.has_moved():
-            self._close(patient=False)
+            self._close(graceful=False)
         if self._has_moved:
             raise self._moved_error()
 
@@ -260,7 +260,7 @@ class Window:
     def _target(
         self, out: Any, rank: object, in_part: bool = False
     ) -> tuple[NDArray, Callable[[], Any]]:
-        """Where the core writes, and what makes the result of that."""
+        """The array that the core fills, and a function that then gives the call's result."""
         if self._elements.is_plain_target(out) and not self._is_own(out, rank):
             return out, lambda: out
         if _cuda.is_device(out):
@@ -276,7 +276,7 @@ class Window:
     def _run(
         self,
         call: str,
-        draft: rma.Draft,
+        builder: rma.BatchBuilder,
         rank: Any,
         writes: bool,
         timeout: float | None,
@@ -292,17 +292,17 @@ class Window:
         if self._hold is not None or self._has_moved:
             self._check_memory()
         kind = None if call == "a batch" else call.removesuffix("_blocks")
-        submissions = draft.submissions
+        submissions = builder.submissions
         try:
             running = self._native.submit(
-                self._group, draft, rank, kind, text, timeout, in_background
+                self._group, builder, rank, kind, text, timeout, in_background
             )
             if running is not None:
-                return Pending(self._group, running, finish, keep=self).work()
+                return PendingOperation(self._group, running, finish, keep=self).work()
             return None if finish is None else finish()
         except BaseException:
             # It may have been applied, so making it again must not succeed. A finished read may be.
-            if draft.submissions != submissions and (in_background or writes):
+            if builder.submissions != submissions and (in_background or writes):
                 self._native.give_up(rank, text)
             raise
 
@@ -314,4 +314,4 @@ class Window:
 
     def _routes(self) -> list[str]:
         """What carries reads and writes to each rank."""
-        return self._carriers
+        return self._transports

@@ -1,4 +1,4 @@
-#include "rma/relay.hpp"
+#include "rma/channel_queue.hpp"
 
 #include "rma/copier.hpp"
 
@@ -17,7 +17,7 @@ Entry entry_of(const Request& request) {
 
 }  // namespace
 
-std::size_t Relay::post(std::span<const Request> chain) {
+std::size_t ChannelQueue::post(std::span<const Request> chain) {
   std::size_t count = 0;
   while (count < chain.size()) {
     const std::size_t sent = send(chain.subspan(count));
@@ -28,10 +28,10 @@ std::size_t Relay::post(std::span<const Request> chain) {
 }
 
 // Sends as many as fit one message, and their reply another.
-std::size_t Relay::send(std::span<const Request> chain) {
+std::size_t ChannelQueue::send(std::span<const Request> chain) {
   std::size_t count = 0, room = 0, returned = 0;
   bool signalled = false;
-  const std::size_t most = std::min(line_.chunk(), kMostGathered);
+  const std::size_t most = std::min(channel_.chunk(), kMostGathered);
   for (const Request& request : chain.first(std::min(chain.size(), kMostEntries))) {
     const Entry entry = entry_of(request);
     if (count > 0 && (request.size >= kLeastAlone || chain[0].size >= kLeastAlone ||
@@ -44,11 +44,11 @@ std::size_t Relay::send(std::span<const Request> chain) {
   const std::uint32_t number = chain[count - 1].number + kFirstCount;
   const std::uint32_t flag = signalled || returned ? std::uint32_t{kWantsReply} : 0;
   if (const Request& only = chain[0]; count == 1 && only.verb == Verb::kWrite) {
-    return line_.send({number, kStore | flag, window_, only.offset, only.size}, only.local);
+    return channel_.send({number, kStore | flag, window_, only.offset, only.size}, only.local);
   }
 
   const std::uint32_t size = count * sizeof(Entry) + room;
-  std::byte* const start = line_.reserve(size);
+  std::byte* const start = channel_.reserve(size);
   if (!start) return 0;
   std::byte* data = start + count * sizeof(Entry);
   Copier copier;
@@ -61,23 +61,23 @@ std::size_t Relay::send(std::span<const Request> chain) {
     if (entry.returned()) reads_.push_back({request.number, {request.local, request.size}});
   }
   copier.finish();
-  line_.post({number, kChain | flag, window_, count, size}, start);
+  channel_.post({number, kChain | flag, window_, count, size}, start);
   return count;
 }
 
-std::uint64_t Relay::poll() {
+std::uint64_t ChannelQueue::poll() {
   if (!refusal_.empty()) throw QueueError(QueueError::Kind::kRevoked, refusal_);
   return done_;
 }
 
-bool Relay::receive(const Header& header) {
+bool ChannelQueue::receive(const Header& header) {
   if (header.flags == kRefusal) {
-    const auto* const words = reinterpret_cast<const char*>(line_.payload());
+    const auto* const words = reinterpret_cast<const char*>(channel_.payload());
     if (words && refusal_.empty()) refusal_.assign(words, header.size);
     return words;
   }
   const bool is_one_read = !reads_.empty() && reads_.front().into.size() == header.size;
-  const std::byte* data = line_.payload(is_one_read ? reads_.front().into.data() : nullptr);
+  const std::byte* data = channel_.payload(is_one_read ? reads_.front().into.data() : nullptr);
   if (!data) return false;
   const std::uint64_t number =
       done_ + (header.call - static_cast<std::uint32_t>(done_ + kFirstCount));

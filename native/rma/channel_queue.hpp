@@ -3,20 +3,20 @@
 
 #include <deque>
 
-#include "rma/line.hpp"
+#include "rma/rma_channel.hpp"
 
 namespace coterie::rma {
 
-class Relay final : public Queue {
+class ChannelQueue final : public Queue {
  public:
-  Relay(Line& line, std::uint64_t window, std::size_t depth)
-      : line_(line), window_(window), depth_(depth) {}
+  ChannelQueue(RmaChannel& channel, std::uint64_t window, std::size_t depth)
+      : channel_(channel), window_(window), depth_(depth) {}
 
-  Limits limits() const override { return {depth_, depth_, line_.chunk()}; }
+  Limits limits() const override { return {depth_, depth_, channel_.chunk()}; }
   std::size_t post(std::span<const Request> chain) override;
   std::uint64_t poll() override;
 
-  // Takes the reply that is next on the line. Returns false if it isn't all there yet.
+  // Takes the reply that is next in the channel. Returns false if it isn't all there yet.
   bool receive(const Header& header);
 
  private:
@@ -27,7 +27,7 @@ class Relay final : public Queue {
 
   std::size_t send(std::span<const Request> chain);
 
-  Line& line_;
+  RmaChannel& channel_;
   const std::uint64_t window_;
   const std::size_t depth_;
   std::deque<Read> reads_;

@@ -12,15 +12,15 @@ from coterie._work import Work
 _GRACE = 0.2
 
 
-class Pending:
-    """A Pending of coterie/_work.py. `finish` makes the result, and `keep` lives until then."""
+class PendingOperation:
+    """Implements Pending of coterie/_work.py. `finish` makes the result, and `keep` lives until then."""
 
     __slots__ = ("_call", "_finish", "_group", "_keep", "_result")
 
     def __init__(
         self,
         group: _native.Group,
-        call: rma.Call,
+        call: rma.Operation,
         finish: Callable[[], Any] | None = None,
         keep: object = None,
     ) -> None:
@@ -40,9 +40,9 @@ class Pending:
         return self._call.cancel()
 
     def withdraw(self) -> bool:
-        """A wait for a notification puts that back. A transfer gets a moment in which to end."""
+        """Undo the call, or fail a transfer that doesn't end soon. False if it took effect."""
         call = self._call
-        if call.cancel() or call.take_back():
+        if call.cancel() or call.undo():
             return True
         if call.wait(self._group, _GRACE):
             return False
@@ -51,7 +51,7 @@ class Pending:
 
     def claim(self) -> None:
         self._finish = self._keep = None
-        self._call.let_go()
+        self._call.release_arrays()
 
     def wait(self, timeout: float) -> bool:
         return self._call.wait(self._group, timeout)
@@ -60,11 +60,11 @@ class Pending:
         return self._call.warn(self._group, warning, waited)
 
     def result(self) -> Any:
-        """It can be asked for again after Ctrl-C."""
+        """Wait for the result. After Ctrl-C this can be called again."""
         self._call.complete(self._group)
         if self._finish is not None:
             self._result = self._finish()
-        Pending.claim(self)
+        PendingOperation.claim(self)
         return self._result
 
     def work(self) -> Work:

@@ -14,7 +14,7 @@ namespace coterie::rma {
 enum MessageKind : std::uint32_t {
   kChain,    // `total` entries, and then their data
   kStore,    // one write, at offset `total`
-  kAsk,      // for a name in group `signature`
+  kFetch,    // for a name in group `signature`
   kReceipt,  // the fetch has returned the value
   kCancel,   // it never will
   // The replies.
@@ -39,11 +39,11 @@ struct alignas(16) Entry {
   std::size_t returned() const { return verb == Verb::kRead || is_atomic(verb) ? size : 0; }
 };
 
-class Line {
+class RmaChannel {
  public:
   static constexpr std::size_t kDepth = 256;
 
-  Line(ControlPlane& control, int rank, bool as_origin)
+  RmaChannel(ControlPlane& control, int rank, bool as_origin)
       : control_(control),
         rank_(rank),
         ring_(control.peer(rank).local
@@ -95,7 +95,7 @@ class Line {
     return true;
   }
 
-  // Begins a round, in which whoever still needs room asks again.
+  // Starts a pass of the engine. Whoever still needs room then calls `reserve` again.
   void flush() { wants_room_ = false, channel_.flush(); }
   bool is_stuck() const { return wants_room_ || channel_.has_backlog(); }
   void arm(bool reading) { channel_.arm(reading ? 0 : -1, is_stuck()); }
