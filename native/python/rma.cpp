@@ -21,11 +21,12 @@ void spin(World& world, Operation& call) {
       explicit Driving(Engine& driven) : engine(driven) { ++engine.drivers; }
       ~Driving() { --engine.drivers; }
     } const both[] = {Driving(origin), Driving(target)};
-    for (;; os::relax()) {
+    for (;;) {
       if (!origin.is_idle()) origin.advance();
       target.advance();
       if (call.is_done() || (waited = os::now() - start) >= world.patience().spin) break;
-      if (waited > Patience::kKeepInterpreter) gil.drop();
+      // If it takes this long, a service thread has to answer, and may be waiting for this core.
+      waited > Patience::kKeepInterpreter ? (gil.drop(), os::yield()) : os::relax();
     }
   }
   target.catch_up();

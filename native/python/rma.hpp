@@ -15,13 +15,13 @@ namespace coterie::rma {
 
 using Self = nb::pointer_and_handle<Group>;
 
-// Leaves to the service thread whatever either end still has to do, except for an end that the
-// caller goes on to drive.
+// Leaves to the service thread whatever either end still has to do. It need not hurry for an end
+// that the caller goes on to drive.
 inline void hand_over(World& world, const Engine* driven = nullptr) {
   const auto& origin = world.rma_engine().origin;
   const auto& target = world.rma_engine().target;
-  if (origin.get() != driven && !origin->is_idle()) world.engage(origin);
-  if (target.get() != driven && !target->is_idle()) world.engage(target, target->is_urgent());
+  if (!origin->is_idle()) world.engage(origin, origin.get() != driven);
+  if (!target->is_idle()) world.engage(target, target.get() != driven && target->is_urgent());
 }
 
 // After each of these, the world no longer uses the object's memory.

@@ -68,13 +68,13 @@ void Origin::submit(const std::shared_ptr<Window>& window, int member,
     route.flow_control.emplace(window->policy, window->memory, std::move(served),
                                std::move(route.direct));
   }
-  const ActiveRoute busy{window, &route};
+  const ActiveRoute entry{window, &route};
   const bool was_idle = route.flow_control->transfers().empty();
   route.flow_control->submit(transfer);
-  if (was_idle) advance_route(rank, busy);
+  if (was_idle) advance_route(rank, entry);
   if (transfer->is_done()) return;
 
-  if (was_idle) peer.active.push_back(busy);
+  if (was_idle) peer.active.push_back(entry);
   const Nanos now = os::now();
   transfer->start_clock(now);
   next_look_ = std::min({next_look_, transfer->deadline, now + kMillisecond});
@@ -111,9 +111,9 @@ bool Origin::advance_peer(int rank) {
     moved |= send_queued(peer);
     if (!moved) peer.channel.wake_if_unread(kBeforeWake);
   } catch (const std::exception& error) {
-    for (const ActiveRoute& busy : peer.active) {
-      fail_route(rank, *busy.window, *busy.route,
-                 given_up(*busy.route->flow_control->transfers().front(), error.what()));
+    for (const ActiveRoute& entry : peer.active) {
+      fail_route(rank, *entry.window, *entry.route,
+                 given_up(*entry.route->flow_control->transfers().front(), error.what()));
     }
     peer.active.clear();
     while (!peer.items.empty()) {
@@ -121,9 +121,9 @@ bool Origin::advance_peer(int rank) {
       end(fetch, given_up(fetch, error.what()));
     }
   }
-  std::erase_if(peer.active, [&](const ActiveRoute& busy) {
-    moved |= advance_route(rank, busy);
-    return busy.route->flow_control->transfers().empty();
+  std::erase_if(peer.active, [&](const ActiveRoute& entry) {
+    moved |= advance_route(rank, entry);
+    return entry.route->flow_control->transfers().empty();
   });
   return moved || peer.channel.activity() != activity;
 }
@@ -138,11 +138,11 @@ bool Origin::receive(int rank) {
     taken = receive_value(peer, header);
   } else {
     // A route that has failed since is not active, and its replies are dropped.
-    const auto busy = std::ranges::find(peer.active, header.signature,
-                                        [](const ActiveRoute& each) { return each.window->id; });
-    taken = busy == peer.active.end()
+    const auto entry = std::ranges::find(peer.active, header.signature,
+                                         [](const ActiveRoute& each) { return each.window->id; });
+    taken = entry == peer.active.end()
                 ? peer.channel.payload() != nullptr
-                : static_cast<ChannelQueue&>(busy->route->flow_control->served()).receive(header);
+                : static_cast<ChannelQueue&>(entry->route->flow_control->served()).receive(header);
   }
   if (taken) peer.channel.release();
   return taken;
@@ -156,8 +156,8 @@ void Origin::drain(int rank) {
   }
 }
 
-bool Origin::advance_route(int rank, const ActiveRoute& busy) {
-  FlowControl& flow_control = *busy.route->flow_control;
+bool Origin::advance_route(int rank, const ActiveRoute& entry) {
+  FlowControl& flow_control = *entry.route->flow_control;
   bool moved = true;
   std::optional<Blame> blame;
   try {
@@ -172,7 +172,7 @@ bool Origin::advance_route(int rank, const ActiveRoute& busy) {
   if (blame && !flow_control.transfers().empty()) {
     const Transfer& first = *flow_control.transfers().front();
     const SharedFailure known = find_failure(first, {&rank, 1}, {});
-    fail_route(rank, *busy.window, *busy.route,
+    fail_route(rank, *entry.window, *entry.route,
                known ? known : first.failure_of(Failure::Kind::kLost, {*blame}));
   }
   return moved;
@@ -196,7 +196,7 @@ void Origin::arm() {
   const auto lock = acquire_last();
   for (Peer& peer : peers_) {
     if (peer.is_busy()) peer.channel.arm(true), peer.channel.wake_if_unread(0);
-    for (const ActiveRoute& busy : peer.active) busy.route->flow_control->arm(bell);
+    for (const ActiveRoute& entry : peer.active) entry.route->flow_control->arm(bell);
   }
 }
 
@@ -214,8 +214,8 @@ Nanos Origin::supervise(Nanos now) {
     update_idle();
   }
   for (const Peer& peer : peers_) {
-    for (const ActiveRoute& busy : peer.active) {
-      if (busy.route->flow_control->must_poll())
+    for (const ActiveRoute& entry : peer.active) {
+      if (entry.route->flow_control->must_poll())
         return std::min(next_look_, now + 100 * kMicrosecond);
     }
   }
@@ -224,26 +224,26 @@ Nanos Origin::supervise(Nanos now) {
 
 void Origin::supervise_routes(int rank, Nanos now) {
   Peer& peer = peers_[rank];
-  const auto failure_of = [&](const ActiveRoute& busy) {
+  const auto failure_of = [&](const ActiveRoute& entry) {
     const Transfer& urgent =
-        **std::ranges::min_element(busy.route->flow_control->transfers(), {}, &Transfer::deadline);
+        **std::ranges::min_element(entry.route->flow_control->transfers(), {}, &Transfer::deadline);
     next_look_ = std::min(next_look_, urgent.deadline);
     // A channel brings a refusal, but an adapter whose window has closed just falls silent.
-    const auto closed = busy.route->flow_control->is_direct()
-                            ? target_.closing_of(*busy.window, rank)
+    const auto closed = entry.route->flow_control->is_direct()
+                            ? target_.closing_of(*entry.window, rank)
                             : std::nullopt;
     return closed ? urgent.failure_of(Failure::Kind::kLost, {*closed})
                   : find_failure(urgent, {&rank, 1}, now);
   };
-  for (const ActiveRoute& busy : std::vector(peer.active)) {
-    const auto& transfers = busy.route->flow_control->transfers();
-    SharedFailure failure = transfers.empty() ? nullptr : failure_of(busy);
+  for (const ActiveRoute& entry : std::vector(peer.active)) {
+    const auto& transfers = entry.route->flow_control->transfers();
+    SharedFailure failure = transfers.empty() ? nullptr : failure_of(entry);
     if (!failure) continue;
     if (failure->kind == Failure::Kind::kLost) drain(rank);
     if (transfers.empty()) continue;
     record_loss(*transfers.front(), *failure);
-    fail_route(rank, *busy.window, *busy.route, failure);
-    std::erase_if(peer.active, [&](const ActiveRoute& each) { return each.route == busy.route; });
+    fail_route(rank, *entry.window, *entry.route, failure);
+    std::erase_if(peer.active, [&](const ActiveRoute& each) { return each.route == entry.route; });
   }
 }
 
@@ -261,9 +261,9 @@ void Origin::abandon(Operation& call, const std::string& why) {
     end(*fetch->first, why.empty() ? nullptr : given_up(call, why));
   } else if (!why.empty()) {
     const int rank = call.membership->ranks[call.summary.peer];
-    std::erase_if(peers_[rank].active, [&](const ActiveRoute& busy) {
-      if (&*busy.route->flow_control != static_cast<Transfer&>(call).flow_control) return false;
-      return fail_route(rank, *busy.window, *busy.route, given_up(call, why)), true;
+    std::erase_if(peers_[rank].active, [&](const ActiveRoute& entry) {
+      if (&*entry.route->flow_control != static_cast<Transfer&>(call).flow_control) return false;
+      return fail_route(rank, *entry.window, *entry.route, given_up(call, why)), true;
     });
   }
   update_idle();
@@ -277,7 +277,8 @@ void Origin::give_up(Window& window, int member, const std::string& text, const 
   const Blame blame{control_.rank(), Cause::kGaveUp, why};
   fail_route(rank, window, route,
              std::make_shared<Failure>(Failure{Failure::Kind::kLost, kNoCall, {blame}, text}));
-  std::erase_if(peers_[rank].active, [&](const ActiveRoute& busy) { return busy.route == &route; });
+  std::erase_if(peers_[rank].active,
+                [&](const ActiveRoute& entry) { return entry.route == &route; });
   update_idle();
 }
 
@@ -296,7 +297,7 @@ void Origin::close(Window& window, const SharedFailure& ending) {
     const int rank = window.membership->ranks[member];
     Window::Route& route = *window.routes[member];
     std::erase_if(peers_[rank].active,
-                  [&](const ActiveRoute& busy) { return busy.route == &route; });
+                  [&](const ActiveRoute& entry) { return entry.route == &route; });
     route.direct.reset();
     if (route.flow_control) {
       for (const auto& transfer : route.flow_control->shut()) finish(*transfer, ending);
@@ -321,9 +322,9 @@ void Origin::forget(const Membership& membership, const SharedFailure& ending) {
 bool Origin::is_transferring(const Membership& membership, const Window* window) {
   const auto lock = acquire();
   return std::ranges::any_of(peers_, [&](const Peer& peer) {
-    return std::ranges::any_of(peer.active, [&](const ActiveRoute& busy) {
-      return busy.window->membership.get() == &membership &&
-             (!window || busy.window.get() == window);
+    return std::ranges::any_of(peer.active, [&](const ActiveRoute& entry) {
+      return entry.window->membership.get() == &membership &&
+             (!window || entry.window.get() == window);
     });
   });
 }

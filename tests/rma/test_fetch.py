@@ -203,3 +203,21 @@ def test_bad_arguments_are_refused():
                 call()
 
     SHM.run(job, 1)
+
+
+def test_an_owner_that_has_just_served_others_itself_is_served_once_it_computes(layout, board):
+    def job(world):
+        other = 1 - world.rank
+        for step in range(300):
+            handle = world.publish(f"x@{step}", np.full(2, step))
+            assert world.fetch([(other, f"x@{step}")])[0].tolist() == [step, step]
+            handle.wait()
+        if world.rank == 0:
+            handle = world.publish("late", np.arange(3))
+            hold_gil(board)
+            return handle.wait()
+        board.when("holding")
+        assert world.fetch([(0, "late")])[0].tolist() == [0, 1, 2]
+        return release_gil(board)
+
+    layout.run(job, 2)

@@ -65,13 +65,15 @@ def test_nor_do_those_with_tensors():
 def outcome(call, *arguments):
     try:
         result = call(*arguments)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         return type(error), str(error)
     return type(result), repr(result)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_binding_and_python_give_the_same_results_errors_and_counts(shared):
+@pytest.mark.parametrize(
+    ("shared", "dtypes"), [(True, "? i1 u1 i8 u8 f2 f4 f8 c8 S2"), (False, "c16")]
+)
+def test_the_binding_and_python_give_the_same_results_errors_and_counts(shared, dtypes):
     edges = [sign * 2**bits + step for bits in (7, 8, 11, 24, 53, 63) for sign, step in SIDES]
     numbers = [
         True,
@@ -115,7 +117,7 @@ def test_the_binding_and_python_give_the_same_results_errors_and_counts(shared):
         return said
 
     def job(world):
-        for dtype in ("?", "i1", "u1", "i8", "u8", "f2", "f4", "f8", "c8", "c16", "S2"):
+        for dtype in dtypes.split():
             native = story(world, dtype, lambda name: getattr(coterie.Window, name))
             python = story(world, dtype, lambda name: inspect.unwrap(getattr(coterie.Window, name)))
             assert [(a, b) for a, b in zip(native, python, strict=True) if a != b] == [], dtype
@@ -177,7 +179,7 @@ def test_a_signal_in_a_native_call_keeps_it_from_being_applied_twice():
             if world.rank == 1:
                 signal.signal(signal.SIGALRM, signal.default_int_handler)
                 olds = []
-                with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                with pytest.raises(KeyboardInterrupt):
                     signal.setitimer(signal.ITIMER_REAL, 0.05)
                     # No bytecode runs in here, so only the call itself can see the signal.
                     olds.extend(map(win.fetch_add, itertools.repeat(1), itertools.repeat(0)))

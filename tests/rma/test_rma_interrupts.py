@@ -50,7 +50,7 @@ def test_an_interrupted_publish_leaves_the_name_free():
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_interrupted_atomic_is_never_applied_twice_nor_a_notification_lost(shared):
     def job(world):
-        broken = 0
+        broken, one = 0, np.ones(1, ">i8")  # Swapped bytes take the call through Python.
         for moment in itertools.count():
             array, raised = (world if shared else np).zeros(1, np.int64), [False]
             with world.window(array) as win:
@@ -67,7 +67,7 @@ def test_an_interrupted_atomic_is_never_applied_twice_nor_a_notification_lost(sh
                 world.barrier()
                 if (
                     world.rank == 1
-                    and (raised := interrupted(lambda: win.fetch_add(1, 0), moment))[0]
+                    and (raised := interrupted(lambda: win.fetch_add(one, 0), moment))[0]
                 ):
                     try:
                         assert win.fetch_add(1, 0) == 0

@@ -13,7 +13,7 @@ _GRACE = 0.2
 
 
 class PendingOperation:
-    """Implements Pending of coterie/_work.py. `finish` makes the result, and `keep` lives until then."""
+    """A Pending of coterie/_work.py. `finish` makes the result, and `keep` lives until then."""
 
     __slots__ = ("_call", "_finish", "_group", "_keep", "_result")
 

@@ -16,8 +16,8 @@ from coterie._errors import ClosedError, CoterieError
 from coterie._native import rma
 from coterie._rma import elements, opening
 from coterie._rma.batch import Batch
-from coterie._rma.pending import PendingOperation
 from coterie._rma.elements import Verb
+from coterie._rma.pending import PendingOperation
 
 if TYPE_CHECKING:
     from coterie._rma.group import OneSided
