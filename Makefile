@@ -63,7 +63,7 @@ lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks tests -name '*.[ch]pp' -o -name '*.c')
+	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks tests -name '*.[ch]pp' -o -name '*.[ch]')
 
 bench: $(VENV)/installed $(VENV)/test.txt
 	$(BIN)/python benchmarks/compare.py --json build/results.json --plot build/results.png

@@ -37,6 +37,10 @@ class CollectiveRequest final : public Collective {
     if (misfit_) [[unlikely]]
       complain_of_misfit();
   }
+  // Whether the result is in blocks of memory that the call has found for it.
+  bool has_arrivals() const {
+    return data_part().own && !call.out && call.outs.empty() && call.concat_axis == 0;
+  }
   std::size_t arrival_count() const { return data_part().out_blocks.size(); }
   Arrival arrival(std::size_t i) const;
   // Of joined rows: how many came from each rank, and the result's shape.

@@ -89,6 +89,7 @@ void bind_planner(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_prepared(nb::module_& module);
 void bind_envelope(nb::module_& module);
+void bind_interface(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_methods(nb::module_& module);
 

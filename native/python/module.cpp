@@ -86,6 +86,7 @@ NB_MODULE(_native, module) {
   bind_prepared(module);
   bind_envelope(module);
   bind_work(module);
+  bind_interface(module);
   bind_methods(module);
   for (const Submodule* part : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(part->name);

@@ -173,6 +173,10 @@ def method(
     or a Start of coterie/_calls/rounds.py.
     """
 
+INTERFACE: object
+"""See native/communicator/interface.h."""
+
+def communicator_of(group: Group, /) -> object: ...
 def check_op(op: str, dtype: str, /) -> None: ...
 def describe(
     kind: int, sparse: bool, dtype: str, itemsize: int, shape: Sequence[int], /
