@@ -12,7 +12,7 @@ namespace {
 
 // With more buckets, the places that a pass writes to would not fit the first-level cache.
 constexpr int kWidestDigit = 11;
-constexpr std::size_t kFewestForRadix = 128;
+constexpr std::size_t kFewestForRadix = 32;
 // Values are read in the order of their rows, which the processor can't foresee.
 constexpr std::size_t kBytesAhead = 4096, kMostAhead = 32, kLine = 64;
 
@@ -25,7 +25,9 @@ constexpr std::size_t kBytesAhead = 4096, kMostAhead = 32, kLine = 64;
 // Stable, and linear in the number of entries. Digits that are the same in all take no pass.
 template <class Entry>
 void radix_sort(std::unique_ptr<Entry[]>& entries, std::size_t count, int bits) {
-  const int passes = (bits + kWidestDigit - 1) / kWidestDigit;
+  // Nor should there be many more buckets than entries.
+  const int widest = std::min<int>(std::bit_width(count), kWidestDigit);
+  const int passes = (bits + widest - 1) / widest;
   const int digit = (bits + passes - 1) / passes;
   const std::size_t mask = (std::size_t{1} << digit) - 1;
   auto spare = std::make_unique_for_overwrite<Entry[]>(count);

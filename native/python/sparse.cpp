@@ -15,17 +15,41 @@ void require(bool condition) {
   if (!condition) throw std::logic_error("the arrays do not fit the rows");
 }
 
+Rows rows_of(nb::handle array) {
+  const std::span bytes = bytes_of(array);
+  require(PyArray_ISSIGNED(as_array(array)) && PyArray_ITEMSIZE(as_array(array)) == 8);
+  return {reinterpret_cast<const std::int64_t*>(bytes.data()), bytes.size() / 8};
+}
+
+std::size_t width_of(nb::handle object) {
+  PyArrayObject* const table = as_array(object);
+  require(PyArray_NDIM(table) > 0);
+  std::size_t width = PyArray_ITEMSIZE(table);
+  for (int axis = 1; axis < PyArray_NDIM(table); ++axis) width *= PyArray_DIM(table, axis);
+  return width;
+}
+
+Reduction reduction_of(const nb::tuple& kernel) {
+  return {static_cast<Type>(nb::cast<int>(kernel[0])), static_cast<Op>(nb::cast<int>(kernel[1])),
+          nb::cast<int>(kernel[2])};
+}
+
+bool is_long_work(std::size_t entries, std::size_t width) {
+  return entries >= kManyEntries || entries * width >= kManyBytes;
+}
+
+bool are_within(nb::handle array, std::uint64_t height) {
+  bool outside = false;
+  for (const std::uint64_t row : rows_of(array)) outside |= row >= height;
+  return !outside;
+}
+
 void construct(Grouping* self, const std::vector<nb::object>& arrays) {
   std::vector<Rows> lists;
   Gil gil;
   std::size_t entries = 0;
-  for (nb::handle array : arrays) {
-    const std::span bytes = bytes_of(array);
-    require(PyArray_ISSIGNED(as_array(array)) && PyArray_ITEMSIZE(as_array(array)) == 8);
-    lists.emplace_back(reinterpret_cast<const std::int64_t*>(bytes.data()), bytes.size() / 8);
-    entries += lists.back().size();
-  }
-  if (entries >= kManyEntries) gil.drop();
+  for (nb::handle array : arrays) entries += lists.emplace_back(rows_of(array)).size();
+  if (is_long_work(entries, 0)) gil.drop();
   new (self) Grouping(lists);
 }
 
@@ -39,12 +63,10 @@ nb::object numbers(const Grouping& self, void (Grouping::*write)(std::int64_t*) 
 void write_sums(const Grouping& self, nb::tuple kernel, const std::vector<nb::object>& arrays,
                 const std::vector<std::uint64_t>& paths, nb::handle zero, std::uint64_t first,
                 nb::handle out) {
-  const Reduction reduction(static_cast<Type>(nb::cast<int>(kernel[0])),
-                            static_cast<Op>(nb::cast<int>(kernel[1])), nb::cast<int>(kernel[2]));
+  const Reduction reduction = reduction_of(kernel);
   const std::span target = bytes_of(out, true);
   if (target.empty()) return;
-  require(PyArray_NDIM(as_array(out)) > 0);
-  const std::size_t width = target.size() / PyArray_DIM(as_array(out), 0);
+  const std::size_t width = width_of(out);
   require(arrays.size() == self.lengths().size() && paths.size() == arrays.size());
   require(zero.is_none() || bytes_of(zero).size() == width);
   std::vector<Addend> addends;
@@ -54,12 +76,69 @@ void write_sums(const Grouping& self, nb::tuple kernel, const std::vector<nb::ob
   }
   const std::byte* const nothing = zero.is_none() ? nullptr : bytes_of(zero).data();
   Gil gil;
-  if (self.entries() >= kManyEntries || self.entries() * width >= kManyBytes) gil.drop();
+  if (is_long_work(self.entries(), width)) gil.drop();
   self.write_sums(reduction, addends, width, nothing, first, target);
 }
 
+nb::object packed(const Grouping& self, nb::tuple kernel, nb::handle values) {
+  const Reduction reduction = reduction_of(kernel);
+  const std::span given = bytes_of(values);
+  const std::size_t width = width_of(values), count = self.groups();
+  require(self.lengths().size() == 1 && given.size() == self.entries() * width);
+  const npy_intp size = count * (8 + width);
+  nb::object block = checked(PyArray_SimpleNew(1, &size, NPY_UINT8));
+  std::byte *const rows = data_of(block), *const sums = rows + 8 * count;
+  const Addend addend{given.data(), 0};
+  Gil gil;
+  if (is_long_work(self.entries(), width)) gil.drop();
+  self.write_rows(reinterpret_cast<std::int64_t*>(rows));
+  if (self.was_merged()) {
+    std::ranges::copy(given, sums);
+  } else {
+    self.write_sums(reduction, {&addend, 1}, width, nullptr, 0, {sums, count * width});
+  }
+  gil.take();
+  return block;
+}
+
+nb::object sum_packed(nb::tuple kernel, nb::list blocks, nb::tuple leaves, nb::handle zero) {
+  const Reduction reduction = reduction_of(kernel);
+  const std::byte* const nothing = bytes_of(zero).data();
+  const std::size_t width = width_of(zero);
+  std::vector<Rows> lists;
+  std::vector<Addend> addends;
+  std::size_t entries = 0;
+  for (const nb::handle leaf : leaves) {
+    const std::span block = bytes_of(blocks[nb::cast<int>(leaf[0])]);
+    const std::size_t count = block.size() / (8 + width);
+    if (block.size() != count * (8 + width)) return nb::none();
+    lists.emplace_back(reinterpret_cast<const std::int64_t*>(block.data()), count);
+    addends.push_back({block.data() + 8 * count, nb::cast<std::uint64_t>(leaf[1])});
+    entries += count;
+  }
+  Gil gil;
+  if (is_long_work(entries, 0)) gil.drop();
+  const Grouping grouping(lists);
+  gil.take();
+
+  PyArrayObject* const like = as_array(zero);
+  std::vector<npy_intp> shape(PyArray_DIMS(like), PyArray_DIMS(like) + PyArray_NDIM(like));
+  shape[0] = grouping.groups();
+  Py_INCREF(PyArray_DESCR(like));
+  const nb::object values =
+      checked(PyArray_SimpleNewFromDescr(shape.size(), shape.data(), PyArray_DESCR(like)));
+  const std::span sums = bytes_of(values);
+  if (is_long_work(entries, width)) gil.drop();
+  grouping.write_sums(reduction, addends, width, lists.size() > 1 ? nothing : nullptr, 0, sums);
+  gil.take();
+  return nb::make_tuple(numbers(grouping, &Grouping::write_rows, shape[0]), values);
+}
+
 const Submodule sparse("sparse", [](nb::module_& module) {
+  module.def("are_within", are_within);
+  module.def("sum_packed", sum_packed);
   nb::class_<Grouping>(module, "Grouping")
+      .def("packed", packed)
       .def("__init__", construct)
       .def("__len__", &Grouping::groups)
       .def("was_merged", &Grouping::was_merged)

@@ -18,6 +18,7 @@ from tables import check, sample
 
 import coterie
 from coterie import SparseRows
+from coterie._calls import prepared
 from coterie._sparse import reducing, transfers
 
 

@@ -5,6 +5,21 @@ from collections.abc import Sequence
 from coterie._arrays.inputs import NDArray
 from coterie._calls.ops import Reduction
 
+def are_within(rows: NDArray, height: int, /) -> bool:
+    """Whether all of a contiguous int64 array are from 0 to `height` - 1."""
+
+def sum_packed(
+    reduction: Reduction,
+    blocks: list[NDArray],
+    leaves: tuple[tuple[int, int], ...],
+    zero: NDArray,
+    /,
+) -> tuple[NDArray, NDArray] | None:
+    """The rows and sums of blocks from `Grouping.packed`, or None if one is no such block.
+
+    `leaves` has the index and the path of each, in order. The rest is as in `write_sums`.
+    """
+
 class Grouping:
     """The entries of some int64 arrays, in groups of equal ones. Its length counts the groups."""
 
@@ -16,6 +31,8 @@ class Grouping:
         """Each group's row, in increasing order."""
     def groups(self) -> NDArray:
         """Each entry's group."""
+    def packed(self, reduction: Reduction, values: NDArray, /) -> NDArray:
+        """For one list: its groups' rows and then their sums, as bytes."""
     def write_sums(
         self,
         reduction: Reduction,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,9 +12,14 @@ import numpy as np
 from coterie._arrays import dtypes
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls import ops
-from coterie._native.sparse import Grouping
+from coterie._native.sparse import Grouping, sum_packed
 
 ROW = np.dtype(np.int64)
+
+# Sent instead of a packed block, to say that a rank has too many entries. No block has one byte.
+WITHHELD = np.zeros(1, np.uint8)
+
+Hosts = tuple[tuple[int, ...], ...]
 
 
 class Entries(NamedTuple):
@@ -30,6 +36,7 @@ class Entries(NamedTuple):
         return Entries(self.rows[start:stop], self.values[start:stop])
 
 
+@functools.lru_cache(maxsize=256)
 def in_words(table: Spec) -> str:
     return f"SparseRows of {table}"
 
@@ -48,7 +55,17 @@ class Merger:
     def __init__(self, table: Spec, given: Entries) -> None:
         self._table, self._given, self._grouping = table, given, Grouping([given.rows])
         self._sum = ops.reduction("sum", table.name, 1)
-        self.rows = given.rows if self._grouping.was_merged() else self._grouping.rows()
+
+    def __len__(self) -> int:
+        return len(self._grouping)
+
+    @functools.cached_property
+    def rows(self) -> NDArray:
+        return self._given.rows if self._grouping.was_merged() else self._grouping.rows()
+
+    def packed(self) -> NDArray:
+        """All of them as one block of bytes, for `reduce_packed`."""
+        return self._grouping.packed(self._sum, self._given.values)
 
     def part(self, start: int, stop: int) -> Entries:
         """Entries that were merged already are not copied."""
@@ -75,10 +92,10 @@ def merge(table: Spec, given: Entries) -> Entries:
     return Merger(table, given).whole()
 
 
-def fold(
+def reduce(
     table: Spec,
     op: str,
-    hosts: Sequence[Sequence[int]],
+    hosts: Hosts,
     parts: Sequence[Entries],
     out: NDArray | None = None,
 ) -> Entries:
@@ -86,8 +103,8 @@ def fold(
 
     It has the bits that the dense one gives with `zero` for a rank's missing rows.
     """
-    ordered = [parts[rank] for host in hosts for rank in host]
-    paths = [number << 32 | i for number, host in enumerate(hosts) for i in range(len(host))]
+    ranks, paths = zip(*_leaves(hosts), strict=True)
+    ordered = [parts[rank] for rank in ranks]
     grouping = Grouping([part.rows for part in ordered])
     values = empty_values(table, len(grouping)) if out is None else out
     reduction = ops.reduction(op, table.name, len(parts))
@@ -96,10 +113,28 @@ def fold(
     return Entries(grouping.rows(), values)
 
 
+def reduce_packed(table: Spec, op: str, hosts: Hosts, blocks: list[NDArray]) -> Entries | None:
+    """As `reduce`, for blocks from `Merger.packed`. None if one of them is WITHHELD."""
+    reduction = ops.reduction(op, table.name, len(blocks))
+    result = sum_packed(reduction, blocks, _leaves(hosts), zero(table))
+    return result and Entries(*result)
+
+
+@functools.lru_cache(maxsize=64)
+def _leaves(hosts: Hosts) -> tuple[tuple[int, int], ...]:
+    """Each rank, and the path to it in the tree by which reductions add."""
+    return tuple((rank, h << 32 | i) for h, host in enumerate(hosts) for i, rank in enumerate(host))
+
+
 def zero(table: Spec) -> NDArray:
     """The row that changes no sum. For floats that is -0, since -0 + 0 is +0."""
-    row = np.zeros((1, *table.shape[1:]), table.dtype)
-    if table.name == "bfloat16":
-        row.view(dtypes.stand_in(table.name, 2)).fill(0x8000)
-        return row
-    return -row
+    row = empty_values(table, 1)
+    row[...] = _zero_element(table.name, table.dtype)
+    return row
+
+
+@functools.cache
+def _zero_element(name: str, dtype: dtypes.DType) -> NDArray:
+    if name == "bfloat16":
+        return np.array(0x8000, np.uint16).view(dtype)
+    return np.array(-np.zeros((), dtype))

@@ -8,7 +8,7 @@ same bits:
 - Partitioned. The ranks work out the union of their rows, and cut it into equal parts. Each
   reduces one part and passes it on, so none sends or receives more than twice the union.
 - Dense. If most ranks have most of the union, they fill the gaps and reduce it as an array, which
-  sends no more row numbers, folds as it receives, and crosses the network once for each host.
+  sends no more row numbers, reduces as it receives, and crosses the network once for each host.
 """
 
 from __future__ import annotations
@@ -87,16 +87,21 @@ class _Reduction:
         own = Merger(self.table, self.given._replace(rows=layout.places(self.given.rows)))
         bounds = itertools.pairwise(own.bounds(layout.starts))
         parts = yield from self._swap([own.part(start, stop) for start, stop in bounds])
-        places, values = self._fold(parts)
+        places, values = self._reduce(parts)
         rows = layout.rows(places, self.planner.rank)
         return assemble(self.table, self.kind, Entries(rows, values))
 
     def reduce(self, root: int | None) -> Rounds[SparseRows | None]:
         own = Merger(self.table, self.given)
         wanted = root in (None, self.planner.rank)
-        parts = yield from self._directly(own, root)
-        if parts is not None:
-            return assemble(self.table, self.kind, self._fold(parts)) if wanted else None
+        blocks = yield from self._directly(own, root)
+        if not wanted:
+            if not any(map(len, blocks)):
+                return None
+        elif result := entries.reduce_packed(
+            self.table, self.op, self.planner.topology.hosts, blocks
+        ):
+            return assemble(self.table, self.kind, result)
         union, total = yield from self._union(own.rows)
         if total >= LEAST_DENSE * self.planner.size * len(union):
             values = yield from self._densely(own.whole(), union, root)
@@ -104,17 +109,23 @@ class _Reduction:
             values = yield from self._in_parts(own, union, root)
         return assemble(self.table, self.kind, Entries(union, values)) if wanted else None
 
-    def _directly(self, own: Merger, root: int | None) -> Rounds[list[Entries] | None]:
-        """All ranks' entries, on those that want them. None on all if some rank has too many."""
-        size, nothing = self.planner.size, self.given.part(0, 0)
-        cost = len(own.rows) * (ROW.itemsize + entries.row_size(self.table)) * (size - 1)
-        if cost <= MOST_DIRECT or (size == 2 and not self.planner.topology.is_shared_memory):
-            whole = own.whole()
-            sent = [whole if root in (None, rank) else nothing for rank in range(size)]
+    def _directly(self, own: Merger, root: int | None) -> Rounds[list[NDArray]]:
+        """Each rank's packed entries, which are empty on those that don't want them.
+
+        A rank that has too many sends WITHHELD to all.
+        """
+        planner, size = self.planner, self.planner.size
+        cost = len(own) * (ROW.itemsize + entries.row_size(self.table)) * (size - 1)
+        if cost > MOST_DIRECT and (size != 2 or planner.topology.is_shared_memory):
+            sent = [entries.WITHHELD] * size
+        elif root is None:
+            sent = [own.packed()] * size
         else:
-            sent = [nothing._replace(rows=transfers.WITHHELD)] * size
-        parts = yield from self._swap(sent)
-        return None if any(transfers.are_withheld(part.rows) for part in parts) else parts
+            sent = [entries.WITHHELD[:0]] * size
+            sent[root] = own.packed()
+        blocks: list[NDArray] = yield prepared.to_each(planner, sent)
+        blocks[planner.rank] = sent[planner.rank]
+        return blocks
 
     def _union(self, rows: NDArray) -> Rounds[tuple[NDArray, int]]:
         """All ranks' rows, and the sum of their numbers."""
@@ -144,7 +155,7 @@ class _Reduction:
             sent = [own.part(*stretch) for stretch in stretches[i::rounds]]
             at = rank * rounds + i
             out = part[bounds[at] - start : bounds[at + 1] - start]
-            self._fold((yield from self._swap(sent)), out)
+            self._reduce((yield from self._swap(sent)), out)
         yield prepared.to_all(self.planner, part, root, values if wanted else None)
         return values
 
@@ -165,8 +176,8 @@ class _Reduction:
     def _swap(self, parts: list[Entries]) -> Rounds[list[Entries]]:
         return transfers.swap_entries(self.planner, self.table, parts)
 
-    def _fold(self, parts: list[Entries], out: NDArray | None = None) -> Entries:
-        return entries.fold(self.table, self.op, self.planner.topology.hosts, parts, out)
+    def _reduce(self, parts: list[Entries], out: NDArray | None = None) -> Entries:
+        return entries.reduce(self.table, self.op, self.planner.topology.hosts, parts, out)
 
 
 def _deal(rows: NDArray, count: int) -> list[NDArray]:

@@ -12,6 +12,7 @@ from coterie import _cuda
 from coterie._arrays import checks, descriptors, dtypes, tensors
 from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, contents_of
 from coterie._calls import ops
+from coterie._native.sparse import are_within
 from coterie._sparse.entries import ROW, Entries, in_words, merge
 
 _LARGEST_SUMMAND = 2**43  # A world has at most 2**20 ranks.
@@ -47,7 +48,7 @@ class SparseRows:
                 f"use one of {', '.join(ops.DTYPES[1:])}"
             )
         check_range(indices, self._height, "rows")
-        self._rows = np.require(indices, ROW, ["C", "A"])
+        self._rows = indices if _is_plain(indices) else np.array(indices, ROW, order="C")
         self._values: Any = values
 
     @property
@@ -241,6 +242,8 @@ def refuse_out(out: object) -> None:
 
 def row_numbers(value: Any, what: str) -> NDArray:
     """An array of integers, of any shape and size."""
+    if type(value) is np.ndarray and value.dtype is ROW:
+        return value
     if isinstance(value, list | tuple):
         for number in value:
             if type(number) is int and not -(2**63) <= number < 2**63:
@@ -256,8 +259,14 @@ def row_numbers(value: Any, what: str) -> NDArray:
     return source.view
 
 
+def _is_plain(rows: NDArray) -> bool:
+    flags = rows.flags
+    return rows.dtype == ROW and flags.c_contiguous and flags.aligned
+
+
 def check_range(rows: NDArray, height: int, what: str) -> None:
-    if rows.size and (int(rows.min()) < 0 or int(rows.max()) >= height):
+    # What is too large for int64 becomes negative.
+    if not are_within(rows if _is_plain(rows) else rows.astype(ROW, order="C"), height):
         at = np.argwhere((rows < 0) | (rows >= height))[0].tolist()
         raise ValueError(f"{what}{at} is {rows[tuple(at)]}, but the table has {height} rows")
 

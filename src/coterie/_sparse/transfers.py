@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls import prepared
 from coterie._calls.rounds import Rounds
 from coterie._plans.planner import Planner
 from coterie._sparse.entries import ROW, Entries
-
-# Sent with no values, to say that a rank has too many entries for this round.
-WITHHELD = np.array([-1], ROW)
-
-
-def are_withheld(rows: NDArray) -> bool:
-    return len(rows) == 1 and bool(rows[0] < 0)
 
 
 def swap_rows(planner: Planner, lists: Sequence[NDArray]) -> Rounds[list[NDArray]]:
@@ -40,5 +31,4 @@ def swap_entries(planner: Planner, table: Spec, parts: Sequence[Entries]) -> Rou
 
 
 def _as_entries(table: Spec, rows: NDArray, data: NDArray) -> Entries:
-    count = 0 if are_withheld(rows) else len(rows)
-    return Entries(rows, data.view(table.dtype).reshape(count, *table.shape[1:]))
+    return Entries(rows, data.view(table.dtype).reshape(len(rows), *table.shape[1:]))
