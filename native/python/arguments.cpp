@@ -134,7 +134,8 @@ void Arguments::counts(SmallVector<std::int64_t, 4>& into, int size,
                        std::optional<std::int64_t> length) const {
   if (is_none(kCounts)) return;
   PyObject* const values = (*this)[kCounts];
-  if (length && read_integers(values, into, *length + 1) && std::ssize(into) == size) {
+  if (read_integers(values, into, length ? *length + 1 : INT64_MAX) && std::ssize(into) == size) {
+    if (!length) return into.clear();
     std::int64_t rest = *length;
     for (const std::int64_t count : into) rest = std::max<std::int64_t>(rest - count, -1);
     if (rest == 0) return;

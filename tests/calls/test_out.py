@@ -231,3 +231,13 @@ def test_a_call_in_the_background_fills_or_refuses_out_alike(layout):
                 same(memory, placed(expected, style)[1], name)
 
     layout.run(job, 2)
+
+
+def test_an_out_with_a_row_for_each_rank_gets_advice(layout):
+    def job(world):
+        x, out = np.full(5, world.rank), np.empty((world.size, 5), int)
+        with pytest.raises(ValueError, match=r"x\[None\]"):
+            world.all_gather(x, out=out)
+        return world.all_gather(x[None], out=out)[:, 0].tolist()
+
+    assert layout.run(job, 3) == [[0, 1, 2]] * 3
