@@ -63,6 +63,7 @@ lint: $(VENV)/installed $(VENV)/lint.txt
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/check-includes
 	$(BIN)/clang-format --dry-run --Werror $(shell find native benchmarks tests -name '*.[ch]pp' -o -name '*.[ch]')
 
 bench: $(VENV)/installed $(VENV)/test.txt

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <map>
 
-#include "transport/verbs/window_queue.hpp"
+#include "rma/verbs/window_queue.hpp"
 
 namespace coterie::verbs {
 namespace {

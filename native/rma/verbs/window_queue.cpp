@@ -1,4 +1,4 @@
-#include "transport/verbs/window_queue.hpp"
+#include "rma/verbs/window_queue.hpp"
 
 #include <algorithm>
 #include <cstring>
