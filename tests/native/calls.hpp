@@ -1,10 +1,10 @@
-// What Python would prepare: a group, recipes with their plans, and tasks.
+// What Python would provide: a group, its plans, and the arguments of calls.
 #pragma once
 
 #include <cstdio>
 
-#include "engine/membership.hpp"
-#include "rma/rma_engine.hpp"
+#include "communicator/communicator.hpp"
+#include "communicator/world.hpp"
 
 #define CHECK(condition) \
   ((condition)           \
@@ -13,7 +13,7 @@
 
 namespace coterie::testing {
 
-constexpr std::uint64_t kGroup = 1, kWindow = 2, kSignature = 3;
+constexpr std::uint64_t kGroup = 1, kWindow = 2;
 
 inline std::shared_ptr<Membership> whole_group(ControlPlane& control) {
   std::vector<int> ranks;
@@ -23,44 +23,73 @@ inline std::shared_ptr<Membership> whole_group(ControlPlane& control) {
   return std::make_shared<Membership>(control.health(kGroup), ranks, control.rank());
 }
 
-// Of 32-bit integers. Its only output block is as long as its only input block.
-inline Recipe collective(std::vector<Step> steps, std::size_t size) {
-  Recipe recipe;
-  recipe.signature = kSignature;
-  recipe.plan = std::make_shared<Plan>(Plan{std::move(steps)});
-  recipe.reduction = Reduction(Type::kInt32, Op::kSum, 1);
-  recipe.least_chunk = recipe.most_chunk = 1024;
-  recipe.blocks[kIn] = recipe.blocks[kOut] = {{0, size}};
-  return recipe;
-}
-
-// Every rank sends its input to all, and reduces all inputs.
-inline Recipe all_reduce(const Membership& membership, std::size_t size) {
-  Step send{Step::Verb::kCopy, 0, {kIn, 0}, false, false, {{-1, {kIn, 0}}}};
-  Step reduce{Step::Verb::kReduce, 1, {kOut, 0}, true};
-  for (int member = 0; member < membership.size(); ++member) {
-    reduce.sources.push_back({member == membership.member ? -1 : member, {kIn, 0}});
-    if (member != membership.member) send.to.push_back(member);
+// An all_reduce in which each rank reads all others, and a broadcast from rank 1.
+inline Plan write_plan(Algorithm algorithm, int rank, int size) {
+  using enum Step::Verb;
+  std::vector<int> peers;
+  std::vector<Source> everyone;
+  for (int member = 0; member < size; ++member) {
+    everyone.push_back({member == rank ? -1 : member, {kIn, 0}});
+    if (member != rank) peers.push_back(member);
   }
-  return collective({send, reduce}, size);
-}
-
-inline Recipe message(Recipe::Action action, int member, std::int64_t tag) {
-  Recipe recipe;
-  recipe.action = action, recipe.member = member, recipe.tag = tag, recipe.forms = "form";
-  return recipe;
-}
-
-// A task that keeps its recipe.
-struct Job : Task {
-  Job(Recipe how, std::span<const std::byte> in, std::span<std::byte> out) : own(std::move(how)) {
-    lead = &own;
-    parts[0].recipe = &own;
-    parts[0].in = in.data(), parts[0].in_size = in.size();
-    parts[0].out = out.data(), parts[0].out_size = out.size();
+  if (algorithm == Algorithm::kEveryoneReduces) {
+    return {{{kCopy, 0, {kIn, 0}, false, false, {{-1, {kIn, 0}}}, peers},
+             {kReduce, 1, {kOut, 0}, true, false, everyone}},
+            true};
   }
-  const Recipe own;
-};
+  if (algorithm == Algorithm::kSharedSlices) {
+    return {{{kOffer, 0, {kIn, -1}, false, false, {}, peers},
+             {kMeet, 1, {kOut, rank}, false, false, everyone}}};
+  }
+  CHECK(algorithm == Algorithm::kBroadcast && rank != 1);
+  Plan plan;
+  for (const Buffer buffer : {kDescriptorsOut, kOut}) {
+    plan.steps.push_back({kLearn, 0, {buffer, 0}, false, false, {{1}}});
+    plan.steps.push_back({kPlace, 0, {buffer, 0}});
+    plan.steps.push_back({kCopy, 0, {buffer, 0}, true, false, {{1}}});
+  }
+  return plan;
+}
+
+// So little room that slots, pair buffers and the ring are used again all the time.
+constexpr Collectives::Needs kNeeds{{8, 32768, 512}, {4096, 4096, 1}};
+
+inline std::shared_ptr<Planner> planner_for(int rank, int size, bool is_shared_memory) {
+  return std::make_shared<Planner>(
+      rank, size, kNeeds, is_shared_memory,
+      std::vector<Planner::Choice>{{0, Algorithm::kEveryoneReduces}},
+      [=](Algorithm algorithm, std::span<const int>) { return write_plan(algorithm, rank, size); });
+}
+
+inline Array vector_of(Type type, std::span<std::byte> bytes) {
+  Array array;
+  array.data = bytes.data(), array.dtype = &DType::of(type), array.size = bytes.size();
+  array.shape.push_back(bytes.size() / array.dtype->itemsize);
+  return array;
+}
+
+// Of 32-bit integers.
+inline std::unique_ptr<CollectiveRequest> sum(const Planner& planner, std::span<std::byte> in,
+                                              std::span<std::byte> out) {
+  auto request = std::make_unique<CollectiveRequest>();
+  request->call.kind = Kind::kAllReduce;
+  request->call.in = vector_of(Type::kInt32, in), request->call.out = vector_of(Type::kInt32, out);
+  request->prepare(planner);
+  return request;
+}
+
+// Of bytes. A receive with no `data` finds its own memory.
+inline std::unique_ptr<MessageRequest> message(Kind kind, int peer, std::optional<std::int64_t> tag,
+                                               std::span<std::byte> data,
+                                               bool synchronous = false) {
+  auto request = std::make_unique<MessageRequest>();
+  Call& call = request->call;
+  call.kind = kind, call.peer = peer, call.synchronous = synchronous;
+  call.tag = tag.value_or(0), call.any_tag = !tag;
+  if (data.data()) (kind == Kind::kSend ? call.in : call.out) = vector_of(Type::kUInt8, data);
+  request->prepare(3);
+  return request;
+}
 
 // A read or write of `local`, at an offset in 32-bit elements.
 inline std::shared_ptr<rma::Transfer> transfer(const std::shared_ptr<Membership>& membership,

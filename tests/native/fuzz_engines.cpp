@@ -1,6 +1,4 @@
 // Targets for what the engines make of messages. The input takes turns as the peer and the user.
-#include "engine/collectives.hpp"
-#include "engine/messages.hpp"
 #include "fuzz.hpp"
 
 namespace coterie::testing {
@@ -52,8 +50,8 @@ void play(Input& input, Script& script, Engine& engine, auto act) {
   }
 }
 
-template <class Call>
-Call* any_of(Input& input, const std::vector<std::shared_ptr<Call>>& calls) {
+template <class Pointer>
+auto* any_of(Input& input, const std::vector<Pointer>& calls) {
   return calls.empty() ? nullptr : calls[number(input) % calls.size()].get();
 }
 
@@ -66,49 +64,51 @@ std::shared_ptr<rma::Window> some_window(Input& input, Subject& subject, Arrays&
 
 }  // namespace
 
-// A gather of blocks and forms whose lengths the headers give.
+// A broadcast, of which the headers give the length and the descriptor. The group has a channel of
+// its own, or shares the message engine's.
 void fuzz_collectives(Input& input) {
   Subject subject;
   Arrays arrays;
-  Collectives engine(subject.control, subject.membership, {8, 4096});
-  std::vector<Step> steps;
-  for (const auto& [in, out] : {std::pair(kDescriptorsIn, kDescriptorsOut), std::pair(kIn, kOut)}) {
-    const Source own{-1, {in, 0}}, peer{1};
-    steps.push_back({Step::Verb::kLearn, 0, {out, 0}, false, false, {peer}});
-    steps.push_back({Step::Verb::kLearn, 0, {out, 1}, false, false, {own}});
-    steps.push_back({Step::Verb::kPlace, 0, {out, 0}});
-    steps.push_back({Step::Verb::kCopy, 0, {out, 1}, true, false, {own}});
-    steps.push_back({Step::Verb::kCopy, 0, {out, 0}, true, false, {peer}});
-  }
-  Recipe recipe = collective(steps, 8);
-  recipe.learns = true, recipe.forms = "form", recipe.spacing = 16;
-  recipe.blocks[kDescriptorsIn] = {{0, 4}};
-  recipe.blocks[kOut] = recipe.blocks[kDescriptorsOut] = {{}, {}};
-  play(input, subject.byte_stream(kGroup), engine, [&](int what) {
-    const auto job = std::make_shared<Job>(recipe, arrays.make(8), arrays.make(8 * what));
-    job->call = engine.issue();
-    engine.submit(job);
+  const auto planner = planner_for(0, 3, false);
+  std::deque<CollectiveRequest> requests;
+  Messages messages(subject.control);
+  ChannelPool pool{subject.control, messages};
+  const bool has_channel = input.ConsumeBool();
+  Collectives engine(pool, subject.membership, kNeeds, has_channel);
+  play(input, subject.byte_stream(has_channel ? kGroup : kMessageChannel), engine, [&](int what) {
+    CollectiveRequest& request = requests.emplace_back();
+    request.call.kind = Kind::kBroadcast, request.call.peer = 1;
+    if (what > 0) request.call.out = vector_of(Type::kInt32, arrays.make(8 * what));
+    request.prepare(*planner);
+    request.signature = 3, request.number = engine.issue();
+    engine.submit(request);
   });
 }
 
 void fuzz_messages(Input& input) {
   Subject subject;
   Arrays arrays;
+  std::vector<std::unique_ptr<MessageRequest>> requests;
   Messages messages(subject.control);
-  std::vector<std::shared_ptr<Job>> jobs;
   play(input, subject.byte_stream(kMessageChannel), messages, [&](int what) {
-    using Action = Recipe::Action;
     if (what > 2) {
-      if (Job* job = any_of(input, jobs)) {
-        what == 3 ? messages.abandon(*job, "interrupted") : void(messages.cancel(*job));
+      if (Message* request = any_of(input, requests)) {
+        what == 3 ? messages.abandon(*request, "interrupted") : void(messages.cancel(*request));
       }
       return;
     }
-    const Action action = std::array{Action::kSend, Action::kReceive, Action::kProbe}[what];
-    const int peer = action != Action::kSend && input.ConsumeBool() ? -1 : 1;
-    const auto array = arrays.make(input.ConsumeBool() ? 70'000 : number(input) % 300);
-    jobs.push_back(std::make_shared<Job>(message(action, peer, number(input)), array, array));
-    messages.submit(subject.membership, jobs.back());
+    const Kind kind = std::array{Kind::kSend, Kind::kRecv, Kind::kProbe}[what];
+    const bool sends = kind == Kind::kSend;
+    const int peer = !sends && input.ConsumeBool() ? -1 : 1;
+    std::optional<std::int64_t> tag;
+    std::span<std::byte> array;
+    if (sends || input.ConsumeBool()) tag = number(input);
+    if (sends || input.ConsumeBool()) {
+      array = arrays.make(input.ConsumeBool() ? 70'000 : number(input) % 300);
+    }
+    requests.push_back(message(kind, peer, tag, array, input.ConsumeBool()));
+    requests.back()->membership = subject.membership.get();
+    messages.submit(*requests.back());
   });
 }
 
@@ -144,7 +144,7 @@ void fuzz_replies(Input& input) {
   rma::RmaEngine rma_engine(subject.control);
   const auto window = some_window(input, subject, arrays);
   rma_engine.connect(*window, {16, 16, 16}, {});
-  std::vector<std::shared_ptr<rma::Call>> calls;
+  std::vector<std::shared_ptr<rma::Operation>> calls;
   play(input, subject.byte_stream(kUpwardChannel), *rma_engine.origin, [&](int what) {
     if (what == 0) {
       if (auto* call = any_of(input, calls)) rma_engine.origin->abandon(*call, "interrupted");

@@ -1,8 +1,6 @@
 // Targets for what arrives on a new connection, on a control link and on a stream.
 #include <sys/socket.h>
 
-#include "engine/collectives.hpp"
-#include "engine/messages.hpp"
 #include "fuzz.hpp"
 
 namespace coterie::testing {
@@ -48,13 +46,16 @@ void fuzz_control(Input& input) {
   connections.peers_[1].writing = tag;
 
   std::byte in[4] = {}, out[4];
-  Collectives collectives(control, subject.membership, {8, 4096});
-  const auto sum = std::make_shared<Job>(all_reduce(*subject.membership, 4), in, out);
-  sum->call = collectives.issue();
-  collectives.submit(sum);
+  const auto planner = planner_for(0, 3, false);
+  const auto total = sum(*planner, in, out);
+  const auto receive = message(Kind::kRecv, 1, 0, out);
   Messages messages(control);
-  const auto receive = std::make_shared<Job>(message(Recipe::Action::kReceive, 1, 0), in, out);
-  messages.submit(subject.membership, receive);
+  receive->membership = subject.membership.get();
+  messages.submit(*receive);
+  ChannelPool pool{control, messages};
+  Collectives collectives(pool, subject.membership, kNeeds, true);
+  total->number = collectives.issue();
+  collectives.submit(*total);
   rma::RmaEngine rma_engine(control);
   const auto window = std::make_shared<rma::Window>(
       kWindow, subject.membership, rma::Memory(out, 4, {{1, 4}}, Type::kInt32, false), 4);
@@ -70,7 +71,7 @@ void fuzz_control(Input& input) {
     os::write(link.far, std::as_bytes(std::span(bytes)));
     connections.on_ready(tag);
     for (Engine* engine : engines) engine->advance(), engine->supervise(now);
-    for (const Task* task : std::initializer_list<Task*>{sum.get(), receive.get(), put.get()}) {
+    for (const Task* task : std::initializer_list<Task*>{total.get(), receive.get(), put.get()}) {
       check_explicable(*task);
     }
   }

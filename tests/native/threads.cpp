@@ -1,4 +1,4 @@
-// The shared-memory protocol for ThreadSanitizer, with three ranks as threads of one process.
+// The core for ThreadSanitizer, with three ranks as threads of one process.
 //
 // The sanitizer knows memory by its address, so all mappings of a segment get the same one. With an
 // argument, "stamp" or "receipt", those release stores are relaxed, and it must report a race.
@@ -9,8 +9,6 @@
 #include <unistd.h>
 
 #include "calls.hpp"
-#include "communicator/world.hpp"
-#include "engine/collectives.hpp"
 
 using namespace coterie;
 using namespace coterie::testing;
@@ -52,6 +50,8 @@ namespace {
 
 using Numbers = std::span<std::int32_t>;
 
+std::span<std::byte> bytes_of(Numbers numbers) { return std::as_writable_bytes(numbers); }
+
 Numbers shared(std::size_t count) {
   return {reinterpret_cast<std::int32_t*>(Arena::get().allocate(4 * count)), count};
 }
@@ -61,53 +61,40 @@ struct NoInterpreter final : Caller {
   bool check(Nanos waited) override { return waited < 60 * kSecond; }
 };
 
-template <class Base>
-struct Driver {
-  Progress advance() { return base.advance(); }
-  void arm() { base.arm(); }
-  Nanos supervise(Nanos now) { return base.supervise(now); }
-  int awaited() const { return -1; }
-  void charge(int, Nanos) {}
-
-  Base& base;
-  const std::uint32_t bell = base.bell;
-  const std::atomic<std::uint64_t>& moves = base.moves;
-};
-
 class Rank {
  public:
   Rank(int rank, std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
-      : world_(rank, {1, 2}, std::move(addresses), std::move(listeners), true, {}),
-        membership_(whole_group(world_.control())),
-        // So little room that slots, pair buffers and the ring are used again all the time.
-        collectives_(std::make_shared<Collectives>(world_.control(), membership_,
-                                                   Channel::Capacity{8, 8192, 512})),
+      : world_(std::make_shared<World>(rank, Key{1, 2}, std::move(addresses), std::move(listeners),
+                                       true, verbs::Fabric())),
+        planner_(planner_for(rank, kRanks, true)),
         rank_(rank) {
     for (auto& window : windows_) {
       const bool mapped = &window == &windows_[1];
       const Numbers array = mapped ? shared(kMost) : Numbers(served_);
-      const rma::Memory memory(std::as_writable_bytes(array).data(), 4, {{kMost, 4}}, Type::kInt32,
-                               true);
-      window = std::make_shared<rma::Window>(kWindow + mapped, membership_, memory, 16);
-      keys.push_back(world_.rma_engine().open(window));
+      const rma::Memory memory(bytes_of(array).data(), 4, {{kMost, 4}}, Type::kInt32, true);
+      window =
+          std::make_shared<rma::Window>(kWindow + mapped, group_->shared_membership(), memory, 16);
+      keys.push_back(world_->rma_engine().open(window));
     }
   }
 
   void run(const std::deque<Rank>& ranks) {
-    all_reduce(0, 1, false, false);  // after which each knows the others' arenas
+    all_reduce(*group_, 0, 1);  // after which each knows the others' arenas
     for (std::size_t i = 0; i < 2; ++i) {
       std::vector<rma::RmaEngine::Keys> theirs;
       for (const Rank& each : ranks) theirs.push_back(each.keys[i][rank_]);
-      const auto routes = world_.rma_engine().connect(*windows_[i], {kMost, kMost, kMost}, theirs);
+      const auto routes = world_->rma_engine().connect(*windows_[i], {kMost, kMost, kMost}, theirs);
       CHECK(routes[ahead()] == (i ? "mapped" : "served"));
     }
+    std::jthread other([this] { use_short_lived_groups(); });
     for (int turn = 1; turn <= kTurns; ++turn) {
       const std::size_t count = kCounts[turn % std::size(kCounts)];
-      all_reduce(turn, count, turn % 3 == 0, turn % 5 == 0);
-      if (turn % 2 == 0) pass_on(turn, count);
+      all_reduce(*group_, turn, count);
+      if (turn % 2 == 0) pass_on(*group_, turn, count);
       if (turn % 4 == 0) put(turn, count, windows_[turn / 4 % 2]);
     }
-    all_reduce(0, 1, false, false);
+    other.join();
+    all_reduce(*group_, 0, 1);
   }
 
   std::vector<std::vector<rma::RmaEngine::Keys>> keys;  // by window and rank
@@ -118,78 +105,75 @@ class Rank {
   static bool all_are(Numbers numbers, int value) {
     return std::ranges::count(numbers, value) == std::ssize(numbers);
   }
+  std::unique_ptr<Communicator> open_group(std::uint64_t id) {
+    return std::make_unique<Communicator>(world_, id, std::vector{0, 1, 2}, planner_, kNever);
+  }
 
-  template <class Base>
-  void await(Base& base, Task& task) {
-    Driver<Base> driver{base};
+  // Each begins on the message engine's channels, which the first thread uses too. The longer-lived
+  // get their own.
+  void use_short_lived_groups() {
+    for (int number = 1; number <= 12; ++number) {
+      const auto group = open_group(100 + number);
+      for (int turn = 1; turn <= 2 * number; ++turn) {
+        const std::size_t count = kCounts[(number + turn) % std::size(kCounts)];
+        all_reduce(*group, turn, count);
+        if (turn % 3 == 1) pass_on(*group, turn, count);
+      }
+      NoInterpreter caller;
+      group->close("", caller);
+    }
+  }
+
+  // A shared input is lent, or with a shared output worked on in place. In some turns the service
+  // thread makes the call.
+  void all_reduce(Communicator& group, int turn, std::size_t count) {
+    std::vector<std::int32_t> own_in(count), own_out(count);
+    const bool is_shared = &group == group_.get() && turn % 3 == 1;
+    const Numbers in = is_shared ? shared_in_.first(count) : own_in;
+    const Numbers out = is_shared && turn % 2 ? shared_out_.first(count) : own_out;
+    std::ranges::fill(in, turn + rank_);
+    const auto request = sum(*planner_, bytes_of(in), bytes_of(out));
     NoInterpreter caller;
-    CHECK(wait(driver, task, world_.control().doorbell(), world_.patience(), caller) &&
-          !task.failure);
-  }
-
-  // Shared arrays are lent, or in every other turn worked on in place.
-  void all_reduce(int turn, std::size_t count, bool is_shared, bool in_background) {
-    const Numbers in = (is_shared ? shared_in_ : Numbers(in_)).first(count);
-    const Numbers out = (is_shared ? shared_out_ : Numbers(out_)).first(count);
-    std::ranges::fill(in, turn + rank_);
-    Recipe recipe = testing::all_reduce(*membership_, 4 * count);
-    if (is_shared) recipe.least_chunk = recipe.most_chunk = 1 << 20;  // all of it is lent
-    if (is_shared && turn % 2) meet_in_place(recipe, count);
-    const auto job = std::make_shared<Job>(recipe, std::as_bytes(in), std::as_writable_bytes(out));
-    job->call = collectives_->issue();
-    if (in_background) {
-      collectives_->submit(job);
-      world_.engage(collectives_);
-      while (!job->is_done() || !collectives_->is_idle()) usleep(200);
+    if (turn % 5 == 1) {
+      group.start(*request);
+      while (!request->is_done()) usleep(200);
+    } else if (turn % 5 == 2) {
+      group.start(*request);
+      CHECK(group.wait(*request, caller));
     } else {
-      Collectives::Direct direct(*collectives_, *job);
-      direct.start(false);
-      await(direct, *job);
+      CHECK(group.run(*request, caller));
     }
-    CHECK(all_are(out, kRanks * turn + kRanks * (kRanks - 1) / 2));
+    CHECK(!request->failure && all_are(out, kRanks * turn + kRanks * (kRanks - 1) / 2));
   }
 
-  void meet_in_place(Recipe& recipe, std::size_t count) {
-    const Step &send = recipe.plan->steps[0], &reduce = recipe.plan->steps[1];
-    const Step offer{Step::Verb::kOffer, 0, {kIn, -1}, false, false, {}, send.to};
-    const Step meet{Step::Verb::kMeet, 1, {kOut, rank_}, false, false, reduce.sources};
-    recipe.shared_plan = std::make_shared<Plan>(Plan{{offer, meet}});
-    for (std::size_t i = 0; i < kRanks; ++i) {
-      const std::size_t start = count * i / kRanks, end = count * (i + 1) / kRanks;
-      recipe.shared_blocks.push_back({4 * start, 4 * (end - start)});
-    }
-  }
-
-  void pass_on(int turn, std::size_t count) {
-    const Numbers in = Numbers(in_).first(count), out = Numbers(out_).first(count);
-    std::ranges::fill(in, turn + rank_);
-    const auto send = std::make_shared<Job>(message(Recipe::Action::kSend, ahead(), turn),
-                                            std::as_bytes(in), std::span<std::byte>());
-    const auto receive = std::make_shared<Job>(message(Recipe::Action::kReceive, behind(), turn),
-                                               os::Bytes(), std::as_writable_bytes(out));
-    for (const auto& job : {send, receive}) world_.messages().submit(membership_, job);
-    world_.engage_messages();
-    for (const auto& job : {send, receive}) await(world_.messages(), *job);
-    CHECK(all_are(out, turn + behind()));
+  void pass_on(Communicator& group, int turn, std::size_t count) {
+    std::vector<std::int32_t> in(count, turn + rank_), out(count);
+    const auto send = message(Kind::kSend, ahead(), turn, bytes_of(in), turn % 3 == 0);
+    const auto receive = turn % 4 ? message(Kind::kRecv, behind(), turn, bytes_of(out))
+                                  : message(Kind::kRecv, -1, std::nullopt, bytes_of(out));
+    NoInterpreter caller;
+    CHECK(group.start(*send, caller) && group.run(*receive, caller) && group.wait(*send, caller));
+    CHECK(!send->failure && !receive->failure && all_are(out, turn + behind()));
   }
 
   void put(int turn, std::size_t count, const std::shared_ptr<rma::Window>& window) {
-    const Numbers in = Numbers(in_).first(count);
-    std::ranges::fill(in, turn + rank_);
+    std::vector<std::int32_t> in(count, turn + rank_);
     const auto call =
-        transfer(membership_, ahead(), rma::Verb::kWrite, std::as_writable_bytes(in), 0);
-    world_.rma_engine().origin->submit(window, ahead(), call);
-    await(*world_.rma_engine().origin, *call);
-    all_reduce(turn, 1, false, false);
+        transfer(group_->shared_membership(), ahead(), rma::Verb::kWrite, bytes_of(in), 0);
+    call->engine = world_->rma_engine().origin;
+    world_->rma_engine().origin->submit(window, ahead(), call);
+    NoInterpreter caller;
+    CHECK(group_->wait(*call, caller) && !call->failure);
+    all_reduce(*group_, turn, 1);
     const auto own = reinterpret_cast<std::int32_t*>(window->memory.at(0));
     CHECK(all_are({own, count}, turn + behind()));
   }
 
-  World world_;
-  const std::shared_ptr<Membership> membership_;
-  const std::shared_ptr<Collectives> collectives_;
+  const std::shared_ptr<World> world_;
+  const std::shared_ptr<Planner> planner_;
+  const std::unique_ptr<Communicator> group_ = open_group(kGroup);
   const int rank_;
-  std::array<std::int32_t, kMost> in_, out_, served_;
+  std::array<std::int32_t, kMost> served_;
   const Numbers shared_in_ = shared(kMost), shared_out_ = shared(kMost);
   std::shared_ptr<rma::Window> windows_[2];
 };
@@ -222,5 +206,5 @@ int main(int count, char** arguments) {
   for (Rank& rank : ranks) threads.emplace_back([&] { rank.run(ranks); });
   threads.clear();
   std::printf("%d turns on %d ranks, all results right\n", kTurns, kRanks);
-  std::exit(0);  // with the service threads asleep, since no Group is here to end the worlds
+  std::exit(0);  // with the service threads asleep, since the first groups are never closed
 }
