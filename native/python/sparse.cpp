@@ -85,9 +85,10 @@ nb::object packed(const Grouping& self, nb::tuple kernel, nb::handle values) {
   const std::span given = bytes_of(values);
   const std::size_t width = width_of(values), count = self.groups();
   require(self.lengths().size() == 1 && given.size() == self.entries() * width);
-  const npy_intp size = count * (8 + width);
+  const npy_intp size = round_up(count * (8 + width), 8);
   nb::object block = checked(PyArray_SimpleNew(1, &size, NPY_UINT8));
-  std::byte *const rows = data_of(block), *const sums = rows + 8 * count;
+  std::byte *const sums = data_of(block), *const rows = sums + size - 8 * count;
+  std::fill(sums + count * width, rows, std::byte{0});
   const Addend addend{given.data(), 0};
   Gil gil;
   if (is_long_work(self.entries(), width)) gil.drop();
@@ -111,9 +112,9 @@ nb::object sum_packed(nb::tuple kernel, nb::list blocks, nb::tuple leaves, nb::h
   for (const nb::handle leaf : leaves) {
     const std::span block = bytes_of(blocks[nb::cast<int>(leaf[0])]);
     const std::size_t count = block.size() / (8 + width);
-    if (block.size() != count * (8 + width)) return nb::none();
-    lists.emplace_back(reinterpret_cast<const std::int64_t*>(block.data()), count);
-    addends.push_back({block.data() + 8 * count, nb::cast<std::uint64_t>(leaf[1])});
+    if (block.size() != round_up(count * (8 + width), 8)) return nb::none();
+    lists.emplace_back(reinterpret_cast<const std::int64_t*>(block.last(8 * count).data()), count);
+    addends.push_back({block.data(), nb::cast<std::uint64_t>(leaf[1])});
     entries += count;
   }
   Gil gil;

@@ -14,7 +14,7 @@ def unpack(descriptor: bytes, data: NDArray, kind: int | None = None) -> Any:
     if kind is not None:
         return descriptors.unpack(descriptor, data, Kind(kind))
     if descriptors.is_sparse(descriptor):
-        return _sparse.parcels.unpack(*_cuda.decode(descriptor), data)
+        return _sparse.rows.unpack(*_cuda.decode(descriptor), data)
     return _cuda.unpack(descriptor, data)
 
 

@@ -87,14 +87,14 @@ def test_nobody_leaves_a_barrier_before_the_last_has_come(layout, size):
 
 def test_all_to_all_object(run):
     def job(world):
-        def parcel(src, dst):
+        def value(src, dst):
             return {"from": src, "to": dst, "data": np.arange(src * dst * 3000), "none": None}
 
         ranks = range(world.size)
-        sent = [parcel(world.rank, dst) for dst in ranks]
+        sent = [value(world.rank, dst) for dst in ranks]
         later = world.all_to_all_object(tuple(sent), async_op=True)
         for got in world.all_to_all_object(sent), later.wait():
-            np.testing.assert_equal(got, [parcel(src, world.rank) for src in ranks])
+            np.testing.assert_equal(got, [value(src, world.rank) for src in ranks])
         with pytest.raises(ValueError, match="objs"):
             world.all_to_all_object([*sent, None])
 

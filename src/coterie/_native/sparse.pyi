@@ -32,7 +32,7 @@ class Grouping:
     def groups(self) -> NDArray:
         """Each entry's group."""
     def packed(self, reduction: Reduction, values: NDArray, /) -> NDArray:
-        """For one list: its groups' rows and then their sums, as bytes."""
+        """For one list: its groups' sums, padding to 8 bytes, and their rows."""
     def write_sums(
         self,
         reduction: Reduction,

@@ -7,10 +7,10 @@ import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 if TYPE_CHECKING:
-    from coterie._sparse import carrying, lookup, parcels, reducing
+    from coterie._sparse import carrying, lookup, reducing, rows
     from coterie._sparse.rows import SparseRows
 
-__all__ = ["carrying", "is_sparse", "lookup", "parcels", "reducing"]
+__all__ = ["carrying", "is_sparse", "lookup", "reducing", "rows"]
 
 
 def is_sparse(value: object) -> TypeGuard[SparseRows]:

@@ -1,4 +1,4 @@
-"""all_gather, gather, broadcast and send of SparseRows: one round, which carries a parcel."""
+"""all_gather, gather, broadcast and send of SparseRows: one round, which carries packed entries."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray
 from coterie._calls.prepared import Prepared, Words, prepare
 from coterie._plans.planner import Planner
-from coterie._sparse import parcels
-from coterie._sparse.entries import in_words
-from coterie._sparse.rows import SparseRows, refuse_out, take_apart
+from coterie._sparse.entries import Merger, in_words
+from coterie._sparse.rows import SparseRows, refuse_out, take_apart, unpack
 
 
 def all_gather(
@@ -29,23 +28,25 @@ def broadcast(planner: Planner, x: SparseRows, root: object, out: object) -> Pre
     refuse_out(out)
     top = checks.rank(root, "root", planner.size)
     table, kind, given = take_apart(x)
-    parcel = parcels.pack(table, given) if planner.rank == top else None
+    block = Merger(table, given).packed() if planner.rank == top else None
     return prepare(
         planner,
         "broadcast",
-        x=parcel,
+        x=block,
         root=top,
-        out=parcel,
+        out=block,
         descriptor=descriptors.encode(table, int(kind), sparse=True),
         raw=True,
-        finish=lambda data: parcels.unpack(table, kind, data),
+        finish=lambda data: unpack(table, kind, data),
     )
 
 
 def send(planner: Planner, x: SparseRows, **options: Any) -> Prepared:
     table, kind, given = take_apart(x)
     descriptor = descriptors.encode(table, int(kind), sparse=True)
-    return prepare(planner, "send", x=parcels.pack(table, given), descriptor=descriptor, **options)
+    return prepare(
+        planner, "send", x=Merger(table, given).packed(), descriptor=descriptor, **options
+    )
 
 
 def _gather(
@@ -58,8 +59,8 @@ def _gather(
     arguments = in_words(table) + ("" if root is None else f", {root=}")
 
     def finish(arrived: list[NDArray] | None) -> list[SparseRows] | None:
-        return None if arrived is None else [parcels.unpack(table, kind, p) for p in arrived]
+        return None if arrived is None else [unpack(table, kind, p) for p in arrived]
 
     words = Words("all_gather" if root is None else "gather", arguments)
     options: dict[str, Any] = {"root": root or 0, "words": words, "raw": True, "finish": finish}
-    return prepare(planner, f"{words.call}_object", obj=parcels.pack(table, given), **options)
+    return prepare(planner, f"{words.call}_object", obj=Merger(table, given).packed(), **options)

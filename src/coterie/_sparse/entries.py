@@ -64,7 +64,7 @@ class Merger:
         return self._given.rows if self._grouping.was_merged() else self._grouping.rows()
 
     def packed(self) -> NDArray:
-        """All of them as one block of bytes, for `reduce_packed`."""
+        """All of them as one block of bytes: the values, padding to 8 bytes, and the rows."""
         return self._grouping.packed(self._sum, self._given.values)
 
     def part(self, start: int, stop: int) -> Entries:
@@ -72,13 +72,10 @@ class Merger:
         if self._grouping.was_merged():
             return self._given.part(start, stop)
         values = empty_values(self._table, stop - start)
-        self.write(start, values)
-        return Entries(self.rows[start:stop], values)
-
-    def write(self, start: int, out: NDArray) -> None:
-        if out.size:
+        if values.size:
             first = int(self.rows[start])
-            self._grouping.write_sums(self._sum, [self._given.values], [0], None, first, out)
+            self._grouping.write_sums(self._sum, [self._given.values], [0], None, first, values)
+        return Entries(self.rows[start:stop], values)
 
     def whole(self) -> Entries:
         return self.part(0, len(self.rows))
@@ -86,6 +83,13 @@ class Merger:
     def bounds(self, firsts: NDArray) -> list[int]:
         """Those of stretches that each begin at one of these rows, and together reach the end."""
         return [*np.searchsorted(self.rows, firsts).tolist(), len(self.rows)]
+
+
+def unpacked(table: Spec, block: NDArray) -> Entries:
+    """Views of a block from `Merger.packed`."""
+    count = len(block) // (ROW.itemsize + row_size(table))
+    values = np.ndarray((count, *table.shape[1:]), table.dtype, block)
+    return Entries(np.ndarray(count, ROW, block, len(block) - count * ROW.itemsize), values)
 
 
 def merge(table: Spec, given: Entries) -> Entries:

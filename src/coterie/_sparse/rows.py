@@ -13,7 +13,7 @@ from coterie._arrays import checks, descriptors, dtypes, tensors
 from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, contents_of
 from coterie._calls import ops
 from coterie._native.sparse import are_within
-from coterie._sparse.entries import ROW, Entries, in_words, merge
+from coterie._sparse.entries import ROW, Entries, in_words, merge, unpacked
 
 _LARGEST_SUMMAND = 2**43  # A world has at most 2**20 ranks.
 
@@ -208,10 +208,10 @@ def _checked_values(values: Any) -> Input:
     return source
 
 
-def _unpickle(rows: NDArray, form: bytes, data: NDArray, height: int) -> SparseRows:
-    if form[0] & descriptors.LIBRARY == Kind.TORCH:
+def _unpickle(rows: NDArray, descriptor: bytes, data: NDArray, height: int) -> SparseRows:
+    if descriptor[0] & descriptors.LIBRARY == Kind.TORCH:
         data = np.require(data, requirements="W")  # Tensors can't be read-only.
-    return SparseRows(rows, _cuda.unpack(form, data), height)
+    return SparseRows(rows, _cuda.unpack(descriptor, data), height)
 
 
 def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
@@ -230,6 +230,10 @@ def assemble(table: Spec, kind: Kind, entries: Entries) -> SparseRows:
     x._rows, x._height = entries.rows, table.shape[0]
     x._values = _cuda.wrap(entries.values, table.name, kind)
     return x
+
+
+def unpack(table: Spec, kind: Kind, block: NDArray) -> SparseRows:
+    return assemble(table, kind, unpacked(table, block))
 
 
 def refuse_out(out: object) -> None:
