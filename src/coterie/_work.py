@@ -13,7 +13,8 @@ from typing import Any, NoReturn, Protocol
 from coterie import _native
 from coterie._errors import ClosedError, DeadlineError
 from coterie._system.log import logger
-from coterie._system.waiting import TICK, Bell, wait_until
+from coterie._system.threads import OnDemandThread
+from coterie._system.waiting import TICK, wait_until
 
 _IDLE_TICKS = 20
 
@@ -235,6 +236,7 @@ class _Watcher:
     """
 
     def __init__(self) -> None:
+        self._thread = OnDemandThread("coterie-callbacks", self._step)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -242,24 +244,20 @@ class _Watcher:
         _native.forget_works()
         self._lock = threading.RLock()  # Finalizers and signal handlers may make calls.
         self._prompt: dict[Work, list[Callable[[Work], object]]] = {}  # With their callbacks.
-        self._bell = Bell()
-        self._thread: threading.Thread | None = None
+        self._idle_ticks, self._swept_at = 0, 0.0
         self._calling = False
         self._is_ending = False
 
     def watch(self, work: Work | None, *callbacks: Callable[[Work], object]) -> None:
         """Have the thread run. It sees promptly to `work`, and to the others once a tick."""
+        self._thread.wake()  # First too, so that a callback is never added that no thread will run.
+        if work is None:
+            return
         with self._lock:
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name="coterie-callbacks", daemon=True)
-                thread.start()
-                self._thread = thread
-            if work is None:
-                return
             self._prompt.setdefault(work, []).extend(callbacks)
         if callbacks:
             work._hurry()
-        self._bell.ring()
+        self._thread.wake()
         _native.add_completion()
 
     def finish(self, timeout: float) -> bool:
@@ -274,26 +272,20 @@ class _Watcher:
         self._sweep()  # So that failures are logged.
         return True
 
-    def _run(self) -> None:
-        idle, swept = 0, 0.0
-        while True:
-            with self._lock:
-                if self._thread is not threading.current_thread():
-                    return  # Ctrl-C came as it was started, and the next call starts another.
-            seen = _native.completions()
-            self._call_back()
-            if time.monotonic() >= swept + TICK:
-                self._sweep()
-                swept = time.monotonic()
-            with self._lock:
-                idle = 0 if _native.has_had_work() or self._prompt else idle + 1
-                if idle > _IDLE_TICKS and _native.stop_watching():
-                    self._thread = None
-                    return
-            if self._prompt:
-                _native.await_completion(seen, TICK)
-            else:
-                self._bell.wait(TICK)
+    def _step(self) -> float | None:
+        seen = _native.completions()
+        self._call_back()
+        if time.monotonic() >= self._swept_at + TICK:
+            self._sweep()
+            self._swept_at = time.monotonic()
+        self._idle_ticks = 0 if _native.has_had_work() else self._idle_ticks + 1
+        if self._prompt:
+            _native.await_completion(seen, TICK)
+            return 0
+        if self._idle_ticks <= _IDLE_TICKS or not _native.stop_watching():
+            return TICK
+        self._idle_ticks = 0
+        return None
 
     def _sweep(self) -> None:
         for work in _native.unsettled_works():

@@ -5,14 +5,13 @@ from __future__ import annotations
 import collections
 import os
 import threading
-import time
 from collections.abc import Sequence
 
 from coterie._cuda.interface import Event
 from coterie._errors import CoterieError
+from coterie._system.threads import OnDemandThread
 
 _POLL_SECONDS = 0.01
-_IDLE_POLLS = 100
 
 
 class PendingOp:
@@ -39,27 +38,26 @@ class PendingOp:
 
 
 class _Watchdog:
-    """The thread that polls pending operations. It ends when idle."""
+    """Polls pending operations."""
 
     def __init__(self) -> None:
+        self._thread = OnDemandThread("coterie-gpu", self._poll_all)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._pending: collections.deque[PendingOp] = collections.deque()
-        self._running = False
 
     def add(self, operation: PendingOp) -> None:
         with self._lock:
             oldest = self._pending[0] if self._pending else None
             self._pending.append(operation)
-            if not self._running:
-                threading.Thread(target=self._run, name="coterie-gpu", daemon=True).start()
-                self._running = True
         # Calls in quick succession would otherwise hold many results until the next poll.
         if oldest is not None:
             self._poll(oldest)
+        else:
+            self._thread.wake()
 
     def _poll(self, operation: PendingOp) -> None:
         if operation.poll():
@@ -67,18 +65,12 @@ class _Watchdog:
                 if operation in self._pending:
                     self._pending.remove(operation)
 
-    def _run(self) -> None:
-        idle = 0
-        while True:
-            time.sleep(_POLL_SECONDS)
-            with self._lock:
-                pending = list(self._pending)
-                idle = 0 if pending else idle + 1
-                if idle > _IDLE_POLLS:
-                    self._running = False
-                    return
-            while pending:
-                self._poll(pending.pop(0))
+    def _poll_all(self) -> float | None:
+        with self._lock:
+            pending = list(self._pending)
+        while pending:
+            self._poll(pending.pop(0))
+        return _POLL_SECONDS if self._pending else None
 
 
 _watchdog = _Watchdog()

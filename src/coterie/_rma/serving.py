@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
+import os
 import time
 import weakref
 from typing import Any
 
 from coterie._native import rma
 from coterie._native.tensors import TensorHold
+from coterie._system.threads import OnDemandThread
 from coterie._system.waiting import TICK
 
 _LONGEST_PAUSE = 1.0
@@ -18,11 +19,9 @@ class OpenWindows:
     """A group's open windows. A rank that only serves a window need not hold on to its `Window`."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A finalizer may run while this thread holds it.
         self._open: dict[rma.Window, weakref.finalize[Any, Any]] = {}
         self._dropped: dict[rma.Window, TensorHold | None] = {}
-        self._is_sweeping = False
-        self._pause = TICK
+        self._dropped_at = 0.0
 
     def add(self, window: object, native: rma.Window, hold: TensorHold | None) -> None:
         self._sweep()  # A loop that makes windows may be quicker than the thread.
@@ -44,24 +43,29 @@ class OpenWindows:
     def _drop(self, native: rma.Window, hold: TensorHold | None) -> None:
         if not native.drop():
             return
-        with self._lock:
-            self._dropped[native], self._pause = hold, TICK
-            if not self._is_sweeping:
-                self._is_sweeping = True
-                threading.Thread(target=self._run, name="coterie-windows", daemon=True).start()
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(self._pause)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            self._sweep()
-            with self._lock:
-                if not self._dropped:
-                    self._is_sweeping = False
-                    return
+        self._dropped[native], self._dropped_at = hold, time.monotonic()
+        _to_sweep.add(self)
+        _sweeper.wake()
 
     def _sweep(self) -> None:
         for native, hold in self._dropped.copy().items():
             # The owner makes no more calls that could report a moved tensor, so fail the others'.
             if not native.has_users() or (hold is not None and hold.has_moved()):
                 self.close(native, graceful=False)
+
+
+def _sweep_all() -> float | None:
+    """It looks ever more rarely."""
+    pauses = []
+    for windows in _to_sweep.copy():
+        _to_sweep.discard(windows)  # First, so that a drop meanwhile adds it again.
+        windows._sweep()
+        if windows._dropped:
+            _to_sweep.add(windows)
+            pauses.append(min(TICK + time.monotonic() - windows._dropped_at, _LONGEST_PAUSE))
+    return min(pauses, default=None)
+
+
+_to_sweep: set[OpenWindows] = set()
+_sweeper = OnDemandThread("coterie-windows", _sweep_all)
+os.register_at_fork(after_in_child=_to_sweep.clear)
