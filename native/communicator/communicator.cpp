@@ -3,7 +3,7 @@
 namespace coterie {
 namespace {
 
-using Lock = std::unique_lock<os::SpinLock>;
+using Lock = std::unique_lock<os::BiasedLock>;
 
 // A wait that begins this soon after its call would have been better off without the service
 // thread.

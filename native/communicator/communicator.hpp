@@ -110,7 +110,7 @@ class Communicator {
 
   void leave(Nanos waited, Kind kind, bool was_blocked);
   void release();
-  void check_unblocked(std::unique_lock<os::SpinLock>& lock, const Task& task);
+  void check_unblocked(std::unique_lock<os::BiasedLock>& lock, const Task& task);
   bool run_queued(CollectiveRequest& request, Caller& caller);
   bool drive(Task& task, Caller& caller, Nanos& waited, Message* committed = nullptr);
   bool is_urgent(const Task& task);
@@ -140,7 +140,7 @@ class Communicator::Use {
     if (!group.closed_) enter();
   }
   // Throws Closed, or else leaves `lock` holding the journal's.
-  Use(Communicator& group, std::unique_lock<os::SpinLock>& lock) : group_(group), lock_(&lock) {
+  Use(Communicator& group, std::unique_lock<os::BiasedLock>& lock) : group_(group), lock_(&lock) {
     if (group.is_inherited()) throw Closed();
     lock = std::unique_lock(journal::calls.lock);
     if (group.closed_) throw Closed();
@@ -162,7 +162,7 @@ class Communicator::Use {
   void enter() { ++group_.users_, entered_ = true; }
 
   Communicator& group_;
-  std::unique_lock<os::SpinLock>* lock_ = nullptr;
+  std::unique_lock<os::BiasedLock>* lock_ = nullptr;
   bool entered_ = false;
 };
 

@@ -8,6 +8,7 @@
 
 #include "journal/entry.hpp"
 #include "journal/summary.hpp"
+#include "os/biased_lock.hpp"
 
 namespace coterie::journal {
 
@@ -33,7 +34,7 @@ class Journal {
       : rings_{{memory, kBlocking - 1}, {memory + kBlocking, kAsync - 1}} {}
 
   // Calls take their places in their groups' orders under it too, so that one lock serves both.
-  os::SpinLock lock;
+  os::BiasedLock lock;
 
   // Needs the lock. `Task` is the engines'.
   template <class Task>

@@ -55,19 +55,6 @@ inline void prefetch_to_write(const void* address) {
 
 void yield();
 
-// For a few instructions on the path of every call. Unlike a mutex's, its release is a plain store.
-class SpinLock {
- public:
-  void lock() {
-    while (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
-      yield();
-  }
-  void unlock() { held_.store(false, std::memory_order_release); }
-
- private:
-  std::atomic<bool> held_ = false;
-};
-
 void random_bytes(std::span<std::byte> out);
 std::size_t page_size();
 std::size_t memory_size();
