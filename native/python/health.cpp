@@ -61,10 +61,27 @@ void give_up(nb::handle self, std::uint64_t call, const std::string& during,
   });
 }
 
+// A member's answer follows, on its link, any failure that it knew of.
+std::vector<std::size_t> call_roll(nb::handle self, Nanos since) {
+  std::vector<std::size_t> silent;
+  judge(self, true, [&](ControlPlane& control, GroupHealth& health) {
+    for (std::size_t member = 0; member < health.members.size(); ++member) {
+      const int rank = health.members[member];
+      if (rank == control.rank() || absence(control, health, rank)) continue;
+      if (health.reports[rank].answered >= since) continue;
+      control.ask(health, rank, os::now());
+      silent.push_back(member);
+    }
+    return std::optional<Failure>();
+  });
+  return silent;
+}
+
 const Submodule submodule("health", [](nb::module_& module) {
   module.def("next_call", [](Group& group) { return group.membership().health->issued.load(); });
   module.def("check_open", check_open);
   module.def("check", check);
+  module.def("call_roll", call_roll);
   module.def("time_out", time_out);
   module.def("give_up", give_up);
 });

@@ -16,7 +16,7 @@ from coterie._calls.prepared import Prepared, prepare
 from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._recovery import group as recovery
 from coterie._runtime import delivery, ending, failures, reports, statistics
-from coterie._runtime.failures import Cause, Finding, Found, Kind
+from coterie._runtime.failures import Cause, Finding, Found
 from coterie._runtime.layout import Layout, child_name, mesh_lines
 from coterie._system.signals import is_interruption
 from coterie._system.wire import digest, valid_text
@@ -676,12 +676,9 @@ class Group(_native.Group):
     def close(self) -> None:
         """Leave the group, without waiting for the others. What was sent is still delivered.
 
-        Calls that are under way get a moment to finish, and then raise ClosedError. Work that
-        calls have left on a GPU is waited for, and its error raised if no call has done so.
+        Calls that are under way get a moment to finish, and then raise ClosedError.
         """
         self._close("")
-        if self._gpu_state_if_any is not None:
-            self._gpu_state_if_any.report()
 
     def __enter__(self) -> Self:
         return self
@@ -758,7 +755,7 @@ class Group(_native.Group):
             return self._close_on_host(error)
         from coterie._gpu.group import close
 
-        close(self._gpu_state_if_any, error, self._close_on_host)
+        close(self, error, self._close_on_host)
 
     def _close_on_host(self, error: str) -> None:
         try:
@@ -786,10 +783,6 @@ class Group(_native.Group):
         """The error for a failed call. The parts learn of the failure here."""
         if self._reporter is not None:
             return self._reporter.explain(finding)
-        # A message that times out leaves the group usable, and tells of no work on a GPU.
-        is_harmless = finding.call is None and finding.kind == Kind.DEADLINE
-        if self._gpu_state_if_any is not None and not is_harmless:
-            self._gpu_state_if_any.mark_reported()
         # Whoever learns of an abort may reuse the arrays, and a frozen rank hasn't heard of it.
         is_aborted = any(cause == Cause.ABORTED for _, cause, _ in finding.found)
         if (rma := self._rma_if_any) is not None and is_aborted:

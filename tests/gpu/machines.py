@@ -11,7 +11,7 @@ import sys
 import cloudpickle
 import numpy as np
 import pytest
-from gpu import simulated_arrays, simulation
+from gpu import simulated_arrays, simulated_cupy, simulation
 from harness import MIXED, SHM
 
 from coterie._cuda import devices, pipeline
@@ -20,11 +20,12 @@ from coterie._gpu import messages
 
 
 class Simulated:
-    kind = simulated_arrays.Known
+    kind = simulated_cupy.Array
 
     def __init__(self, folder, ordinal):
         self.driver = simulation.install(folder, ordinal)
-        simulated_arrays.install(ordinal)
+        simulated_arrays.Array.ordinal = ordinal
+        simulated_cupy.install()
 
     def put(self, array):
         return self.kind.computed(np.copy, np.array(array))
@@ -140,6 +141,7 @@ def _rank(world, kind, folder, gpus, scenario, args):
         return scenario(world, kit, *args)
     finally:
         assert not simulation.faults
+        assert simulation.opened <= {world.rank % gpus}
 
 
 NCCL = Machine(Simulated, 8)
@@ -156,6 +158,23 @@ MACHINES = [
     ),
 ]
 everywhere = pytest.mark.parametrize("machine", MACHINES)
+both_routes = pytest.mark.parametrize("machine", [NCCL, STAGED], ids=["nccl", "staged"])
+
+# The calls that NCCL can make, for two ranks. In each, rank 1 needs data from rank 0.
+CALLS = {
+    "all_reduce": lambda g, x, **k: g.all_reduce(x, **k),
+    "all_reduce_many": lambda g, x, **k: g.all_reduce_many([x, x[:2]], **k),
+    "reduce": lambda g, x, **k: g.reduce(x, root=1, **k),
+    "reduce_scatter": lambda g, x, **k: g.reduce_scatter(x, **k),
+    "all_gather": lambda g, x, **k: g.all_gather(x, **k),
+    "gather": lambda g, x, **k: g.gather(x, root=1, **k),
+    "scatter": lambda g, x, **k: g.scatter(x, **k),
+    "broadcast": lambda g, x, **k: g.broadcast(x, **k),
+    "all_to_all": lambda g, x, **k: g.all_to_all(x, split_axis=0, concat_axis=1, **k),
+    "shift": lambda g, x, **k: g.shift(x, **k),
+    "exchange": lambda g, x, **k: g.exchange({1 - g.rank: x}, [1 - g.rank], **k),
+    "message": lambda g, x, **k: g.recv(0, out=x, **k) if g.rank else g.send(x, 1, **k),
+}
 
 
 def same(kit, array, expected):

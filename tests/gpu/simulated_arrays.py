@@ -10,23 +10,28 @@ from gpu import simulation
 from gpu.simulation import SPOILED, Event, Stream, memory
 
 from coterie._arrays import dtypes
-from coterie._cuda import libraries
 from coterie._cuda.interface import ArrayLayout
 
-_default, _thread = Stream(), threading.local()
+DEFAULT, _thread = Stream(), threading.local()
+exports = weakref.WeakSet()  # XLA refuses to donate an array while DLPack has it.
 
 
 def current():
-    return getattr(_thread, "stream", _default)
+    return simulation.streams[getattr(_thread, "handle", DEFAULT.handle)]
+
+
+def select(stream):
+    _thread.handle = stream.handle
 
 
 @contextlib.contextmanager
 def using(stream):
-    before, _thread.stream = current(), stream
+    before = current()
+    select(stream)
     try:
         yield
     finally:
-        _thread.stream = before
+        select(before)
 
 
 class Block:
@@ -94,7 +99,7 @@ class Array:
         return type(self)(self._block, self._view.swapaxes(first, second))
 
 
-def _functions(kind):
+def functions(kind):
     return types.SimpleNamespace(
         empty=kind.empty,
         moveaxis=lambda x, a, b: kind(x._block, np.moveaxis(x._view, a, b)),
@@ -103,28 +108,8 @@ def _functions(kind):
     )
 
 
-class Known(Array):
-    """Of a library that tells its current stream, as torch and CuPy do."""
-
-
-class KnownLibrary(libraries.Library):
-    module, code = "numpy", 17
-    _functions = _functions(Known)
-
-    def owns(self, value):
-        return isinstance(value, Known)
-
-    def current_ordinal(self):
-        return Array.ordinal
-
-    def setting(self, ordinal, like):
-        return current().handle, (self._functions, None)
-
-    def entered(self, place):
-        return using(simulation.streams[place.stream])
-
-    def layout(self, place, value):
-        return value.layout()
+class Export:
+    pass
 
 
 class ByDlpack(Array):
@@ -135,10 +120,11 @@ class ByDlpack(Array):
 
     def __dlpack__(self, *, stream):
         simulation.streams[stream].add(Event(current()).reach)
-        return self.layout()
+        exports.add(export := Export())
+        return self.layout()._replace(keep=export)
 
 
-_BY_DLPACK = _functions(ByDlpack)
+_BY_DLPACK = functions(ByDlpack)
 
 
 class ByInterface:
@@ -154,8 +140,3 @@ class ByInterface:
             "typestr": array.dtype.str,
             "stream": current().handle,
         }
-
-
-def install(ordinal):
-    Array.ordinal = ordinal
-    libraries.KNOWN.insert(0, KnownLibrary())

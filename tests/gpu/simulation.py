@@ -6,10 +6,13 @@
 - Allocating and freeing spoil the memory, in the order of the owner's stream, as a caching
   allocator's other users would.
 - NCCL's calls enter their stream only once `is_ready` has said so, and travel in files.
+- An abort ends NCCL's work with wrong values, which it also passes to the other ranks.
+- Each thread starts on GPU 0, and selecting a GPU opens a context there.
 """
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -30,12 +33,29 @@ from coterie._errors import CoterieError
 SPOILED = 0xA5
 lock = threading.RLock()
 faults = []
+opened = set()  # The GPUs on which this process has a context.
+unfinished = set()  # The copies and NCCL's work that are in some stream.
 
 
 def require(condition, words):
     if not condition:
         faults.append(words)
         raise AssertionError(words)
+
+
+class _Contexts(threading.local):
+    def __init__(self):
+        self.stack = [0]
+
+
+def current_gpu():
+    return _contexts.stack[-1]
+
+
+def select_gpu(ordinal):
+    """As cudaSetDevice."""
+    opened.add(ordinal)
+    _contexts.stack[-1] = ordinal
 
 
 class Memory:
@@ -91,6 +111,15 @@ class Stream:
             self.work.append(function)
             self.added += 1
 
+    def add_transfer(self, function):
+        def transfer():
+            if function() is False:
+                return False
+            unfinished.remove(transfer)
+
+        unfinished.add(transfer)
+        self.add(transfer)
+
     def reach(self, position):
         with lock:
             while self.finished < position:
@@ -123,9 +152,19 @@ class Gpu:
     name = "a simulated GPU"
 
     def __init__(self, ordinal):
-        self.uuid = f"{ordinal + 1:032x}"
+        self.uuid, self._ordinal = f"{ordinal + 1:032x}", ordinal
+
+    @contextlib.contextmanager
+    def current(self):
+        opened.add(self._ordinal)
+        _contexts.stack.append(self._ordinal)
+        try:
+            yield
+        finally:
+            _contexts.stack.pop()
 
     def new_stream(self):
+        opened.add(self._ordinal)
         return Stream().handle
 
     def drop_stream(self, stream):
@@ -143,7 +182,9 @@ class Gpu:
     def copy(self, target, source, size, stream):
         require(size > 0, "a copy of nothing")
         require(abs(target - source) >= size, "a copy that overlaps itself")
-        streams[stream].add(lambda: np.copyto(memory.at(target, size), memory.at(source, size)))
+        streams[stream].add_transfer(
+            lambda: np.copyto(memory.at(target, size), memory.at(source, size))
+        )
 
     def pin(self, size):
         return memory.pin(size)
@@ -162,6 +203,7 @@ class Communicator:
         self._prefix = os.path.join(nccl.folder, unique_id.decode())
         self._numbers = collections.defaultdict(itertools.count)
         self._launched, self._asked = None, False
+        self._unposted = []
         self.aborted = self.connected = False
         self._post(f"hello.{rank}", gpu.uuid)
 
@@ -179,7 +221,7 @@ class Communicator:
                 self._asked = True
                 return False
             (stream, kernel), self._launched = self._launched, None
-            stream.add(kernel)
+            stream.add_transfer(kernel)
         return True
 
     def launch(self, operations, stream):
@@ -187,21 +229,23 @@ class Communicator:
         for each in operations:
             require(each.dtype in _DTYPES.split() and each.op in _UFUNCS, f"NCCL lacks {each}")
         parts = [self._plan(each) for each in operations]
-        posted = False
+        posts = [post for post, _, _ in parts]
+        self._unposted.append(posts)
 
         def kernel():
-            nonlocal posted
             if self.aborted:
                 return True
-            if not posted:
-                posted = [post() for post, _, _ in parts] or True
+            while posts:
+                posts.pop()()
             arrived = [self._collect(names) for _, names, _ in parts]
             if None in arrived:
                 return False
+            self._nccl.before_end()
             for (_, _, deliver), values in zip(parts, arrived, strict=True):
                 deliver(values)
 
         self._launched, self._asked = (streams[stream], kernel), False
+        self.launched_at = time.monotonic()
 
     def _plan(self, operation):
         """What posts this rank's part, the names of those that it needs, and what uses them."""
@@ -226,7 +270,10 @@ class Communicator:
 
         def post():
             if name != "recv":
-                self._post(own, (signature, memory.at(source, reads) if reads else None))
+                data = np.full(reads, SPOILED, np.uint8)
+                if reads and not self.aborted:
+                    data = memory.at(source, reads)
+                self._post(own, (signature, data if reads else None))
 
         def deliver(values):
             require(all(theirs == signature for theirs, _ in values), "NCCL's calls differ")
@@ -263,7 +310,10 @@ class Communicator:
 
     def abort(self):
         require(not self.aborted, "a communicator is aborted twice")
-        self.aborted = True
+        with lock:
+            self.aborted_at, self.aborted = time.monotonic(), True
+            for post in itertools.chain(*self._unposted):
+                post()
         self._nccl.after_abort()
 
 
@@ -272,6 +322,9 @@ class Nccl:
 
     def __init__(self, folder):
         self.folder, self.error, self.missing, self.communicators = folder, None, False, []
+
+    def before_end(self):
+        pass
 
     def after_abort(self):
         pass
@@ -318,6 +371,7 @@ def crashes_if_read(address):
     return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
+_contexts = _Contexts()
 _handles = itertools.count(16)
 streams = {}
 memory = Memory()

@@ -1,12 +1,11 @@
-"""What a failure leaves behind on a GPU: other communicators, late copies and unraised errors."""
+"""What a failure leaves behind on a GPU: other communicators, pairs and late copies."""
 
 import threading
 
 import numpy as np
 import pytest
-from faulting import Board
 from gpu import simulated_arrays, simulation
-from gpu.machines import NCCL, STAGED, same
+from gpu.machines import CALLS, NCCL, STAGED, same
 from polling import eventually
 
 import coterie
@@ -25,51 +24,33 @@ def aborts_two(world, kit):
     both, ended = threading.Barrier(2, timeout=20), []
     kit.driver.library.after_abort = lambda: ended.append(both.wait())
     kit.stall(lambda: False)
-    for group in groups:
-        group.all_reduce(x, timeout=1.5)
+    works = [group.all_reduce(x, timeout=1.5, async_op=True) for group in groups]
     eventually(lambda: len(ended) == 2)
-    for group in groups:
+    for work in works:
         with pytest.raises(coterie.DeadlineError):
-            group.barrier()
+            work.wait()
 
 
 def test_one_abort_does_not_hold_up_another(tmp_path):
     NCCL.run(tmp_path, aborts_two, 2)
 
 
-def loses_a_message(world, kit, board):
-    x, group = kit.put(np.ones(600)), world.split(0)
-    for timeout in (30, 1.5):
-        group.send(x, 1, timeout=timeout) if world.rank == 0 else group.recv(0, out=x)
-        if timeout == 30:
-            kit.get(x)
-            board.meet("connected", world.rank, range(2))
-            kit.stall(lambda: world.rank == 1)
-    eventually(lambda: is_aborted(kit))
-    with pytest.raises(coterie.CoterieError, match="a message from rank 0 to rank 1"):
-        group.barrier()
-    group.close()  # The error has been raised.
-
-
-def test_a_message_that_fails_after_its_call_fails_the_group(tmp_path):
-    NCCL.run(tmp_path, loses_a_message, 2, Board(tmp_path))
-
-
-def times_out_twice(world, kit):
-    x, group = kit.put(np.ones(600)), world.split(0)
-    kit.get(group.all_reduce(x))
-    with pytest.raises(coterie.DeadlineError):
-        group.recv(timeout=0.01)
+def loses_a_message(world, kit):
+    x = kit.put(np.ones(600))
+    CALLS["message"](world, x)
     world.barrier()
-    kit.stall(lambda: False)
-    group.all_reduce(x, timeout=1.5)
+    with kit.other_stream():
+        kit.stall(lambda: world.rank == 1)
+        with pytest.raises(coterie.CoterieError, match="a message from rank 0 to rank 1"):
+            CALLS["message"](world, x, timeout=1)
     eventually(lambda: is_aborted(kit))
-    with pytest.raises(coterie.DeadlineError, match="all_reduce"):
-        group.close()
+    out = kit.put(np.full(600, world.rank + 2.0))
+    CALLS["message"](world, out)
+    same(kit, world.all_reduce(out), np.full(600, 4.0))
 
 
-def test_a_harmless_error_does_not_hide_a_later_failure(tmp_path):
-    NCCL.run(tmp_path, times_out_twice, 2)
+def test_a_message_whose_work_is_aborted_leaves_the_group_usable(tmp_path):
+    NCCL.run(tmp_path, loses_a_message, 2)
 
 
 def reuses_out(world, kit, call):
@@ -111,6 +92,7 @@ class PerThread(dict):
             return super().__getitem__(handle)
         if not hasattr(self._own, "stream"):
             self._own.stream = simulation.Stream()
+            self._own.stream.handle = handle
         return self._own.stream
 
 

@@ -5,18 +5,28 @@ import threading
 
 import numpy as np
 import pytest
-from faulting import Board, die, twin
+from faulting import die, twin
 from gpu import simulated_arrays, simulation
-from gpu.machines import NCCL, STAGED, Machine, Simulated, everywhere, same, values
+from gpu.machines import (
+    CALLS,
+    NCCL,
+    STAGED,
+    Machine,
+    Simulated,
+    both_routes,
+    everywhere,
+    same,
+    values,
+)
 from gpu.simulated_arrays import ByDlpack, ByInterface
-from harness import SHM
+from harness import MIXED, SHM
 from polling import eventually
 
 import coterie
+from coterie._calls import rounds
 from coterie._cuda import devices, is_device
-from coterie._gpu import doctor
-
-both_routes = pytest.mark.parametrize("machine", [NCCL, STAGED], ids=["nccl", "staged"])
+from coterie._gpu import doctor, routes
+from coterie._native import health
 
 
 def is_strict(world, kit):
@@ -69,6 +79,47 @@ def shares_in_part(world, kit):
 
 def test_each_group_has_its_own_route(tmp_path):
     Machine(Simulated, 2).run(tmp_path, shares_in_part, 4)
+
+
+def keeps_nccl_within_hosts(world, kit):
+    routes.may_use_nccl_between_hosts = lambda group: False
+    host = world.split(world._planner.topology.host_number(world.rank))
+    for group in (world, host):
+        same(kit, group.all_reduce(kit.put([1])), [group.size])
+    assert "between hosts" in world.stats()["gpu"]["reason"]
+    return world.stats()["gpu"]["route"], host.stats()["gpu"]["route"]
+
+
+def test_a_group_that_may_not_use_nccl_between_hosts_stages(tmp_path):
+    found = Machine(Simulated, 8, MIXED).run(tmp_path, keeps_nccl_within_hosts, 3)
+    assert found == [("staged", "nccl")] * 3
+
+
+def counts_rounds(world, kit):
+    x, made, real = kit.put(np.ones((100, 6))), [], rounds.Turn
+    for name in ("all_reduce", "message"):
+        CALLS[name](world, x)
+
+    class Turn:
+        def __init__(self, *arguments):
+            self._turn = real(*arguments)
+
+        def __getattr__(self, name):
+            made.extend([name] * (name in ("run", "start")))
+            return getattr(self._turn, name)
+
+    # However busy this machine is, no call then takes long enough for a roll call.
+    rounds.Turn, routes.ABORT_DELAY, health.call_roll = Turn, 60, None
+    counts = {}
+    for name, call in CALLS.items():
+        made.clear()
+        call(world, x)
+        counts[name] = len(made)
+    return counts
+
+
+def test_a_call_on_nccl_has_one_round_on_the_host(tmp_path):
+    assert NCCL.run(tmp_path, counts_rounds, 2) == [dict.fromkeys(CALLS, 1)] * 2
 
 
 def mismatches(world, kit):
@@ -132,25 +183,20 @@ def test_bad_arguments_leave_the_group_usable(machine, tmp_path):
     machine.run(tmp_path, refusals, 2)
 
 
-def does_not_wait(world, kit):
+def overlaps(world, kit):
     x, gate = kit.put(np.ones(600)), threading.Event()
     same(kit, world.all_reduce(x), np.full(600, 2.0))
     kit.stall(gate.is_set)
-    total = world.all_gather(world.all_reduce(x))
-    work = world.all_reduce(x, async_op=True)
-    if world.rank == 0:
-        world.send(x, 1)
-    else:
-        world.recv(0, out=x)
+    works = [world.all_gather(x, async_op=True), world.all_reduce(x, async_op=True)]
     world.barrier()
-    assert not work.done()
+    assert len(simulation.unfinished) == 2 and not any(work.done() for work in works)
     gate.set()
-    same(kit, total, np.full(1200, 2.0))
-    same(kit, work.wait(), np.full(600, 2.0))
+    same(kit, works[0].wait(), np.ones(1200))
+    same(kit, works[1].wait(), np.full(600, 2.0))
 
 
-def test_on_nccl_the_host_does_not_wait_for_the_gpu(tmp_path):
-    NCCL.run(tmp_path, does_not_wait, 2)
+def test_calls_in_the_background_are_launched_without_waiting_for_the_gpu(tmp_path):
+    NCCL.run(tmp_path, overlaps, 2)
 
 
 def pins_little(world, kit):
@@ -175,8 +221,6 @@ def stuck_stream(world, kit, in_background):
         outcome = world.all_reduce(x, timeout=1 if world.rank == 1 else 5, async_op=in_background)
         if in_background:
             outcome.wait()
-        eventually(lambda: kit.driver.library.communicators[0].aborted)
-        world.barrier()
     assert caught.value.ranks == [1]
     eventually(lambda: all(each.aborted for each in kit.driver.library.communicators))
 
@@ -188,27 +232,20 @@ def test_a_deadline_names_the_rank_whose_gpu_is_behind(machine, in_background, t
     machine.run(tmp_path, stuck_stream, 2, in_background)
 
 
-def loses_a_peer(world, kit, board):
+def loses_a_peer(world, kit):
     x = kit.put(np.ones(600))
     same(kit, world.all_reduce(x), np.full(600, 3.0))
+    world.barrier()
     if world.rank == 2:
-        kit.stall(lambda: False)
-    world.all_reduce(x, out=x)
-    board.meet("returned", world.rank, range(3))
-    if world.rank == 2:
-        die()
+        kit.stall(die)  # Once its work has been launched.
+    with pytest.raises(coterie.PeerLostError) as caught:
+        world.all_reduce(x, out=x)
     kit.get(x)  # The abort frees the stream.
-    if world.rank == 0:
-        with pytest.raises(coterie.PeerLostError) as caught:
-            world.all_reduce(x)
-    else:
-        with pytest.raises(coterie.PeerLostError) as caught:
-            world.close()  # No call has raised it.
     return caught.value.ranks
 
 
 def test_a_lost_peer_aborts_the_work_on_the_gpu(tmp_path):
-    outcomes = NCCL.outcomes(tmp_path, loses_a_peer, 3, Board(tmp_path))
+    outcomes = NCCL.outcomes(tmp_path, loses_a_peer, 3)
     assert [each.value or each.trace for each in outcomes[:2]] == [[2], [2]]
 
 
@@ -278,7 +315,6 @@ def has_no_cuda(world, folder):
             world.send(kit.put(np.arange(length)), 1)
         return
     sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
-    simulated_arrays.install(0)
     for length in (4, 20_000):
         np.testing.assert_array_equal(world.recv(0), np.arange(length), strict=True)
     alone, x = world.subgroup([1]), ByDlpack.empty((4,), "f4")

@@ -91,7 +91,7 @@ class Call:
             outcome = _run(turn, self.rounds)
             turn.end()
         except BaseException as error:
-            turn.give_up(_reason(error))
+            turn.give_up(reason_for(error))
             self.withdraw()
             raise
         return result_of(outcome)
@@ -128,7 +128,7 @@ def _run(turn: Turn, rounds: Rounds[Any]) -> Any:
 
 def _break_off(turn: Turn, rounds: Rounds[Any], error: BaseException) -> None:
     """The other ranks are told before the generator cleans up."""
-    turn.give_up(_reason(error))
+    turn.give_up(reason_for(error))
     with contextlib.suppress(Exception, type(error)):
         rounds.throw(error)
 
@@ -140,7 +140,7 @@ def result_of(outcome: Any) -> Any:
     return outcome
 
 
-def _reason(error: BaseException) -> str:
+def reason_for(error: BaseException) -> str:
     return ascii(error)[:300] if isinstance(error, Exception) else "it was interrupted"
 
 
@@ -167,7 +167,8 @@ class _Background:
                 if self.pause is not None and not self.pause.is_over():
                     break
                 result = None if self._round is None else self._round.wait()
-                self._round = self.pause = None
+                # Nothing here may hold the call's arrays once a waiting thread sees it done.
+                self._round = self.pause = step = None
                 step = self._rounds.send(result)
                 if step is END_OF_TURN:
                     self._turn.end()

@@ -69,7 +69,8 @@ def indices(place: GpuLocation, rows: NDArray, height: int) -> Any:
 
 def settle(place: GpuLocation) -> None:
     """Wait for the work that is in the location's stream."""
-    run_alone(_waiting(place.device.gpu.record(place.stream), time.monotonic() + PATIENCE))
+    event, deadline = place.device.gpu.record(place.stream), time.monotonic() + PATIENCE
+    Pause(lambda: event.done() or _check(deadline)).sit_out()
 
 
 def as_bytes(data: NDArray) -> NDArray:
@@ -100,9 +101,7 @@ def copying(
         )
     after = after or place.device.gpu.record(place.stream)
     with place.fenced():
-        end = yield from pipeline.run(place.device, steps, after, lambda: _check(deadline), array)
-        if not down:
-            yield from _waiting(end, deadline)
+        yield from pipeline.run(place.device, steps, after, lambda: _check(deadline), array)
 
 
 def _unpack(parts: list[NDArray], given: NDArray, _: NDArray) -> None:
@@ -114,10 +113,6 @@ def _unpack(parts: list[NDArray], given: NDArray, _: NDArray) -> None:
 
 def _pack(parts: list[NDArray], _: NDArray, taken: NDArray) -> None:
     np.concatenate(parts, out=taken)
-
-
-def _waiting(event: Event, deadline: float) -> Rounds[None]:
-    yield Pause(lambda: event.done() or _check(deadline))
 
 
 def _check(deadline: float) -> bool:

@@ -7,6 +7,7 @@ one. A failure is a CoterieError.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 INSTALL = "pip install '.[cuda]' in a clone of Coterie"
@@ -50,6 +51,9 @@ class Gpu(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make it this thread's GPU, for CUDA's runtime too. The end opens no other GPU."""
 
     def new_stream(self) -> int:
         """One that is ordered by events alone, and not by the default stream."""

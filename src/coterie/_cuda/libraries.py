@@ -43,11 +43,12 @@ class Library:
         """The GPU on which it would make an array, if there is one."""
         return None
 
-    def ordinal(self, value: Any) -> int:
+    def ordinal(self, value: Any) -> int | None:
+        """None for an empty array that doesn't tell its GPU."""
         if hasattr(value, "__dlpack_device__"):
             return int(value.__dlpack_device__()[1])
         address = value.__cuda_array_interface__["data"][0]
-        return devices.driver().ordinal_of(address) if address else 0
+        return devices.driver().ordinal_of(address) if address else None
 
     def setting(self, ordinal: int, like: Any) -> tuple[int | None, Any]:
         """The calling thread's stream if that is known, and `GpuLocation.setting`."""
@@ -168,15 +169,24 @@ class CuPy(Library):
         return int(value.device.id)
 
     def setting(self, ordinal: int, like: Any) -> tuple[int | None, Any]:
-        cuda = sys.modules["cupy"].cuda
-        with cuda.Device(ordinal):
-            stream = cuda.get_current_stream()
+        with devices.device(ordinal).gpu.current():
+            stream = sys.modules["cupy"].cuda.get_current_stream()
         return stream.ptr, stream
 
     @contextlib.contextmanager
     def entered(self, place: Location) -> Iterator[None]:
-        with sys.modules["cupy"].cuda.Device(place.device.ordinal), place.setting:
-            yield
+        # CuPy's own `with` blocks don't restore what `use()` had selected. They end on the default
+        # stream, and on GPU 0, where that opens a context.
+        with place.device.gpu.current():
+            before = sys.modules["cupy"].cuda.get_current_stream()
+            if before == place.setting:
+                yield
+                return
+            try:
+                place.setting.use()
+                yield
+            finally:
+                before.use()
 
     def layout(self, place: Location, value: Any) -> ArrayLayout:
         return ArrayLayout(
@@ -201,13 +211,22 @@ class Jax(Library):
         return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
 
     def current_ordinal(self) -> int | None:
-        first = importlib.import_module("jax").local_devices()[0]
-        return int(first.local_hardware_id) if first.platform == "gpu" else None
+        jax = importlib.import_module("jax")
+        device = jax.config.jax_default_device
+        if not isinstance(device, jax.Device):  # None, or the name of a platform.
+            device = jax.local_devices(backend=device)[0]
+        return int(device.local_hardware_id) if device.platform == "gpu" else None
 
     def setting(self, ordinal: int, like: Any) -> tuple[int | None, Any]:
         jax = sys.modules["jax"]
         found = [d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == ordinal]
         return None, (jax.numpy, found[0])
+
+    @contextlib.contextmanager
+    def entered(self, place: Location) -> Iterator[None]:
+        # Even with `device=`, JAX makes an array on its default device, and then copies it.
+        with sys.modules["jax"].default_device(place.setting[1]):
+            yield
 
     def empty(self, place: Location, spec: Spec) -> Any:
         xp, device = place.setting

@@ -84,8 +84,9 @@ class GpuLocation:
         except UnavailableError as error:
             raise TypeError(f"{what} is on a GPU, but {error}") from None
         library = _library_of(value)
-        _last_ordinal = library.ordinal(value)
-        return cls._on(library, _last_ordinal, value)
+        if (ordinal := library.ordinal(value)) is not None:
+            _last_ordinal = ordinal
+        return cls._on(library, _last_ordinal or 0, value)
 
     @classmethod
     def for_descriptor(cls, descriptor: bytes) -> GpuLocation | None:
@@ -125,7 +126,7 @@ class GpuLocation:
                 f"{what} is not on a GPU, but other arrays of this call are; move it there"
             )
         library = _library_of(value)
-        if library is not self.library or library.ordinal(value) != self.device.ordinal:
+        if library is not self.library or library.ordinal(value) not in (self.device.ordinal, None):
             raise TypeError(f"{what} must be of one library and on one GPU with the other arrays")
         with library.entered(self):
             array = self._array(library.prepared(value, what, writing))
@@ -158,14 +159,11 @@ class GpuLocation:
         try:
             yield
         except BaseException:
-            self.follow_writes(ends)
+            gpu = self.device.gpu
+            with contextlib.suppress(CoterieError):
+                for end in (*ends, gpu.record(self.device.up)):
+                    gpu.wait(self.stream, end)
             raise
-
-    def follow_writes(self, ends: Sequence[Event]) -> None:
-        gpu = self.device.gpu
-        with contextlib.suppress(CoterieError):
-            for end in (*ends, gpu.record(self.device.up)):
-                gpu.wait(self.stream, end)
 
     def _array(self, value: object) -> Array:
         layout = self.library.layout(self, value)

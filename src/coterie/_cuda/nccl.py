@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Protocol, runtime_checkable
 
 from nccl.bindings import nccl
 
@@ -27,15 +26,8 @@ def _translated() -> Iterator[None]:
         raise CoterieError(f"NCCL failed: {error}") from None
 
 
-@runtime_checkable
-class _Gpu(Protocol):
-    """A GPU of the real driver, which has a context for NCCL to work in."""
-
-    def current(self) -> contextlib.AbstractContextManager[None]: ...
-
-
 class Communicator:
-    def __init__(self, gpu: _Gpu, size: int, rank: int, unique_id: bytes) -> None:
+    def __init__(self, gpu: interface.Gpu, size: int, rank: int, unique_id: bytes) -> None:
         self._gpu = gpu
         # NCCL's own thread connects after this returns, so both must last.
         self._id, self._config = bytearray(unique_id), nccl.Config()
@@ -105,5 +97,4 @@ class Nccl:
             return bytes(nccl.get_unique_id())
 
     def connect(self, gpu: interface.Gpu, size: int, rank: int, unique_id: bytes) -> Communicator:
-        assert isinstance(gpu, _Gpu)
         return Communicator(gpu, size, rank, unique_id)

@@ -14,7 +14,7 @@ from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda.devices import Device
 from coterie._cuda.interface import Event
 from coterie._cuda.location import MemorySpan
-from coterie._cuda.pending import PendingOp
+from coterie._cuda.pending import hold_until
 
 CHUNK = 4 * 1024 * 1024
 _DEPTH = 3
@@ -37,8 +37,8 @@ def run(
     after: Event,
     check: Callable[[], object],
     held: object,
-) -> Rounds[Event]:
-    """Returns the event after which all is on the GPU. `check` raises to end a wait.
+) -> Rounds[None]:
+    """Returns once all copies have ended. `check` raises to end a wait.
 
     A step's uploads may overwrite its own downloads and earlier ones, but no later ones.
     """
@@ -79,11 +79,11 @@ def run(
                     gpu.copy(span.address, address, span.size, device.up)
                 departures[index] = gpu.record(device.up)
             download(index + depth)
-    finally:
-        # After a failure too, copies are under way.
-        end = gpu.record(device.up)
-        PendingOp([end, gpu.record(device.down)], (given, taken, held))
-    return end
+        for departure in departures.values():
+            yield from wait_for(departure)
+    except BaseException:
+        hold_until([gpu.record(device.up), gpu.record(device.down)], (given, taken, held))
+        raise
 
 
 def chunks(spans: Iterable[Sequence[MemorySpan]]) -> Iterator[list[list[MemorySpan]]]:

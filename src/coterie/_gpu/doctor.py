@@ -26,13 +26,13 @@ def route(world: GroupLike) -> str | None:
     try:
         driver = devices.driver()
         gpu = driver.gpu(world.local_rank % max(driver.count(), 1))
-        own = routes.Header(*routes.identify(gpu), 0, b"")
+        own = routes.identify(gpu)
     except (UnavailableError, CoterieError):
         own = None
-    headers = world.all_gather_object(own)
-    if lacking := [rank for rank, header in enumerate(headers) if header is None]:
+    identities = world.all_gather_object(own)
+    if lacking := [rank for rank, each in enumerate(identities) if each is None]:
         return None if len(lacking) == world.size else f"none: no GPU for {name_ranks(lacking)}"
-    reason = routes.obstacle(headers)
+    reason = routes.obstacle(world, b"".join(identities))
     return (
         f"staged, since {reason}" if reason else "NCCL, if each rank uses the GPU of its local_rank"
     )

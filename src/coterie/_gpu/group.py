@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from coterie._errors import CoterieError
 from coterie._gpu.state import GpuState
+from coterie._native import health
 from coterie._runtime.protocol import GroupLike
 from coterie._runtime.reports import Reporter
 
@@ -25,12 +28,18 @@ def state_for(group: GroupLike) -> GpuState:
     return state
 
 
-def close(state: GpuState, error: str, leave: Callable[[str], None]) -> None:
-    """Work on the GPU needs the group until it ends, so `leave` comes between that and release."""
+def close(group: OnGpus, error: str, leave: Callable[[str], None]) -> None:
+    """Peers must learn of an abort before it happens, so `leave` comes before the release."""
+    state = group._gpu_state
+    state.is_closing = True
     try:
         if not error:
-            state.wait_for_pending()
+            state.wait_for_calls()
     finally:
+        if not error:  # To the other ranks, a plain departure would say that all went well.
+            for number, during in list(state.calls.values()):
+                with contextlib.suppress(CoterieError):
+                    health.give_up(group, number, during, "it closed the group")
         for pair in list(state.pairs.values()):
             pair.group._close(error)
         leave(error)

@@ -17,7 +17,7 @@ from coterie import _native
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls.prepared import Prepared, prepare
-from coterie._calls.rounds import Call, Pause, Rounds, Start, result_of, run_alone
+from coterie._calls.rounds import Call, Pause, Rounds, Start, run_alone
 from coterie._cuda import host_copies
 from coterie._cuda.location import Array, GpuLocation
 from coterie._errors import ClosedError
@@ -66,7 +66,7 @@ def send(group: OnGpus, x: object, dst: object, tag: object, synchronous: object
         generations, seconds = group._gpu_state.generations, nanos / 1e9
         pair = Pair.between(group, group.rank, peer, generations[peer])
         scope, deadline = StreamScope(group, place), time.monotonic() + seconds
-        scope.move_to(pair.group, in_background)
+        scope.move_to(pair.group)
         scope.source(array)
         scope.ready()
         ticket = next(pair.tickets)
@@ -84,7 +84,6 @@ def send(group: OnGpus, x: object, dst: object, tag: object, synchronous: object
                 work = _broadcast(scope, array, deadline)
                 pair.started += 1
                 yield from _outcome(group, work)
-                result_of((yield from scope.conclude(lambda: None, in_background)))
             except BaseException as error:
                 generations[peer] = max(generations[peer], pair.generation + 1)
                 pair.abort(error)
@@ -132,7 +131,7 @@ def recv(
             # What is left of a short timeout must not lose a message that has matched.
             deadline = time.monotonic() + max(group._timeout, nanos / 1e9)
             if descriptors.is_offer(descriptor):
-                yield from _accept(group, source, data, deadline, scope, array, in_background)
+                yield from _accept(group, source, data, deadline, scope, array)
             else:
                 pairs, left = [(array.span, data)], _left(deadline)
                 yield from host_copies.copying(place, array, pairs, False, left, scope.ready())
@@ -140,7 +139,7 @@ def recv(
                 scope.start_clock(GpuCallText("recv", str(spec)), _nanos(deadline))
             extras = list(itertools.compress((source, found_tag), wanted))
             finish: Finish = (lambda: (deliver(), *extras)) if extras else deliver
-            return (yield from scope.conclude(finish, in_background))
+            return (yield from scope.conclude(finish))
 
         return Call(None, 0, rounds(), arrival.cancel, arrival.cancel)(group, nanos, in_background)
 
@@ -155,8 +154,8 @@ def take_offer(group: Any, descriptor: bytes, offer: NDArray, source: int) -> An
         scope = StreamScope(group, place)
         array, deliver = scope.result_buffer(spec, None)
         scope.ready()
-        run_alone(_accept(group, source, offer, deadline, scope, array, in_background=True))
-        return result_of(run_alone(scope.conclude(deliver, in_background=True)))
+        run_alone(_accept(group, source, offer, deadline, scope, array))
+        return run_alone(scope.conclude(deliver))
     data = take_offer_to_host(group, descriptor, offer, source)
     return descriptors.unpack(descriptors.for_host(descriptor), data)
 
@@ -176,16 +175,10 @@ def take_offer_to_host(group: Any, descriptor: bytes, offer: NDArray, source: in
 
 
 def _accept(
-    group: OnGpus,
-    source: int,
-    offer: NDArray,
-    deadline: float,
-    scope: StreamScope,
-    array: Array,
-    in_background: bool,
+    group: OnGpus, source: int, offer: NDArray, deadline: float, scope: StreamScope, array: Array
 ) -> Rounds[None]:
     def begin(pair: Pair) -> Work:
-        scope.move_to(pair.group, in_background)
+        scope.move_to(pair.group)
         return _broadcast(scope, array, deadline)
 
     return _answer(group, source, offer, deadline, begin)
@@ -215,9 +208,12 @@ def _answer(
 
 
 def _broadcast(scope: StreamScope, array: Array, deadline: float) -> Work:
-    def rounds() -> Rounds[None]:
-        route, _ = yield from scope.exchange_headers()
+    """The `Work` is done once the GPU is."""
+
+    def rounds() -> Rounds[Finish]:
+        route = yield from scope.agree_on_route()
         yield from transfer.broadcast(scope, route, array.span, SENDER)
+        return lambda: None
 
     return cast(Work, scope.take_turn(_words(array.spec), rounds(), _nanos(deadline), True))
 

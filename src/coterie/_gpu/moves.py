@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,13 +13,14 @@ import numpy as np
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import Shape, Spec, in_words
 from coterie._calls import lists, moves
-from coterie._calls.prepared import prepare
+from coterie._calls.prepared import Prepared, prepare
 from coterie._calls.rounds import Rounds, Start
 from coterie._cuda.location import Array
 from coterie._gpu import transfer
 from coterie._gpu.routes import Route
 from coterie._gpu.stream_scope import Finish, GpuCallText, StreamScope, Target, begin
 from coterie._plans import pairwise
+from coterie._system.wire import digest
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus
@@ -48,6 +51,13 @@ class Concatenation(NamedTuple):
     def arguments(self, length: int | None) -> str:
         root = "" if self.root is None else f", root={self.root}"
         return f"{self.in_words(length)}{root}, axis={self.axis}"
+
+
+class Edges(NamedTuple):
+    """Those of an `exchange`. Both ends hash an edge, so if all agree, the XOR of all is zero."""
+
+    checksum: int
+    check: Prepared  # An exchange of nothing on the host, which raises if they don't.
 
 
 def all_gather(group: OnGpus, x: object, axis: object, out: object, counted: object) -> Start:
@@ -89,7 +99,7 @@ def broadcast(group: OnGpus, x: object, root: object, out: object) -> Start:
     )
 
     def rounds() -> Rounds[Finish]:
-        route, _ = yield from scope.exchange_headers()
+        route = yield from scope.agree_on_route()
         if source is not None:
             scope.copy(result.span, source.span)
         yield from transfer.broadcast(scope, route, (source or result).span, top)
@@ -123,23 +133,22 @@ def shift(group: OnGpus, x: object, by: object, periodic: object, out: object) -
 
 
 def exchange(group: OnGpus, xs: Any, sources: object, out: Any) -> Start:
-    planner = group._planner
     xs, origins, out = lists.plain_edges(group.size, xs, sources, out)
-    destinations = tuple(xs)
-    # An exchange of nothing on the host finds ranks that disagree about the edges.
-    check = prepare(planner, "exchange", xs=dict.fromkeys(xs, np.empty(0)), sources=origins)
+    destinations, own = tuple(xs), group.rank
+    ends = [*((own, rank) for rank in destinations), *((rank, own) for rank in origins)]
+    nothing = dict.fromkeys(xs, np.empty(0))
+    edges = Edges(
+        functools.reduce(operator.xor, (digest(str(edge)) for edge in ends), 0),
+        prepare(group._planner, "exchange", xs=nothing, sources=origins),
+    )
     inputs = {f"the array for rank {rank}": x for rank, x in xs.items()}
     outs = {f"out[{rank}]": None if out is None else out[rank] for rank in origins}
     scope = begin(group, **inputs, **outs)
     sent = dict(zip(destinations, _sources(scope, inputs), strict=True))
     targets = dict(zip(origins, _targets(scope, outs), strict=True))
-
-    def rounds() -> Rounds[Finish]:
-        yield check
-        return (yield from _each(scope, sent, targets, lambda got, _: got))
-
+    rounds = _each(scope, sent, targets, lambda got, _: got, edges)
     arguments = f"to={sorted(destinations)}, sources={sorted(origins)}"
-    return scope.call(GpuCallText("exchange", arguments, ""), rounds())
+    return scope.call(GpuCallText("exchange", arguments, ""), rounds)
 
 
 def all_to_all(
@@ -229,7 +238,7 @@ def _in_front(spec: Spec, axis: int) -> Spec:
 
 
 def _announce(
-    scope: StreamScope, sent: Mapping[int, Array], alike: bool = False
+    scope: StreamScope, sent: Mapping[int, Array], alike: bool = False, edges: Edges | None = None
 ) -> Rounds[tuple[Route, dict[int, Spec], int]]:
     """The route, what each rank has for this one, and the size of the largest block of all.
 
@@ -242,7 +251,11 @@ def _announce(
     else:
         told = [descriptors.encode(sent[r].spec) if r in sent else b"" for r in range(size)]
     largest = max((array.spec.nbytes for r, array in sent.items() if r != rank), default=0)
-    route, headers = yield from scope.exchange_headers(largest, told)
+    route, headers = yield from scope.exchange_headers(
+        largest, edges.checksum if edges else 0, told
+    )
+    if edges and functools.reduce(operator.xor, (header.edges for header in headers)):
+        yield edges.check
     specs = {
         r: descriptors.spec_of(header.descriptor)
         for r, header in enumerate(headers)
@@ -268,9 +281,10 @@ def _each(
     sent: Mapping[int, Array],
     targets: Mapping[int, Target | None],
     result: Callable[[dict[int, Any], dict[int, Spec]], Any],
+    edges: Edges | None = None,
 ) -> Rounds[Finish]:
     """An array comes from each rank of `targets`, and `result` gets them by rank."""
-    route, specs, largest = yield from _announce(scope, sent)
+    route, specs, largest = yield from _announce(scope, sent, edges=edges)
     misfits = [
         ValueError(f"{target.what} is {target.array.spec}, but what arrived is {specs[rank]}")
         for rank, target in targets.items()

@@ -26,7 +26,7 @@ SENDER, RECEIVER = 0, 1
 class Pair:
     def __init__(self, parent: OnGpus, src: int, dst: int, generation: int) -> None:
         self.group = parent._child((src, dst), f"link#{generation}", parent._name)
-        self.state = state = self.group._gpu_state
+        self.state = self.group._gpu_state
         self.generation = generation
         self.tickets = itertools.count()
         self.started = 0  # How many broadcasts this rank has begun.
@@ -34,7 +34,6 @@ class Pair:
         owner, words = weakref.ref(parent), f"a message from rank {src} to rank {dst} on a GPU"
 
         def explain(finding: Finding) -> CoterieError:
-            state.mark_reported()
             if (group := owner()) is None:
                 return CoterieError(f"the group of {words} is gone")
             # Only the pair was aborted, and the user's group goes on.

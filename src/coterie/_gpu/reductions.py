@@ -69,7 +69,7 @@ def scan(group: OnGpus, x: object, op: object, exclusive: object, out: object) -
     span, finish = _result_buffer_if(group.rank > 0 or not excludes, scope, source, out)
 
     def rounds() -> Rounds[Finish]:
-        yield from scope.exchange_headers()
+        yield from scope.agree_on_route()
         yield from scope.stage(
             _steps(group._planner, [(source, span)], "scan", op=name, exclusive=excludes)
         )
@@ -98,7 +98,7 @@ def reduce_scatter(group: OnGpus, x: object, op: object, counts: object, out: ob
         return prepare(planner, "reduce_scatter", x=x, op=name, counts=lengths, out=into)
 
     def rounds() -> Rounds[Finish]:
-        route, _ = yield from scope.exchange_headers()
+        route = yield from scope.agree_on_route()
         if route.reason or (spec.name, name) not in _ON_NCCL:
             cuts = pipeline.slices([*spans, result.span], max(s.size for s in spans), group.size)
             steps = [
@@ -163,7 +163,7 @@ def _reduce(
     finish: Finish,
 ) -> Rounds[Finish]:
     """Each pair's array is reduced to its span, on all ranks if there is no `root`."""
-    route, _ = yield from scope.exchange_headers()
+    route = yield from scope.agree_on_route()
     call = "all_reduce" if root is None else "reduce"
     operations: list[Operation] = []
     staged: dict[str, list[tuple[Array, MemorySpan]]] = {}

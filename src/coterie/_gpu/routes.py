@@ -1,12 +1,13 @@
 """How a group's ranks agree on NCCL or staging.
 
 Every call begins with a round on the host, in which each rank names its GPU and its NCCL. That
-checks the call's signature too. All ranks see the same headers, and so choose alike.
+checks the call's signature too. All ranks see the same identities, and so choose alike.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import struct
 import threading
@@ -22,17 +23,29 @@ from coterie._cuda import devices
 from coterie._cuda.interface import Communicator, Event, Gpu, Operation
 from coterie._errors import CoterieError, name_ranks
 from coterie._plans.planner import Planner
+from coterie._runtime.protocol import GroupLike
 from coterie._system.log import logger
 
-_HEAD = struct.Struct("<32sqq")
+ABORT_DELAY = 1.0
+"""No rank aborts NCCL's work sooner than this many seconds after it launched that.
+
+An aborted kernel stops waiting for its input, and passes on whatever its buffers hold. So the work
+of other ranks can end with wrong values and no error, before the news of the failure reaches them.
+Work that ends within this time is known to be right, with no further word from any rank.
+"""
+
+_IDENTITY = struct.Struct("<32sq")  # A GPU's UUID and NCCL's version. Zeros for what is missing.
+_HEAD = struct.Struct(f"<{_IDENTITY.size}sqQ")
 _BETWEEN_REPORTS = 0.02
 _LONGEST_FAREWELL = 1.0
 
 
 class Header(NamedTuple):
-    gpu: bytes  # Its UUID, or zeros for a rank that receives into host memory.
-    nccl: int  # The version, or 0.
+    """What a rank tells another in a call whose sizes only the senders know."""
+
+    identity: bytes
     largest: int  # Of the blocks that this rank sends to others, in bytes.
+    edges: int  # In an `exchange`, the XOR of the hashes of its edges.
     descriptor: bytes  # Of the block for the header's reader, if there is one.
 
 
@@ -46,6 +59,7 @@ class Route:
         self.communicator: Communicator | None = None
         self.aborted = False
         self.last: Event | None = None  # Behind the work that was aborted.
+        self._launched_at = -math.inf
         self._is_freed = gpu is None
         self._lock, self._pid = threading.RLock(), os.getpid()
 
@@ -58,6 +72,7 @@ class Route:
             communicator = self._live()
             assert self._gpu is not None
             self._gpu.wait(self.stream, after)
+            self._launched_at = time.monotonic()
             communicator.launch(operations, self.stream)
 
     def mark(self) -> Event:
@@ -75,11 +90,12 @@ class Route:
                 self._live().finalize()
                 Pause(lambda: self.is_ready() or time.monotonic() > deadline).sit_out()
         finally:
-            self.abort()
+            self.abort(is_idle=True)
 
-    def abort(self) -> None:
-        """Abort on a new thread: NCCL may wait for all work on the GPU, which only other aborts
-        end.
+    def abort(self, is_idle: bool = False) -> None:
+        """Abort it. Unless it `is_idle`, the group must have failed or been left with an error.
+
+        That takes a new thread: NCCL may wait for all work on the GPU, which only other aborts end.
         """
         if self._gpu is None or self._pid != os.getpid():
             return
@@ -87,6 +103,8 @@ class Route:
             if self.aborted:
                 return
             self.aborted = True
+            if is_idle:
+                self._launched_at = -math.inf
             with contextlib.suppress(CoterieError):
                 self.last = self._gpu.record(self.stream)
         try:
@@ -100,6 +118,7 @@ class Route:
 
     def _free(self) -> None:
         assert self._gpu is not None
+        time.sleep(max(0.0, self._launched_at + ABORT_DELAY - time.monotonic()))
         try:
             if self.communicator is not None:
                 self.communicator.abort()
@@ -115,20 +134,29 @@ class Route:
         return self.communicator
 
 
-def identify(gpu: Gpu) -> tuple[bytes, int]:
-    """The first two fields of this rank's `Header`."""
+def identify(gpu: Gpu | None) -> bytes:
+    """This rank's GPU and NCCL. `gpu` is None if it receives into host memory."""
+    if gpu is None:
+        return bytes(_IDENTITY.size)
     nccl = devices.nccl()
-    return gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version
+    return _IDENTITY.pack(gpu.uuid.encode(), 0 if isinstance(nccl, str) else nccl.version)
+
+
+def exchange_identities(planner: Planner, gpu: Gpu | None) -> Rounds[bytes]:
+    """Those of all ranks, end to end. Python does nothing for each rank."""
+    identities = np.empty(planner.size * _IDENTITY.size, np.uint8)
+    yield prepared.to_all(planner, np.frombuffer(identify(gpu), np.uint8), out=identities)
+    return identities.tobytes()
 
 
 def exchange_headers(
-    planner: Planner, gpu: Gpu | None, largest: int, descriptors: bytes | Sequence[bytes]
+    planner: Planner, gpu: Gpu, largest: int, edges: int, descriptors: bytes | Sequence[bytes]
 ) -> Rounds[list[Header]]:
     """Exchange headers, and return each rank's for this one.
 
     `descriptors` has one for each rank, or is the same for all.
     """
-    head = _HEAD.pack(*((b"", 0) if gpu is None else identify(gpu)), largest)
+    head = _HEAD.pack(identify(gpu), largest, edges)
     if isinstance(descriptors, bytes):
         arrived = yield from _all_gather_bytes(planner, head + descriptors)
     else:
@@ -138,17 +166,25 @@ def exchange_headers(
     return [Header._make((*_HEAD.unpack_from(header), header[_HEAD.size :])) for header in arrived]
 
 
-def obstacle(headers: Sequence[Header]) -> str | None:
+def may_use_nccl_between_hosts(group: GroupLike) -> bool:
+    """Whether NCCL may carry this group's data over the network. All ranks must answer alike."""
+    return True
+
+
+def obstacle(group: GroupLike, identities: bytes) -> str | None:
     """Why these ranks can't use NCCL."""
+    gpus, versions = zip(*_IDENTITY.iter_unpack(identities), strict=True)
     users: dict[bytes, list[int]] = {}
-    for rank, header in enumerate(headers):
-        users.setdefault(header.gpu, []).append(rank)
+    for rank, gpu in enumerate(gpus):
+        users.setdefault(gpu, []).append(rank)
     if sharing := next((ranks for ranks in users.values() if len(ranks) > 1), None):
         return f"{name_ranks(sharing)} share a GPU"
-    if lacking := [rank for rank, header in enumerate(headers) if not header.nccl]:
+    if lacking := [rank for rank, version in enumerate(versions) if not version]:
         return f"NCCL is missing on {name_ranks(lacking)}"
-    if len({header.nccl for header in headers}) > 1:
+    if len(set(versions)) > 1:
         return "the ranks have different releases of NCCL"
+    if len(group._planner.topology.hosts) > 1 and not may_use_nccl_between_hosts(group):
+        return "NCCL may not be used between hosts"
     return None
 
 

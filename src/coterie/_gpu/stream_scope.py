@@ -2,30 +2,29 @@
 
 1. On the caller's thread, inputs are made contiguous and an event is recorded behind them.
 2. In the group's order, the ranks meet on the host, and then launch NCCL's work or stage the data.
-3. The caller's stream is made to wait for that. If the stream isn't known, or the call is in the
-   background and its result may be used on any stream, the host waits instead.
+3. The host waits until the GPU has finished. So no result is returned that an abort could still
+   spoil, and it may be used on any stream.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coterie._arrays.inputs import Spec, check_fit
 from coterie._calls import prepared
-from coterie._calls.rounds import END_OF_TURN, Call, Pause, Rounds, Start
+from coterie._calls.rounds import END_OF_TURN, Call, Pause, Rounds, Start, reason_for
 from coterie._cuda import is_device, pipeline
 from coterie._cuda.interface import Event, Operation
 from coterie._cuda.location import Array, GpuLocation, MemorySpan
-from coterie._cuda.pending import PendingOp
+from coterie._cuda.pending import hold_until
 from coterie._errors import CoterieError
 from coterie._gpu import routes
 from coterie._gpu.routes import Header, Route
-from coterie._gpu.state import PendingNcclOp
 from coterie._native import health
+from coterie._system.signals import is_interruption
 
 if TYPE_CHECKING:
     from coterie._gpu.group import OnGpus
@@ -35,6 +34,7 @@ Finish = Callable[[], Any]
 
 # A rank whose own stream is late times out this much sooner, so that the error names it alone.
 _HEAD_START = 0.5
+_CLOCK_MARGIN = 0.9  # Hosts' clocks run at slightly different rates.
 
 
 class Target(NamedTuple):
@@ -68,13 +68,12 @@ class StreamScope:
 
     def __init__(self, group: OnGpus, place: GpuLocation) -> None:
         self.group, self.planner, self.place = group, group._planner, place
-        self._owner = group  # It fails if work that the call leaves behind does.
         self._gpu = place.device.gpu
         self._sources: list[Array] = []
         self._held: list[object] = [self._sources]
         self._ready: Event | None = None  # The arrays so far may be used after it.
         self._ends: list[Event] = []
-        self._pending: list[PendingNcclOp] = []
+        self._met_at = 0.0  # No rank launches this call's work before then.
         self._has_endings = False
         self._number, self._during, self._nanos, self._deadline = 0, "", 0, 0.0
 
@@ -140,48 +139,63 @@ class StreamScope:
     def call(self, words: GpuCallText, rounds: Rounds[Finish]) -> Start:
         """Wrap `rounds` as the `Start` that a native method runs."""
         self.ready()
+        return lambda _, nanos, in_background: self.take_turn(words, rounds, nanos, in_background)
 
-        def start(_: object, nanos: int, in_background: bool) -> Any:
-            def whole() -> Rounds[Any]:
-                finish = yield from rounds
-                yield END_OF_TURN
-                return (yield from self.conclude(finish, in_background))
-
-            return self.take_turn(words, whole(), nanos, in_background)
-
-        return start
-
-    def move_to(self, pair: OnGpus, in_background: bool) -> None:
+    def move_to(self, pair: OnGpus) -> None:
         self.group, self.planner = pair, pair._planner
-        if in_background or not self.place.is_callers:
-            self._owner = pair  # The call waits for its work, and raises the error itself.
 
     def start_clock(self, words: GpuCallText, nanos: int) -> None:
         self._number, self._during = health.next_call(self.group), str(words)
         self._nanos, self._deadline = nanos, time.monotonic() + nanos / 1e9
 
     def take_turn(
-        self, words: GpuCallText, rounds: Rounds[Any], nanos: int, in_background: bool
+        self, words: GpuCallText, rounds: Rounds[Finish], nanos: int, in_background: bool
     ) -> Any:
         self.start_clock(words, nanos)
-        size = sum(array.spec.nbytes for array in self._sources)
+        state, size = self.group._gpu_state, sum(array.spec.nbytes for array in self._sources)
 
-        def fenced() -> Rounds[Any]:
-            with self.place.fenced(self._ends):
-                return (yield from rounds)
+        def whole() -> Rounds[Any]:
+            try:
+                with self.place.fenced(self._ends):
+                    finish = yield from rounds
+                    yield END_OF_TURN
+                    return (yield from self.conclude(finish))
+            except BaseException as error:
+                if is_interruption(error):  # If it were made again, it would be out of step.
+                    self._give_up(error)
+                hold_until(self._ends, self._held)
+                raise
+            finally:
+                state.calls.pop(self, None)
 
-        return Call(words.on_a_gpu(), size, fenced())(self.group, nanos, in_background)
+        state.calls[self] = self._number, self._during
+        try:
+            if state.is_closing:
+                raise self.group._closed_error(forked=False)
+            return Call(words.on_a_gpu(), size, whole())(self.group, nanos, in_background)
+        except BaseException:
+            state.calls.pop(self, None)
+            raise
 
     def ready(self) -> Event:
         if self._ready is None:
             self._ready = self._gpu.record(self.place.stream)
         return self._ready
 
+    def agree_on_route(self) -> Rounds[Route]:
+        """The round on the host of a call whose sizes all ranks know."""
+        self._met_at = time.monotonic()
+        identities = yield from routes.exchange_identities(self.planner, self._gpu)
+        return (yield from self.group._gpu_state.route(self.group, self._gpu, identities))
+
     def exchange_headers(
-        self, largest: int = 0, descriptors: bytes | Sequence[bytes] = b""
+        self, largest: int, edges: int, descriptors: bytes | Sequence[bytes]
     ) -> Rounds[tuple[Route, list[Header]]]:
-        headers = yield from routes.exchange_headers(self.planner, self._gpu, largest, descriptors)
-        return (yield from self.group._gpu_state.route(self.planner, self._gpu, headers)), headers
+        """That of any other call."""
+        self._met_at, gpu = time.monotonic(), self._gpu
+        headers = yield from routes.exchange_headers(self.planner, gpu, largest, edges, descriptors)
+        identities = b"".join(header.identity for header in headers)
+        return (yield from self.group._gpu_state.route(self.group, gpu, identities)), headers
 
     def copy(self, target: MemorySpan, source: MemorySpan) -> None:
         """Within this GPU."""
@@ -190,64 +204,73 @@ class StreamScope:
             self._gpu.wait(stream, self.ready())
             self._gpu.copy(target.address, source.address, source.size, stream)
             self._ends.append(self._gpu.record(stream))
-            PendingOp(self._ends[-1:], self._held)
 
     def stage(self, steps: Sequence[pipeline.StagingStep]) -> Rounds[None]:
         self.group._gpu_state.counts["staged"] += 1
-        run = pipeline.run(self.place.device, steps, self.ready(), self._check, self._held)
-        self._ends.append((yield from run))
+        yield from pipeline.run(self.place.device, steps, self.ready(), self._check, self._held)
 
     def launch(self, route: Route, operations: Sequence[Operation]) -> Rounds[None]:
-        """Launch on NCCL, then barrier, so that no stream waits for a rank that never launches."""
+        """Launch on NCCL, and wait until that has ended well. No round may follow."""
         self.group._gpu_state.counts["nccl"] += 1
         try:
             route.launch([each for each in operations if each.length], self.ready())
-            yield Pause(lambda: self._check() or route.is_ready())
+            yield Pause(lambda: route.is_ready() or self._check())
             end = route.mark()
-            yield prepared.prepare(self.planner, "barrier")
+            yield END_OF_TURN
+            yield Pause(lambda: self._has_ended(route, end))
+            if time.monotonic() - self._met_at > routes.ABORT_DELAY * _CLOCK_MARGIN:
+                yield from self._call_roll()
         except BaseException as error:
             try:
                 if route.aborted:
                     self._check()  # It raises the reason for that.
-                # The others must know first, as an abort may end their work with wrong values.
-                with contextlib.suppress(CoterieError):
-                    health.give_up(self.group, self._number, self._during, ascii(error)[:300])
+                self._give_up(error)
             finally:
                 route.abort()
                 if route.last is not None:
                     self._ends.append(route.last)
-                    PendingOp([route], self._held)
+                    hold_until([route], self._held)
             raise
-        self._ends.append(end)
-        check = functools.partial(self._check_pending, route)
-        self._pending.append(PendingNcclOp(end, self._held, self._owner._gpu_state, route, check))
 
-    def conclude(self, finish: Finish, in_background: bool) -> Rounds[Any]:
-        """Order the caller's stream after the work, or wait for it on the host.
-
-        Returns the result.
-        """
-        place = self.place
-        if place.is_callers and not in_background:
-            for end in self._ends:
-                self._gpu.wait(place.stream, end)
-            return finish()
-        with place.fenced(self._ends):
-            for operation in self._pending:
-                yield Pause(operation.is_over)
-                if operation.error is not None:
-                    self.group._gpu_state.is_reported = True
-                    place.follow_writes(self._ends)
-                    return operation.error
-            yield from self._wait_for(self._ends)
+    def conclude(self, finish: Finish) -> Rounds[Any]:
+        """Wait for the copies within this GPU, and return the result."""
+        yield from self._wait_for(self._ends)
         result = finish()
-        if self._has_endings and place.is_callers:
-            yield from self._wait_for([self._gpu.record(place.stream)])
+        if self._has_endings and self.place.is_callers:
+            yield from self._wait_for([self._gpu.record(self.place.stream)])
         return result
+
+    def _has_ended(self, route: Route, end: Event) -> bool:
+        has_ended = end.done()
+        route.is_ready()  # It raises NCCL's errors.
+        if has_ended:
+            return True
+        health.check(self.group, self._number, self._during)
+        if (late := time.monotonic() - self._deadline) > 0:
+            rank = self.planner.rank
+            if not self.ready().done():
+                self._time_out([rank])
+            if late > _HEAD_START:
+                self._time_out([r for r in range(self.planner.size) if r != rank] or [rank])
+        return False
+
+    def _call_roll(self) -> Rounds[None]:
+        """Raise if a rank has aborted. That may be what ended work which took this long."""
+        since, deadline = time.monotonic_ns(), max(self._deadline, time.monotonic() + _HEAD_START)
+
+        def have_all_answered() -> bool:
+            silent = health.call_roll(self.group, since)
+            health.check(self.group, self._number, self._during)
+            if silent and time.monotonic() > deadline:
+                self._time_out(silent)
+            return not silent
+
+        yield Pause(have_all_answered)
 
     def _wait_for(self, events: Sequence[Event]) -> Rounds[None]:
         """For work that needs no other rank."""
-        yield Pause(lambda: all(event.done() for event in events) or self._check_time())
+        if events:
+            yield Pause(lambda: all(event.done() for event in events) or self._check_time())
 
     def _check(self) -> bool:
         health.check(self.group, self._number, self._during)
@@ -258,29 +281,9 @@ class StreamScope:
             self._time_out([self.planner.rank])
         return False
 
-    def _check_pending(self, route: Route, finished: bool) -> None:
-        try:
-            self._check_work(route, finished)
-        except CoterieError as error:
-            if (owner := self._owner) is not self.group:
-                with contextlib.suppress(CoterieError):
-                    health.check(owner, health.next_call(owner), self._during)
-                    health.give_up(owner, health.next_call(owner), self._during, str(error))
-            raise
-
-    def _check_work(self, route: Route, finished: bool) -> None:
-        health.check(self.group, self._number, self._during)
-        try:
-            route.is_ready()
-        except CoterieError as error:
-            health.give_up(self.group, self._number, self._during, str(error))
-        late = time.monotonic() - self._deadline
-        if not finished and late > 0:
-            rank = self.planner.rank
-            if not self.ready().done():
-                self._time_out([rank])
-            if late > _HEAD_START:
-                self._time_out([r for r in range(self.planner.size) if r != rank] or [rank])
+    def _give_up(self, error: BaseException) -> None:
+        with contextlib.suppress(CoterieError):
+            health.give_up(self.group, self._number, self._during, reason_for(error))
 
     def _time_out(self, slow: list[int]) -> None:
         health.time_out(self.group, self._number, self._during, slow, self._nanos)

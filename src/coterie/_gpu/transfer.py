@@ -98,7 +98,7 @@ def broadcast(scope: StreamScope, route: Route, span: MemorySpan, root: int) -> 
 
 def broadcast_to_host(planner: Planner, data: NDArray, root: int) -> Rounds[None]:
     """The side of `broadcast` for a rank with no GPU, whose presence forces the staged route."""
-    yield from routes.exchange_headers(planner, None, 0, b"")
+    yield from routes.exchange_identities(planner, None)
     for start in range(0, len(data), pipeline.CHUNK):
         yield _broadcast_chunk(planner, data[start : start + pipeline.CHUNK], root)
 

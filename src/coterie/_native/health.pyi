@@ -14,6 +14,12 @@ def check_open(group: Group, /) -> None:
 def check(group: Group, call: int, during: str, /) -> None:
     """Raise if the group has failed, as it does now if a member has died."""
 
+def call_roll(group: Group, since: int, /) -> list[int]:
+    """Ask the members that have neither left nor answered since this `time.monotonic_ns()`.
+
+    Returns them. Once there is none, `check` knows of every failure that any had found by then.
+    """
+
 def time_out(group: Group, call: int, during: str, slow: Sequence[int], nanos: int, /) -> None:
     """Fail the group for the sake of the `slow` members, and raise."""
 
