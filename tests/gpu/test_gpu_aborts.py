@@ -64,6 +64,11 @@ def test_every_call_whose_work_is_aborted_raises(tmp_path):
     NCCL.run(tmp_path, is_aborted, 2)
 
 
+def interrupt_once_launched():
+    eventually(lambda: simulation.unfinished)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def ends_early(world, kit, how):
     group, x = connected(world, kit)
     if world.rank == 1:
@@ -74,11 +79,12 @@ def ends_early(world, kit, how):
         kit.stall(lambda: False)
         if how == "close":
             work = group.all_reduce(x, async_op=True)
+            eventually(lambda: simulation.unfinished)
             group.close()
             with pytest.raises(coterie.ClosedError):
                 work.wait()
         else:
-            later(0.3, os.kill, os.getpid(), signal.SIGINT)
+            later(0, interrupt_once_launched)
             with pytest.raises(KeyboardInterrupt):
                 group.all_reduce(x)
         with pytest.raises(coterie.ClosedError):
@@ -119,10 +125,11 @@ def ends_late(world, kit, board, wakes):
             board.when("finished")
             stop(pids[0])
             time.sleep(routes.ABORT_DELAY)
+            if wakes:
+                later(0.5, lambda: (board.post("woken"), os.kill(pids[0], signal.SIGCONT)))
 
         kit.driver.library.before_end = freeze_rank_0
         if wakes:
-            later(1, lambda: (board.post("woken"), os.kill(pids[0], signal.SIGCONT)))
             same(kit, group.all_reduce(x), np.full((100, 6), 2.0))
             assert (board.directory / "woken").is_symlink()
         else:

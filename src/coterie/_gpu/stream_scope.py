@@ -214,7 +214,7 @@ class StreamScope:
         self.group._gpu_state.counts["nccl"] += 1
         try:
             route.launch([each for each in operations if each.length], self.ready())
-            yield Pause(lambda: route.is_ready() or self._check())
+            yield Pause(lambda: self._is_ready(route) or self._check())
             end = route.mark()
             yield END_OF_TURN
             yield Pause(lambda: self._has_ended(route, end))
@@ -240,9 +240,17 @@ class StreamScope:
             yield from self._wait_for([self._gpu.record(self.place.stream)])
         return result
 
+    def _is_ready(self, route: Route) -> bool:
+        """Raises NCCL's errors, or the group's failure if that came first."""
+        try:
+            return route.is_ready()
+        except CoterieError:
+            health.check(self.group, self._number, self._during)
+            raise
+
     def _has_ended(self, route: Route, end: Event) -> bool:
         has_ended = end.done()
-        route.is_ready()  # It raises NCCL's errors.
+        self._is_ready(route)
         if has_ended:
             return True
         health.check(self.group, self._number, self._during)
