@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faulting import die, stop, twin
+from faulting import busy_twin, die, stop
 from meetings import checked_init, values
 from numpy.testing import assert_array_equal
 from on_verbs import VERBS, count, pinned, queue_pairs
@@ -123,11 +123,12 @@ def test_a_fork_harms_nothing_and_a_close_gives_everything_back():
         return [each for each in descriptors() if "infiniband" in each]
 
     def job(world):
+        world.send(0, 1 - world.rank)  # A new group starts on the connection for messages.
+        world.recv(1 - world.rank)
         before = held()
         world.barrier()
-        group = twin(world)
-        group.barrier()
-        assert held()[:2] == (2 * before[0], 4) and of_the_device()
+        group = busy_twin(world)
+        assert held()[:2] == (before[0] * 3 // 2, 6) and of_the_device()
         if (child := os.fork()) == 0:
             inherited = of_the_device()
             del group

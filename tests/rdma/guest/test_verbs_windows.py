@@ -133,6 +133,7 @@ def test_a_registration_ends_before_a_shared_array_s_pages_are_swapped():
         win = world.window(array)
         if world.rank != 2:
             pair = world.subgroup([0, 1])
+            pair.all_reduce(pair.zeros(1024))  # Only a group with its own channel lends arrays.
             pair.barrier()
         if world.rank == 0:
             before = pinned()
