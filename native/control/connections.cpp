@@ -232,7 +232,7 @@ void Connections::upgrade(std::uint64_t tag, Connection& connection) {
   if (state == State::kHungUp) return drop(tag);  // the control link will learn why
   if (state == State::kPending) {
     if (connection.upgrade->is_probing()) probing_.insert(tag);
-  } else if (fabric_.required && !connection.upgrade->obstacle().empty()) {
+  } else if (connection.upgrade->has_failed()) {
     report_trouble(connection.peer, "no RDMA connection: " + connection.upgrade->obstacle());
     drop(tag);
   } else {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "python/submodules.hpp"
@@ -13,11 +14,13 @@ namespace {
 
 namespace nb = nanobind;
 
-Fabric open(const std::string& name, int port, int gid, std::size_t ring) {
+Fabric open(const std::string& name, int port, int gid, std::size_t ring, double timeout) {
   if (!std::has_single_bit(ring) || ring < RdmaStream::kLeastRing || ring > RdmaStream::kMostRing) {
     throw nb::value_error("not a size that a ring can have");
   }
-  Fabric fabric{.device = open_device(name, port, gid), .ring = ring};
+  // Half, so that a call whose connection stays on TCP still has time to finish.
+  const Nanos patience = std::clamp<double>(timeout / 2 * kSecond, kLeastPatience, kMostPatience);
+  Fabric fabric{.device = open_device(name, port, gid), .ring = ring, .patience = patience};
   probe(*fabric.device, ring);
   return fabric;
 }

@@ -124,7 +124,10 @@ std::vector<std::string> connect_window(WindowHandle& self, Self group,
     for (const auto& [name, key] : each) own[name] = {key.c_str(), key.size()};
   }
   self.writable = std::move(writable);
-  return rma_engine_of(group).connect(*self.object, lengths, keys);
+  RmaEngine& rma_engine = rma_engine_of(group);
+  Gil gil;
+  gil.drop();
+  return rma_engine.connect(*self.object, lengths, keys);
 }
 
 bool close_window(WindowHandle& self, bool graceful) {
@@ -186,6 +189,10 @@ void bind_windows(nb::module_& module) {
   nb::class_<WindowHandle>(module, "Window")
       .def("open", open_window)
       .def("connect", connect_window)
+      .def("refusals", [](WindowHandle& self,
+                          Self group) { return rma_engine_of(group).refusals(*self.object); })
+      .def("disconnect", [](WindowHandle& self, Self group,
+                            int member) { rma_engine_of(group).disconnect(*self.object, member); })
       .def("close", close_window)
       .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg().none(), nb::arg())

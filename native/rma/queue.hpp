@@ -80,6 +80,8 @@ class Exposure {
   // With the key that `rank` made for this one, which may be empty. Null leaves it to the channels.
   // No rank posts before all have connected.
   virtual std::unique_ptr<Queue> connect(int rank, const std::string& key) = 0;
+  // After that: whether `rank` must drop the queue that it made from this one's key.
+  virtual bool refuses(int /*rank*/) { return false; }
 };
 
 // A static one of these offers a transport to every new window. Ranks are numbered as in the world,

@@ -43,6 +43,21 @@ std::vector<std::string> RmaEngine::connect(Window& window,
   return transports;
 }
 
+std::vector<bool> RmaEngine::refusals(Window& window) {
+  std::lock_guard lock(window.changing);
+  std::vector<bool> refused;
+  for (const int rank : window.membership->ranks) {
+    refused.push_back(std::ranges::any_of(
+        window.exposures, [&](const auto& each) { return each.second->refuses(rank); }));
+  }
+  return refused;
+}
+
+void RmaEngine::disconnect(Window& window, int member) {
+  const auto lock = origin->acquire();
+  window.routes.at(member)->direct.reset();
+}
+
 void RmaEngine::close(Window& window) {
   std::lock_guard lock(window.changing);
   if (window.ending) return;

@@ -21,6 +21,10 @@ class RmaEngine {
   // writes.
   std::vector<std::string> connect(Window& window, const std::vector<std::int64_t>& lengths,
                                    const std::vector<Keys>& keys);
+  // Then each member must hear whether this rank refuses it, and if so `disconnect` from this rank.
+  std::vector<bool> refusals(Window& window);
+  // Leaves all requests to a member to the channels. None may have been made.
+  void disconnect(Window& window, int member);
   // No write lands in its array once this has returned.
   void close(Window& window);
 

@@ -3,7 +3,7 @@
     python tests/rdma/machine.py ibv_devinfo
 
 The guest sees this machine's files, read-only, so the same Python and build run there. It has no
-network device but dummies. `rxe0` lies on `d0`. Needs Debian 12 on x86-64, with the packages that
+outside network. `rxe0` lies on the dummy `d0`. Needs Debian 12 on x86-64, with the packages that
 .ci/run lists; the kernel is fetched into build/rdma, and is not installed.
 """
 
@@ -15,15 +15,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 CACHE = Path(__file__).resolve().parents[2] / "build" / "rdma"
 # On Debian 12's own 6.1, a missing fence and a full send queue never show.
 KERNEL = "linux-image-6.12-amd64"
 MODULES = ["virtio_pci", "9pnet_virtio", "9p", "dummy", "crc32_generic", "ib_uverbs", "rdma_rxe"]
+MODULES += ["veth"]
 # Where those and their dependencies lie. Indexing all modules would take longer than a boot.
 FOLDERS = ["drivers/infiniband/core", "drivers/infiniband/sw", "drivers/virtio", "net/9p", "fs/9p"]
 FOLDERS += ["fs/netfs", "drivers/net/dummy*", "crypto/crc32*", "net/ipv?/*udp_tunnel*"]
+FOLDERS += ["drivers/net/veth*"]
 TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "depmod", "rdma", "ibv_devinfo", "apt-get"]
 CORES, LIMIT = 2, 900
 PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
@@ -104,7 +107,7 @@ def boot(command):
     if missing := [tool for tool in TOOLS if not shutil.which(tool, path=PATH)]:
         return f"{', '.join(missing)} not found: install the packages that .ci/run lists"
     CACHE.mkdir(parents=True, exist_ok=True)
-    if not (kernel := CACHE / KERNEL).exists():
+    if not (kernel := CACHE / f"{KERNEL}-{zlib.crc32(repr(MODULES).encode()):x}").exists():
         fetch_kernel(kernel)
     with tempfile.TemporaryDirectory() as name:
         status = Path(name) / "status"

@@ -3,6 +3,7 @@
 The layout "verbs" takes the place of "tcp". In "mixed", the hosts find the device by themselves.
 """
 
+import contextlib
 import ctypes
 import multiprocessing
 import pathlib
@@ -72,3 +73,12 @@ def limit_locked_memory(size):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
     header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(header, none) == 0
+
+
+@contextlib.contextmanager
+def out_of_locked_memory():
+    """Meanwhile nothing more can be registered. It follows `limit_locked_memory`."""
+    limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (pinned(), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)

@@ -5,7 +5,7 @@ import ipaddress
 import pytest
 from harness import MIXED, Layout, reserved_port
 from manual import blocks_of
-from meetings import Meeting
+from meetings import Meeting, values
 
 import coterie
 from coterie._bootstrap import rdma
@@ -33,7 +33,7 @@ def roce(interface, *addresses):
 
 
 def best(devices, address="", interface=""):
-    port, gid = rdma.choices(rdma.ports(devices), address, interface)[0]
+    port, gid = rdma.choices(rdma.ports(devices), address, interface, [[0]])[0]
     return str(port).split()[0], gid.number
 
 
@@ -49,6 +49,78 @@ def test_the_named_interface_comes_first_then_the_rate_then_the_address(tmp_path
     assert best(tmp_path, "10.0.1.2") == ("mlx5_3", 0)
     assert best(tmp_path, "10.0.1.1", "eth1") == ("mlx5_1", 3)
     assert best(tmp_path, "10.0.4.1", "ib4") == ("mlx5_4", 0)
+
+
+def spread(devices, affinities, address="", interface=""):
+    """The number of the adapter that each rank of a host takes."""
+    found, ends = rdma.ports(devices), range(1, len(affinities) + 1)
+    firsts = [rdma.choices(found, address, interface, affinities[:end])[0] for end in ends]
+    return [int(str(port).split()[0].removeprefix("mlx5_")) for port, _ in firsts]
+
+
+@pytest.fixture
+def adapters(tmp_path, monkeypatch):
+    """Makes equal adapters on the given NUMA nodes. Each socket has two, and node n has CPU n."""
+    monkeypatch.setattr(rdma, "NUMA_NODES", tmp_path / "nodes")
+    for node, row in enumerate(["10 12 32 32", "12 10 32 32", "32 32 10 12", "32 32 12 10"]):
+        (rdma.NUMA_NODES / f"node{node}/cpu{node}").mkdir(parents=True)
+        (rdma.NUMA_NODES / f"node{node}/cpulist").write_text(f"{node}\n")
+        (rdma.NUMA_NODES / f"node{node}/distance").write_text(f"{row}\n")
+
+    def make(*nodes):
+        for number, node in enumerate(nodes):
+            add_port(tmp_path, f"mlx5_{number}", gids=roce(f"eth{number}", f"10.0.{number}.1"))
+            (tmp_path / f"mlx5_{number}/device").mkdir()
+            (tmp_path / f"mlx5_{number}/device/numa_node").write_text(f"{node}\n")
+        return tmp_path
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("nodes", "affinities", "expected"),
+    [
+        ([0, 0, 0, 0, 2, 2, 2, 2], [[0, 1, 2, 3]] * 9, [0, 1, 2, 3, 4, 5, 6, 7, 0]),
+        ([0, 0, 2, 2], [[2], [0], [2], [0], [2]], [2, 0, 3, 1, 2]),
+        ([1, 3], [[0], [1], [2], [3]], [0, 0, 1, 1]),  # The other node of the same socket.
+        ([0, 0], [[3], [3], [3]], [0, 1, 0]),
+        ([-1, -1, -1], [[0], [0], [3], [3]], [0, 1, 2, 0]),  # As in most virtual machines.
+    ],
+)
+def test_a_host_s_ranks_spread_over_the_nearest_ports(adapters, nodes, affinities, expected):
+    assert spread(adapters(*nodes), affinities) == expected
+
+
+def test_ranks_spread_only_over_equal_ports(adapters):
+    devices, ranks = adapters(2, 2), [[0]] * 3
+    add_port(devices, "mlx5_2", rate=25, gids=roce("eth2", "10.0.2.1"))
+    add_port(devices, "mlx5_3", state="1: DOWN", gids=roce("eth3", "10.0.3.1"))
+    add_port(devices, "mlx5_4", gids=roce("eth4"))
+    add_port(devices, "mlx5_5", "InfiniBand", gids=[("fe80::7", None, None)])
+    assert spread(devices, ranks) == [0, 1, 0]
+    assert spread(devices, ranks, "10.0.1.1") == [1, 0, 1]
+    assert spread(devices, ranks, "10.0.1.1", "eth1") == [1, 1, 1]
+    assert len(rdma.choices(rdma.ports(devices), "", "", ranks)) == 5  # If that one fails.
+
+
+@no_device
+def test_in_init_each_rank_counts_only_those_of_its_host(adapters):
+    def rank(options, devices):
+        rdma.DEVICES, rdma.verbs.BUILT, tried = devices, True, []
+
+        def refuse(device, *_):
+            tried.append(device)
+            raise OSError
+
+        rdma.verbs.open = refuse
+        coterie.init(**options).close()
+        return tried[0]
+
+    devices = adapters(-1, -1, -1)
+    with reserved_port() as port, Meeting("127.0.0.1", port) as job:
+        hosts = enumerate({"_COTERIE_HOST": host} for host in "abaab")
+        ranks = [job.start(rank, job.options(r, 5), devices, env=env) for r, env in hosts]
+        assert values(ranks) == [f"mlx5_{number}" for number in (0, 0, 1, 2, 1)]
 
 
 def test_a_container_s_addresses_are_found_behind_empty_entries(tmp_path):

@@ -4,6 +4,7 @@
 // go on serving the other's. Whatever can't be set up here is left to the channels.
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "rma/verbs/window_queue.hpp"
 
@@ -65,19 +66,34 @@ class WindowExposure final : public rma::Exposure {
     std::memcpy(&key, text.data(), sizeof key);
     // The keys came by a channel, whose connection has shown whether the devices reach each other.
     const Reach::Peer known = fabric_.reach->of(rank);
-    if (known.barred || !known.proven) return nullptr;
-    try {
-      if (serving_.contains(rank)) serving_[rank]->connect(key.asking);
-      if (!key.registered) return nullptr;
-      asking.mapped()->connect(key.serving);
-    } catch (const Error&) {
-      return nullptr;  // the route has gone since, which the channels will report
+    const bool reached = known.proven && !known.barred;
+    if (serving_.contains(rank) && !(reached && try_to_connect(*serving_[rank], key.asking))) {
+      serving_.erase(rank), refused_.insert(rank);
     }
+    if (!reached || !key.registered || !try_to_connect(*asking.mapped(), key.serving))
+      return nullptr;
     return std::make_unique<WindowQueue>(control_.poller(), fabric_, std::move(asking.mapped()),
                                          own_, key.target);
   }
 
+  bool refuses(int rank) override { return refused_.contains(rank); }
+
  private:
+  // All ranks share one patience, which runs from the first attempt that times out.
+  bool try_to_connect(QueuePair& pair, const Address& other) {
+    if (has_given_up_) return false;
+    try {
+      pair.connect(other, [this] {
+        deadline_ = std::min(deadline_, os::now() + kLeastPatience);
+        has_given_up_ = os::now() >= deadline_;
+        return !has_given_up_;
+      });
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
   // Also before the array's pages are swapped for others. The queue pairs end too, since the
   // adapter may give the key to the next registration.
   void revoke() {
@@ -92,6 +108,9 @@ class WindowExposure final : public rma::Exposure {
   const Fabric fabric_;
   const std::size_t depth_;
   LocalWindow own_;
+  Nanos deadline_ = kNever;
+  bool has_given_up_ = false;
+  std::set<int> refused_;
 
   std::mutex mutex_;
   bool revoked_ = false;

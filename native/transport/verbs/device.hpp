@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -59,6 +60,9 @@ struct Fault {
   std::string text;
 };
 
+// Asked after each attempt to connect that has timed out.
+using KeepTrying = std::function<bool()>;
+
 // A reliable connection with a completion queue of its own, which has room for a completion of
 // every request, as a failure makes one for each. One thread at a time uses it. Once it is
 // destroyed, nothing more is read or written through it.
@@ -71,7 +75,9 @@ class QueuePair {
   virtual ~QueuePair() = default;
   virtual Limits limits() const = 0;
   virtual Address address() const = 0;
-  virtual void connect(const Address& other) = 0;
+  // Comes before all that follows. It blocks: on RoCE the kernel looks up the other port's hardware
+  // address, and waits up to a second for it in each attempt. Throws Error.
+  virtual void connect(const Address& other, const KeepTrying& keep_trying) = 0;
 
   // Returns how many it took, which is fewer if the send queue is full or there is a fault.
   virtual std::size_t post(std::span<const Work> chain) = 0;

@@ -6,9 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "os/os.hpp"
+
 namespace coterie::verbs {
 
 class Device;
+
+// How long connecting may take. The least is for a caller that can't be interrupted meanwhile, and
+// the most is what NCCL's 34 retries add up to.
+constexpr Nanos kLeastPatience = 2500 * kMillisecond, kMostPatience = 60 * kSecond;
 
 // What has come of trying RDMA with each rank. Any thread may use it, and it outlives the world.
 class Reach {
@@ -46,7 +52,8 @@ struct Fabric {
   std::shared_ptr<Device> device;  // null if this rank uses no RDMA
   std::shared_ptr<Reach> reach;
   std::size_t ring = 0;   // the bytes of an RDMA stream's buffer in each direction, a power of two
-  bool required = false;  // whether a connection must fail rather than stay on TCP
+  bool required = false;  // whether it is an error if two ranks' devices don't reach each other
+  Nanos patience = kLeastPatience;
 
   bool is_offered(int rank) const { return device && reach->of(rank).offered; }
 };

@@ -35,22 +35,21 @@ RdmaStream::RdmaStream(Device& device, std::size_t ring)
       scratch_(inbox_ + ring),
       pair_(device.make_queue_pair(kWrites + kCredits, kWrites + kCredits)),
       ring_(ring),
-      slots_(pair_->limits().requests) {
-  pair_->expect(kWrites + kCredits);
-}
+      slots_(pair_->limits().requests) {}
 
 RdmaStream::End RdmaStream::end() const {
   return {pair_->address(), number_of(inbox_), number_of(scratch_), buffer_.region().remote_key,
           static_cast<std::uint32_t>(ring_)};
 }
 
-void RdmaStream::connect(const End& other) {
+void RdmaStream::connect(const End& other, const KeepTrying& keep_trying) {
   if (other.ring < kLeastRing || !std::has_single_bit(other.ring)) {
     throw Error("the other end's buffer has a size that no rank uses");
   }
   other_ = other;
   ring_ = std::min<std::size_t>(ring_, other.ring);
-  pair_->connect(other.address);
+  pair_->connect(other.address, keep_trying);
+  pair_->expect(kWrites + kCredits);
 }
 
 // It fills a packet, which a switch with a smaller MTU than the ports' would drop.

@@ -28,7 +28,8 @@ class RdmaStream final : public ByteStream {
   // `ring` is a power of two. The smaller of the two ends' is used.
   RdmaStream(Device& device, std::size_t ring);
   End end() const;
-  void connect(const End& other);
+  // Blocks, as QueuePair::connect does.
+  void connect(const End& other, const KeepTrying& keep_trying);
   // Writes to the other end unseen. It is answered once `delivered`, unless there is a `fault`.
   void probe();
   const std::optional<Fault>& fault() const { return pair_->fault(); }

@@ -1,12 +1,13 @@
 #include "transport/verbs/upgrade.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 namespace coterie::verbs {
 namespace {
 
-// Long enough for a lost packet to be sent again.
-constexpr Nanos kPatience = 2500 * kMillisecond;
+// For a first trial write, if TCP will do instead. A lost packet is sent again within this time.
+constexpr Nanos kFirstTrial = 10 * kSecond;
 constexpr const char* kUnanswered = "a trial RDMA write got no answer";
 
 // Returns false while it is too early to tell.
@@ -18,6 +19,13 @@ bool is_answered(RdmaStream& stream, Nanos now, Nanos deadline) {
 }
 
 }  // namespace
+
+// Until it is done, the rest belongs to the thread that connects.
+struct Upgrade::Connecting {
+  std::atomic<bool> done = false;
+  std::unique_ptr<RdmaStream> stream;
+  std::exception_ptr error;
+};
 
 Upgrade::State Upgrade::advance(const os::Fd& socket, Nanos now) {
   // Never past the last report, behind which TCP data may follow.
@@ -34,12 +42,15 @@ Upgrade::State Upgrade::advance(const os::Fd& socket, Nanos now) {
 
   for (; sent_ < kSteps && sent_ <= heard; ++sent_) {
     try {
-      if (obstacle_.empty() && !work(now)) return State::kPending;
+      probing_ = obstacle_.empty() && !work(now);
+      if (probing_) return State::kPending;
     } catch (const std::exception& error) {
-      // Memory may be free by the next time, but a route will not have appeared.
-      obstruct("on rank " + std::to_string(rank_) + ", " + error.what(), sent_ != kEnd);
+      // Memory or a thread may be free by the next time, and a route that once worked may be back.
+      const bool has_no_route = sent_ != kEnd && dynamic_cast<const Error*>(&error);
+      obstruct("on rank " + std::to_string(rank_) + ", " + error.what(),
+               has_no_route && !fabric_.reach->of(peer_).proven);
+      probing_ = false;
     }
-    probe_deadline_ = 0;
     Report report{.end = stream_ ? stream_->end() : RdmaStream::End(), .lasting = lasting_};
     obstacle_.copy(report.obstacle, sizeof report.obstacle);
     // A new connection's buffer always has room for these few bytes.
@@ -56,16 +67,44 @@ bool Upgrade::work(Nanos now) {
     if (known.barred) return obstruct(known.obstacle, true), true;
     stream_ = std::make_unique<RdmaStream>(*fabric_.device, fabric_.ring);
   } else if (sent_ == kConnected) {
-    stream_->connect(theirs_[kEnd].end);
+    if (!probing_) start_connecting(now);
+    if (!connecting_->done) return false;
+    stream_ = std::move(connecting_->stream);
+    if (connecting_->error) std::rethrow_exception(connecting_->error);
   } else {
-    if (!is_probing()) stream_->probe(), probe_deadline_ = os::now() + kPatience;
-    return is_answered(*stream_, now, probe_deadline_);
+    if (!probing_) start_trial(now);
+    return is_answered(*stream_, now, deadline_);
   }
   return true;
 }
 
+// The caller is the service thread with the control plane's lock, and connecting blocks. Nobody
+// waits for the thread: if the upgrade is dropped, it ends the stream after its current attempt.
+void Upgrade::start_connecting(Nanos now) {
+  deadline_ = now + fabric_.patience;
+  connecting_ = std::make_shared<Connecting>();
+  connecting_->stream = std::move(stream_);
+  auto connect = [shared = connecting_, other = theirs_[kEnd].end, deadline = deadline_] {
+    try {
+      shared->stream->connect(other,
+                              [&] { return shared.use_count() > 1 && os::now() < deadline; });
+    } catch (const std::exception&) {
+      shared->error = std::current_exception();
+    }
+    shared->done = true;
+  };
+  os::start_thread("coterie-connect", std::move(connect)).detach();
+}
+
+void Upgrade::start_trial(Nanos now) {
+  const bool is_expected = fabric_.required || fabric_.reach->of(peer_).proven;
+  deadline_ = std::clamp(deadline_, now + kLeastPatience, is_expected ? kNever : now + kFirstTrial);
+  stream_->probe();
+}
+
+// Each end may meet an obstacle of its own, and both must come to the same outcome.
 void Upgrade::obstruct(std::string obstacle, bool lasting) {
-  if (obstacle_.empty()) obstacle_ = std::move(obstacle), lasting_ = lasting;
+  if (obstacle_.empty() || lasting > lasting_) obstacle_ = std::move(obstacle), lasting_ = lasting;
 }
 
 std::unique_ptr<ByteStream> Upgrade::finish(os::Fd socket) {
@@ -80,9 +119,10 @@ std::unique_ptr<ByteStream> Upgrade::finish(os::Fd socket) {
 
 void probe(Device& device, std::size_t ring) {
   RdmaStream stream(device, ring);
-  stream.connect(stream.end());
+  Nanos deadline = os::now() + kLeastPatience;
+  stream.connect(stream.end(), [&] { return os::now() < deadline; });
   stream.probe();
-  const Nanos deadline = os::now() + kPatience;
+  deadline = os::now() + kLeastPatience;
   while (!is_answered(stream, os::now(), deadline)) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }

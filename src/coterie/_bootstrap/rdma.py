@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from coterie._native import verbs
 from coterie._system import files, settings
 
 DEVICES = Path("/sys/class/infiniband")
+NUMA_NODES = Path("/sys/devices/system/node")
 NOT_BUILT = (
     "this build of Coterie has no RDMA transport; "
     "install libibverbs' headers (libibverbs-dev or rdma-core-devel), then Coterie again"
@@ -19,6 +21,9 @@ _LEAST_RING = 32 << 10
 _RINGS_IN_ALL = 16 << 20
 # A table has hundreds of entries, and those in use lie close together.
 _LONGEST_GAP = 8
+
+# The CPUs that each rank of a host may run on, in the order of the ranks and up to this one.
+Affinities = Sequence[Sequence[int]]
 
 
 class UnusableError(Exception):
@@ -61,6 +66,17 @@ class Port(NamedTuple):
         """Whether that is an interface of the same adapter, as IP over InfiniBand is."""
         return (self.folder.parents[1] / "device" / "net" / interface).exists()
 
+    def distances(self) -> dict[int, int]:
+        """The NUMA distance from the adapter to each CPU, or none if its node is unknown."""
+        own = _read(self.folder.parents[1] / "device" / "numa_node")
+        row = _read(NUMA_NODES / f"node{own}" / "distance").split()
+        nodes = sorted(NUMA_NODES.glob("node[0-9]*"), key=lambda node: int(node.name[4:]))
+        return {
+            int(cpu.name[3:]): int(distance)
+            for node, distance in zip(nodes, row, strict=False)
+            for cpu in node.glob("cpu[0-9]*")
+        }
+
 
 def ports(devices: Path | None = None) -> list[Port]:
     return [
@@ -69,10 +85,13 @@ def ports(devices: Path | None = None) -> list[Port]:
     ]
 
 
-def choices(found: list[Port], own_address: str, interface: str) -> list[tuple[Port, Gid]]:
-    """Each usable port with its best address, the best port first.
+def choices(
+    found: list[Port], own_address: str, interface: str, affinities: Affinities
+) -> list[tuple[Port, Gid]]:
+    """Each usable port with its best address, in the order in which this rank tries them.
 
-    That is the one of `interface`, or else the fastest, or else the one with `own_address`.
+    The best are those of `interface`, or else the fastest. A host's ranks spread over them,
+    starting at the one with `own_address`.
     """
     if not found:
         raise UnusableError(f"there is no RDMA device ({DEVICES} lists none)")
@@ -86,27 +105,49 @@ def choices(found: list[Port], own_address: str, interface: str) -> list[tuple[P
     def merit_of_gid(gid: Gid) -> tuple[bool, ...]:
         return gid.routable, is_own(gid), not gid.address.is_link_local, gid.address.version == 4
 
-    def merit(choice: tuple[Port, Gid]) -> tuple[bool, float, bool]:
-        port, gid = choice
+    def merit(port: Port, gid: Gid) -> tuple[bool, float, bool]:
         named = bool(interface) and (gid.interface == interface or port.serves(interface))
-        return named, float(port.rate.partition(" ")[0] or 0), is_own(gid)
+        configured = port.link == "InfiniBand" or not gid.address.is_link_local
+        return named, float(port.rate.partition(" ")[0] or 0), configured
+
+    def kind(port: Port, gid: Gid) -> tuple[object, ...]:
+        """Ports that differ in any of the last three can't talk to each other."""
+        return merit(port, gid), port.link, gid.routable, gid.address.version
 
     best = [(port, max(gids, key=merit_of_gid)) for port in active if (gids := list(port.gids()))]
     if not best:
         raise UnusableError(f"{active[0]} has no address in this network namespace")
-    return sorted(best, key=merit, reverse=True)
+    best.sort(key=lambda each: (merit(*each), is_own(each[1])), reverse=True)
+    taken = _spread([each[0] for each in best if kind(*each) == kind(*best[0])], affinities)
+    return sorted(best, key=lambda each: each[0] != taken)
 
 
-def open_fabric(peers: int, own_address: str = "") -> tuple[verbs.Fabric, str]:
+def _spread(equals: list[Port], affinities: Affinities) -> Port:
+    """Each rank in turn takes the least used of the ports nearest to it. Gives the last rank's."""
+    distances = {port: port.distances() for port in equals}
+    users, taken = dict.fromkeys(equals, 0), equals[0]
+    for cpus in affinities:
+        costs = {
+            port: (min(distances[port].get(cpu, math.inf) for cpu in cpus), users[port])
+            for port in equals
+        }
+        taken = min(costs, key=costs.__getitem__)
+        users[taken] += 1
+    return taken
+
+
+def open_fabric(
+    peers: int, own_address: str = "", affinities: Affinities = (), timeout: float = 0
+) -> tuple[verbs.Fabric, str]:
     """The best port that passes a probe, with buffers for `peers` ranks, and its name."""
     found = ports()
     if found and not verbs.BUILT:
         raise UnusableError(NOT_BUILT)
     failures = []
-    for port, gid in choices(found, own_address, settings.get("COTERIE_INTERFACE")):
+    for port, gid in choices(found, own_address, settings.get("COTERIE_INTERFACE"), affinities):
         device, number = port.folder.parents[1].name, int(port.folder.name)
         try:
-            fabric = verbs.open(device, number, gid.number, ring_size(peers))
+            fabric = verbs.open(device, number, gid.number, ring_size(peers), timeout)
         except (verbs.Error, OSError) as error:
             failures.append(f"on {port}, {error}")
         else:

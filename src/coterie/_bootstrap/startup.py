@@ -25,7 +25,7 @@ _DESCRIPTORS_PER_RANK = 12
 def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
     directory = Directory(0, [_introduce("", transport)], [0])
     if transport == "verbs":  # One rank needs no RDMA, but is often run to test the set-up.
-        fabric, obstacle = _open_fabric(directory, "")
+        fabric, obstacle = _open_fabric(directory, "", 0)
         _offer(fabric, directory, [obstacle])
     return _native.open_world(0, [0, 0], [("", 0)], [], False, verbs.Fabric()), directory
 
@@ -52,7 +52,7 @@ def start(
             reached = rendezvous.all_gather(rendezvous.own_address(), str)
             listeners.append(stack.enter_context(_listen(_address(directory, reached, chosen))))
             address, port = listeners[1].getsockname()[:2]
-            fabric, obstacle = _open_fabric(directory, address)
+            fabric, obstacle = _open_fabric(directory, address, timeout)
             stack.callback(fabric.drop)
             found = rendezvous.all_gather((address, port, obstacle), tuple[str, int, str])
             directory = dataclasses.replace(
@@ -76,15 +76,17 @@ def start(
     return origin, directory
 
 
-def _open_fabric(directory: Directory, address: str) -> tuple[verbs.Fabric, str]:
+def _open_fabric(directory: Directory, address: str, timeout: float) -> tuple[verbs.Fabric, str]:
     """This rank's RDMA port, or why it has none."""
     if directory.members[0].transport == "tcp":
         return verbs.Fabric(), "it was not asked for"
     from coterie._bootstrap import rdma
 
     far = sum(not directory.is_near(rank) for rank in range(len(directory.members)))
+    host, members = directory.hosts[directory.rank], directory.members[: directory.rank + 1]
+    affinities = [each.cpus for rank, each in enumerate(members) if directory.hosts[rank] == host]
     try:
-        fabric, port = rdma.open_fabric(far, address)
+        fabric, port = rdma.open_fabric(far, address, affinities, timeout)
     except rdma.UnusableError as error:
         logger().info("rank %d uses no RDMA: %s", directory.rank, error)
         return verbs.Fabric(), str(error)

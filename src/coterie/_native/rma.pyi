@@ -97,6 +97,10 @@ class Window:
         /,
     ) -> list[str]:
         """Gives the name of what carries reads and writes to each rank."""
+    def refusals(self, group: Group, /) -> list[bool]:
+        """For each rank, whether it must disconnect from this one, whose own end has failed."""
+    def disconnect(self, group: Group, rank: int, /) -> None:
+        """Leave all requests to that rank to its service thread."""
     def submit(
         self,
         group: Group,

@@ -47,7 +47,10 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}
             raise failures.mismatch(f"a window of group {group._name!r}", calls)
         transports = native.connect(group, lengths, writable, their_keys)
-        group.barrier(timeout=timeout)
+        refused = group.all_to_all(np.array(native.refusals(group)), timeout=timeout)
+        for rank in np.flatnonzero(refused).tolist():
+            native.disconnect(group, rank)
+            transports[rank] = "served"
     except BaseException as error:
         if native is not None:
             native.close(False)

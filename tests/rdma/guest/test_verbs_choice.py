@@ -1,9 +1,13 @@
 """When RDMA is used, and what is said when it can't be."""
 
+import contextlib
+
 import numpy as np
+import pytest
+from faulting import busy_twin
 from harness import MIXED
 from meetings import checked_init, values
-from on_verbs import count, limit_locked_memory, transports
+from on_verbs import count, limit_locked_memory, out_of_locked_memory, pinned, transports
 
 import coterie
 from coterie._tools.doctor import host, links
@@ -14,7 +18,7 @@ def summed(world):
     return transports(world)
 
 
-def on_two_hosts(job, fn=summed, transport="auto", limit=None, interfaces=(None, None)):
+def on_two_hosts(job, fn=summed, transport="auto", limit=None, interfaces=(None, None), timeout=30):
     """`limit` is on rank 1's locked memory."""
 
     def rank(options):
@@ -24,7 +28,8 @@ def on_two_hosts(job, fn=summed, transport="auto", limit=None, interfaces=(None,
             return fn(world)
 
     envs = [{"_COTERIE_HOST": r, "COTERIE_INTERFACE": interfaces[r]} for r in range(2)]
-    return [job.start(rank, job.options(r, 2, transport=transport), env=envs[r]) for r in range(2)]
+    options = {"transport": transport, "timeout": timeout}
+    return [job.start(rank, job.options(r, 2, **options), env=envs[r]) for r in range(2)]
 
 
 def diagnosis(job):
@@ -79,16 +84,20 @@ def test_with_one_rank_short_of_locked_memory(job):
     assert values(on_two_hosts(job, limit=64 << 10)) == [["tcp"]] * 2
 
 
-def test_when_locked_memory_runs_out_later(job):
-    def many_groups(world):
-        groups = [world.subgroup([0, 1]) for _ in range(3)]
+@pytest.mark.parametrize("transport", ["auto", "verbs"])
+def test_when_locked_memory_runs_out_later_only_those_connections_take_tcp(job, transport):
+    def short_for_a_while(world):
         assert transports(world) == ["verbs"]
-        return [summed(group) for group in groups][-1]
+        with out_of_locked_memory() if world.rank == 1 else contextlib.nullcontext():
+            before = pinned()
+            summed(on_tcp := busy_twin(world))
+            assert pinned() == before
+        summed(on_rdma := busy_twin(world))
+        assert pinned() > before and not (world.lost or on_tcp.lost or on_rdma.lost)
+        return summed(world)
 
-    assert values(on_two_hosts(job, many_groups, limit=160 << 10)) == [["verbs+tcp"]] * 2
-    for rank in on_two_hosts(job, many_groups, "verbs", limit=160 << 10):
-        words = str(rank.error(coterie.PeerLostError))
-        assert "on rank 1, registering" in words and "limit is 160 KiB" in words
+    ranks = on_two_hosts(job, short_for_a_while, transport, limit=64 << 20)
+    assert values(ranks) == [["verbs+tcp"]] * 2
 
 
 def test_with_devices_that_work_but_do_not_reach_each_other(job, change):
@@ -101,9 +110,9 @@ def test_with_devices_that_work_but_do_not_reach_each_other(job, change):
     change("ip link add d1 up type dummy", "ip link delete d1")
     change("ip address add 10.89.0.1/24 dev d1", "true")
     change("rdma link add rxe1 type rxe netdev d1", "rdma link delete rxe1")
-    ranks = on_two_hosts(job, later_groups_do_not_try_again, interfaces=["d0", "d1"])
+    ranks = on_two_hosts(job, later_groups_do_not_try_again, interfaces=["d0", "d1"], timeout=8)
     (*first, report), (*second, _) = values(ranks)
     assert first == second == [["tcp"], 0]
     assert "RDMA failed for 0 - 1: on rank" in report
-    for rank in on_two_hosts(job, transport="verbs", interfaces=["d0", "d1"]):
+    for rank in on_two_hosts(job, transport="verbs", interfaces=["d0", "d1"], timeout=8):
         assert "no RDMA connection" in str(rank.error(coterie.PeerLostError))

@@ -13,9 +13,13 @@ namespace {
 constexpr std::size_t kBurst = 32;
 // A payload up to this size goes in the request, which saves the adapter a trip to memory.
 constexpr std::uint32_t kInline = 128;
-// A packet is sent 7 times, 4.096 µs × 2^18 apart. So a peer is lost after about 8 s of silence,
-// much as over TCP. With one more retry, Soft-RoCE would go on for ever.
-constexpr std::uint8_t kTimeout = 18, kRetries = 6;
+// As in NCCL, a packet is sent again 7 times, 4.096 µs × 2^20 apart, which outlasts a link that is
+// down for 30 s. A dead peer doesn't take that long: its sockets end.
+constexpr std::uint8_t kTimeout = 20, kRetries = 7;
+// 7 means for ever as a count of receiver-not-ready retries, and on Soft-RoCE as either count.
+constexpr std::uint8_t kFiniteRetries = 6;
+constexpr std::uint32_t kSoftRoceVendor = 0xffffff;
+constexpr std::chrono::milliseconds kBetweenAttempts{100};
 constexpr int kMostReads = 16;
 
 Fault fault_of(ibv_wc_status status) {
@@ -42,7 +46,7 @@ class Connection final : public QueuePair {
 
   Limits limits() const override { return limits_; }
   Address address() const override;
-  void connect(const Address& other) override;
+  void connect(const Address& other, const KeepTrying& keep_trying) override;
   std::size_t post(std::span<const Work> chain) override;
   void expect(std::size_t count) override;
   std::size_t poll(std::span<Completion> out) override;
@@ -50,7 +54,6 @@ class Connection final : public QueuePair {
   void watch(os::Poller& poller, std::uint64_t tag) override;
 
  private:
-  void modify(ibv_qp_attr attributes, int mask, const char* what);
   ibv_send_wr request_for(const Work& work, ibv_sge& piece) const;
   void note(Fault fault);
   void note(const char* what, int error);
@@ -104,16 +107,6 @@ Connection::Connection(std::shared_ptr<Port> port, std::size_t requests, std::si
   // Queue pair numbers are reused, and a packet for the last one may still be on its way.
   os::random_bytes(std::as_writable_bytes(std::span(&first_packet_, 1)));
   first_packet_ &= 0xffffff;
-  modify({.qp_state = IBV_QPS_INIT,
-          .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
-          .port_num = port_->number_},
-         IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT, "starting a queue pair");
-}
-
-void Connection::modify(ibv_qp_attr attributes, int mask, const char* what) {
-  if (const int error = ibv().modify_qp(pair_.get(), &attributes, mask | IBV_QP_STATE)) {
-    fail(what, error);
-  }
 }
 
 Address Connection::address() const {
@@ -129,9 +122,20 @@ Address Connection::address() const {
   return own;
 }
 
-void Connection::connect(const Address& other) {
+void Connection::connect(const Address& other, const KeepTrying& keep_trying) {
+  const auto modify = [&](ibv_qp_attr attributes, int mask, const char* what) {
+    mask |= IBV_QP_STATE;
+    while (const int error = std::abs(ibv().modify_qp(pair_.get(), &attributes, mask))) {
+      if (error != ETIMEDOUT || !keep_trying()) fail(what, error);
+      std::this_thread::sleep_for(kBetweenAttempts);
+    }
+  };
   const Address own = address();
   if (own.ethernet != other.ethernet) throw Error("one port is InfiniBand and the other RoCE");
+  modify({.qp_state = IBV_QPS_INIT,
+          .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+          .port_num = port_->number_},
+         IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT, "starting a queue pair");
   ibv_qp_attr receiving{.qp_state = IBV_QPS_RTR,
                         .path_mtu = static_cast<ibv_mtu>(std::min(own.mtu, other.mtu)),
                         .rq_psn = other.first_packet,
@@ -154,8 +158,8 @@ void Connection::connect(const Address& other) {
           .sq_psn = first_packet_,
           .max_rd_atomic = static_cast<std::uint8_t>(reads),
           .timeout = kTimeout,
-          .retry_cnt = kRetries,
-          .rnr_retry = kRetries},
+          .retry_cnt = port_->device_.vendor_id == kSoftRoceVendor ? kFiniteRetries : kRetries,
+          .rnr_retry = kFiniteRetries},
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
              IBV_QP_RNR_RETRY,
          "readying a queue pair");
