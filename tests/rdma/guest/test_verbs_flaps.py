@@ -16,7 +16,7 @@ import coterie
 
 
 @pytest.fixture
-def start(job, change):
+def start(change, job):  # The ranks must end first: deleting a device waits for its users.
     """Starts two ranks whose devices are the ends of a veth pair. Their TCP takes the loopback.
 
     They have all run `fn` up to its first `yield` when this returns.
@@ -132,11 +132,11 @@ def test_a_connection_that_times_out_is_tried_again_and_holds_up_nothing_else(st
         other = 1 - world.rank
         works = [world.send(7, other, async_op=True), world.recv(other, async_op=True)]
         began = last = time.monotonic()
-        held_up = 0
+        held_up = 0.0
         while world.agree(last < began + 3):  # This needs the service threads, and their locks.
             last, before = time.monotonic(), last
-            held_up += last - before > 0.9
-        assert held_up < 2 and not works[1].done()
+            held_up += last - before if last - before > 0.9 else 0
+        assert held_up < 1.8 and not works[1].done()
         yield
         return coterie.wait_all(works)[1], transports(world)
 
@@ -165,7 +165,7 @@ def test_a_window_tries_again_too_and_is_served_if_only_one_end_connects(start):
         routes = []
         for is_mended_in_time in (True, False):
             yield
-            if is_mended_in_time:
+            if is_mended_in_time and world.rank == 0:
                 later(1.2, mend)
             with on_tcp.window(array := np.zeros(1)) as win:
                 mend()
