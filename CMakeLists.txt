@@ -16,7 +16,9 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${COTERIE_WERROR}>:-Werror>)
+# -Wattributes objects to COTERIE_HOT.
+set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-attributes
+  $<$<BOOL:${COTERIE_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")

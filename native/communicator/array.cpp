@@ -128,9 +128,11 @@ namespace {
 constexpr std::uint8_t kNamed = 255;
 constexpr std::size_t kMostAxes = 64;
 
-void append_number(Descriptors& into, std::uint64_t number) {
-  for (; number >= 128; number >>= 7) into.push_back(static_cast<char>(number | 128));
-  into.push_back(static_cast<char>(number));
+constexpr std::size_t kLongestNumber = 10;
+
+char* write_number(char* at, std::uint64_t number) {
+  for (; number >= 128; number >>= 7) *at++ = static_cast<char>(number | 128);
+  return *at = static_cast<char>(number), at + 1;
 }
 
 [[noreturn]] void refuse() {
@@ -157,13 +159,17 @@ std::int64_t take_number(std::string_view& bytes) {
 
 void append(Descriptors& into, std::uint8_t origin, char mark, const DType& dtype,
             std::span<const std::int64_t> shape) {
-  into.push_back(origin), into.push_back(mark);
-  into.push_back(static_cast<char>(dtype.is_numeric() ? dtype.number : kNamed));
-  into.push_back(static_cast<char>(shape.size()));
-  for (const std::int64_t length : shape) append_number(into, length);
-  if (dtype.is_numeric()) return;
-  append_number(into, dtype.itemsize), append_number(into, dtype.name.size());
-  into.append(dtype.name);
+  const std::size_t start = into.size();
+  const bool is_numeric = dtype.is_numeric();
+  into.resize(start + 4 + kLongestNumber * shape.size() + (is_numeric ? 0 : 2 * kLongestNumber + dtype.name.size()));
+  char* at = into.data() + start;
+  *at++ = origin, *at++ = mark, *at++ = is_numeric ? dtype.number : kNamed, *at++ = shape.size();
+  for (const std::int64_t length : shape) at = write_number(at, length);
+  if (!is_numeric) {
+    at = write_number(write_number(at, dtype.itemsize), dtype.name.size());
+    at = std::ranges::copy(dtype.name, at).out;
+  }
+  into.resize(at - into.data());
 }
 
 Fields::Fields(std::string_view bytes) : origin(take_byte(bytes)), mark(take_byte(bytes)) {

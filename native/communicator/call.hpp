@@ -16,9 +16,11 @@ struct BadArgument : std::invalid_argument {
   Sort sort;
 };
 
-inline void require(bool condition, const char* complaint) {
-  if (!condition) [[unlikely]]
-    throw BadArgument(BadArgument::kValue, complaint);
+[[noreturn, gnu::noinline]] inline void complain(const char* complaint) {
+  throw BadArgument(BadArgument::kValue, complaint);
+}
+COTERIE_HOT inline void require(bool condition, const char* complaint) {
+  if (!condition) complain(complaint);
 }
 
 struct Call {

@@ -14,6 +14,16 @@ std::string numbers_in_words(auto values, bool sorted = false) {
   return list_of(values, [](std::int64_t each) { return std::to_string(each); });
 }
 
+[[noreturn, gnu::noinline]] void refuse_out(const Array& out, const DType& dtype, const Dims& shape, int index) {
+  require(out.dtype, "this rank gets a result, and needs an out for it");
+  const std::string what = index < 0 ? "out" : "out[" + std::to_string(index) + "]";
+  const std::string result = ", but the result is " + in_words(dtype.name, shape);
+  if (out.dtype != &dtype) {
+    throw BadArgument(BadArgument::kType, what + " has dtype " + out.dtype->name + result);
+  }
+  throw BadArgument(BadArgument::kValue, what + " is " + out.in_words() + result);
+}
+
 }  // namespace
 
 void cut_rows(SmallVector<std::int64_t, 4>& counts, int ranks, std::int64_t length) {
@@ -29,19 +39,11 @@ void cut_rows(SmallVector<std::int64_t, 4>& counts, int ranks, std::int64_t leng
   require(length == 0, "counts must add up to the length of the axis");
 }
 
-void check_out(const Array& out, const DType& dtype, const Dims& shape, int index) {
-  if (out.dtype == &dtype && out.shape == shape) [[likely]]
-    return;
-  require(out.dtype, "this rank gets a result, and needs an out for it");
-  const std::string what = index < 0 ? "out" : "out[" + std::to_string(index) + "]";
-  const std::string result = ", but the result is " + in_words(dtype.name, shape);
-  if (out.dtype != &dtype) {
-    throw BadArgument(BadArgument::kType, what + " has dtype " + out.dtype->name + result);
-  }
-  throw BadArgument(BadArgument::kValue, what + " is " + out.in_words() + result);
+COTERIE_HOT void check_out(const Array& out, const DType& dtype, const Dims& shape, int index) {
+  if (out.dtype != &dtype || out.shape != shape) refuse_out(out, dtype, shape, index);
 }
 
-void CollectiveRequest::prepare(const Planner& planner) {
+COTERIE_HOT void CollectiveRequest::prepare(const Planner& planner) {
   using enum Kind;
   planner_ = &planner;
   flags = call.number_flags;
@@ -108,7 +110,7 @@ std::string CollectiveRequest::text() const {
   return in_words(summary, std::move(input), counts);
 }
 
-void CollectiveRequest::set_input(Part& part, const Array& array) {
+COTERIE_HOT void CollectiveRequest::set_input(Part& part, const Array& array) {
   part.in = staging_.input(array);
   input_size += part.in_size = array.size;
 }
@@ -118,9 +120,9 @@ void CollectiveRequest::add_scattered(Part& part, const Array& array) {
   input_size += array.size;
 }
 
-void CollectiveRequest::expect_blocks(Part& part, std::size_t count, Outcome outcome) {
+COTERIE_HOT void CollectiveRequest::expect_blocks(Part& part, std::size_t count, Outcome outcome) {
   part.out_blocks.resize(count);
-  std::ranges::fill(part.out_blocks, Extent{});
+  for (Extent& block : part.out_blocks) block = {};
   outcome_ = outcome;
   receives_ = count > 0;
 }

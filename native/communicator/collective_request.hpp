@@ -23,6 +23,7 @@ class CollectiveRequest final : public Collective {
   };
 
   CollectiveRequest() {}
+  COTERIE_HOT ~CollectiveRequest() override {}
 
   // Checks `call`, and works out its parts. It sends nothing, and throws BadArgument.
   void prepare(const Planner& planner);

@@ -20,7 +20,7 @@ struct Accounted {
   const std::atomic<std::uint32_t>& bell = base.bell;
   const std::atomic<std::uint64_t>& moves = base.moves;
 
-  Progress advance() { return base.advance(); }
+  COTERIE_HOT Progress advance() { return base.advance(); }
   void arm() { base.arm(); }
   Nanos supervise(Nanos now) { return base.supervise(now); }
   int awaited() const { return collectives ? collectives->awaited() : member; }
@@ -75,7 +75,7 @@ Communicator::Communicator(std::shared_ptr<World> world, std::uint64_t id, std::
   world_->add_group();
 }
 
-void Communicator::leave(Nanos waited, Kind kind, bool was_blocked) {
+COTERIE_HOT void Communicator::leave(Nanos waited, Kind kind, bool was_blocked) {
   Lock lock(journal::calls.lock);
   if (waited) membership_->call_stats[static_cast<int>(kind)].waited += waited;
   blocked_ &= !was_blocked;
@@ -93,7 +93,7 @@ void Communicator::check_unblocked(Lock& lock, const Task& task) {
   throw Busy();
 }
 
-bool Communicator::run(CollectiveRequest& request, Caller& caller) {
+COTERIE_HOT bool Communicator::run(CollectiveRequest& request, Caller& caller) {
   Lock lock;
   Use use(*this, lock);
   check_unblocked(lock, request);
@@ -235,7 +235,7 @@ void Communicator::hurry(const Task& task) {
 }
 
 // Leaves to the service thread whatever is still to do in the task's engine.
-void Communicator::hand_over(const Task& task, bool urgent) {
+COTERIE_HOT void Communicator::hand_over(const Task& task, bool urgent) {
   World& world = *world_;
   if (task.engine) {
     if (!task.engine->is_idle()) world.engage(task.engine, urgent);

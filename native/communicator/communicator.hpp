@@ -140,14 +140,14 @@ class Communicator::Use {
     if (!group.closed_) enter();
   }
   // Throws Closed, or else leaves `lock` holding the journal's.
-  Use(Communicator& group, std::unique_lock<os::BiasedLock>& lock) : group_(group), lock_(&lock) {
+  COTERIE_HOT Use(Communicator& group, std::unique_lock<os::BiasedLock>& lock) : group_(group), lock_(&lock) {
     if (group.is_inherited()) throw Closed();
     lock = std::unique_lock(journal::calls.lock);
     if (group.closed_) throw Closed();
     enter();
   }
   Use(const Use&) = delete;
-  ~Use() {
+  COTERIE_HOT ~Use() {
     if (lock_ && lock_->owns_lock()) lock_->unlock();
     if (entered_) group_.leave(waited, kind, blocks);
   }

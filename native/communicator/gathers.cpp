@@ -92,9 +92,12 @@ void CollectiveRequest::prepare_transposing() {
 void CollectiveRequest::check_joined_out() const {
   const Array &in = call.in, &out = call.out;
   const int joined = call.concat_axis;
-  Dims shape = joined_shape();
-  if (out.ndim() == in.ndim()) shape[joined] = out.shape[joined];
-  if (out.dtype == in.dtype && out.shape == shape) return;
+  bool fits = out.dtype == in.dtype && out.ndim() == in.ndim();
+  for (int i = 0; fits && i < in.ndim(); ++i) {
+    fits = i == joined || out.shape[i] == (i == call.axis ? call.counts[planner_->rank] : in.shape[i]);
+  }
+  if (fits) return;
+  const Dims shape = joined_shape();
   const std::string wanted = ", but the result is " + in_words(in.dtype->name, shape, joined);
   if (out.dtype != in.dtype) {
     throw BadArgument(BadArgument::kType, "out has dtype " + out.dtype->name + wanted);

@@ -88,7 +88,7 @@ void check_op(ReduceOp op, const DType& dtype) {
                                             "' is not defined for " + dtype.name + ": " + advice);
 }
 
-void CollectiveRequest::plan_all_reduce(Part& part, std::size_t size) {
+COTERIE_HOT void CollectiveRequest::plan_all_reduce(Part& part, std::size_t size) {
   const Planner& planner = *planner_;
   const Algorithm algorithm = planner.all_reduce_for(size);
   part.plan = planner.plan(algorithm);
@@ -104,7 +104,7 @@ void CollectiveRequest::plan_all_reduce(Part& part, std::size_t size) {
   }
 }
 
-void CollectiveRequest::prepare_reduction() {
+COTERIE_HOT void CollectiveRequest::prepare_reduction() {
   const Planner& planner = *planner_;
   const Array &in = call.in, &out = call.out;
   require(in.dtype, "a reduction needs an array");

@@ -14,7 +14,7 @@ Hash hash_of(Kind kind, std::uint64_t options = 0) {
 
 }  // namespace
 
-void CollectiveRequest::describe(const Array& array) {
+COTERIE_HOT void CollectiveRequest::describe(const Array& array) {
   const std::size_t start = sent.size();
   call.descriptor.empty() ? descriptor::append(sent, array) : sent.append(call.descriptor);
   sent_blocks.push_back({start, sent.size() - start});
@@ -25,7 +25,7 @@ void CollectiveRequest::describe(const Array& array) {
 }
 
 // Any rank that passes an array must pass one like the root's.
-void CollectiveRequest::agree_on_root() {
+COTERIE_HOT void CollectiveRequest::agree_on_root() {
   signature = hash_of(call.kind, call.peer).value();
   require(call.in || call.peer != planner_->rank, "the root must give an array");
   if (!call.in && call.descriptor.empty()) return;

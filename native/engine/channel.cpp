@@ -122,7 +122,7 @@ void Channel::post_stream(int member, Header header, const std::byte* payload) {
   if (routes_[member].fragile) unsettled_ = routes_[member].in_flight = true;
 }
 
-void Channel::lend(std::span<const int> to, Header header, Offer where) {
+[[gnu::noinline]] void Channel::lend(std::span<const int> to, Header header, Offer where) {
   for (const int member : to) {
     traffic_[member].sent += header.size;
     unsettled_ = routes_[member].on_loan = true;
@@ -156,7 +156,7 @@ Offer Channel::offer(int member) const {
   return where;
 }
 
-bool Channel::still_lent(int member) {
+[[gnu::noinline]] bool Channel::still_lent(int member) {
   if (!routes_[member].inbox.revoked()) return true;
   block(member, false);
   return false;

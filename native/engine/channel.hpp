@@ -120,6 +120,10 @@ class Channel {
     }
     return slow_header(member);
   }
+  // After `header`: the message behind that one is about to be read too.
+  void expect_another(int member) const {
+    if (routes_[member].local) routes_[member].inbox.prefetch_second();
+  }
   // After `header`. `into` is where the caller would copy it, and may be what it gets back.
   const std::byte* payload(int member, std::byte* into = nullptr) {
     Route& route = routes_[member];
@@ -151,7 +155,7 @@ class Channel {
     traffic_[member].received += route.slot->header.size;
     if (route.slot->header.location == Location::kPairBuffer) route.pair_buffers.take(place(route));
     route.inbox.release();
-    if (polls_ > 1) outbox_->claim_slot(route.reader);
+    if (polls_ > 1) outbox_->claim_slots(route.reader);
     if (route.doorbell->has_sleeper(bell_) && route.inbox.writer_wants_room()) [[unlikely]] {
       route.doorbell->ring(bell_);
     }

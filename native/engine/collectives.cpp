@@ -59,7 +59,7 @@ std::uint32_t Collectives::begin_without_channel(const Collective& task) {
   return wants ? agreed_flags::kWantsChannel : 0;
 }
 
-void Collectives::start(Collective& task, bool eager) {
+COTERIE_HOT void Collectives::start(Collective& task, bool eager) {
   if (is_broken(task)) [[unlikely]]
     return fail(task, false);
   try {
@@ -70,7 +70,7 @@ void Collectives::start(Collective& task, bool eager) {
   }
 }
 
-Progress Collectives::step(Collective& task) {
+COTERIE_HOT Progress Collectives::step(Collective& task) {
   try {
     const Executor::State state = executor_->advance();
     if (state == Executor::State::kFinished) {
@@ -128,7 +128,7 @@ void Collectives::fail(Collective& task, bool started) {
   finish(task, std::move(failure));
 }
 
-void Collectives::finish(Collective& task, SharedFailure failure) {
+COTERIE_HOT void Collectives::finish(Collective& task, SharedFailure failure) {
   if (!task.is_queued) return task.finish(std::move(failure));
   if (&task == running_) running_ = nullptr, runs_round_ = false;
   task.finish(std::move(failure));

@@ -34,8 +34,8 @@ class Collectives final : public Engine {
     Direct(Collectives& engine, Collective& task)
         : bell(engine.bell), moves(engine.moves), engine_(engine), task_(task) {}
 
-    void start(bool eager) { engine_.start(task_, eager); }
-    Progress advance() { return task_.is_done() ? Progress::kStalled : engine_.step(task_); }
+    COTERIE_HOT void start(bool eager) { engine_.start(task_, eager); }
+    COTERIE_HOT Progress advance() { return task_.is_done() ? Progress::kStalled : engine_.step(task_); }
     void arm() { engine_.executor_->arm(); }
     Nanos supervise(Nanos now) { return task_.is_done() ? now : engine_.examine(task_, now); }
     void give_up(const std::string& why) { engine_.give_up(task_, why); }

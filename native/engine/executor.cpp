@@ -93,30 +93,13 @@ Executor::State ExecutorOn<Link>::advance() {
   };
   if (channel_.has_backlog()) channel_.flush();
   if (confused_) return stall();
-  if (brief_) {
-    if (first_ == 0 && send_whole(steps_[0])) ++first_, moved = true;
-    if (first_ == 1 && reduce_whole(steps_[1])) ++first_, moved = true;
-    if (first_ < 2) return stall();
-  }
   for (worked_ = 0;;) {
-    while (first_ < steps_.size()) {
-      if (next_ == steps_.size() || steps_[next_].lag > round_) {
-        round_ = std::max(round_ + 1, steps_[first_].lag);
-        next_ = first_;
-      }
-      if (worked_ >= kSlice) return State::kMoved;
-      const Step& step = steps_[next_];
-      bool last = true;
-      if (!run(step, round_ - step.lag, last)) {
-        if (!declined_) return stall();
-        tables_[kOut] = part_->out_blocks.data();
-        start_plan(*part_->plan);
-        continue;
-      }
-      moved = true;
-      if (last && next_ == first_) ++first_;
-      ++next_;
+    if (brief_) {
+      if (first_ == 0 && send_whole(steps_[0])) ++first_, moved = true;
+      if (first_ == 1 && reduce_whole(steps_[1])) ++first_, moved = true;
+      if (first_ < 2) return stall();
     }
+    if (first_ < steps_.size() && !run_steps(moved)) return worked_ >= kSlice ? State::kMoved : stall();
     if (!finish_part()) return stall();
     if (++part_number_ == task_->part_count()) return State::kFinished;
     part_ = &task_->part(part_number_);
@@ -126,6 +109,30 @@ Executor::State ExecutorOn<Link>::advance() {
     }
     start_part();
   }
+}
+
+// Returns whether the plan has ended.
+template <class Link>
+bool ExecutorOn<Link>::run_steps(bool& moved) {
+  while (first_ < steps_.size()) {
+    if (next_ == steps_.size() || steps_[next_].lag > round_) {
+      round_ = std::max(round_ + 1, steps_[first_].lag);
+      next_ = first_;
+    }
+    if (worked_ >= kSlice) return false;
+    const Step& step = steps_[next_];
+    bool last = true;
+    if (!run(step, round_ - step.lag, last)) {
+      if (!declined_) return false;
+      tables_[kOut] = part_->out_blocks.data();
+      start_plan(*part_->plan);
+      continue;
+    }
+    moved = true;
+    if (last && next_ == first_) ++first_;
+    ++next_;
+  }
+  return true;
 }
 
 template <class Link>
@@ -169,7 +176,7 @@ Executor::Symptoms ExecutorOn<Link>::symptoms() const {
 }
 
 template <class Link>
-bool ExecutorOn<Link>::run(const Step& step, std::size_t index, bool& last) {
+COTERIE_HOT bool ExecutorOn<Link>::run(const Step& step, std::size_t index, bool& last) {
   using Verb = Step::Verb;
   if (step.verb == Verb::kCopy || step.verb == Verb::kReduce || step.verb == Verb::kMeet) {
     const std::size_t total = tables_[step.block.buffer][step.block.index].size;
@@ -222,7 +229,7 @@ bool ExecutorOn<Link>::agrees(const Header& header) {
 }
 
 template <class Link>
-const Header* ExecutorOn<Link>::next_header(int member, bool take_offer) {
+COTERIE_HOT const Header* ExecutorOn<Link>::next_header(int member, bool take_offer) {
   for (;;) {
     const Header* header = channel_.header(member);
     if (!header || !agrees(*header)) return nullptr;
@@ -234,7 +241,7 @@ const Header* ExecutorOn<Link>::next_header(int member, bool take_offer) {
 }
 
 template <class Link>
-bool ExecutorOn<Link>::copy(const Step& step, Extent chunk, std::size_t total) {
+[[gnu::flatten]] bool ExecutorOn<Link>::copy(const Step& step, Extent chunk, std::size_t total) {
   const Source& source = step.sources[0];
   std::byte* const into = step.writes ? address(step.block, chunk.offset) : nullptr;
   const std::byte* data = nullptr;
@@ -397,7 +404,7 @@ bool ExecutorOn<Link>::meet(const Step& step, Extent chunk, bool last) {
 }
 
 template <class Link>
-bool ExecutorOn<Link>::signal(const Step& step) {
+[[gnu::flatten]] bool ExecutorOn<Link>::signal(const Step& step) {
   const Channel::Room room = channel_.reserve(step.to, 0);
   if (!room.data) return false;
   Header header = header_for(0, 0);
@@ -412,7 +419,7 @@ bool ExecutorOn<Link>::signal(const Step& step) {
 }
 
 template <class Link>
-bool ExecutorOn<Link>::wait(const Step& step) {
+[[gnu::flatten]] bool ExecutorOn<Link>::wait(const Step& step) {
   for (const Source& source : step.sources) {
     const Header* header = next_header(source.member);
     if (!header) return false;
@@ -423,7 +430,7 @@ bool ExecutorOn<Link>::wait(const Step& step) {
 }
 
 template <class Link>
-bool ExecutorOn<Link>::learn(const Step& step) {
+[[gnu::flatten]] bool ExecutorOn<Link>::learn(const Step& step) {
   const Source& source = step.sources[0];
   auto& table = step.block.buffer == kOut ? part_->out_blocks : task_->arrived_blocks;
   if (source.member < 0) {
@@ -437,6 +444,9 @@ bool ExecutorOn<Link>::learn(const Step& step) {
       step.block.buffer == kOut ? kLargestSum / table.size() : Messages::kLongestDescriptor;
   if (header->total > most) return confuse();
   table[step.block.index].size = header->total;
+  if constexpr (Link::kLends) {
+    if (step.block.buffer != kOut) channel_.expect_another(source.member);  // the data
+  }
   return true;
 }
 

@@ -70,10 +70,11 @@ class ExecutorOn final : public Executor {
   [[gnu::noinline]] void check_shared() const;
 
   // Each returns false to stall, and must then be safe to repeat.
-  [[gnu::noinline]] bool run(const Step& step, std::size_t chunk, bool& last);
+  [[gnu::noinline]] bool run_steps(bool& moved);
+  bool run(const Step& step, std::size_t chunk, bool& last);
   bool copy(const Step& step, Extent chunk, std::size_t total);
-  bool reduce(const Step& step, Extent chunk, std::size_t total);
-  bool meet(const Step& step, Extent chunk, bool last);
+  [[gnu::noinline]] bool reduce(const Step& step, Extent chunk, std::size_t total);
+  [[gnu::noinline]] bool meet(const Step& step, Extent chunk, bool last);
   bool send_whole(const Step& step);
   bool reduce_whole(const Step& step);
   bool signal(const Step& step);

@@ -32,7 +32,7 @@ struct Membership {
     return found != by_rank_.end() && found->rank == rank ? found->member : -1;
   }
   // Counts a call, and enters it in the journal. Needs the journal's lock.
-  void record(Task& task, bool blocks) {
+  COTERIE_HOT void record(Task& task, bool blocks) {
     using enum journal::Mode;
     CallStats& stats = call_stats[static_cast<int>(task.summary.kind)];
     ++stats.calls, stats.bytes += task.input_size;

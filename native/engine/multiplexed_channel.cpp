@@ -10,6 +10,8 @@ constexpr int kMostRead = 64;
 
 }  // namespace
 
+// Those marked noinline would bring the whole message engine into each of the executor's steps.
+
 MultiplexedChannel::MultiplexedChannel(Messages& messages, Membership& group, std::size_t depth)
     : messages_(messages), group_(group), depth_(depth), routes_(group.size()) {}
 
@@ -43,7 +45,7 @@ void MultiplexedChannel::write_all(Messages::Peer& peer) {
 
 // A receiver reports each `depth` messages that it has read, so twice as many may be unreported.
 // That bounds what waits on its heap. No rank is more than one round ahead of another.
-Channel::Room MultiplexedChannel::reserve(std::span<const int> to, std::size_t size) {
+[[gnu::noinline]] Channel::Room MultiplexedChannel::reserve(std::span<const int> to, std::size_t size) {
   for (const int member : to) {
     const Route& route = route_to(member);
     if (route.sent < 2 * depth_ || member == group_.member) continue;
@@ -60,7 +62,7 @@ Channel::Room MultiplexedChannel::reserve(std::span<const int> to, std::size_t s
   return {scratch_.get()};
 }
 
-void MultiplexedChannel::post(std::span<const int> to, const Header& header,
+[[gnu::noinline]] void MultiplexedChannel::post(std::span<const int> to, const Header& header,
                               const std::byte* payload) {
   const std::uint64_t id = group_.health->id;
   const auto lock = messages_.enter();
@@ -86,7 +88,7 @@ void MultiplexedChannel::post(std::span<const int> to, const Header& header,
   }
 }
 
-const Header* MultiplexedChannel::header(int member) {
+[[gnu::noinline]] const Header* MultiplexedChannel::header(int member) {
   Route& route = routes_[member];
   if (!route.current) {
     const auto lock = messages_.enter();
@@ -98,7 +100,7 @@ const Header* MultiplexedChannel::header(int member) {
   return &route.current->header;
 }
 
-void MultiplexedChannel::release(int member) {
+[[gnu::noinline]] void MultiplexedChannel::release(int member) {
   Route& route = route_to(member);
   group_.collectives[member].received += route.current->header.size;
   route.current.reset();

@@ -13,7 +13,7 @@
 namespace coterie {
 
 // The dtypes and shapes that travel with arrays. Engines carry them without looking inside.
-struct Descriptors : SmallVector<char, 32> {
+struct Descriptors : SmallVector<char, 48> {
   operator std::string_view() const { return {data(), size()}; }
 };
 
@@ -23,13 +23,13 @@ class Engine;
 struct Task {
   Task() = default;
   Task(const Task&) = delete;
-  virtual ~Task() = default;
+  COTERIE_HOT virtual ~Task() = default;
 
   Action action() const { return action_of(summary.kind); }
   virtual std::string text() const { return words.empty() ? in_words(summary) : words; }
 
   // An engine must not touch the task afterwards.
-  void finish(SharedFailure why = nullptr) {
+  COTERIE_HOT void finish(SharedFailure why = nullptr) {
     using enum journal::State;
     mark.close(why ? kFailed : cancelled ? kCancelled : kDone, member);
     if (why) failure = std::move(why);

@@ -31,15 +31,8 @@ struct Patience {
   Nanos spin, yield;
 };
 
-// Drives an engine until `task` is done, and returns true, or until the caller breaks off.
-// `Driver` has an Engine's advance, arm, supervise and bell, and also `awaited()`, the member that
-// it is stalled on, and `charge(member, time)`.
 template <class Driver>
-bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
-  // Most small calls end here, before the first look at the clock.
-  driver.advance();
-  if (task.is_done()) return true;
-
+[[gnu::noinline]] bool keep_waiting(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
   const Nanos start = os::now();
   task.start_clock(start);
   Nanos now = start, idle_since = start, next_check = start + kTick;
@@ -87,6 +80,16 @@ bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patienc
       now = os::now();
     }
   }
+}
+
+// Drives an engine until `task` is done, and returns true, or until the caller breaks off.
+// `Driver` has an Engine's advance, arm, supervise and bell, and also `awaited()`, the member that
+// it is stalled on, and `charge(member, time)`.
+template <class Driver>
+COTERIE_HOT inline bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
+  // Most small calls end here, before the first look at the clock.
+  driver.advance();
+  return task.is_done() || keep_waiting(driver, task, doorbell, patience, caller);
 }
 
 }  // namespace coterie

@@ -38,7 +38,7 @@ class Journal {
 
   // Needs the lock. `Task` is the engines'.
   template <class Task>
-  void open(Mark& mark, const Heading& group, const Task& task, Mode mode) {
+  COTERIE_HOT void open(Mark& mark, const Heading& group, const Task& task, Mode mode) {
     mark.blocks = mode != Mode::kAsync;
     Entry* const entry = take(mode);
     if (!entry) [[unlikely]]

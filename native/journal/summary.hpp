@@ -80,9 +80,9 @@ struct Summary {
   }
 
   Kind kind = Kind::kOther;
-  ReduceOp op = ReduceOp::kSum;
   bool flag = false;  // exclusive, periodic, or any tag
   std::uint8_t ndim = 0, axis = 0, concat_axis = 0;
+  ReduceOp op = ReduceOp::kSum;
   int peer = -1;                 // a root or a message's other end; -1 is anyone
   std::int64_t number = 0;       // a tag, the distance of a shift, or the length of a list
   const DType* dtype = nullptr;  // of the input, or of the first in a list

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <numeric>
 #include <stdexcept>
 
@@ -14,7 +15,7 @@ namespace {
 constexpr int kWidestDigit = 11;
 constexpr std::size_t kFewestForRadix = 32;
 // Values are read in the order of their rows, which the processor can't foresee.
-constexpr std::size_t kBytesAhead = 4096, kMostAhead = 32, kLine = 64;
+constexpr std::size_t kFitsCache = 256 << 10, kBytesAhead = 4096, kMostAhead = 32, kLine = 64;
 
 // Inlined by force: the compiler drops a call to a function that only prefetches.
 [[gnu::always_inline]] inline void prefetch(const std::byte* start, std::size_t size) {
@@ -60,6 +61,7 @@ class Adder {
   }
   bool is_lone() const { return depth_ == 1; }
   void finish(std::byte* out) {
+    if (is_lone()) return void(std::memcpy(out, stack_[--depth_].data, width_));
     while (depth_ > 2) reduce_top();
     reduction_.reduce({stack_, std::exchange(depth_, 0)}, {&out, 1}, width_, false);
   }
@@ -157,6 +159,7 @@ void Grouping::write_sums(const Reduction& reduction, std::span<const Addend> ad
   const std::uint64_t index_mask = (std::uint64_t{1} << index_bits_) - 1;
   const std::size_t fetched = std::min(width, kBytesAhead / 4);
   const std::size_t ahead = std::min(kBytesAhead / fetched, kMostAhead);
+  const bool is_large = entries_ * width > kFitsCache;
   const auto addend = [&](std::uint64_t origin) { return addends[origin >> index_bits_]; };
   const auto value = [&](std::uint64_t origin) {
     return addend(origin).values + (origin & index_mask) * width;
@@ -166,12 +169,12 @@ void Grouping::write_sums(const Reduction& reduction, std::span<const Addend> ad
     const auto start = std::ranges::partition_point(entries, [&](auto e) { return e.row < first; });
     std::uint64_t last_path = 0;
     for (std::size_t i = start - entries.begin(); i < entries.size() && !out.empty(); ++i) {
-      if (i + ahead < entries.size()) prefetch(value(entries[i + ahead].origin), fetched);
+      if (is_large && i + ahead < entries.size()) prefetch(value(entries[i + ahead].origin), fetched);
       const std::uint64_t path = addend(entries[i].origin).path;
       adder.push(value(entries[i].origin), std::bit_width(path ^ std::exchange(last_path, path)));
       if (i + 1 < entries.size() && entries[i + 1].row == entries[i].row) continue;
       if (zero && adder.is_lone()) adder.push(zero, 0);
-      if (ahead * width < out.size()) prefetch(&out[ahead * width], fetched);
+      if (is_large && ahead * width < out.size()) prefetch(&out[ahead * width], fetched);
       adder.finish(out.data());
       out = out.subspan(width);
     }

@@ -15,6 +15,10 @@
 #include <thread>
 #include <utility>
 
+// For a definition on the path of a small call, which the linker then inlines across files. Left to
+// itself it takes them for cold, and their calls cost a fifth of the time.
+#define COTERIE_HOT [[gnu::always_inline]]
+
 namespace coterie {
 
 using Nanos = std::int64_t;

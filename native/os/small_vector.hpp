@@ -36,7 +36,9 @@ class SmallVector {
   T& operator[](std::size_t i) { return data_[i]; }
   const T& operator[](std::size_t i) const { return data_[i]; }
   bool operator==(const SmallVector& other) const {
-    return std::equal(begin(), end(), other.begin(), other.end(), [](T a, T b) { return a == b; });
+    std::size_t i = 0;
+    while (i < size_ && i < other.size_ && data_[i] == other.data_[i]) ++i;
+    return i == size_ && i == other.size_;
   }
 
   void clear() { size_ = 0; }

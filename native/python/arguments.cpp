@@ -89,7 +89,7 @@ Slot slot_named(PyObject* name) {
   return found ? static_cast<Slot>(PyLong_AsLong(found)) : kSlots;
 }
 
-ReduceOp Arguments::op() const {
+COTERIE_HOT ReduceOp Arguments::op() const {
   PyObject* const value = (*this)[kOp];
   if (!value) return ReduceOp::kSum;
   if (PyUnicode_Check(value) && PyUnicode_IS_ASCII(value)) {
@@ -102,7 +102,7 @@ ReduceOp Arguments::op() const {
   throw nb::value_error("unknown op");
 }
 
-bool Arguments::flag(Slot slot, const char* name) const {
+COTERIE_HOT bool Arguments::flag(Slot slot, const char* name) const {
   PyObject* const value = (*this)[slot];
   if (!value || PyBool_Check(value)) return value == Py_True;
   return nb::cast<bool>(check_flag(nb::handle(value), name));
@@ -115,7 +115,7 @@ int Arguments::rank(const char* name, int size) const {
                                       : nb::cast<int>(check_rank(nb::handle(value), name, size));
 }
 
-int Arguments::axis(Slot slot, const char* name, int ndim) const {
+COTERIE_HOT int Arguments::axis(Slot slot, const char* name, int ndim) const {
   PyObject* const value = (*this)[slot];
   if (!value) return 0;
   const std::int64_t number = plain_integer(value).value_or(ndim);

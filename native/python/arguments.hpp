@@ -30,6 +30,13 @@ Slot slot_named(PyObject* name);
 
 // Null where none was given.
 struct Arguments : std::array<PyObject*, kSlots> {
+  // One by one, or the compiler would use a string instruction that is slow to start.
+  Arguments() {
+    [this]<std::size_t... kAll>(std::index_sequence<kAll...>) {
+      (((*this)[kAll] = nullptr), ...);
+    }(std::make_index_sequence<kSlots>());
+  }
+
   bool is_none(Slot slot) const { return !(*this)[slot] || (*this)[slot] == Py_None; }
   // Each has the default that most calls do.
   ReduceOp op() const;

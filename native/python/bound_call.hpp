@@ -45,12 +45,10 @@ class BoundCall : public Pending {
   void set_descriptor(Call& call) const;
   // Lets other threads run while large arrays are packed.
   template <class Prepare>
-  void prepare(std::size_t size, Prepare prepare) {
-    if (!operands.has_strides || size < kLargeCall) [[likely]]
-      return prepare();
-    operands.hold();
+  COTERIE_HOT void prepare(std::size_t size, Prepare prepare) {
     Gil gil;
-    gil.drop();
+    if (operands.has_strides && size >= kLargeCall) [[unlikely]]
+      operands.hold(), gil.drop();
     prepare();
   }
 
@@ -62,6 +60,7 @@ class BoundCall : public Pending {
 class BoundCollective final : public BoundCall {
  public:
   BoundCollective() {}
+  COTERIE_HOT ~BoundCollective() override {}
 
   bool bind(Kind kind, const Arguments& arguments, const Planner& planner) override;
   Task& task() override { return request; }
@@ -96,7 +95,10 @@ class BoundCollective final : public BoundCall {
 
   // bound_results.cpp
   nb::object make_result(nb::handle self) override;
+  [[gnu::noinline]] nb::object result_from_python(nb::handle self);
   nb::object plain_result();
+  nb::object many_result();
+  nb::object exchange_result();
   nb::object rows_result();
   nb::object list_result();
   nb::object objects_result();

@@ -47,7 +47,7 @@ nb::object list_of(nb::handle item) {
 
 }  // namespace
 
-bool BoundCollective::bind(Kind kind, const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind(Kind kind, const Arguments& arguments, const Planner& planner) {
   CollectiveCall& call = request.call;
   call.kind = kind;
   set_descriptor(call);
@@ -88,11 +88,11 @@ bool BoundCollective::bind(Kind kind, const Arguments& arguments, const Planner&
   if (!is_bound) return false;
   std::size_t size = call.in.size;
   for (const Array& in : call.ins) size += in.size;
-  prepare(size, [&] { request.prepare(planner); });
+  prepare(size, [&]() __attribute__((always_inline)) { request.prepare(planner); });
   return true;
 }
 
-bool BoundCollective::read_out(const Arguments& arguments) {
+COTERIE_HOT bool BoundCollective::read_out(const Arguments& arguments) {
   return arguments.is_none(kOutput) ||
          operands.read_out(arguments[kOutput], request.call.out, target_, {"out"});
 }
@@ -134,7 +134,7 @@ nb::object BoundCollective::read_number(PyObject* value, int ranks, Array& array
   return number;
 }
 
-bool BoundCollective::bind_reduction(const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind_reduction(const Arguments& arguments, const Planner& planner) {
   CollectiveCall& call = request.call;
   PyObject* const x = arguments[kInput];
   call.op = arguments.op();
@@ -219,7 +219,7 @@ bool BoundCollective::bind_many(const Arguments& arguments, const Planner& plann
   return true;
 }
 
-bool BoundCollective::bind_rows(const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind_rows(const Arguments& arguments, const Planner& planner) {
   CollectiveCall& call = request.call;
   PyObject* const x = arguments[kInput];
   const bool cuts = call.kind == kAllToAll;
@@ -242,7 +242,7 @@ bool BoundCollective::bind_rows(const Arguments& arguments, const Planner& plann
   return read_out(arguments);
 }
 
-bool BoundCollective::bind_spread(const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind_spread(const Arguments& arguments, const Planner& planner) {
   CollectiveCall& call = request.call;
   PyObject* const x = arguments[kInput];
   bool gives = call.peer == planner.rank;
@@ -373,7 +373,7 @@ void BoundCollective::bind_objects(const Arguments& arguments, const Planner& pl
   }
 }
 
-nb::object BoundCollective::run(Group& group, nb::handle self) {
+COTERIE_HOT nb::object BoundCollective::run(Group& group, nb::handle self) {
   {
     Waiter waiter(group, self, request, &operands);
     const bool finished = group.core->run(request, waiter);

@@ -27,7 +27,7 @@ PyTypeObject* envelope_type;
 
 }  // namespace
 
-bool BoundMessage::bind(Kind kind, const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundMessage::bind(Kind kind, const Arguments& arguments, const Planner& planner) {
   Call& call = request.call;
   call.kind = kind;
   set_descriptor(call);
@@ -49,7 +49,7 @@ bool BoundMessage::bind(Kind kind, const Arguments& arguments, const Planner& pl
   return true;
 }
 
-nb::object BoundMessage::run(Group& group, nb::handle self) {
+COTERIE_HOT nb::object BoundMessage::run(Group& group, nb::handle self) {
   const bool is_send = sends(), is_interruptible = is_main_thread();
   if (is_send) heed_signals();
   request.needs_commit = is_send && is_interruptible;

@@ -26,10 +26,14 @@ nb::object list_of(std::size_t count, Make make) {
 
 }  // namespace
 
-nb::object BoundCollective::make_result(nb::handle self) {
+COTERIE_HOT nb::object BoundCollective::make_result(nb::handle self) {
   request.check_fit();
   if (!finish && !request.ran_exact_part) [[likely]]
     return plain_result();
+  return result_from_python(self);
+}
+
+nb::object BoundCollective::result_from_python(nb::handle self) {
   Untraced untraced;
   untraced.begin();
   if (request.call.exact.empty()) return finish(plain_result());
@@ -46,7 +50,7 @@ nb::object BoundCollective::make_result(nb::handle self) {
   return nb::cast<Prepared&>(again).call->finish(inexact, everyone);
 }
 
-nb::object BoundCollective::plain_result() {
+COTERIE_HOT nb::object BoundCollective::plain_result() {
   const CollectiveCall& call = request.call;
   switch (call.kind) {
     case kAllReduce:
@@ -56,8 +60,7 @@ nb::object BoundCollective::plain_result() {
     case kBarrier:
       return request.receives() ? result_in(target_, call.out) : nb::none();
     case kAllReduceMany:
-      return list_of(targets_.size(),
-                     [&](std::size_t i) { return result_in(targets_[i], call.outs[i]); });
+      return many_result();
     case kAllGather:
     case kGather:
     case kAllToAll:
@@ -68,17 +71,24 @@ nb::object BoundCollective::plain_result() {
       return !request.receives() ? nb::none()
              : call.out          ? result_in(target_, call.out)
                                  : arrival(0);
-    case kExchange: {
-      nb::dict by_source;
-      for (std::size_t i = 0; i < call.sources.size(); ++i) {
-        by_source[nb::int_(call.sources[i])] =
-            targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
-      }
-      return by_source;
-    }
+    case kExchange:
+      return exchange_result();
     default:
       return objects_result();
   }
+}
+
+nb::object BoundCollective::many_result() {
+  return list_of(targets_.size(), [&](std::size_t i) { return result_in(targets_[i], request.call.outs[i]); });
+}
+
+nb::object BoundCollective::exchange_result() {
+  const CollectiveCall& call = request.call;
+  nb::dict by_source;
+  for (std::size_t i = 0; i < call.sources.size(); ++i) {
+    by_source[nb::int_(call.sources[i])] = targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
+  }
+  return by_source;
 }
 
 nb::handle BoundCollective::memory() {
@@ -99,6 +109,7 @@ nb::object BoundCollective::rows_result() {
   const CollectiveCall& call = request.call;
   if (!request.receives())
     return call.loose ? nb::object(nb::make_tuple(nb::none(), nb::none())) : nb::none();
+  if (call.out && !call.loose) return result_in(target_, call.out);
   const Dims shape = request.joined_shape();
   nb::object rows;
   if (call.out) {

@@ -56,7 +56,7 @@ const KnownDType& known_numeric(Type type) {
   return known;
 }
 
-const KnownDType* known_numpy(PyArray_Descr* dtype) {
+COTERIE_HOT const KnownDType* known_numpy(PyArray_Descr* dtype) {
   if (!PyArray_ISNBO(dtype->byteorder)) return nullptr;
   const unsigned number = dtype->type_num;
   if (number < std::size(by_number) && by_number[number]) [[likely]]

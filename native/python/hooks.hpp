@@ -18,7 +18,7 @@ class Hook {
     return object_;
   }
   template <class... Arguments>
-  nb::object operator()(Arguments&&... arguments) {
+  [[gnu::noinline]] nb::object operator()(Arguments&&... arguments) {
     Untraced untraced;
     untraced.begin();
     return get()(std::forward<Arguments>(arguments)...);

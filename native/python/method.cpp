@@ -22,15 +22,18 @@ PyTypeObject* group_type;
   bool suits = count - 1 <= method.positional;
   unsigned given = 0;
   const auto set = [&](int parameter, PyObject* value) {
-    suits &= method.slots[parameter] != kSlots && !(given & 1 << parameter);
+    const Slot slot = method.slots[parameter];
+    if (slot == kSlots || given & 1 << parameter) [[unlikely]]
+      suits = false;
     given |= 1 << parameter;
-    if (method.slots[parameter] != kSlots) arguments[method.slots[parameter]] = value;
+    if (slot != kSlots) arguments[slot] = value;
   };
   for (int i = 1; i < count && i <= method.positional; ++i) set(i - 1, args[i]);
   for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
     PyObject* const name = PyTuple_GET_ITEM(names, i);
     const auto end = method.names + method.count;
-    auto found = std::find(method.names, end, name);
+    auto found = method.names;
+    while (found != end && *found != name) ++found;
     // Names in source code are interned, so only `**kwargs` built at run time need comparing.
     if (found == end) [[unlikely]] {
       found = std::find_if(method.names, end,
@@ -154,7 +157,7 @@ struct Attempt {
   group.core->break_off(call, std::string(name.c_str()) + "(...)", why);
 }
 
-nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
+[[gnu::hot]] nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
   if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
   Group& group = *nb::inst_ptr<Group>(args[0]);
   group.check_open(args[0]);

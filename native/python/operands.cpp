@@ -32,6 +32,11 @@ bool is_nested(const Array& array) {
   return true;
 }
 
+[[gnu::noinline]] void set_strides(Array& array, PyArrayObject* given) {
+  array.strides.assign({reinterpret_cast<std::int64_t*>(PyArray_STRIDES(given)), array.shape.size()});
+  array.settle();
+}
+
 nb::object new_array(nb::handle dtype, std::span<const std::int64_t> shape,
                      const std::int64_t* strides = nullptr, std::byte* data = nullptr) {
   return checked(PyArray_NewFromDescr(
@@ -63,9 +68,7 @@ const DType& dtype_of_converted(nb::handle array, nb::handle name) {
   array.size = size;
   array.strides.clear();
   if (!PyArray_CHKFLAGS(given, NPY_ARRAY_CARRAY_RO)) [[unlikely]] {
-    array.strides.assign(
-        {reinterpret_cast<std::int64_t*>(PyArray_STRIDES(given)), std::size_t(ndim)});
-    array.settle();
+    set_strides(array, given);
     has_strides = true;
   }
   keep(nb::borrow(value));
@@ -112,13 +115,14 @@ bool Operands::read_tensor(PyObject* value, Array& array) {
   return keep(std::move(hold));
 }
 
-bool Operands::read(PyObject* value, Array& array, Name name) {
-  if (PyArray_CheckExact(value)) [[likely]] {
-    if (read_ndarray(value, array)) [[likely]]
-      return true;
-  } else if (is_tensor(value) ? read_tensor(value, array) : read_scalar(value, array)) {
+COTERIE_HOT bool Operands::read(PyObject* value, Array& array, Name name) {
+  if (PyArray_CheckExact(value) && read_ndarray(value, array)) [[likely]]
     return true;
-  }
+  return read_other(value, array, name);
+}
+
+bool Operands::read_other(PyObject* value, Array& array, Name name) {
+  if (is_tensor(value) ? read_tensor(value, array) : read_scalar(value, array)) return true;
   if (!converts) return false;
   const nb::object converted = converted_input(nb::handle(value), name.str());
   const nb::object view = converted[0];
@@ -126,7 +130,7 @@ bool Operands::read(PyObject* value, Array& array, Name name) {
   return read_ndarray(view.ptr(), array, &dtype_of_converted(view, converted[1]));
 }
 
-bool Operands::read_out(PyObject* value, Array& array, Target& target, Name name) {
+COTERIE_HOT bool Operands::read_out(PyObject* value, Array& array, Target& target, Name name) {
   if (PyArray_CheckExact(value)) [[likely]] {
     PyArray_Descr* const dtype = PyArray_DESCR(as_array(value));
     // In a view, the gaps in a record are other fields.
@@ -135,8 +139,12 @@ bool Operands::read_out(PyObject* value, Array& array, Target& target, Name name
         (dtype->type_num != NPY_VOID || !known_numpy(dtype)->has_gaps)) [[likely]] {
       return target = {value, Target::kGiven}, true;
     }
-  } else if (is_tensor(value) && read_tensor(value, array) &&
-             (array.is_dense() || is_nested(array))) {
+  }
+  return read_other_out(value, array, target, name);
+}
+
+bool Operands::read_other_out(PyObject* value, Array& array, Target& target, Name name) {
+  if (is_tensor(value) && read_tensor(value, array) && (array.is_dense() || is_nested(array))) {
     target = {kept_[kept_.size() - 1], Target::kTensor};
     if (heeds_autograd) mark_written(value);
     return true;
@@ -185,11 +193,9 @@ void Operands::hold() noexcept try {
   // The call has begun, and is right as long as the program leaves its arrays alone.
 }
 
-nb::object result_in(const Target& target, const Array& array) {
+[[gnu::noinline]] static nb::object other_result_in(const Target& target, const Array& array) {
   const nb::handle object = target.object;
   switch (target.way) {
-    case Target::kGiven:
-      return nb::borrow(object);
     case Target::kMade:
       if (target.stays_bool && *reinterpret_cast<std::uint64_t*>(array.data) <= 1) {
         const nb::object flag = nb::bool_(*reinterpret_cast<std::uint64_t*>(array.data) == 1);
@@ -215,6 +221,10 @@ nb::object result_in(const Target& target, const Array& array) {
     default:
       return nb::none();
   }
+}
+
+COTERIE_HOT nb::object result_in(const Target& target, const Array& array) {
+  return target.way == Target::kGiven ? nb::borrow(target.object) : other_result_in(target, array);
 }
 
 nb::object start_of(const Target& target, const Array& array, std::int64_t length, int axis) {

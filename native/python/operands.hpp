@@ -66,6 +66,8 @@ class Operands {
 
  private:
   bool read_ndarray(PyObject* value, Array& array, const DType* dtype = nullptr);
+  [[gnu::noinline]] bool read_other(PyObject* value, Array& array, Name name);
+  [[gnu::noinline]] bool read_other_out(PyObject* value, Array& array, Target& target, Name name);
   bool read_scalar(PyObject* value, Array& array);
   bool read_tensor(PyObject* value, Array& array);
 

@@ -66,6 +66,7 @@ class Inbox {
       if (--polls <= 0) return nullptr;
     }
   }
+  void prefetch_second() const { __builtin_prefetch(&slots_[(released_ + 1) & mask_]); }
   const std::byte* ring() const { return ring_; }
   std::byte* pair_buffers() const { return pair_buffers_; }
   // Release order keeps the reads of the payload before the writer's next use of its place.
@@ -129,10 +130,12 @@ class Outbox {
     std::atomic_ref(slot.header.stamp).store(++queue.posted, std::memory_order_release);
   }
 
-  // Takes the next slot's line from the reader's cache ahead of time.
-  void claim_slot(std::size_t reader) const {
-    os::prefetch_to_write(
-        &layout_.slots[reader * depth_ + (queues_[reader].posted & (depth_ - 1))]);
+  // Takes the lines of the next two slots from the reader's cache ahead of time.
+  void claim_slots(std::size_t reader) const {
+    const std::uint32_t next = queues_[reader].posted;
+    for (const std::uint32_t each : {next, next + 1}) {
+      os::prefetch_to_write(&layout_.slots[reader * depth_ + (each & (depth_ - 1))]);
+    }
   }
 
   void want_room(bool wanted) { layout_.preamble->wants_room = wanted; }

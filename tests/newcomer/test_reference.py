@@ -43,7 +43,7 @@ def call_of(name, function):
 def entries_of(name, value):
     if not inspect.isclass(value):
         return [call_of(name, value)]
-    if issubclass(value, Exception | enum.Enum):
+    if issubclass(value, Exception | enum.Enum | tuple):
         return [name]
     entries = [name if name in MADE_BY_CALLS else call_of(name, value.__init__)]
     entries += [f"{name}.{field}" for field in ATTRIBUTES.get(name, [])]

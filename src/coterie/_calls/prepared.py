@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from coterie._arrays.inputs import Input, NDArray
 from coterie._native import Prepared as Prepared
 from coterie._native import prepare as prepare
 from coterie._plans.planner import Planner
+
+NOTHING = np.empty(0, np.uint8)
 
 
 class Words(NamedTuple):
@@ -26,7 +30,7 @@ def to_each(planner: Planner, blocks: Sequence[NDArray], out: NDArray | None = N
     """
     sent = list(blocks)
     if out is None:
-        sent[planner.rank] = sent[planner.rank][:0]
+        sent[planner.rank] = NOTHING
     return prepare(planner, "all_to_all_object", objs=sent, out=out, raw=True)
 
 

@@ -8,6 +8,9 @@ from coterie._calls.ops import Reduction
 def are_within(rows: NDArray, height: int, /) -> bool:
     """Whether all of a contiguous int64 array are from 0 to `height` - 1."""
 
+def are_plain(rows: object, values: object, height: object, /) -> bool:
+    """Whether these need no converting, and make up valid SparseRows."""
+
 def sum_packed(
     reduction: Reduction,
     blocks: list[NDArray],

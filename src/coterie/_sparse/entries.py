@@ -12,7 +12,7 @@ import numpy as np
 from coterie._arrays import dtypes
 from coterie._arrays.inputs import NDArray, Spec
 from coterie._calls import ops
-from coterie._native.sparse import Grouping, sum_packed
+from coterie._native.sparse import Grouping
 
 ROW = np.dtype(np.int64)
 
@@ -36,7 +36,6 @@ class Entries(NamedTuple):
         return Entries(self.rows[start:stop], self.values[start:stop])
 
 
-@functools.lru_cache(maxsize=256)
 def in_words(table: Spec) -> str:
     return f"SparseRows of {table}"
 
@@ -52,12 +51,10 @@ def empty_values(table: Spec, count: int) -> NDArray:
 class Merger:
     """Merges entries a stretch at a time. `rows` has all the distinct ones, in order."""
 
-    def __init__(self, table: Spec, given: Entries) -> None:
-        self._table, self._given, self._grouping = table, given, Grouping([given.rows])
+    def __init__(self, table: Spec, given: Entries, grouping: Grouping | None = None) -> None:
+        self._table, self._given = table, given
+        self._grouping = Grouping([given.rows]) if grouping is None else grouping
         self._sum = ops.reduction("sum", table.name, 1)
-
-    def __len__(self) -> int:
-        return len(self._grouping)
 
     @functools.cached_property
     def rows(self) -> NDArray:
@@ -107,7 +104,7 @@ def reduce(
 
     It has the bits that the dense one gives with `zero` for a rank's missing rows.
     """
-    ranks, paths = zip(*_leaves(hosts), strict=True)
+    ranks, paths = zip(*leaves(hosts), strict=True)
     ordered = [parts[rank] for rank in ranks]
     grouping = Grouping([part.rows for part in ordered])
     values = empty_values(table, len(grouping)) if out is None else out
@@ -117,28 +114,16 @@ def reduce(
     return Entries(grouping.rows(), values)
 
 
-def reduce_packed(table: Spec, op: str, hosts: Hosts, blocks: list[NDArray]) -> Entries | None:
-    """As `reduce`, for blocks from `Merger.packed`. None if one of them is WITHHELD."""
-    reduction = ops.reduction(op, table.name, len(blocks))
-    result = sum_packed(reduction, blocks, _leaves(hosts), zero(table))
-    return result and Entries(*result)
-
-
 @functools.lru_cache(maxsize=64)
-def _leaves(hosts: Hosts) -> tuple[tuple[int, int], ...]:
+def leaves(hosts: Hosts) -> tuple[tuple[int, int], ...]:
     """Each rank, and the path to it in the tree by which reductions add."""
     return tuple((rank, h << 32 | i) for h, host in enumerate(hosts) for i, rank in enumerate(host))
 
 
 def zero(table: Spec) -> NDArray:
     """The row that changes no sum. For floats that is -0, since -0 + 0 is +0."""
-    row = empty_values(table, 1)
-    row[...] = _zero_element(table.name, table.dtype)
-    return row
-
-
-@functools.cache
-def _zero_element(name: str, dtype: dtypes.DType) -> NDArray:
-    if name == "bfloat16":
-        return np.array(0x8000, np.uint16).view(dtype)
-    return np.array(-np.zeros((), dtype))
+    row = np.zeros((1, *table.shape[1:]), table.dtype)
+    if table.name == "bfloat16":
+        row.view(dtypes.stand_in(table.name, 2)).fill(0x8000)
+        return row
+    return -row

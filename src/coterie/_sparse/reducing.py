@@ -13,8 +13,8 @@ same bits:
 
 from __future__ import annotations
 
+import functools
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,10 +23,10 @@ from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._calls import ops, prepared
 from coterie._calls.prepared import Words
 from coterie._calls.rounds import Call, Rounds
-from coterie._native.sparse import Grouping
+from coterie._native.sparse import Grouping, sum_packed
 from coterie._plans.planner import Planner
 from coterie._sparse import entries, transfers
-from coterie._sparse.entries import ROW, Entries, Merger
+from coterie._sparse.entries import ROW, WITHHELD, Entries, Merger
 from coterie._sparse.layouts import Layout, layout_name
 from coterie._sparse.rows import SparseRows, assemble, refuse_out, take_apart
 
@@ -37,95 +37,97 @@ LEAST_DENSE = 0.8
 # The bytes of a rank's part that one round reduces. What is merged and what arrives for it then
 # stays in the cache, in memory that the allocator reuses. Fresh pages cost more than the sums.
 STRETCH = 1024 * 1024
+_LONGEST_KEPT_ROW = 64 * 1024
 
 
 def all_reduce(planner: Planner, x: SparseRows, op: object, out: object) -> Call:
-    reduction = _Reduction.of(planner, x, op, out)
-    return reduction.call("all_reduce", "", reduction.reduce(None))
+    return _call(planner, "all_reduce", "", x, op, out, None)
 
 
 def reduce(planner: Planner, x: SparseRows, op: object, root: object, out: object) -> Call:
-    reduction, top = _Reduction.of(planner, x, op, out), checks.rank(root, "root", planner.size)
-    return reduction.call("reduce", f", root={top}", reduction.reduce(top))
+    top = checks.rank(root, "root", planner.size)
+    return _call(planner, "reduce", f", root={top}", x, op, out, top)
 
 
 def reduce_scatter(
     planner: Planner, x: SparseRows, op: object, counts: object, layout: object, out: object
 ) -> Call:
-    reduction, name = _Reduction.of(planner, x, op, out), layout_name(layout)
+    name = layout_name(layout)
     if counts is not None:
         raise TypeError("SparseRows are cut by layout='block' or 'cyclic', and take no counts")
     shards = Layout(name == "cyclic", x.height, planner.size)
-    return reduction.call("reduce_scatter", f", layout={name}", reduction.scatter(shards))
+    return _call(planner, "reduce_scatter", f", layout={name}", x, op, out, shards)
 
 
-@dataclass(slots=True)
+def _call(
+    planner: Planner,
+    name: str,
+    options: str,
+    x: SparseRows,
+    op: object,
+    out: object,
+    to: Layout | int | None,
+) -> Call:
+    refuse_out(out)
+    table, kind, given = take_apart(x)
+    how = _reduction(planner, name, options, ops.op_name(op), table)
+    rounds = how.scatter(given, kind, to) if isinstance(to, Layout) else how.reduce(given, kind, to)
+    return Call(how.words, given.nbytes, rounds)
+
+
 class _Reduction:
-    planner: Planner
-    op: str
-    table: Spec
-    kind: Kind
-    given: Entries
+    """All about a call that doesn't depend on its entries."""
 
-    @classmethod
-    def of(cls, planner: Planner, x: SparseRows, op: object, out: object) -> _Reduction:
-        refuse_out(out)
-        name = ops.op_name(op)
-        if name not in ("sum", "avg"):
+    def __init__(self, planner: Planner, name: str, options: str, op: str, table: Spec) -> None:
+        if op not in ("sum", "avg"):
             raise TypeError(
-                f"op={name!r} is not defined for SparseRows, whose rows add up: use 'sum' or 'avg'"
+                f"op={op!r} is not defined for SparseRows, whose rows add up: use 'sum' or 'avg'"
             )
-        table, kind, given = take_apart(x)
-        ops.reduction(name, table.name, planner.size)  # It refuses an average of integers.
-        return cls(planner, name, table, kind, given)
+        self.planner, self.op, self.table = planner, op, table
+        self.words = Words(name, f"{entries.in_words(table)}, op={op}{options}")
+        self._kernel = ops.reduction(op, table.name, planner.size)  # No average of integers.
+        self._sum = ops.reduction("sum", table.name, 1)
+        self._leaves = entries.leaves(planner.topology.hosts)
+        width = entries.row_size(table)
+        self._zero = entries.zero(table) if width <= _LONGEST_KEPT_ROW else None
+        is_always_direct = planner.size == 2 and not planner.topology.is_shared_memory
+        self._cost = 0 if is_always_direct else (ROW.itemsize + width) * (planner.size - 1)
 
-    def call(self, name: str, options: str, rounds: Rounds[SparseRows | None]) -> Call:
-        arguments = f"{entries.in_words(self.table)}, op={self.op}{options}"
-        return Call(Words(name, arguments), self.given.nbytes, rounds)
-
-    def scatter(self, layout: Layout) -> Rounds[SparseRows]:
-        own = Merger(self.table, self.given._replace(rows=layout.places(self.given.rows)))
+    def scatter(self, given: Entries, kind: Kind, layout: Layout) -> Rounds[SparseRows]:
+        own = Merger(self.table, given._replace(rows=layout.places(given.rows)))
         bounds = itertools.pairwise(own.bounds(layout.starts))
         parts = yield from self._swap([own.part(start, stop) for start, stop in bounds])
         places, values = self._reduce(parts)
         rows = layout.rows(places, self.planner.rank)
-        return assemble(self.table, self.kind, Entries(rows, values))
+        return assemble(self.table, kind, (rows, values))
 
-    def reduce(self, root: int | None) -> Rounds[SparseRows | None]:
-        own = Merger(self.table, self.given)
-        wanted = root in (None, self.planner.rank)
-        blocks = yield from self._directly(own, root)
-        if not wanted:
-            if not any(map(len, blocks)):
-                return None
-        elif result := entries.reduce_packed(
-            self.table, self.op, self.planner.topology.hosts, blocks
-        ):
-            return assemble(self.table, self.kind, result)
+    def reduce(self, given: Entries, kind: Kind, root: int | None) -> Rounds[SparseRows | None]:
+        planner, grouping = self.planner, Grouping([given.rows])
+        wanted = root is None or root == planner.rank
+        # Packed entries go to those who want them. A rank that has too many tells all instead.
+        if len(grouping) * self._cost > MOST_DIRECT:
+            sent = [WITHHELD] * planner.size
+        elif root is None:
+            sent = [grouping.packed(self._sum, given.values)] * planner.size
+        else:
+            sent = [prepared.NOTHING] * planner.size
+            sent[root] = grouping.packed(self._sum, given.values)
+        blocks = yield prepared.to_each(planner, sent)
+        blocks[planner.rank] = sent[planner.rank]
+        if wanted:
+            zero = entries.zero(self.table) if self._zero is None else self._zero
+            if result := sum_packed(self._kernel, blocks, self._leaves, zero):
+                return assemble(self.table, kind, result)
+        elif not any(map(len, blocks)):
+            return None
+
+        own = Merger(self.table, given, grouping)
         union, total = yield from self._union(own.rows)
-        if total >= LEAST_DENSE * self.planner.size * len(union):
-            values = yield from self._densely(own.whole(), union, root)
+        if total >= LEAST_DENSE * planner.size * len(union):
+            values = yield from self._densely(given, own.whole(), union, root)
         else:
             values = yield from self._in_parts(own, union, root)
-        return assemble(self.table, self.kind, Entries(union, values)) if wanted else None
-
-    def _directly(self, own: Merger, root: int | None) -> Rounds[list[NDArray]]:
-        """Each rank's packed entries, which are empty on those that don't want them.
-
-        A rank that has too many sends WITHHELD to all.
-        """
-        planner, size = self.planner, self.planner.size
-        cost = len(own) * (ROW.itemsize + entries.row_size(self.table)) * (size - 1)
-        if cost > MOST_DIRECT and (size != 2 or planner.topology.is_shared_memory):
-            sent = [entries.WITHHELD] * size
-        elif root is None:
-            sent = [own.packed()] * size
-        else:
-            sent = [entries.WITHHELD[:0]] * size
-            sent[root] = own.packed()
-        blocks: list[NDArray] = yield prepared.to_each(planner, sent)
-        blocks[planner.rank] = sent[planner.rank]
-        return blocks
+        return assemble(self.table, kind, (union, values)) if wanted else None
 
     def _union(self, rows: NDArray) -> Rounds[tuple[NDArray, int]]:
         """All ranks' rows, and the sum of their numbers."""
@@ -159,7 +161,7 @@ class _Reduction:
         yield prepared.to_all(self.planner, part, root, values if wanted else None)
         return values
 
-    def _densely(self, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
+    def _densely(self, given: Entries, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
         values = own.values
         if len(own.rows) < len(union):
             values = entries.empty_values(self.table, len(union))
@@ -168,7 +170,7 @@ class _Reduction:
             gaps[places] = False
             values[places], values[gaps] = own.values, entries.zero(self.table)
         source = Input(values, self.table.shaped(*values.shape), Kind.NUMPY)
-        is_input = np.may_share_memory(values, self.given.values)
+        is_input = np.may_share_memory(values, given.values)
         out = None if is_input or root not in (None, self.planner.rank) else source
         result: NDArray = yield prepared.reduction(self.planner, source, self.op, root, out)
         return result
@@ -178,6 +180,9 @@ class _Reduction:
 
     def _reduce(self, parts: list[Entries], out: NDArray | None = None) -> Entries:
         return entries.reduce(self.table, self.op, self.planner.topology.hosts, parts, out)
+
+
+_reduction = functools.lru_cache(maxsize=256)(_Reduction)
 
 
 def _deal(rows: NDArray, count: int) -> list[NDArray]:

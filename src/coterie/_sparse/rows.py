@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import numbers
 from typing import Any
@@ -12,7 +13,7 @@ from coterie import _cuda
 from coterie._arrays import checks, descriptors, dtypes, tensors
 from coterie._arrays.inputs import Input, Kind, NDArray, Output, Spec, contents_of
 from coterie._calls import ops
-from coterie._native.sparse import are_within
+from coterie._native.sparse import are_plain, are_within
 from coterie._sparse.entries import ROW, Entries, in_words, merge, unpacked
 
 _LARGEST_SUMMAND = 2**43  # A world has at most 2**20 ranks.
@@ -29,6 +30,9 @@ class SparseRows:
     __slots__ = ("_height", "_rows", "_values")
 
     def __init__(self, rows: Any, values: Any, height: int) -> None:
+        if are_plain(rows, values, height):
+            self._rows, self._values, self._height = rows, values, height
+            return
         self._height = checks.integer(height, "height")
         if not 0 <= self._height < 2**63:
             raise ValueError(f"height must be from 0 to 2**63 - 1, not {height}")
@@ -49,7 +53,7 @@ class SparseRows:
             )
         check_range(indices, self._height, "rows")
         self._rows = indices if _is_plain(indices) else np.array(indices, ROW, order="C")
-        self._values: Any = values
+        self._values = values
 
     @property
     def rows(self) -> Any:
@@ -216,8 +220,11 @@ def _unpickle(rows: NDArray, descriptor: bytes, data: NDArray, height: int) -> S
 
 def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
     """The dense table's type, the kind of `x`, and its entries."""
-    source = _cuda.on_host(x._values, "values")
     # The arrays are the user's, and may have changed since.
+    rows, values = x._rows, x._values
+    if are_plain(rows, values, x._height):
+        return _table(values.dtype, x._height, values.shape[1:]), Kind.NUMPY, Entries(rows, values)
+    source = _cuda.on_host(values, "values")
     check_range(x._rows, x._height, "rows")
     if source.spec.shape[:1] != x._rows.shape:
         raise ValueError(f"there are {len(x._rows)} rows, but values is {source.spec}")
@@ -225,10 +232,15 @@ def take_apart(x: SparseRows) -> tuple[Spec, Kind, Entries]:
     return table, source.kind, Entries(x._rows, source.dense())
 
 
-def assemble(table: Spec, kind: Kind, entries: Entries) -> SparseRows:
+@functools.lru_cache(maxsize=256)
+def _table(dtype: dtypes.DType, height: int, row_shape: tuple[int, ...]) -> Spec:
+    return Spec(dtypes.name_of(dtype), dtype, (height, *row_shape))
+
+
+def assemble(table: Spec, kind: Kind, entries: tuple[NDArray, NDArray]) -> SparseRows:
     x = SparseRows.__new__(SparseRows)
-    x._rows, x._height = entries.rows, table.shape[0]
-    x._values = _cuda.wrap(entries.values, table.name, kind)
+    (x._rows, values), x._height = entries, table.shape[0]
+    x._values = values if kind is Kind.NUMPY else _cuda.wrap(values, table.name, kind)
     return x
 
 
@@ -246,8 +258,6 @@ def refuse_out(out: object) -> None:
 
 def row_numbers(value: Any, what: str) -> NDArray:
     """An array of integers, of any shape and size."""
-    if type(value) is np.ndarray and value.dtype is ROW:
-        return value
     if isinstance(value, list | tuple):
         for number in value:
             if type(number) is int and not -(2**63) <= number < 2**63:
