@@ -10,6 +10,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
+find_package(OpenSSL 1.1.1)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "Coterie encrypts what leaves a host, and needs OpenSSL 1.1.1 or later with "
+    "its headers. Install them: apt install libssl-dev, dnf install openssl-devel, or "
+    "conda install openssl. If they are in an unusual place, set OPENSSL_ROOT_DIR.")
+endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -36,7 +42,7 @@ target_include_directories(_native PRIVATE native)
 if(COTERIE_RDMA AND VERBS_HEADERS)
   target_include_directories(_native SYSTEM PRIVATE ${VERBS_HEADERS})
 endif()
-target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE Python::NumPy OpenSSL::SSL Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE ${warnings})
 # Parsing these is most of the work of compiling a file.
 target_precompile_headers(_native PRIVATE <nanobind/nanobind.h>

@@ -42,6 +42,7 @@ class Layout:
 
     transport: str = "auto"
     hosts: str = "a"
+    trust_network: bool | None = None
 
     @property
     def uses_tcp(self):
@@ -67,7 +68,7 @@ class Layout:
         network = netns.loopback() if self.uses_tcp else None
         with reserved_port(network) as port:
             options = {"size": size, "address": f"127.0.0.1:{port}", "token": secrets.token_hex()}
-            options |= {"transport": self.transport}
+            options |= {"transport": self.transport, "trust_network": self.trust_network}
             ranks = []
             try:
                 for rank in range(size):
@@ -90,6 +91,7 @@ SHM = Layout()
 TCP = Layout("tcp")
 # Six ranks make hosts of 3, 1 and 2. They interleave, so two ranks already span hosts.
 MIXED = Layout(hosts="abacac")
+TRUSTED = dataclasses.replace(MIXED, trust_network=True)
 LAYOUTS = {"shm": SHM, "tcp": TCP, "mixed": MIXED}
 
 

@@ -10,6 +10,7 @@ from ranks.everyday import EVERYDAY, LAYERED
 from ranks.programs import PROGRAMS
 from suites import (
     dense,
+    encrypted,
     everyday,
     iterators,
     matching,
@@ -35,6 +36,7 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     "startup": startup.measure,
     "tcp": tcp.SWEEP,
     "shaped": shaped.measure,
+    "encrypted": encrypted.measure,
     "iterators": iterators.measure,
     "iterator_growth": iterators.measure_growth,
     "sparse": sparse.measure,
@@ -57,5 +59,6 @@ PEERS: dict[str, Sequence[str]] = {
     **{name: suite.contenders for name, suite in SUITES.items() if isinstance(suite, Sweep)},
     **dict.fromkeys(("everyday", "programs", "windows"), MPIS),
     "layered": [EARLIER],
+    "encrypted": ["openmpi"],
 }
 """The contenders to install for a suite while the network can still be reached."""

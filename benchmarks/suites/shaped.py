@@ -1,7 +1,6 @@
 """all_reduce between two hosts on a 1 Gbit/s link, against plain TCP streams."""
 
 import contextlib
-import secrets
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +8,7 @@ from functools import partial
 from driver import baseline
 from driver.contenders import CONTENDERS
 from driver.job import Job
-from driver.network import Host, two_hosts
+from driver.network import Host, launch_across, two_hosts
 from driver.report import Result, Verdict, figure, size_label, times
 from driver.rounds import interleave, speedup, time_calls
 from driver.settings import Settings
@@ -20,19 +19,8 @@ SHARE_OF_STREAM = 0.9
 COUNTER_TOLERANCE = 1.01
 
 STREAM, SINGLE, DOUBLE = "one TCP stream each way", "2 hosts of 1 rank", "2 hosts of 2 ranks"
-
-
-def _launch(job: Job, hosts: Sequence[Host], port: int, build: str) -> None:
-    env = {
-        "WORLD_SIZE": str(job.size),
-        "MASTER_ADDR": hosts[0].address,
-        "MASTER_PORT": str(port),
-        "COTERIE_TOKEN": secrets.token_hex(16),
-        "COTERIE_TRANSPORT": "auto",
-    }
-    for rank in range(job.size):
-        host = hosts[rank * len(hosts) // job.size]
-        job.launch([*host.enter, CONTENDERS[build].python], {"RANK": str(rank), **env})
+TRUSTED = "2 hosts of 1 rank, network trusted"
+SHARE_OF_PLAIN = 0.97
 
 
 def _time_and_count(job: Job, hosts: Sequence[Host], crossed: list[int]) -> float:
@@ -46,7 +34,7 @@ def measure(settings: Settings) -> Result:
     settings.need_coterie()
     nbytes = max(settings.sizes or [NBYTES])
     coterie = ("ranks.timer:Timer", CONTENDERS["coterie"].library)
-    layouts = {STREAM: (2, ("ranks.stream:Stream",), "coterie")} | {
+    layouts = {STREAM: (2, ("ranks.stream:Stream",), "coterie"), TRUSTED: (2, coterie, "coterie")} | {
         baseline.key(name, build): (size, coterie, build)
         for name, size in ((SINGLE, 2), (DOUBLE, 4))
         for build in settings.builds
@@ -56,7 +44,7 @@ def measure(settings: Settings) -> Result:
         timers = {}
         for port, (name, (size, worker, build)) in enumerate(layouts.items(), 29500):
             job = stack.enter_context(Job(name, size, *worker))
-            _launch(job, hosts, port, build)
+            launch_across(job, hosts, port, CONTENDERS[build].python, name == TRUSTED)
             job.ask("prepare", collective="all_reduce", nbytes=nbytes)
             time_calls(job, 1)
             timers[name] = partial(_time_and_count, job, hosts, crossed[name])
@@ -78,7 +66,13 @@ def measure(settings: Settings) -> Result:
         )
     share = min(speedup(seconds[name], seconds[STREAM]) for name in (SINGLE, DOUBLE))
     growth = statistics.median(crossed[DOUBLE]) / statistics.median(crossed[SINGLE])
+    of_plain = speedup(seconds[SINGLE], seconds[TRUSTED])
     result.verdicts = [
+        Verdict(
+            f"encrypted, {SHARE_OF_PLAIN:.0%} of the speed in the clear",
+            f"{of_plain:.1%}",
+            "met" if of_plain >= SHARE_OF_PLAIN else "missed",
+        ),
         Verdict(
             f"{SHARE_OF_STREAM:.0%} of the stream's speed",
             f"{share:.1%} in the slower layout",

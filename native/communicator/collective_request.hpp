@@ -27,6 +27,7 @@ class CollectiveRequest final : public Collective {
 
   // Checks `call`, and works out its parts. It sends nothing, and throws BadArgument.
   void prepare(const Planner& planner);
+  const Planner& planner() const { return *planner_; }
   std::string text() const override;
 
   // The rest is for when it has succeeded.

@@ -65,6 +65,9 @@ class Planner {
   const int rank, size;
   const Collectives::Needs needs;
   const bool is_shared_memory;
+  // For adapters. Unless it is empty, data crosses a network in the clear, and so whatever is to be
+  // unpickled must be signed with it.
+  std::string signing_key;
 
  private:
   static constexpr int kAlgorithms = static_cast<int>(Algorithm::kExchange);

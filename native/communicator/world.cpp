@@ -16,7 +16,7 @@ constexpr Nanos kLingerStalled = kSecond, kLingerInAll = 10 * kSecond;
 
 }  // namespace
 
-World::World(int rank, const Key& key, std::vector<os::Address> addresses,
+World::World(int rank, const tls::Key& key, std::vector<os::Address> addresses,
              std::vector<os::Fd> listeners, bool crowded, verbs::Fabric fabric)
     : control_(rank, key, std::move(addresses), std::move(listeners), std::move(fabric)),
       messages_(std::make_shared<Messages>(control_)),

@@ -11,7 +11,7 @@ namespace coterie {
 // that no thread is waiting for.
 class World {
  public:
-  World(int rank, const Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
+  World(int rank, const tls::Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
         bool crowded, verbs::Fabric fabric);
   ~World() { stop(); }
 

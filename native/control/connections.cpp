@@ -29,7 +29,7 @@ os::SharedFd try_to_make_spare() {
 
 }  // namespace
 
-Connections::Connections(Owner& owner, os::Poller& poller, int rank, const Key& key,
+Connections::Connections(Owner& owner, os::Poller& poller, int rank, const tls::Key& key,
                          std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
                          verbs::Fabric fabric)
     : owner_(owner),
@@ -91,9 +91,10 @@ void Connections::flush(int rank) {
   if (link == connections_.end()) return;
   while (!peer.unsent.empty()) {
     const Frame& frame = peer.unsent.front();
-    const os::Transfer transfer =
-        os::write(link->second.socket, frame.bytes().subspan(peer.sent), {},
-                  peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>());
+    const os::Fd& socket = link->second.socket;
+    const os::Bytes rest = frame.bytes().subspan(peer.sent);
+    const auto passed = peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>();
+    const os::Transfer transfer = link->second.session ? link->second.session->write(socket, rest) : os::write(socket, rest, {}, passed);
     if (transfer.ended) return give_up(rank);  // the reading side will learn why
     if ((peer.sent += transfer.bytes) < frame.bytes().size()) {
       if (!std::exchange(congested_, true)) owner_.on_chore();
@@ -109,12 +110,15 @@ void Connections::on_ready(std::uint64_t tag) {
   if (tag == kDeviceTag) return fabric_.device->read_events();
   const auto found = connections_.find(tag);
   if (found == connections_.end()) return;
-  if (found->second.upgrade) return upgrade(tag, found->second);
-  if (found->second.answer) {
-    if (found->second.answer->send(found->second.socket)) drop(tag);
+  Connection& connection = found->second;
+  if (connection.upgrade) return upgrade(tag, connection);
+  if (connection.answer) {
+    if (connection.answer->send(*connection.session, connection.socket)) drop(tag);
     return;
   }
-  found->second.handshake ? shake_hands(tag, found->second) : read_frames(tag, found->second);
+  if (connection.peer < 0) return shake_hands(tag, connection);
+  while (read_frames(tag, connection)) {
+  }
 }
 
 Nanos Connections::tend(Nanos now) {
@@ -164,18 +168,34 @@ void Connections::accept(const os::Fd& listener) {
   }
   if (!os::may_be_same_user(socket)) return;
   if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
-  Handshake handshake = Handshake::as_acceptor(key_, rank_, socket);
-  if (status_server) handshake.admit_inquiries(status_server->key_for(socket));
-  strangers_.push_back(add({std::move(socket), handshake, std::nullopt, os::now()}));
+  auto session = std::make_unique<tls::Session>(
+      [this, is_unix = os::is_unix(socket)](std::string_view identity) { return key_for(identity, is_unix); });
+  strangers_.push_back(add({std::move(socket), std::move(session), std::nullopt, os::now()}));
+}
+
+const tls::Key* Connections::key_for(std::string_view identity, bool is_unix) const {
+  if (identity == StatusServer::kIdentity) {
+    return status_server ? &status_server->key_for(is_unix) : nullptr;
+  }
+  Purpose purpose;
+  if (identity.size() != sizeof purpose) return nullptr;
+  std::memcpy(&purpose, identity.data(), sizeof purpose);
+  return purpose.from < peers_.size() && std::cmp_equal(purpose.to, rank_) ? &key_ : nullptr;
 }
 
 void Connections::start(Dial dial, Nanos now) {
   os::Fd socket = os::dial(peers_[dial.peer].address);
   if (!socket) return retry(dial, errno, now);
   if (dial.channel == kControl) os::keep_watch(socket);
-  const Handshake::Purpose purpose{static_cast<std::uint64_t>(rank_),
-                                   static_cast<std::uint64_t>(dial.peer), dial.channel};
-  add({std::move(socket), Handshake::as_dialer(key_, purpose), dial});
+  const Purpose purpose{static_cast<std::uint64_t>(rank_), static_cast<std::uint64_t>(dial.peer), dial.channel};
+  const std::string identity(reinterpret_cast<const char*>(&purpose), sizeof purpose);
+  const std::uint64_t tag = add({std::move(socket), std::make_unique<tls::Session>(key_, identity), dial});
+  shake_hands(tag, connections_.at(tag));
+}
+
+std::string Connections::name_of_link(int peer) const {
+  return "the link between rank " + std::to_string(rank_) + " and rank " + std::to_string(peer) +
+         " at " + peers_[peer].address.host;
 }
 
 void Connections::retry(Dial dial, int error, Nanos now) {
@@ -199,23 +219,30 @@ void Connections::retry(Dial dial, int error, Nanos now) {
 }
 
 void Connections::shake_hands(std::uint64_t tag, Connection& connection) {
-  const Handshake::State state = connection.handshake->advance(connection.socket);
-  if (state == Handshake::State::kPending) return;
-  const auto [from, to, channel] = connection.handshake->purpose();
-  if (state == Handshake::State::kFailed || from >= peers_.size()) {
-    if (connection.dial) retry(*connection.dial, connection.handshake->error(), os::now());
+  using State = tls::Session::State;
+  tls::Session& session = *connection.session;
+  const State state = session.shake_hands(connection.socket);
+  if (state == State::kDenied || state == State::kFailed) {
+    if (connection.dial) retry(*connection.dial, session.error(), os::now());
     return drop(tag);
   }
-  if (channel == Handshake::kInquiry) {
-    connection.answer.emplace(*status_server, connection.socket);
-    return poller_.watch(connection.socket, os::Poller::kWrite, tag);
-  }
-  connection.handshake.reset();
-  connection.peer = connection.dial ? to : from;
+  const bool is_inquiry = state == State::kOpen && session.identity() == StatusServer::kIdentity;
+  const bool writes = is_inquiry || session.has_unsent();
+  poller_.watch(connection.socket, writes ? os::Poller::kWrite : os::Poller::kRead, tag);
+  if (is_inquiry) connection.answer.emplace(*status_server, connection.socket);
+  if (is_inquiry || state == State::kPending) return;
+
+  Purpose purpose;
+  std::memcpy(&purpose, session.identity().data(), sizeof purpose);
+  connection.peer = connection.dial ? purpose.to : purpose.from;
+  connection.channel = purpose.channel;
   std::erase(strangers_, tag);
-  if (channel != kControl) {
-    connection.channel = channel;
-    if (!fabric_.is_offered(connection.peer)) return hand_over(tag, connection);
+  const os::Address& address = peers_[connection.peer].address;
+  if (os::is_unix(connection.socket) || (purpose.channel != kControl && address.is_trusted)) {
+    connection.session.reset();
+  }
+  if (purpose.channel != kControl) {
+    if (connection.session || !fabric_.is_offered(connection.peer)) return hand_over(tag, connection);
     connection.upgrade = std::make_unique<verbs::Upgrade>(fabric_, rank_, connection.peer);
     return upgrade(tag, connection);
   }
@@ -243,16 +270,26 @@ void Connections::upgrade(std::uint64_t tag, Connection& connection) {
 void Connections::hand_over(std::uint64_t tag, Connection& connection) {
   poller_.forget(connection.socket);
   os::Fd socket = std::move(connection.socket);
-  owner_.on_stream(connection.peer, connection.channel,
-                   connection.upgrade ? connection.upgrade->finish(std::move(socket))
-                                      : std::make_unique<SocketStream>(std::move(socket)));
+  std::unique_ptr<ByteStream> stream;
+  if (connection.session) {
+    stream = std::make_unique<tls::Stream>(std::move(socket), std::move(connection.session), name_of_link(connection.peer));
+  } else if (connection.upgrade) {
+    stream = connection.upgrade->finish(std::move(socket));
+  } else {
+    stream = std::make_unique<SocketStream>(std::move(socket));
+  }
+  owner_.on_stream(connection.peer, connection.channel, std::move(stream));
   drop(tag);
 }
 
-void Connections::read_frames(std::uint64_t tag, Connection& connection) {
+// Returns whether more may wait that the socket doesn't show.
+bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
+  tls::Session* const session = connection.session.get();
   std::byte buffer[16384];
   os::Transfer transfer;
-  const auto read = [&] { transfer = os::read(connection.socket, buffer, connection.passed); };
+  const auto read = [&] {
+    transfer = session ? session->read(connection.socket, buffer) : os::read(connection.socket, buffer, connection.passed);
+  };
   try {
     read();
   } catch (const std::system_error&) {
@@ -262,7 +299,7 @@ void Connections::read_frames(std::uint64_t tag, Connection& connection) {
       // The frame stays in the socket, and would wake the poller over and over.
       poller_.forget(connection.socket);
       postponed_.emplace(tag, os::now() + kRetryAfter);
-      return;
+      return false;
     }
   }
   connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
@@ -278,8 +315,11 @@ void Connections::read_frames(std::uint64_t tag, Connection& connection) {
       rest.remove_prefix(sizeof length + length);
     }
     connection.input.erase(0, connection.input.size() - rest.size());
-    if (!transfer.ended) return;
+    if (!transfer.ended) return session && (transfer.bytes == sizeof buffer || !session->refusal().empty());
     if (transfer.error && transfer.error != ECONNRESET) trouble = words_for(transfer.error);
+    if (session && !session->refusal().empty()) {
+      trouble = tls::tampering(name_of_link(connection.peer), *session);
+    }
   } catch (const std::exception& error) {
     trouble = error.what();
   }
@@ -289,6 +329,7 @@ void Connections::read_frames(std::uint64_t tag, Connection& connection) {
   if (--peers_[rank].proven == 0 || !trouble.empty()) {
     owner_.on_ending(rank, trouble.empty() ? Ending::kHungUp : Ending::kUnreachable, trouble);
   }
+  return false;
 }
 
 std::uint64_t Connections::add(Connection connection) {

@@ -1,4 +1,7 @@
 // A rank's connections: it dials and accepts them, and carries control frames on them.
+//
+// Each begins with a TLS handshake, under a key that is this world's alone. A control link over TCP
+// stays encrypted, and so does a channel's stream unless its address is trusted.
 #pragma once
 
 #include <deque>
@@ -8,7 +11,6 @@
 #include <vector>
 
 #include "control/frame.hpp"
-#include "control/handshake.hpp"
 #include "control/status_server.hpp"
 #include "transport/verbs/upgrade.hpp"
 
@@ -39,7 +41,7 @@ class Connections {
     ~Owner() = default;
   };
 
-  Connections(Owner& owner, os::Poller& poller, int rank, const Key& key,
+  Connections(Owner& owner, os::Poller& poller, int rank, const tls::Key& key,
               std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
               verbs::Fabric fabric);
 
@@ -77,6 +79,10 @@ class Connections {
   static constexpr std::uint64_t kControl = ~std::uint64_t{0};
   static constexpr std::uint64_t kDeviceTag = ~std::uint64_t{0};
 
+  // A dialer's identity in the handshake.
+  struct Purpose {
+    std::uint64_t from, to, channel;
+  };
   struct Dial {
     int peer;
     std::uint64_t channel;
@@ -85,10 +91,10 @@ class Connections {
   };
   struct Connection {
     os::Fd socket;
-    std::optional<Handshake> handshake;
+    std::unique_ptr<tls::Session> session;  // until the handshake's end, if it goes on in the clear
     std::optional<Dial> dial;  // if this end dialed
     Nanos accepted = 0;
-    int peer = -1;
+    int peer = -1;  // once it is proven
     std::optional<Answer> answer;  // to an inquirer, who stays a stranger
     std::string input;
     std::deque<os::Fd> passed;
@@ -108,10 +114,12 @@ class Connections {
   void accept(const os::Fd& listener);
   void start(Dial dial, Nanos now);
   void retry(Dial dial, int error, Nanos now);
+  const tls::Key* key_for(std::string_view identity, bool is_unix) const;
+  std::string name_of_link(int peer) const;
   void shake_hands(std::uint64_t tag, Connection& connection);
   void upgrade(std::uint64_t tag, Connection& connection);
   void hand_over(std::uint64_t tag, Connection& connection);
-  void read_frames(std::uint64_t tag, Connection& connection);
+  bool read_frames(std::uint64_t tag, Connection& connection);
   void flush(int peer);
   void drop(std::uint64_t tag);
   std::uint64_t add(Connection connection);
@@ -121,7 +129,7 @@ class Connections {
   Owner& owner_;
   os::Poller& poller_;
   const int rank_;
-  const Key key_;
+  const tls::Key key_;
   const verbs::Fabric fabric_;
   std::vector<Peer> peers_;
   std::vector<os::Fd> listeners_;

@@ -31,7 +31,7 @@ Frame gone_frame(const Blame& end) {
 
 }  // namespace
 
-ControlPlane::ControlPlane(int rank, const Key& key, std::vector<os::Address> addresses,
+ControlPlane::ControlPlane(int rank, const tls::Key& key, std::vector<os::Address> addresses,
                            std::vector<os::Fd> listeners, verbs::Fabric fabric)
     : rank_(rank), peers_(addresses.size()) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();

@@ -45,7 +45,7 @@ class ControlPlane : Connections::Owner {
   };
 
   // A peer with a Unix address is local.
-  ControlPlane(int rank, const Key& key, std::vector<os::Address> addresses,
+  ControlPlane(int rank, const tls::Key& key, std::vector<os::Address> addresses,
                std::vector<os::Fd> listeners, verbs::Fabric fabric);
   virtual ~ControlPlane() = default;
 

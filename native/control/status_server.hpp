@@ -5,18 +5,23 @@
 #include <functional>
 
 #include "control/frame.hpp"
-#include "control/handshake.hpp"
+#include "transport/tls.hpp"
 
 namespace coterie {
 
 struct StatusServer {
+  static constexpr std::string_view kIdentity = "status";
+
   // Opens nothing but the status server. The kernel vouches for the user of a Unix socket, who
   // needs none.
-  Key key;
+  tls::Key key;
   // `own_user` if it goes out on such a socket.
   std::function<Frame(bool own_user)> answer;
 
-  Key key_for(const os::Fd& socket) const { return os::is_unix(socket) ? Key{} : key; }
+  const tls::Key& key_for(bool own_user) const {
+    static constexpr tls::Key kNone{};
+    return own_user ? kNone : key;
+  }
 };
 
 class Answer {
@@ -25,8 +30,8 @@ class Answer {
       : frame_(status_server.answer(os::is_unix(socket))) {}
 
   // Writes what the socket takes. Returns whether that was the end of it.
-  bool send(const os::Fd& socket) {
-    const os::Transfer transfer = os::write(socket, frame_.bytes().subspan(sent_));
+  bool send(tls::Session& session, const os::Fd& socket) {
+    const os::Transfer transfer = session.write(socket, frame_.bytes().subspan(sent_));
     return transfer.ended || (sent_ += transfer.bytes) == frame_.bytes().size();
   }
 

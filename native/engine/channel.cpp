@@ -85,7 +85,7 @@ auto Channel::with_stream(int member, Use use) {
   const auto result = use(stream);
   activity_ += stream.activity();
   backlog_ += stream.backlog();
-  if (routes_[member].fragile) report_trouble(routes_[member]);
+  if (routes_[member].fragile || stream.read_ended()) report_trouble(routes_[member]);
   return result;
 }
 

@@ -14,6 +14,7 @@ namespace coterie::os {
 struct Address {
   std::string host;
   int port = 0;
+  bool is_trusted = false;  // data may travel there in the clear
   bool is_unix() const { return port == 0; }
 };
 

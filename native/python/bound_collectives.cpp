@@ -356,7 +356,7 @@ void BoundCollective::bind_objects(const Arguments& arguments, const Planner& pl
   CollectiveCall& call = request.call;
   const bool is_root = call.peer == planner.rank;
   const auto read = [&](nb::handle value, Array& array, Name name) {
-    operands.read_bytes(raw ? nb::borrow(value) : pickle(value, name), array);
+    operands.read_bytes(raw ? nb::borrow(value) : pickle(value, name, planner), array);
   };
   if (call.kind == kAllToAllObject || (call.kind == kScatterObject && is_root)) {
     const nb::object values = by_rank(arguments[kInput], "objs", planner.size);

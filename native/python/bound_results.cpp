@@ -142,7 +142,7 @@ nb::object BoundCollective::objects_result() {
   if (call.out) return result_in(target_, call.out);
   const auto value = [&](std::size_t i) {
     const auto [described, data, size] = request.arrival(i);
-    return raw ? bytes_in(memory(), data, size) : unpickle(memory(), data, size);
+    return raw ? bytes_in(memory(), data, size) : unpickle(memory(), data, size, request.planner());
   };
   if (call.kind == kBroadcastObject || call.kind == kScatterObject) return value(0);
   return list_of(request.arrival_count(), value);

@@ -1,11 +1,12 @@
 #include "python/group.hpp"
 
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/arguments.hpp"
+#include "python/keys.hpp"
 #include "python/operands.hpp"
 #include "python/signals.hpp"
 
@@ -47,13 +48,13 @@ struct Layout {
   std::shared_ptr<const std::string> description;
 };
 
-Origin open_world(int rank, Key key, std::vector<std::pair<std::string, int>> table,
+Origin open_world(int rank, const nb::bytes& key, std::vector<std::tuple<std::string, int, bool>> table,
                   std::vector<int> listening, bool crowded, const verbs::Fabric& fabric) {
   std::vector<os::Fd> listeners;
   for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
   std::vector<os::Address> addresses;
-  for (auto& [host, port] : table) addresses.push_back({std::move(host), port});
-  return {std::make_shared<World>(rank, key, std::move(addresses), std::move(listeners), crowded,
+  for (auto& [host, port, is_trusted] : table) addresses.push_back({std::move(host), port, is_trusted});
+  return {std::make_shared<World>(rank, key_from(key), std::move(addresses), std::move(listeners), crowded,
                                   fabric)};
 }
 

@@ -5,6 +5,7 @@
 
 #include "journal/journal.hpp"
 #include "python/group.hpp"
+#include "python/keys.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie::journal {
@@ -49,14 +50,15 @@ void write_groups(Frame& frame) {
 }
 
 // coterie/_tools/status/query.py reads the answer.
-void open_status_server(Group& group, const Key& key, std::uint64_t version,
+void open_status_server(Group& group, const nb::bytes& given, std::uint64_t version,
                         const nb::bytes& world) {
   ControlPlane& control = group.world()->control();
+  const tls::Key key = key_from(given);
   const auto answer = [&control, key, version,
                        about = std::string(world.c_str(), world.size())](bool own_user) {
     Frame frame(Topic::kReport);
     frame.number(version).number(control.rank()).text(about);
-    for (const std::uint64_t word : key) frame.number(own_user ? word : 0);
+    frame.text({reinterpret_cast<const char*>(key.data()), own_user ? key.size() : 0});
     frame.text(calls.read()).number(os::now()).number(calls.missed());
     write_ends(frame, control);
     write_groups(frame);  // after the entries, so that their counts include those calls
@@ -78,19 +80,6 @@ struct Span {
   Task task;
 };
 
-struct Inquirer {
-  explicit Inquirer(const Key& key)
-      : handshake(Handshake::as_dialer(key, {0, 0, Handshake::kInquiry})) {}
-
-  std::optional<bool> advance(int socket) {
-    const Handshake::State state = handshake.advance(os::Fd::adopt(socket));
-    if (state == Handshake::State::kPending) return {};
-    return state == Handshake::State::kProven;
-  }
-
-  Handshake handshake;
-};
-
 const Submodule submodule("journal", [](nb::module_& module) {
   module.def("open_status_server", open_status_server);
   module.def("trace_into", [](int segment) { calls.trace_into(os::Fd::adopt(segment)); });
@@ -103,9 +92,6 @@ const Submodule submodule("journal", [](nb::module_& module) {
       .def("close", [](Span& self, bool failed) {
         self.task.mark.close(failed ? State::kFailed : State::kDone);
       });
-  nb::class_<Inquirer>(module, "Inquirer")
-      .def(nb::init<const Key&>())
-      .def("advance", &Inquirer::advance);
 });
 
 }  // namespace

@@ -112,6 +112,4 @@ NB_MODULE(_native, module) {
       "check_timeout", [](nb::handle timeout) { parse_timeout(timeout.ptr()); }, nb::arg().none());
   module.def("set_warning_delay",
              [](nb::handle delay) { warn_after = parse_timeout(delay.ptr()); });
-  module.def("authenticate",
-             [](Key key, std::vector<std::uint64_t> words) { return authenticate(key, words); });
 }

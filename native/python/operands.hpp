@@ -6,6 +6,8 @@
 
 namespace coterie {
 
+class Planner;
+
 // An array's origin, as Kind in coterie/_arrays/inputs.py.
 enum ValueKind : std::uint8_t { kNumPy, kSwapped, kNumPyScalar, kPythonScalar, kTorch };
 
@@ -95,7 +97,7 @@ nb::object unpack(std::string_view descriptor, nb::handle owner, std::byte* data
                   std::optional<std::uint8_t> origin);
 
 // An object as bytes, and back. coterie/_arrays/pickles.py has the format.
-nb::object pickle(nb::handle value, Name name);
-nb::object unpickle(nb::handle owner, std::byte* data, std::size_t size);
+nb::object pickle(nb::handle value, Name name, const Planner& planner);
+nb::object unpickle(nb::handle owner, std::byte* data, std::size_t size, const Planner& planner);
 
 }  // namespace coterie

@@ -1,4 +1,5 @@
 // Objects as bytes. Plain data goes straight to the standard pickler, and all else to Python.
+#include "communicator/planner.hpp"
 #include "python/hooks.hpp"
 #include "python/operands.hpp"
 
@@ -9,6 +10,8 @@ constinit Hook dumps("pickle", "dumps");
 constinit Hook loads("pickle", "loads");
 constinit Hook pack("coterie._arrays.pickles", "pack");
 constinit Hook unpack_in_python("coterie._arrays.pickles", "unpack");
+constinit Hook pack_signed("coterie._arrays.pickles", "pack_signed");
+constinit Hook unpack_signed("coterie._arrays.pickles", "unpack_signed");
 
 constexpr std::byte kPickleStart{0x80};
 // Beyond these, looking costs as much as it saves. They also end a list that holds itself.
@@ -35,15 +38,21 @@ bool is_plain(PyObject* value, int& budget, int depth) {
   return true;
 }
 
+nb::bytes key_of(const Planner& planner) {
+  return nb::bytes(planner.signing_key.data(), planner.signing_key.size());
+}
+
 }  // namespace
 
-nb::object pickle(nb::handle value, Name name) {
+nb::object pickle(nb::handle value, Name name, const Planner& planner) {
+  if (!planner.signing_key.empty()) return pack_signed(value, name.str(), key_of(planner));
   int budget = kMostItems;
   if (!is_plain(value.ptr(), budget, 0)) return pack(value, name.str());
   return checked(PyObject_CallOneArg(dumps.get().ptr(), value.ptr()));
 }
 
-nb::object unpickle(nb::handle owner, std::byte* data, std::size_t size) {
+nb::object unpickle(nb::handle owner, std::byte* data, std::size_t size, const Planner& planner) {
+  if (!planner.signing_key.empty()) return unpack_signed(bytes_in(owner, data, size), key_of(planner));
   if (size == 0 || *data != kPickleStart) return unpack_in_python(bytes_in(owner, data, size));
   const bool is_short = size <= 4096;  // A copy is then quicker to make than a view.
   return loads(is_short ? nb::bytes(data, size) : bytes_in(owner, data, size));

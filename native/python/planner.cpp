@@ -43,7 +43,7 @@ Plan plan_from(nb::iterable steps, std::size_t stride, bool is_swap) {
 
 void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity,
                   bool is_shared_memory, const std::vector<std::pair<std::size_t, int>>& thresholds,
-                  nb::callable write) {
+                  nb::callable write, const nb::bytes& signing_key) {
   const nb::object chunking = capacity.attr("chunking");
   const auto number = [](nb::handle object, const char* name) {
     return field<std::size_t>(object, name);
@@ -67,8 +67,9 @@ void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity,
     return plan_from(nb::cast<nb::iterable>(steps), stride,
                      algorithm == Algorithm::kEveryoneReduces && size > 1);
   };
-  new (self) BoundPlanner{
-      std::make_shared<Planner>(rank, size, needs, is_shared_memory, std::move(choices), writer)};
+  auto planner = std::make_shared<Planner>(rank, size, needs, is_shared_memory, std::move(choices), writer);
+  planner->signing_key.assign(signing_key.c_str(), signing_key.size());
+  new (self) BoundPlanner{std::move(planner)};
 }
 
 // For testing each instruction set's loops, and not only the best that this processor has.

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from coterie import _native
 from coterie._arrays import checks
-from coterie._bootstrap import TRANSPORTS, children, environment, launcher_socket, sockets
+from coterie._bootstrap import children, environment, launcher_socket, sockets
 from coterie._bootstrap import token as tokens
+from coterie._bootstrap.network_options import NetworkOptions
 from coterie._bootstrap.rank_info import LocalAddress, RankInfo, TcpAddress
 from coterie._errors import ClosedError, CoterieError
 from coterie._group import Group
@@ -32,6 +33,7 @@ def init(
     timeout: float | None = None,
     transport: str | None = None,
     token: str | bytes | None = None,
+    trust_network: bool | None = None,
 ) -> Group:
     """Join the other ranks of a job, and return the group of them all.
 
@@ -42,13 +44,17 @@ def init(
     `timeout` is in seconds, for start-up and for each later call: by default COTERIE_TIMEOUT, or
     600. `transport` is "auto", "shm", "tcp" or "verbs": by default COTERIE_TRANSPORT, or "auto".
     `token` is the job's secret: by default COTERIE_TOKEN, or the contents of ~/.coterie/token.
+
+    All that leaves a host is encrypted, unless `trust_network`, or COTERIE_TRUST_NETWORK=1, says
+    that the network is private. Only then are RDMA and NCCL used between hosts.
     """
     global _launchers_world
     logger()  # Checks COTERIE_LOG.
-    seconds, way = chosen_timeout(timeout), chosen_transport(transport)
+    seconds, network = chosen_timeout(timeout), NetworkOptions.chosen(transport, trust_network)
+    way = network.transport
     tokens.check(token)
     if rank is not None or size is not None or address is not None:
-        return enter(_given_rank_info(rank, size, address, way), seconds, way, token)
+        return enter(_given_rank_info(rank, size, address, way), seconds, network, token)
     with _lock:
         if _forked_from_rank:
             raise ClosedError(
@@ -57,13 +63,15 @@ def init(
             )
         if _launchers_world is None or _launchers_world._is_closed():
             info, secret = _assigned or (_launchers_rank_info(way), None)
-            _launchers_world = enter(info, seconds, way, secret or token)
-        directory = _launchers_world._directory
-        if (timeout is not None and seconds != _launchers_world._timeout) or (
-            transport is not None and way != directory.members[directory.rank].transport
+            _launchers_world = enter(info, seconds, network, secret or token)
+        present = _launchers_world._directory.network
+        if (
+            (timeout is not None and seconds != _launchers_world._timeout)
+            or (transport is not None and way != present.transport)
+            or (trust_network is not None and network.is_trusted != present.is_trusted)
         ):
             raise ValueError(
-                "the world exists already, with another timeout or transport; "
+                "the world exists already, with another timeout, transport or trust_network; "
                 "close it first, or pass timeout= to single calls"
             )
         return _launchers_world
@@ -91,7 +99,7 @@ def join(
         raise ValueError("address is an empty list")
     tokens.check(token)
     info = RankInfo(-1, 1, CandidateAddresses(candidates[0], candidates), "", newcomer=True)
-    return enter(info, chosen_timeout(timeout), "auto", token)
+    return enter(info, chosen_timeout(timeout), NetworkOptions(), token)
 
 
 def assign(info: RankInfo, token: str) -> None:
@@ -104,9 +112,9 @@ def assign(info: RankInfo, token: str) -> None:
 
 
 def enter(
-    info: RankInfo | None, timeout: float, transport: str, token: str | bytes | None
+    info: RankInfo | None, timeout: float, network: NetworkOptions, token: str | bytes | None
 ) -> Group:
-    """Join a new world, or as a newcomer a running job, whose transport then applies."""
+    """Join a new world, or as a newcomer a running job, whose network options then apply."""
     if info is not None and (info.size > 1 or info.newcomer):
         children.refuse_if_importing()
         if info.launcher != "none":
@@ -121,7 +129,7 @@ def enter(
         from coterie._recovery import newcomer
 
         return newcomer.enter(Group, info, timeout, token)
-    return found(Group, info, timeout, transport, token)
+    return found(Group, info, timeout, network, token)
 
 
 def _launchers_rank_info(transport: str) -> RankInfo | None:
@@ -158,15 +166,6 @@ def chosen_timeout(timeout: float | None) -> float:
         _native.check_timeout(timeout)
         return float(timeout)
     return settings.default_timeout()
-
-
-def chosen_transport(transport: str | None) -> str:
-    name = "COTERIE_TRANSPORT" if transport is None else "transport"
-    if transport is None:
-        transport = settings.get("COTERIE_TRANSPORT", "auto").lower()
-    if transport not in TRANSPORTS:
-        raise ValueError(f"{name} is {transport!r}; use one of {', '.join(TRANSPORTS)}")
-    return transport
 
 
 def _after_fork() -> None:

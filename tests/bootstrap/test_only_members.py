@@ -9,7 +9,9 @@ import pathlib
 import pickle
 import random
 import resource
+import signal
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -22,13 +24,13 @@ from sockets_of import descriptors, tcp_listeners, unix_listeners
 
 import coterie
 from coterie import _native
-from coterie._bootstrap import protocol, server
+from coterie._bootstrap import protocol, server, token
 from coterie._bootstrap.rank_info import LocalAddress
 from coterie._system.wire import frame
 
 NOBODY = 65534
-GREETING_BYTES = len(frame(protocol.greeting_of("") + bytes(protocol.NONCE)))
-CHALLENGE_BYTES = 16  # All that a link listener tells a stranger.
+GREETING_BYTES = len(frame(protocol.greeting_of("") + protocol.SPEAKS_TLS))
+ALERT_BYTES = 7  # All that a listener tells a stranger, beyond rank 0's greeting.
 
 
 def connect(address):
@@ -123,46 +125,77 @@ def test_rank_0_tells_of_wrong_tokens_when_its_time_is_up(job):
     assert error.ranks == [1] and "wrong token" in str(error)
 
 
-@pytest.mark.parametrize("answer", ["made up", "reflected"])
-def test_a_joiner_says_nothing_to_a_rank_0_without_the_token(job, answer):
+def met_by_joiner(job, rest_of_greeting=protocol.SPEAKS_TLS):
+    """A joiner, and the socket on which the test plays its rank 0."""
     with socket.create_server(("127.0.0.1", job.port)) as listener:
         joiner = job.rank(1, 2)
         sock = listener.accept()[0]
-    sock.sendall(frame(protocol.greeting_of(str(job.port)) + bytes(32)))
-    claim = read_frame(sock)
-    sock.sendall(frame(bytes(32) if answer == "made up" else claim[protocol.NONCE :]))
+    sock.sendall(frame(protocol.greeting_of(str(job.port)) + rest_of_greeting))
+    return joiner, sock
+
+
+def test_a_joiner_says_nothing_to_a_rank_0_that_has_a_certificate_and_no_token(job, tmp_path):
+    options = "req -x509 -newkey ed25519 -nodes -subj /CN=localhost -keyout key -out certificate"
+    subprocess.run(["openssl", *options.split()], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    joiner, sock = met_by_joiner(job)
+    with pytest.raises(ssl.SSLError, match="UNKNOWN_CA"):
+        context.wrap_socket(sock, server_side=True)
     joiner.error(coterie.AuthError)
-    assert everything_said(sock) == b"" and job.token.encode() not in claim
 
 
-def test_a_proof_counts_on_one_connection_only(job):
-    (address,) = wait_until_listening(job.rank(0, 2))
-    with connect(address) as one, connect(address) as other:
-        greeting, challenge, secret = read_frame(one), bytes(32), job.token.encode()
-        assert read_frame(other) != greeting
-        for sock in (one, other):
-            sock.sendall(frame(challenge + protocol.proof(secret, b"join", greeting, challenge)))
-        assert read_frame(one) == protocol.proof(secret, b"host", greeting, challenge)
-        assert read_frame(other) == protocol.DENIED
+def test_a_joiner_does_not_take_its_own_words_for_rank_0s(job):
+    joiner, sock = met_by_joiner(job)
+    sock.sendall(hello := sock.recv(4096))
+    joiner.error(coterie.AuthError)
+    assert len(everything_said(sock)) <= ALERT_BYTES and job.token.encode() not in hello
+
+
+def test_a_recorded_handshake_lets_nobody_in(job):
+    joiner, sock = met_by_joiner(job)
+    first = job.rank(0, 3)
+    with sock, connect(wait_until_listening(first)[0]) as real:
+        read_frame(real)
+        real.sendall(hello := sock.recv(4096))
+        sock.sendall(real.recv(4096))
+        finished = sock.recv(4096)
+        os.kill(joiner.pid, signal.SIGKILL)
+    replay = connect(wait_until_listening(first)[0])
+    replay.sendall(hello + finished)
+    assert everything_said(replay)  # It has hung up, where it would await a rank's first message.
+    assert values([job.rank(1, 3), job.rank(2, 3), first]) == [6] * 3
 
 
 def test_a_joiner_that_is_dropped_after_the_handshake_comes_again(job):
-    with socket.create_server(("127.0.0.1", job.port)) as listener:
-        joiner = job.rank(1, 2)
-        sock = listener.accept()[0]
+    joiner, sock = met_by_joiner(job)
     with sock:
-        greeting = protocol.greeting_of(str(job.port)) + bytes(32)
-        sock.sendall(frame(greeting))
-        challenge = read_frame(sock)[: protocol.NONCE]
-        sock.sendall(frame(protocol.proof(job.token.encode(), b"host", greeting, challenge)))
+        key = protocol.key_of(job.token.encode(), str(job.port))
+        eventually(protocol.Connection(sock, key, is_client=False).secure.shake_hands, LONG)
     assert values([job.rank(0, 2), joiner]) == [3, 3]
+
+
+def test_a_joiner_refuses_a_rank_0_from_before_tls(job):
+    joiner, sock = met_by_joiner(job, bytes(32))
+    assert "different versions" in str(joiner.error(coterie.MismatchError))
+    assert everything_said(sock) == b""
+
+
+def test_rank_0_and_a_joiner_from_before_tls_are_both_told(job):
+    first, challenge, secret = job.rank(0, 2), bytes(32), job.token.encode()
+    with connect(wait_until_listening(first)[0]) as sock:
+        greeting = read_frame(sock)
+        sock.sendall(frame(challenge + token.derive(secret, b"join", greeting, challenge)))
+        assert read_frame(sock) == token.derive(secret, b"host", greeting, challenge)
+        assert "different versions" in msgspec.msgpack.decode(read_frame(sock))["message"]
+    assert "different versions" in str(first.error(coterie.MismatchError))
 
 
 def test_the_rendezvous_drops_strangers_and_goes_on(job, tmp_path):
     first = job.rank(0, 2)
     (address,) = wait_until_listening(first)
     for answer in misbehave(address, tmp_path):
-        assert answer[GREETING_BYTES:] in (b"", frame(protocol.DENIED))
+        assert len(answer) <= GREETING_BYTES + ALERT_BYTES
     assert values([job.rank(1, 2), first]) == [3, 3]
 
 
@@ -172,9 +205,7 @@ def test_link_listeners_drop_strangers_and_go_on(job, tmp_path):
         addresses = tcp_listeners(rank.pid) + unix_listeners(rank.pid)
         assert len(addresses) == 2
         for address in addresses:
-            challenges = misbehave(address, tmp_path)
-            assert {len(each) for each in challenges} == {CHALLENGE_BYTES}
-            assert len(set(challenges)) == len(challenges)
+            assert max(map(len, misbehave(address, tmp_path))) <= ALERT_BYTES
     assert finish(ranks) == [3, 3]
 
 
@@ -188,9 +219,10 @@ def crowd():
 
         def gather(address, count):
             for _ in range(count):
-                sock = stack.enter_context(connect(address))
-                sock.recv(1)
-            return sock
+                stack.enter_context(connect(address))
+            with connect(address) as last:
+                last.sendall(b"no handshake")
+                everything_said(last)
 
         yield gather
 
@@ -220,7 +252,7 @@ def test_the_rendezvous_drops_a_silent_stranger(job):
 
     first = job.start(impatient, job.options(0, 2))
     stranger = connect(wait_until_listening(first)[0])
-    stranger.sendall(b"\x20")  # The start of a frame that never ends.
+    stranger.sendall(b"\x16")  # The start of a record that never ends.
     assert len(everything_said(stranger)) == GREETING_BYTES
     assert values([job.rank(1, 2), first]) == [3, 3]
 

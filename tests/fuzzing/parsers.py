@@ -84,14 +84,14 @@ def rank_0(data):
     given, address = _Input(data), LocalAddress(secrets.token_hex())
     host = _HastyServer(RankInfo(0, 2, address, "job"), _SECRET, 60)
     with contextlib.closing(host), address.connect(5) as sock:
-        connection, has_token = protocol.Connection(sock), given.byte() > 0
+        has_token = given.byte() > 0
         host._serve(0)
         if has_token:
-            nonce = bytes(protocol.NONCE)
-            connection.write(
-                nonce + protocol.proof(_SECRET, b"join", connection.reader.poll(), nonce)
-            )
-            sock.sendall(b"".join(given.message() for _ in range(4)))
+            sock.recv(4096)  # The greeting.
+            secure = protocol.Connection(sock, host.key, is_client=True).secure
+            while not secure.shake_hands():
+                host._serve(0)
+            secure.sendall(b"".join(given.message() for _ in range(4)), 5)
         else:
             sock.sendall(frame(given.some()) * (given.byte() % 2) + given.read())
         try:
@@ -105,10 +105,12 @@ def joiner(data):
     given, (near, far) = _Input(data), socket.socketpair()
     rank = RendezvousClient(RankInfo(1, 2, LocalAddress("job"), "job"), _SECRET, 60)
     with contextlib.closing(rank), far:
-        rank._connection = protocol.Connection(near)
-        rank._connection.trust()
+        rank._connection = protocol.Connection(near, rank.key, is_client=True)
+        ends = rank._connection.secure, protocol.Connection(far, rank.key, is_client=False).secure
+        while not all([end.shake_hands() for end in ends]):  # noqa: C419
+            pass
         rank.selector.register(rank._connection, selectors.EVENT_READ)
-        far.sendall(given.message())
+        ends[1].sendall(given.message(), 5)
         far.shutdown(socket.SHUT_WR)
         with contextlib.suppress(CoterieError):
             assert len(rank.all_gather(1, int)) == 2

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import pytest
 from gpu import simulated_arrays, simulated_cupy, simulation
-from harness import MIXED, SHM
+from harness import SHM, TRUSTED
 
 from coterie._cuda import devices, pipeline
 from coterie._cuda.interface import UnavailableError
@@ -150,7 +150,7 @@ MACHINES = [
     pytest.param(NCCL, id="simulated-nccl"),
     pytest.param(STAGED, id="simulated-staged"),
     pytest.param(Machine(SimulatedDlpack, 8), id="simulated-dlpack", marks=pytest.mark.slow),
-    pytest.param(Machine(Simulated, 2, MIXED), id="simulated-hosts", marks=pytest.mark.slow),
+    pytest.param(Machine(Simulated, 2, TRUSTED), id="simulated-hosts", marks=pytest.mark.slow),
     *(
         pytest.param(Machine(kit, gpus), id=f"{kit.__name__}-{words}", marks=pytest.mark.gpu)
         for kit in (Torch, CuPy)

@@ -1,5 +1,6 @@
 """Routes, refusals and failures, on the simulation, where they can be brought about."""
 
+import logging.handlers
 import sys
 import threading
 
@@ -19,7 +20,7 @@ from gpu.machines import (
     values,
 )
 from gpu.simulated_arrays import ByDlpack, ByInterface
-from harness import MIXED, SHM
+from harness import MIXED, SHM, TRUSTED
 from polling import eventually
 
 import coterie
@@ -82,17 +83,22 @@ def test_each_group_has_its_own_route(tmp_path):
 
 
 def keeps_nccl_within_hosts(world, kit):
-    routes.may_use_nccl_between_hosts = lambda group: False
+    records = logging.handlers.BufferingHandler(100)
+    logging.getLogger("coterie").addHandler(records)
     host = world.split(world._planner.topology.host_number(world.rank))
     for group in (world, host):
         same(kit, group.all_reduce(kit.put([1])), [group.size])
-    assert "between hosts" in world.stats()["gpu"]["reason"]
-    return world.stats()["gpu"]["route"], host.stats()["gpu"]["route"]
+    same(kit, world.subgroup([0, 1, 2]).all_reduce(kit.put([1])), [3])
+    warnings = ["COTERIE_TRUST_NETWORK=1" in each.getMessage() for each in records.buffer]
+    return world.stats()["gpu"]["route"], host.stats()["gpu"]["route"], warnings
 
 
-def test_a_group_that_may_not_use_nccl_between_hosts_stages(tmp_path):
+def test_nccl_crosses_only_a_network_that_is_trusted(tmp_path):
     found = Machine(Simulated, 8, MIXED).run(tmp_path, keeps_nccl_within_hosts, 3)
-    assert found == [("staged", "nccl")] * 3
+    assert found == [("staged", "nccl", [True])] + [("staged", "nccl", [])] * 2
+    (tmp_path / "again").mkdir()
+    found = Machine(Simulated, 8, TRUSTED).run(tmp_path / "again", keeps_nccl_within_hosts, 3)
+    assert found == [("nccl", "nccl", [])] * 3
 
 
 def counts_rounds(world, kit):

@@ -12,7 +12,8 @@ from manual import ROOT, blocks_of
 from polling import until
 from sockets_of import descriptors, tcp_listeners, unix_listeners
 
-from coterie._native import journal
+from coterie._bootstrap.secure_socket import SecureSocket
+from coterie._native import tls
 from coterie._tools.status import main as status_main
 
 PAGE = (ROOT / "docs/inspecting.md").read_text()
@@ -104,23 +105,21 @@ class Stage:
 def pester(pid):
     """Junk, half handshakes and inquirers that never read, at the rank's own listeners."""
     noise = np.random.default_rng(0)
-    inquiry = (-16).to_bytes(8, "little", signed=True)
     ranks = [name for name in unix_listeners(pid) if "-rank-" in name]
     assert ranks
     for address in [*ranks, *tcp_listeners(pid)]:
         family = socket.AF_UNIX if address in ranks else socket.AF_INET
-        for junk in (b"", b"GET /", noise.bytes(5000), bytes(16) + inquiry + noise.bytes(32)):
+        for junk in (b"", b"GET /", noise.bytes(5000), b"\x16\x03\x01\x00\x40" + noise.bytes(32)):
             with socket.socket(family) as sock:
                 sock.connect(address)
-                challenge = sock.recv(16, socket.MSG_WAITALL)
                 sock.sendall(junk)
-                if len(junk) == 56:
-                    assert (len(challenge), sock.recv(1)) == (16, b"")
-    with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect(ranks[0])
-        sock.recv(1, socket.MSG_PEEK)
-        assert journal.Inquirer((0, 0)).advance(sock.dup().detach()) is None
-        sock.shutdown(socket.SHUT_RD)
+    for is_finished in False, True:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(ranks[0])
+            secure = SecureSocket(sock, bytes(32), tls.STATUS_IDENTITY)
+            while not secure.shake_hands() and is_finished:
+                sock.recv(1, socket.MSG_PEEK)
+            sock.shutdown(socket.SHUT_RD)
 
 
 def test_verdicts(jobs):

@@ -81,16 +81,16 @@ void fuzz_control(Input& input) {
 // Two real ends, and between them the input, which cuts up, changes and adds bytes.
 void fuzz_handshake(Input& input) {
   Pair sockets[2];
-  const bool inquires = input.ConsumeBool(), is_member = input.ConsumeBool();
-  const Handshake::Purpose purpose{1, 0, inquires ? Handshake::kInquiry : 7};
-  Handshake ends[] = {Handshake::as_acceptor({1, 2}, 0, sockets[0].near),
-                      Handshake::as_dialer(is_member ? Key{1, 2} : Key{3, 4}, purpose)};
-  ends[0].admit_inquiries({3, 4});
-  Handshake::State states[2] = {};
+  using State = tls::Session::State;
+  const bool is_member = input.ConsumeBool();
+  const tls::Key key{1}, another{2};
+  tls::Session server([&](std::string_view) { return &key; }), client(is_member ? key : another, "identity");
+  tls::Session* const ends[] = {&server, &client};
+  State states[2] = {};
   std::string sent[2], got[2];  // by sender
-  for (int turn = 0; turn < 300; ++turn) {
+  for (int turn = 0; turn < 2000; ++turn) {
     const int from = turn % 2, to = 1 - from;
-    std::string piece(1 + input.ConsumeIntegral<std::uint8_t>() % 64, '\0');
+    std::string piece(1 + input.ConsumeIntegral<std::uint8_t>(), '\0');
     piece.resize(os::read(sockets[from].far, std::as_writable_bytes(std::span(piece))).bytes);
     sent[from] += piece;
     if (const auto harm = input.ConsumeIntegral<std::uint8_t>(); harm > 250) {
@@ -100,15 +100,14 @@ void fuzz_handshake(Input& input) {
     }
     got[from] += piece;
     os::write(sockets[to].far, std::as_bytes(std::span(piece)));
-    if (states[to] == Handshake::State::kPending) states[to] = ends[to].advance(sockets[to].near);
-    if (states[0] != Handshake::State::kPending && states[1] != Handshake::State::kPending) break;
+    if (states[to] == State::kPending) states[to] = ends[to]->shake_hands(sockets[to].near);
+    if (states[0] != State::kPending && states[1] != State::kPending) break;
   }
-  const bool acceptor = states[0] == Handshake::State::kProven;
-  const bool dialer = states[1] == Handshake::State::kProven;
-  if (inquires == is_member) return CHECK(!acceptor && !dialer);  // each key opens one door
-  if (acceptor) CHECK(got[1].starts_with(sent[1]) && got[0].compare(0, 16, sent[0], 0, 16) == 0);
-  if (dialer) CHECK(acceptor && got[0].starts_with(sent[0]));
-  if (got[0] == sent[0] && got[1] == sent[1]) CHECK(acceptor && dialer);
+  const bool accepted = states[0] == State::kOpen, connected = states[1] == State::kOpen;
+  if (!is_member) return CHECK(!accepted && !connected);
+  if (accepted) CHECK(server.identity() == "identity");
+  if (connected) CHECK(accepted);
+  if (got[0] == sent[0] && got[1] == sent[1]) CHECK(accepted && connected);
 }
 
 // However the bytes are cut up, the stream must find the messages that lie in them.

@@ -6,6 +6,7 @@ The layout "verbs" takes the place of "tcp". In "mixed", the hosts find the devi
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import pathlib
 import resource
 import subprocess
@@ -20,6 +21,7 @@ import coterie._bootstrap.rdma
 import coterie._rma.window
 import coterie._world  # noqa: F401
 
+os.environ["COTERIE_TRUST_NETWORK"] = "1"
 harness.TCP = VERBS = harness.Layout("verbs")
 harness.LAYOUTS = {"verbs": VERBS, "mixed": harness.MIXED}
 # The device belongs to an interface of the guest's first network namespace.

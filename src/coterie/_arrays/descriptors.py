@@ -16,7 +16,6 @@ from coterie import _native
 from coterie._arrays import dtypes, tensors
 from coterie._arrays.inputs import Kind, NDArray, Spec, wrap
 
-OBJECT = b"\0O"
 ON_GPU = 0x80
 OFFER = 0x40  # The array is still on its GPU, and the data says how to get it.
 LIBRARY = 0x3F

@@ -1,11 +1,12 @@
 """Objects as bytes. Most are just their pickle, which the binding reads itself.
 
 One with buffers that it keeps out of band has a zero, their count, a table of lengths, the pickle
-and those buffers.
+and those buffers. Where it may cross a network in the clear, an HMAC of all that follows.
 """
 
 from __future__ import annotations
 
+import hmac
 import io
 import itertools
 import pickle
@@ -16,9 +17,11 @@ import numpy as np
 
 from coterie import _pickling
 from coterie._arrays.inputs import NDArray
+from coterie._errors import AuthError
 
 # Every part starts at a multiple of this, so arrays can be used where they arrive.
 _ALIGNMENT = 64
+_SIGNATURE_BYTES = 32
 
 
 def pack(value: object, what: str = "obj") -> bytes | NDArray:
@@ -53,6 +56,23 @@ def unpack(packed: NDArray) -> Any:
         pass
     # A __setstate__ may write to the arrays that it is given.
     return _pickling.loads(pickled, buffers=[np.array(buffer) for buffer in buffers])
+
+
+def pack_signed(value: object, what: str, key: bytes) -> bytes:
+    packed = pack(value, what)
+    body = packed if isinstance(packed, bytes) else packed.data
+    return b"".join([body, hmac.digest(key, body, "sha256")])
+
+
+def unpack_signed(signed: NDArray, key: bytes) -> Any:
+    packed = signed[:-_SIGNATURE_BYTES]
+    expected = hmac.digest(key, packed.data, "sha256")
+    if not hmac.compare_digest(signed[-_SIGNATURE_BYTES:].tobytes(), expected):
+        raise AuthError(
+            "an object that arrived was altered on the way, or comes from no rank of this job, so "
+            "it was not unpickled. The job was told to trust its network, and should not."
+        )
+    return unpack(packed) if packed[0] == 0 else _pickling.loads(packed.data)
 
 
 class _RunsOtherCode(Exception):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
-import secrets
 import selectors
 import socket
 import time
@@ -16,9 +14,10 @@ import msgspec
 from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.background import BackgroundCall
 from coterie._bootstrap.rendezvous import Rendezvous
-from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
+from coterie._errors import AuthError, CoterieError, DeadlineError, MismatchError, PeerLostError
+from coterie._native import tls
 from coterie._system.log import logger
-from coterie._system.wire import FrameTooLongError
+from coterie._system.wire import FrameReader, FrameTooLongError
 
 T = TypeVar("T")
 
@@ -98,7 +97,7 @@ class RendezvousClient(Rendezvous):
         deadline = max(self.deadline, time.monotonic() + _SHORTEST_ATTEMPT)
         if (sock := self._connect(deadline)) is None:
             return None
-        self._connection = connection = protocol.Connection(sock)
+        self._connection = connection = protocol.Connection(sock, self.key, is_client=True)
         self.selector.register(connection, selectors.EVENT_READ)
         self._obstacle = (
             "what listens there doesn't answer, so it is frozen or the port may be taken"
@@ -127,8 +126,9 @@ class RendezvousClient(Rendezvous):
     def _handshake(self, connection: protocol.Connection, deadline: float) -> bool:
         """False if the time ran out."""
         address = self.info.address
+        in_the_clear = FrameReader(connection.sock, protocol.LONGEST_GREETING)
         try:
-            if (greeting := self._await(connection.reader.poll, deadline)) is None:
+            if (greeting := self._await(in_the_clear.poll, deadline)) is None:
                 return False
         except FrameTooLongError:
             greeting = b""
@@ -138,18 +138,18 @@ class RendezvousClient(Rendezvous):
             raise CoterieError(
                 f"the port is taken: {who} listens at {address}. Choose another port."
             )
-        challenge = secrets.token_bytes(protocol.NONCE)
-        connection.write(challenge + protocol.proof(self.secret, b"join", greeting, challenge))
-        if (answer := self._await(connection.reader.poll, deadline)) is None:
-            return False
-        expected = protocol.proof(self.secret, b"host", greeting, challenge)
-        if not hmac.compare_digest(answer, expected):
+        if greeting != protocol.greeting_of(self.info.job) + protocol.SPEAKS_TLS:
+            raise MismatchError(
+                f"rank {self.info.rank} and rank 0 of {address} {protocol.DIFFERENT_VERSIONS}",
+                {0: "protocol version 2 or before"},
+            )
+        try:
+            return bool(self._await(lambda: connection.secure.shake_hands() or None, deadline))
+        except tls.DeniedError:
             raise AuthError(
                 f"rank {self.info.rank} and rank 0 of {address} have different tokens. "
                 f"{token.ADVICE}"
-            )
-        connection.trust()
-        return True
+            ) from None
 
     def _await(self, poll: Callable[[], T | None], deadline: float) -> T | None:
         # The launcher is not asked here: rank 0 hears of an exit too, and tells all ranks alike.

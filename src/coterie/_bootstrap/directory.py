@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from coterie._bootstrap.network_options import NetworkOptions
 from coterie._native import verbs
 from coterie._plans.topology import Topology
 
@@ -22,7 +23,7 @@ class Member(msgspec.Struct):
     pid: int
     socket: str  # The name of its abstract Unix socket.
     label: str  # Tests give ranks different ones to put them on different hosts.
-    transport: str
+    network: NetworkOptions
     cpus: list[int]
     quota: float  # In cores.
 
@@ -32,7 +33,7 @@ class Directory:
     """`hosts` gives, for each rank, the lowest rank on its host.
 
     `endpoints` has the address and port of each rank's TCP listener, if the job needs any.
-    `reach` is there if this rank has RDMA.
+    `reach` is there if this rank has RDMA, and `signing_key` if data leaves a host in the clear.
     """
 
     rank: int
@@ -40,12 +41,21 @@ class Directory:
     hosts: Sequence[int]
     endpoints: Sequence[tuple[str, int]] = ()
     reach: verbs.Reach | None = None
-    status_key: Sequence[int] = field(default=(), repr=False)
+    status_key: bytes = field(default=b"", repr=False)
+    signing_key: bytes = field(default=b"", repr=False)
+
+    @property
+    def network(self) -> NetworkOptions:
+        return self.members[self.rank].network
+
+    def is_in_the_clear(self, rank: int) -> bool:
+        """Whether data travels between this rank and that one with no encryption."""
+        return self.network.is_trusted or self.hosts[rank] == self.hosts[self.rank]
 
     @property
     def shared(self) -> bool:
         """Whether the ranks of a host talk through shared memory."""
-        return self.members[0].transport not in NETWORKS
+        return self.network.transport not in NETWORKS
 
     def is_near(self, rank: int) -> bool:
         """Whether this rank talks to that one through shared memory."""

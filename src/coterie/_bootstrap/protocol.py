@@ -1,12 +1,11 @@
 """What rank 0 and a joining rank say to each other.
 
-    rank 0   GREETING, a hash of the job's name, a challenge
-    joiner   a challenge of its own, and its proof over both
-    rank 0   its own proof, or DENIED. Nothing else is read until then.
+    rank 0   GREETING, a hash of the job's name, and SPEAKS_TLS
+    both     a TLS handshake under a key from the token. All that follows is encrypted.
     joiner   Join
     rank 0   Welcome, or Failed
 
-That much is the same in every protocol version, so that ranks of different ones can say so. Rounds
+That much is the same in every protocol version from 3 on, so that ranks of different ones can say so. Rounds
 of Share follow.
 """
 
@@ -22,13 +21,14 @@ import msgspec
 
 from coterie import _errors
 from coterie._bootstrap import token
+from coterie._bootstrap.secure_socket import SecureSocket
 from coterie._system import network
 from coterie._system.wire import FrameReader, frame
 
 GREETING = b"coterie\0"
-DENIED = b"denied"
-NONCE = 32
-LONGEST_UNPROVEN = 128
+SPEAKS_TLS = b"TLS"
+DIFFERENT_VERSIONS = "run different versions of Coterie; install the same one everywhere"
+LONGEST_GREETING = 128
 LONGEST_FRAME = 64 << 20
 SEND_TIMEOUT = 10.0
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -90,49 +90,41 @@ def fate(error: Exception) -> str:
 
 
 def greeting_of(job: str) -> bytes:
-    """What the greeting of that job's rank 0 has before its challenge."""
+    """What the greeting of that job's rank 0 has before SPEAKS_TLS."""
     return GREETING + hashlib.sha256(os.fsencode(job)).digest()[:16]
 
 
-def proof(secret: bytes, role: bytes, greeting: bytes, challenge: bytes) -> bytes:
-    return token.derive(secret, role, greeting, challenge)
+def key_of(secret: bytes, job: str) -> bytes:
+    return token.derive(secret, b"rendezvous", os.fsencode(job))
 
 
 class Connection:
-    """Frames on a connection. Reading never blocks, and writing not for long."""
+    """Frames under TLS. Reading never blocks, and writing not for long."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, key: bytes, is_client: bool) -> None:
         sock.settimeout(None)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             network.keep_watch(sock)
         self.sock = sock
-        self.reader = FrameReader(sock, LONGEST_UNPROVEN)
-
-    def trust(self) -> None:
-        self.reader.limit = LONGEST_FRAME
+        self.secure = SecureSocket(sock, key, b"rendezvous" if is_client else None)
+        self._reader = FrameReader(self.secure, LONGEST_FRAME)
 
     def fileno(self) -> int:
         return self.sock.fileno()
 
-    def write(self, payload: bytes) -> None:
+    def send(self, message: Message) -> None:
         """A failure is left for the next read to find."""
         try:
-            self.sock.settimeout(SEND_TIMEOUT)
-            self.sock.sendall(frame(payload), socket.MSG_NOSIGNAL)
+            self.secure.sendall(frame(msgspec.msgpack.encode(message)), SEND_TIMEOUT)
         except OSError:
             # Part of the frame may have gone, and whatever followed would be taken for the rest.
             with contextlib.suppress(OSError):
                 self.sock.shutdown(socket.SHUT_RDWR)
-        finally:
-            self.sock.settimeout(None)
-
-    def send(self, message: Message) -> None:
-        self.write(msgspec.msgpack.encode(message))
 
     def receive(self) -> Message | None:
         """Raises EOFError or OSError if the connection is of no more use."""
-        payload = self.reader.poll()
+        payload = self._reader.poll()
         try:
             return None if payload is None else _decoder.decode(payload)
         except UNREADABLE as error:

@@ -31,7 +31,7 @@ class Rendezvous(abc.ABC):
 
     def __init__(self, info: RankInfo, secret: bytes, timeout: float) -> None:
         self.info = info
-        self.secret = secret
+        self.key = protocol.key_of(secret, info.job)
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.selector = selectors.DefaultSelector()

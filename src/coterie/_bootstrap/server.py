@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import hmac
-import secrets
 import selectors
+import socket
 import time
 from dataclasses import dataclass
 
@@ -16,8 +16,10 @@ from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import Rendezvous
 from coterie._errors import CoterieError, DeadlineError, MismatchError, PeerLostError, name_ranks
+from coterie._native import tls
 from coterie._system import network
 from coterie._system.log import logger
+from coterie._system.wire import frame
 
 # A rank that is dropped by either limit connects again.
 _MAX_PENDING = 256
@@ -32,7 +34,6 @@ class Peer:
     """An accepted connection. It is pending until it has proved the token and sent `Join`."""
 
     connection: protocol.Connection
-    greeting: bytes
     since: float
     proven: bool = False
     join: protocol.Join | None = None
@@ -53,6 +54,8 @@ class RendezvousServer(Rendezvous):
         self._pending: dict[Peer, None] = {}
         self._members: dict[int, Peer] = {}
         self._values: dict[int, msgspec.Raw] = {}
+        self._secret = secret
+        self._greeting = protocol.greeting_of(info.job) + protocol.SPEAKS_TLS
         self._denied = False
         self._failure: protocol.Failed | None = None
         self._told: set[tuple[int, str]] = set()
@@ -114,12 +117,11 @@ class RendezvousServer(Rendezvous):
             return sock.close()
         if len(self._pending) >= _MAX_PENDING + self.info.size:
             self._drop(next(iter(self._pending)))
-        challenge = secrets.token_bytes(protocol.NONCE)
-        greeting = protocol.greeting_of(self.info.job) + challenge
-        peer = Peer(protocol.Connection(sock), greeting, time.monotonic())
+        peer = Peer(protocol.Connection(sock, self.key, is_client=False), time.monotonic())
         self._pending[peer] = None
         self.selector.register(sock, selectors.EVENT_READ, peer)
-        peer.connection.write(greeting)
+        with contextlib.suppress(OSError):  # The next read will find it too.
+            sock.send(frame(self._greeting), socket.MSG_NOSIGNAL)
 
     def _read_from(self, peer: Peer) -> None:
         try:
@@ -146,21 +148,39 @@ class RendezvousServer(Rendezvous):
                 raise self._overdue(message.timeout)
 
     def _authenticate(self, peer: Peer) -> None:
-        if (answer := peer.connection.reader.poll()) is None:
-            return
-        challenge, claim = answer[: protocol.NONCE], answer[protocol.NONCE :]
-        expected = protocol.proof(self.secret, b"join", peer.greeting, challenge)
-        if not hmac.compare_digest(claim, expected):
+        if self._is_from_before_tls(peer.connection.sock):
+            return self._refuse_old_version(peer)
+        try:
+            peer.proven = peer.connection.secure.shake_hands()
+        except tls.DeniedError:
             if not self._denied:
                 self._denied = True
                 logger().warning(
                     "turned away a process with the wrong token at %s", self.info.address
                 )
-            peer.connection.write(protocol.DENIED)
-            return self._drop(peer)
-        peer.proven = True
-        peer.connection.trust()
-        peer.connection.write(protocol.proof(self.secret, b"host", peer.greeting, challenge))
+            self._drop(peer)
+
+    def _is_from_before_tls(self, sock: socket.socket) -> bool:
+        """Such a rank opens with a frame of 32 random bytes and their HMAC under the token."""
+        with contextlib.suppress(BlockingIOError):
+            first = sock.recv(128, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            claim = token.derive(self._secret, b"join", self._greeting, first[8:40])
+            return hmac.compare_digest(first, frame(first[8:40] + claim))
+        return False
+
+    def _refuse_old_version(self, peer: Peer) -> None:
+        """In the one form that it will believe."""
+        error = MismatchError(
+            f"rank 0 of {self.info.address} and a rank of protocol version 2 or before "
+            + protocol.DIFFERENT_VERSIONS,
+            {0: f"protocol version {self.introduction.version}"},
+        )
+        sock = peer.connection.sock
+        proof = token.derive(self._secret, b"host", self._greeting, sock.recv(128)[8:40])
+        refusal = msgspec.msgpack.encode(protocol.Failed.of(error))
+        sock.send(frame(proof) + frame(refusal), socket.MSG_NOSIGNAL)
+        self._drop(peer)
+        raise error
 
     def _admit(self, peer: Peer, join: protocol.Join) -> None:
         if self._failure is not None:
@@ -186,7 +206,7 @@ class RendezvousServer(Rendezvous):
     def _mismatch(self, join: protocol.Join) -> MismatchError | None:
         own = self.introduction
         if join.version != own.version:
-            problem = "run different versions of Coterie; install the same one everywhere"
+            problem = protocol.DIFFERENT_VERSIONS
             words = [f"protocol version {each.version}" for each in (own, join)]
         elif join.size != own.size:
             problem = "disagree about the job's size"

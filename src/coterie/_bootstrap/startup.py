@@ -11,6 +11,7 @@ from coterie import _native
 from coterie._bootstrap import children, sockets, token
 from coterie._bootstrap.client import RendezvousClient
 from coterie._bootstrap.directory import NETWORKS, Directory, Member
+from coterie._bootstrap.network_options import NetworkOptions, warn_of_unused
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.server import RendezvousServer
 from coterie._errors import CoterieError, MismatchError, name_ranks
@@ -20,18 +21,19 @@ from coterie._system.log import logger
 
 _SPARE_DESCRIPTORS = 512
 _DESCRIPTORS_PER_RANK = 12
+_UNTRUSTED = "the network is not trusted"
 
 
-def start_alone(transport: str) -> tuple[_native.Origin, Directory]:
-    directory = Directory(0, [_introduce("", transport)], [0])
-    if transport == "verbs":  # One rank needs no RDMA, but is often run to test the set-up.
+def start_alone(network: NetworkOptions) -> tuple[_native.Origin, Directory]:
+    directory = Directory(0, [_introduce("", network)], [0])
+    if network.transport == "verbs":  # One rank needs no RDMA, but is often run to test the set-up.
         fabric, obstacle = _open_fabric(directory, "", 0)
         _offer(fabric, directory, [obstacle])
-    return _native.open_world(0, [0, 0], [("", 0)], [], False, verbs.Fabric()), directory
+    return _native.open_world(0, os.urandom(32), [("", 0, True)], [], False, verbs.Fabric()), directory
 
 
 def start(
-    info: RankInfo, secret: bytes, transport: str, timeout: float
+    info: RankInfo, secret: bytes, network: NetworkOptions, timeout: float
 ) -> tuple[_native.Origin, Directory]:
     chosen = sockets.chosen_address()
     files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * info.size)
@@ -41,12 +43,20 @@ def start(
         rendezvous = (RendezvousClient if info.rank else RendezvousServer)(info, secret, timeout)
         stack.callback(rendezvous.close)
 
-        members = rendezvous.all_gather(_introduce(name, transport), Member)
+        members = rendezvous.all_gather(_introduce(name, network), Member)
         directory = Directory(
             info.rank, members, rendezvous.all_gather(_host(members, info.rank), int)
         )
-        directory = dataclasses.replace(directory, status_key=token.status_key(secret))
         _check_transport(directory)
+        _check_trust(directory)
+        # The names are random, so the keys are this world's alone.
+        names = [member.socket.encode() for member in members]
+        signs = network.is_trusted and any(directory.hosts)
+        directory = dataclasses.replace(
+            directory,
+            status_key=token.status_key(secret),
+            signing_key=token.derive(secret, b"pickles", *names) if signs else b"",
+        )
         fabric = verbs.Fabric()
         if not directory.shared or any(directory.hosts):
             reached = rendezvous.all_gather(rendezvous.own_address(), str)
@@ -62,12 +72,10 @@ def start(
             )
             _check_endpoints(directory, reached)
         addresses = [
-            (each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]
+            (*((each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]), directory.is_in_the_clear(rank))
             for rank, each in enumerate(members)
         ]
-
-        # The names are random, so the key is this world's alone.
-        key = token.native_key(secret, b"links", *(member.socket.encode() for member in members))
+        key = token.derive(secret, b"links", *names)
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
@@ -78,9 +86,13 @@ def start(
 
 def _open_fabric(directory: Directory, address: str, timeout: float) -> tuple[verbs.Fabric, str]:
     """This rank's RDMA port, or why it has none."""
-    if directory.members[0].transport == "tcp":
+    if directory.network.transport == "tcp":
         return verbs.Fabric(), "it was not asked for"
     from coterie._bootstrap import rdma
+
+    if not directory.network.is_trusted:
+        could = verbs.BUILT and any(port.state == "ACTIVE" for port in rdma.ports())
+        return verbs.Fabric(), _UNTRUSTED if could else "it has no RDMA port that is up"
 
     far = sum(not directory.is_near(rank) for rank in range(len(directory.members)))
     host, members = directory.hosts[directory.rank], directory.members[: directory.rank + 1]
@@ -96,7 +108,7 @@ def _open_fabric(directory: Directory, address: str, timeout: float) -> tuple[ve
 
 def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> verbs.Reach | None:
     """Enable RDMA towards each remote rank that has it too. Raises if "verbs" can't be met."""
-    required = directory.members[0].transport == "verbs"
+    required = directory.network.transport == "verbs"
     if required and (lacking := [rank for rank, each in enumerate(obstacles) if each]):
         first = lacking[0]
         raise CoterieError(
@@ -104,6 +116,9 @@ def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> 
             f"{first} on {directory.members[first].host}, {obstacles[first]}. "
             "With transport='auto', such ranks use TCP."
         )
+    able = [rank for rank, each in enumerate(obstacles) if each == _UNTRUSTED]
+    if directory.rank == 0 and len({directory.hosts[rank] for rank in able}) > 1:
+        warn_of_unused("RDMA")
     if obstacles[directory.rank]:
         return None
     ranks = [not each and not directory.is_near(rank) for rank, each in enumerate(obstacles)]
@@ -111,13 +126,13 @@ def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> 
     return fabric.offer(ranks, required)
 
 
-def _introduce(name: str, transport: str) -> Member:
+def _introduce(name: str, network: NetworkOptions) -> Member:
     return Member(
         host=socket.gethostname(),
         pid=os.getpid(),
         socket=name,
         label=os.environ.get("_COTERIE_HOST", ""),
-        transport=transport,
+        network=network,
         cpus=cores.affinity(),
         quota=cores.cpu_quota(),
     )
@@ -166,7 +181,7 @@ def _check_endpoints(directory: Directory, reached: list[str]) -> None:
 
 
 def _check_transport(directory: Directory) -> None:
-    asked = [member.transport for member in directory.members]
+    asked = [member.network.transport for member in directory.members]
     kinds = [each if each in NETWORKS else "auto" for each in asked]
     if others := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         calls = {rank: f"init(transport={asked[rank]!r})" for rank in (0, others[0])}
@@ -176,4 +191,17 @@ def _check_transport(directory: Directory) -> None:
         raise CoterieError(
             f"transport='shm' needs all ranks on one host and under one user, but rank 0 shares no "
             f"memory with {name_ranks(far)}. Use transport='auto'."
+        )
+
+
+def _check_trust(directory: Directory) -> None:
+    trusts = [member.network.is_trusted for member in directory.members]
+    if len(set(trusts)) > 1:
+        ranks = 0, trusts.index(not trusts[0])
+        calls = {rank: f"init(trust_network={trusts[rank]})" for rank in ranks}
+        lines = "".join(f"\n  rank {rank}: {call}" for rank, call in calls.items())
+        raise MismatchError(
+            f"the ranks disagree on whether the network is trusted{lines}\n"
+            "Give COTERIE_TRUST_NETWORK or trust_network= the same value on all.",
+            calls,
         )

@@ -8,7 +8,6 @@ import hmac
 import os
 import pwd
 import secrets
-import struct
 import tempfile
 
 from coterie._errors import AuthError
@@ -40,14 +39,9 @@ def derive(token: bytes, *context: bytes) -> bytes:
     return hmac.digest(token, b"".join(len(part).to_bytes(4) + part for part in context), "sha256")
 
 
-def native_key(token: bytes, *context: bytes) -> tuple[int, ...]:
-    """The same, as the two words that the core's handshakes take."""
-    return struct.unpack_from("<2Q", derive(token, *context))
-
-
-def status_key(token: bytes) -> tuple[int, ...]:
+def status_key(token: bytes) -> bytes:
     """The key that `coterie status` on another host must prove before a rank answers it."""
-    return native_key(token, b"inquiries")
+    return derive(token, b"inquiries")
 
 
 def _tidy(token: bytes) -> bytes:

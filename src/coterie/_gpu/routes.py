@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coterie._bootstrap.network_options import HOW_TO_TRUST
 from coterie._calls import prepared
 from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda import devices
@@ -166,9 +167,7 @@ def exchange_headers(
     return [Header._make((*_HEAD.unpack_from(header), header[_HEAD.size :])) for header in arrived]
 
 
-def may_use_nccl_between_hosts(group: GroupLike) -> bool:
-    """Whether NCCL may carry this group's data over the network. All ranks must answer alike."""
-    return True
+UNTRUSTED = f"NCCL can't encrypt what it sends between hosts. {HOW_TO_TRUST}"
 
 
 def obstacle(group: GroupLike, identities: bytes) -> str | None:
@@ -183,8 +182,8 @@ def obstacle(group: GroupLike, identities: bytes) -> str | None:
         return f"NCCL is missing on {name_ranks(lacking)}"
     if len(set(versions)) > 1:
         return "the ranks have different releases of NCCL"
-    if len(group._planner.topology.hosts) > 1 and not may_use_nccl_between_hosts(group):
-        return "NCCL may not be used between hosts"
+    if len(group._planner.topology.hosts) > 1 and not group._directory.network.is_trusted:
+        return UNTRUSTED
     return None
 
 

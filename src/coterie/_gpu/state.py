@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any, Protocol
 
+from coterie._bootstrap.network_options import warn_of_unused
 from coterie._calls.rounds import Pause, Rounds
 from coterie._cuda.interface import Gpu
 from coterie._gpu import routes
@@ -42,6 +43,8 @@ class GpuState:
     def route(self, group: GroupLike, gpu: Gpu, identities: bytes) -> Rounds[Route]:
         if identities not in self.routes:
             reason = routes.obstacle(group, identities)
+            if reason == routes.UNTRUSTED and group.rank == 0:
+                warn_of_unused("NCCL")
             self.routes[identities] = (
                 Route(reason) if reason else (yield from routes.connect(group._planner, gpu))
             )

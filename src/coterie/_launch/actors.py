@@ -33,16 +33,16 @@ _reservation: socket.socket | None = None
 
 
 def join_actors(
-    actors: Iterable[Any], *, timeout: float | None = None, transport: str | None = None
+    actors: Iterable[Any], *, timeout: float | None = None, transport: str | None = None, trust_network: bool | None = None
 ) -> None:
     """Make Ray actors the ranks of a new world, in the order given. Call it from outside them.
 
     Afterwards `coterie.world()` returns that world in each actor, whose class needs nothing
     special. An actor that was in another world leaves it, so the survivors of a failure can be
-    joined again. `timeout` and `transport` go to `coterie.init`.
+    joined again. The keywords go to `coterie.init`.
     """
     ray = import_ray()
-    options = init_options(timeout, transport)
+    options = init_options(timeout, transport, trust_network)
     actors = list(actors)
     for rank, actor in enumerate(actors):
         if not isinstance(actor, ray.actor.ActorHandle):

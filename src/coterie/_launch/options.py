@@ -7,13 +7,13 @@ import numbers
 from typing import Any
 
 from coterie._arrays import checks
-from coterie._bootstrap import TRANSPORTS
+from coterie._bootstrap.network_options import TRANSPORTS, NetworkOptions
 
 START_SECONDS = 600.0
 """For the ranks of `spawn` to load its function. A longer `timeout` extends it."""
 
 
-def init_options(timeout: object, transport: object) -> dict[str, Any]:
+def init_options(timeout: object, transport: object, trust_network: object) -> dict[str, Any]:
     """Checked here, so that a mistake is raised once and before anything starts."""
     options: dict[str, Any] = {}
     if timeout is not None:
@@ -26,6 +26,8 @@ def init_options(timeout: object, transport: object) -> dict[str, Any]:
         if transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {TRANSPORTS}, not {transport!r}")
         options["transport"] = transport
+    if trust_network is not None:
+        options["trust_network"] = NetworkOptions.chosen(transport, trust_network).is_trusted
     return options
 
 

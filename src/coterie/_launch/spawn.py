@@ -20,6 +20,7 @@ def spawn(
     *,
     timeout: float | None = None,
     transport: str | None = None,
+    trust_network: bool | None = None,
     engine: str = "local",
     resources: Mapping[str, float] | None = None,
     max_restarts: int = 0,
@@ -28,8 +29,8 @@ def spawn(
     """Call `fn(world, *args)` on `n` new processes, and return the results in rank order.
 
     `fn` may be a lambda or a closure, and the calling script needs no main guard. `timeout` (for
-    each call on `world`, not for the job) and `transport` go to `coterie.init`. What the ranks
-    print reaches `sys.stdout` and `sys.stderr` in whole lines.
+    each call on `world`, not for the job), `transport` and `trust_network` go to `coterie.init`.
+    What the ranks print reaches `sys.stdout` and `sys.stderr` in whole lines.
 
     With `engine="ray"` the ranks are actors on a placement group, and `resources` says what each
     needs, such as `{"GPU": 1}`. Each takes one CPU unless `resources` says otherwise.
@@ -51,7 +52,7 @@ def spawn(
         )
     if engine not in ("local", "ray"):
         raise ValueError(f"engine must be 'local' or 'ray', not {engine!r}")
-    task = Task(fn, tuple(args), init_options(timeout, transport))
+    task = Task(fn, tuple(args), init_options(timeout, transport, trust_network))
     budget = RestartBudget.of(size, max_restarts, min_ranks)
     if engine == "ray":
         from coterie._launch import ray_engine

@@ -26,6 +26,7 @@ class Planner:
         is_shared_memory: bool,
         choices: Sequence[tuple[int, int]],
         write: Callable[[int, Sequence[int]], Iterable[Any]],
+        signing_key: bytes,
         /,
     ) -> None: ...
 
@@ -64,14 +65,17 @@ class Origin:
 
 def open_world(
     rank: int,
-    key: Sequence[int],
-    addresses: Sequence[tuple[str, int]],
+    key: bytes,
+    addresses: Sequence[tuple[str, int, bool]],
     listeners: Sequence[int],
     crowded: bool,
     fabric: verbs.Fabric,
     /,
 ) -> Origin:
-    """Start the service thread, which owns `listeners`. Port 0 means an abstract Unix socket."""
+    """Start the service thread, which owns `listeners`. 
+
+    An address is a host, a port or 0 for a Unix socket, and whether data goes there in the clear.
+    """
 
 class Layout:
     """The base of the one in coterie/_runtime/layout.py. `description` is for the journal."""
@@ -213,4 +217,3 @@ def reduce_with(
     instruction_set: str, reduction: Any, arrays: list[Any], out: np.ndarray[Any, Any], /
 ) -> None: ...
 def set_warning_delay(seconds: float, /) -> None: ...
-def authenticate(key: Sequence[int], words: Sequence[int], /) -> list[int]: ...

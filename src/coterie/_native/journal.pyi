@@ -1,11 +1,9 @@
 """This process's ring of recent calls, and how others get to read it."""
 
-from collections.abc import Sequence
-
 from coterie import _native
 
 def open_status_server(
-    group: _native.Group, key: Sequence[int], version: int, world: bytes, /
+    group: _native.Group, key: bytes, version: int, world: bytes, /
 ) -> None:
     """Have the service thread of a new group's world answer inquiries."""
 
@@ -20,10 +18,3 @@ class Span:
 
     def __init__(self, group: _native.Group, text: str, /) -> None: ...
     def close(self, failed: bool, /) -> None: ...
-
-class Inquirer:
-    """The dialer's end of the handshake with a desk."""
-
-    def __init__(self, key: Sequence[int], /) -> None: ...
-    def advance(self, socket: int, /) -> bool | None:
-        """Whether both ends hold the key, or None until that is known. Closes the descriptor."""

@@ -64,19 +64,19 @@ _ALGORITHMS: tuple[Callable[..., None], ...] = (
 class Planner(_native.Planner):
     """One rank's place in a topology. Groups that are alike share one."""
 
-    def __init__(self, topology: Topology, rank: int) -> None:
+    def __init__(self, topology: Topology, rank: int, signing_key: bytes) -> None:
         self.topology = topology
         self.rank = rank
         self.size = topology.size
         self.capacity = cost.capacity(topology)
         choices = [(least, _ALGORITHMS.index(each)) for least, each in cost.all_reduces(topology)]
         write = functools.partial(_write, topology, rank)
-        super().__init__(rank, self.size, self.capacity, topology.is_shared_memory, choices, write)
+        super().__init__(rank, self.size, self.capacity, topology.is_shared_memory, choices, write, signing_key)
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
-    def of(topology: Topology, rank: int) -> Planner:
-        return Planner(topology, rank)
+    def of(topology: Topology, rank: int, signing_key: bytes) -> Planner:
+        return Planner(topology, rank, signing_key)
 
 
 def _write(topology: Topology, rank: int, algorithm: int, arguments: Sequence[int]) -> list[Step]:

@@ -95,7 +95,7 @@ def grow(group: AnyGroup, info: RankInfo, least: int, timeout: float) -> AnyGrou
 def start_world(
     kind: type[AnyGroup], ticket: Ticket, next_info: RankInfo, history: GroupHistory, timeout: float
 ) -> AnyGroup:
-    world = found(kind, next_info, timeout, ticket.transport, history.token)
+    world = found(kind, next_info, timeout, ticket.network, history.token)
     world._name = ticket.name
     world._history = dataclasses.replace(
         history, generation=ticket.generation, numbers=ticket.numbers, has_live_evicted=False
@@ -198,10 +198,10 @@ class _Admission(contextlib.ExitStack):
     def _ticket(self, requested_numbers: list[int]) -> Ticket:
         group, job = self._group, secrets.token_hex(16)
         host, port = self._listen(job)
-        transport = group._directory.members[group._directory.rank].transport
+        network = group._directory.network
         numbers = _numbers(group.ranks, requested_numbers, self._info.size)
         generation, name = group.generation + 1, next_name(group)
-        return Ticket(job, host, port, numbers, generation, name, transport, self._info.size)
+        return Ticket(job, host, port, numbers, generation, name, network, self._info.size)
 
     def _listen(self, job: str) -> tuple[str, int]:
         """Where the members are to come. Newcomers come to the address that they have used."""

@@ -6,6 +6,7 @@ rank does. The listener is open only during `grow`, so no state is lost with a r
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -18,9 +19,10 @@ import msgspec
 
 from coterie._bootstrap import protocol, sockets, token
 from coterie._bootstrap.client import RendezvousClient
+from coterie._bootstrap.network_options import NetworkOptions
 from coterie._bootstrap.rank_info import Address, LocalAddress, RankInfo, TcpAddress
 from coterie._bootstrap.server import Peer, RendezvousServer
-from coterie._errors import AuthError, CoterieError, DeadlineError, PeerLostError
+from coterie._errors import AuthError, CoterieError, DeadlineError, MismatchError, PeerLostError
 
 RENDEZVOUS_TIME = 10.0
 """The timeout of the next world's rendezvous.
@@ -73,7 +75,7 @@ class Ticket(msgspec.Struct):
     numbers: list[int]
     generation: int
     name: str
-    transport: str
+    network: NetworkOptions
     first_size: int
 
     def rank_info(
@@ -121,7 +123,8 @@ class JoinListener(RendezvousServer):
         while (open_for := time.monotonic() - began) < _ACCEPT_TIME or (
             self._pending and open_for < _HANDSHAKE_TIME
         ):
-            self._serve(_RETRY_PAUSE)
+            with contextlib.suppress(MismatchError):  # The newcomer has been told.
+                self._serve(_RETRY_PAUSE)
 
     def requested_numbers(self) -> list[int]:
         """The entry in `Group.ranks` that each connected newcomer asks for, or -1."""
@@ -195,5 +198,7 @@ class JoinClient(RendezvousClient):
         except AuthError:
             where = self.info.address
             raise AuthError(f"the job at {where} has another token. {token.ADVICE}") from None
+        except MismatchError:
+            raise
         except CoterieError as error:  # The job's first ranks may still be meeting there.
             raise ConnectionError(str(error)) from None

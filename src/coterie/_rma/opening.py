@@ -40,8 +40,7 @@ def open_window(group: OneSided, array: Any, queue_depth: object, timeout: float
         elements, view = Elements(source.spec), source.view
         native = rma.make_window(group, identity, view, elements.name, depth)
         own = elements.name, view.size, view.flags.writeable
-        blocks = [np.frombuffer(_pickling.dumps((*own, k)), np.uint8) for k in native.open(group)]
-        parts = map(_pickling.loads, group.all_to_all(blocks, timeout=timeout))
+        parts = group.all_to_all_object([(*own, k) for k in native.open(group)], timeout=timeout)
         names, lengths, writable, their_keys = zip(*parts, strict=True)
         if len(set(names)) > 1:
             calls = {rank: f"window(array of {name})" for rank, name in enumerate(names)}

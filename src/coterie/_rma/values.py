@@ -1,22 +1,21 @@
 """Values that one rank publishes under a name, and others fetch.
 
-A value travels as a list of byte arrays: an array's descriptor and its data, or the descriptor of
-an object, its pickle and the pickle's out-of-band buffers. One more byte after the descriptor says
+A value travels as a list of byte arrays: an array's descriptor and its data, or the descriptor,
+the rows and the values of SparseRows. One more byte after the descriptor says
 whether the value is for any reader.
 """
 
 from __future__ import annotations
 
-import pickle
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from coterie import _cuda, _pickling
+from coterie import _cuda
 from coterie._arrays import checks, descriptors
 from coterie._arrays.inputs import NDArray
 from coterie._native import rma
-from coterie._sparse.rows import SparseRows
+from coterie._sparse.rows import SparseRows, take_apart
 
 if TYPE_CHECKING:
     from coterie._rma.group import OneSided
@@ -104,10 +103,9 @@ def _pack(value: object, for_anyone: bool) -> list[NDArray | bytes]:
     if (descriptor := rma.describe_plain(value)) is not None:
         return [descriptor + flag, cast(NDArray, value)]
     if isinstance(value, SparseRows):
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = _pickling.dumps(value, buffer_callback=buffers.append)
-        out_of_band = (np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers)
-        return [descriptors.OBJECT + flag, pickled, *out_of_band]
+        table, kind, given = take_apart(value)
+        descriptor = descriptors.encode(table, int(kind), sparse=True)
+        return [descriptor + flag, given.rows, given.values]
     source = _cuda.on_host(value, "value")
     descriptor = descriptors.encode(source.spec, int(source.kind))
     return [descriptor + flag, source.dense()]
@@ -119,7 +117,10 @@ def is_for_anyone(parts: list[NDArray]) -> bool:
 
 def unpack(parts: list[NDArray]) -> Any:
     descriptor = parts[0].tobytes()[:-1]
-    if descriptor == descriptors.OBJECT:
-        return _pickling.loads(parts[1].data, buffers=parts[2:])
+    if descriptors.is_sparse(descriptor):
+        table, kind = _cuda.decode(descriptor)
+        rows = parts[1].view(np.int64)
+        values = np.ndarray((len(rows), *table.shape[1:]), table.dtype, parts[2])
+        return SparseRows(rows, _cuda.wrap(values, table.name, kind), table.shape[0])
     value = rma.unpack_plain(descriptor, parts[1])
     return _cuda.unpack(descriptor, parts[1]) if value is None else value

@@ -23,7 +23,7 @@ from coterie._native import journal as native
 from coterie._system import files
 from coterie._system.wire import Fields, digest, valid_text
 
-VERSION = 2
+VERSION = 3
 """Of the answer to an inquiry, and all that is in it."""
 
 TRACE_NAME = "coterie-trace"

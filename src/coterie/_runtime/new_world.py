@@ -7,6 +7,7 @@ from coterie._bootstrap import launcher_socket, startup
 from coterie._bootstrap import token as tokens
 from coterie._bootstrap.directory import Directory
 from coterie._bootstrap.launchers.own import ElasticRankInfo
+from coterie._bootstrap.network_options import NetworkOptions
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._bootstrap.rendezvous import SETTLING_TIME
 from coterie._errors import DeadlineError, PeerLostError
@@ -22,7 +23,7 @@ def found(
     kind: type[AnyGroup],
     info: RankInfo | None,
     timeout: float,
-    transport: str,
+    network: NetworkOptions,
     token: str | bytes | None,
 ) -> AnyGroup:
     """Start the world that `info` describes, or with None a world of this process alone."""
@@ -31,7 +32,7 @@ def found(
     if info is not None:
         checks.rank(info.rank, "rank", info.size)
     if info is None or info.size == 1:
-        origin, directory = startup.start_alone(transport)
+        origin, directory = startup.start_alone(network)
     else:
         # Under spawn the timeout is for calls, and the ranks are known to be on their way.
         link = launcher_socket.current()
@@ -39,10 +40,10 @@ def found(
         patience = max(timeout, SETTLING_TIME) if spawned else timeout
         try:
             origin, directory = startup.start(
-                info, tokens.find(token), transport, info.patience or patience
+                info, tokens.find(token), network, info.patience or patience
             )
         except DeadlineError as error:
-            if transport == "shm":
+            if network.transport == "shm":
                 error.add_note("With transport='shm', all ranks must be on one host.")
             raise
     ranks = range(len(directory.members))

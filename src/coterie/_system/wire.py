@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import socket
 import struct
+from typing import Protocol
 
 _LENGTH = struct.Struct("<Q")
 PREFIX_BYTES = _LENGTH.size
@@ -20,13 +21,17 @@ def frame(payload: bytes) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
+class Readable(Protocol):
+    def recv(self, most: int, flags: int, /) -> bytes: ...
+
+
 class FrameReader:
     """Cuts what arrives on a socket into frames, without ever blocking.
 
     `limit` bounds the length of a frame, and so what a stranger can make this process store.
     """
 
-    def __init__(self, sock: socket.socket, limit: int | None = None) -> None:
+    def __init__(self, sock: Readable, limit: int | None = None) -> None:
         self.limit = limit
         self._sock = sock
         self._buffer = bytearray()

@@ -138,5 +138,4 @@ def _is_whole(sources: _Sources, parameters: Parameters) -> bool:
 
 def _exchange(group: Group, outgoing: list[list[Piece]]) -> list[Piece]:
     kept, outgoing[group.rank] = outgoing[group.rank], []
-    pickles = [np.frombuffer(_pickling.dumps(some), np.uint8) for some in outgoing]
-    return kept + [piece for data in group.all_to_all(pickles) for piece in _pickling.loads(data)]
+    return kept + [piece for some in group.all_to_all_object(outgoing) for piece in some]

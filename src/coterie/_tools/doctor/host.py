@@ -9,10 +9,11 @@ import socket
 
 from coterie import _native
 from coterie._bootstrap import rdma
+from coterie._bootstrap.network_options import HOW_TO_TRUST, NetworkOptions
 from coterie._gpu import doctor as gpus
 from coterie._system import cores, files, network
 
-_SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_INTERFACE", "COTERIE_LOG")
+_SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_TRUST_NETWORK", "COTERIE_INTERFACE", "COTERIE_LOG")
 
 
 def examine() -> dict[str, str]:
@@ -24,11 +25,22 @@ def examine() -> dict[str, str]:
         "SIMD": _simd(),
         "shared memory": _shared_memory(),
         "interfaces": _interfaces(),
+        "between hosts": _between_hosts(),
         "RDMA": _rdma(),
         "GPUs": gpus.on_this_host(),
         "limits": _limits(),
         "settings": _settings(),
     }
+
+
+def _between_hosts() -> str:
+    try:
+        is_trusted = NetworkOptions.chosen().is_trusted
+    except ValueError as error:
+        return str(error)
+    if is_trusted:
+        return "the network is trusted: arrays travel in the clear, and RDMA and NCCL may be used"
+    return f"all is encrypted (TLS 1.3), so neither RDMA nor NCCL is used.\n{HOW_TO_TRUST}"
 
 
 def _rdma() -> str:

@@ -16,7 +16,7 @@ from coterie._tools.status.query import Answer, Endpoint, Reply, ask, ask_all
 @dataclass
 class RunningJob:
     world: WorldInfo
-    key: Sequence[int]
+    key: bytes
     ends: dict[int, tuple[int, str]]  # As in an answer.
     local: dict[int, int] = field(default_factory=dict)  # The pid of each rank on this host.
     silent: dict[int, Reply] = field(default_factory=dict)  # Ranks that needn't be asked again.
@@ -48,9 +48,9 @@ def local_jobs(timeout: float, pid: int | None = None) -> tuple[list[RunningJob]
     With `pid`, the other jobs are left alone, unless that process can't say which is its own.
     """
     pids = discovery.local_ranks()
-    replies = ask_all({name: name for name in pids if pid in (None, pids[name])}, (), timeout)
+    replies = ask_all({name: name for name in pids if pid in (None, pids[name])}, b"", timeout)
     if pid is not None and any(isinstance(each, TimeoutError) for each in replies.values()):
-        replies |= ask_all({name: name for name in pids if name not in replies}, (), timeout)
+        replies |= ask_all({name: name for name in pids if name not in replies}, b"", timeout)
     jobs = []
     for name, first in list(replies.items()):
         if name not in replies or not isinstance(first, Answer):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
+import select
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 
 from coterie._bootstrap import sockets
+from coterie._bootstrap.secure_socket import SecureSocket
 from coterie._errors import AuthError, CoterieError
-from coterie._native import journal as native
+from coterie._native import tls
 from coterie._runtime import journal
 from coterie._system import network
 from coterie._system.wire import Fields
@@ -26,8 +27,9 @@ Endpoint = str | tuple[str, int]
 
 _MOST_AT_ONCE = 256
 _LONGEST_ANSWER = 1 << 28
+_MOST_READ = 1 << 20
 _LENGTH_BYTES = 4  # Before a control frame of the core's.
-_NO_KEY = (0, 0)
+_NO_KEY = bytes(32)
 
 K = TypeVar("K")
 
@@ -36,7 +38,7 @@ K = TypeVar("K")
 class Answer:
     rank: int
     world: journal.WorldInfo
-    key: Sequence[int]  # For asking the ranks on other hosts. Only the job's own user gets it.
+    key: bytes  # For asking the ranks on other hosts. Only the job's own user gets it.
     entries: journal.Entries  # Oldest first.
     now: int
     missed: int
@@ -48,7 +50,7 @@ class Answer:
 Reply = Answer | OSError | CoterieError
 
 
-def ask_all(addresses: Mapping[K, Endpoint], key: Sequence[int], timeout: float) -> dict[K, Reply]:
+def ask_all(addresses: Mapping[K, Endpoint], key: bytes, timeout: float) -> dict[K, Reply]:
     def reply(address: Endpoint) -> Reply:
         try:
             return ask(address, key, timeout)
@@ -59,35 +61,38 @@ def ask_all(addresses: Mapping[K, Endpoint], key: Sequence[int], timeout: float)
         return dict(zip(addresses, pool.map(reply, addresses.values()), strict=True))
 
 
-def ask(address: Endpoint, key: Sequence[int], timeout: float) -> Answer:
+def ask(address: Endpoint, key: bytes, timeout: float) -> Answer:
     """Raises OSError if there is no answer in time, and AuthError if the rank refuses one."""
     deadline = time.monotonic() + timeout
     local = isinstance(address, str)
     with socket.socket(socket.AF_UNIX if local else sockets.family_of(address[0])) as sock:
 
-        def receive(most: int, flags: int = 0) -> bytes:
-            sock.settimeout(max(deadline - time.monotonic(), 1e-9))
-            if not (data := sock.recv(most, flags)):
-                raise ConnectionResetError("it hung up")
-            if time.monotonic() > deadline + timeout:
-                raise TimeoutError
-            return data
+        def wait() -> None:
+            poller = select.poll()
+            poller.register(sock, select.POLLIN)
+            is_ready = poller.poll(max(deadline - time.monotonic(), 0) * 1000)
+            if not is_ready or time.monotonic() > deadline + timeout:
+                raise TimeoutError("timed out")
+
+        def receive(most: int) -> bytes:
+            while True:
+                try:
+                    return secure.recv(min(most, _MOST_READ))
+                except BlockingIOError:
+                    wait()
 
         sock.settimeout(timeout)
         sock.connect(f"\0{address}" if local else address)
         if not network.is_same_user(sock):
             raise AuthError("its socket belongs to another user")
-        inquirer = native.Inquirer(_NO_KEY if local else key)
-        proven = None
+        secure = SecureSocket(sock, _NO_KEY if local else key, tls.STATUS_IDENTITY)
         try:
-            while proven is None:
-                receive(1, socket.MSG_PEEK)
-                proven = inquirer.advance(os.dup(sock.fileno()))
-        except ConnectionError:
-            if local:
+            while not secure.shake_hands():
+                wait()
+        except ConnectionError as error:
+            if local and not isinstance(error, tls.DeniedError):
                 raise
-        if not proven:
-            raise AuthError("it refused the token, or is not a rank")
+            raise AuthError("it refused the token, or is not a rank") from None
         length = int.from_bytes(_exactly(_LENGTH_BYTES, receive), "little")
         if length > _LONGEST_ANSWER:
             raise CoterieError("its answer is too long")
@@ -115,7 +120,7 @@ def _parse(data: bytes) -> Answer:
     fields.number()  # The topic.
     if fields.number() != journal.VERSION:
         raise CoterieError("it runs another version of Coterie; use that one's `coterie status`")
-    rank, about, key = fields.number(), fields.frame(), (fields.number(), fields.number())
+    rank, about, key = fields.number(), fields.frame(), fields.frame()
     entries = np.sort(np.frombuffer(fields.frame(), journal.ENTRY), order="serial")
     answer = Answer(rank, _world(about), key, entries, fields.number(), fields.number(), {}, {}, {})
     for _ in range(fields.number()):

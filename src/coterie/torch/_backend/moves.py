@@ -10,6 +10,7 @@ import torch
 
 from coterie._arrays import checks
 from coterie._group import Group
+from coterie.torch._backend import signed
 from coterie.torch._backend.call import Tensor, TorchCall, fill, require_device, source
 
 
@@ -21,12 +22,17 @@ def barrier(group: Group, options: Any) -> TorchCall:
 
 def broadcast(group: Group, options: Any, tensor: Tensor) -> TorchCall:
     call, root = TorchCall([tensor]), options.rootRank
+    if signed.is_needed(group, tensor):
+        return signed.broadcast(group, tensor, root)
     x = source(tensor) if root == group.rank else call.target(tensor)
     call.add(group.broadcast, x, root=root, out=x)
     return call
 
 
 def all_gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
+    if signed.is_needed(group, tensor):
+        _require_outputs(group, outputs)
+        return signed.gather(group, outputs, tensor, None)
     call = TorchCall(outputs)
     _add_all_gather(call, group, outputs, tensor)
     return call
@@ -58,6 +64,10 @@ def all_gather_singles(
 
 def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
     call, root, x = TorchCall(outputs), options.rootRank, source(tensor)
+    if signed.is_needed(group, tensor):
+        if root == group.rank:
+            _require_outputs(group, outputs)
+        return signed.gather(group, outputs, tensor, root)
     call.add(group.gather, x, root=root, return_counts=True)
     if root == group.rank:
         _deal_out(call, group, outputs)
@@ -69,6 +79,9 @@ def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) ->
     out, x, counts = call.target(output), None, None
     if root == group.rank:
         _require_one_each(group, inputs, "the list of inputs")
+    if signed.is_needed(group, output):
+        return signed.scatter(group, output, inputs, root)
+    if root == group.rank:
         blocks = [source(each) for each in inputs]
         x, counts = torch.cat(blocks), [len(block) for block in blocks]
     call.add(group.scatter, x, root=root, counts=counts, out=out)
@@ -115,12 +128,16 @@ def all_to_all_single(
 
 
 def send(group: Group, tensor: Tensor, dst: int, tag: int) -> TorchCall:
+    if signed.is_needed(group, tensor):
+        return signed.send(group, tensor, dst, tag)
     call, x = TorchCall([tensor]), source(tensor)
     call.add(group.send, x, dst, tag=tag)
     return call
 
 
 def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> TorchCall:
+    if signed.is_needed(group, tensor):
+        return signed.recv(group, tensor, src, tag)
     call = TorchCall([tensor])
     out = call.target(tensor)
     call.add(group.recv, src, tag=tag, out=out, return_source=src is None)
