@@ -181,7 +181,10 @@ bool Communicator::start(MessageRequest& request, Caller& caller) {
 // A small call can wait out a nap of the service thread's. A large one should overlap with the
 // program's work from its start, if there is any such work.
 bool Communicator::is_urgent(const Task& task) {
-  return task.is_large && !world_->waits_at_once.exchange(false, std::memory_order_relaxed);
+  if (!task.is_large) return false;
+  const Nanos now = os::now(), before = world_->large_call_began.exchange(now);
+  if (before && now - before > kAtOnce) world_->waits_at_once = false;
+  return !world_->waits_at_once;
 }
 
 bool Communicator::wait(Task& task, Caller& caller) {
@@ -192,9 +195,8 @@ bool Communicator::wait(Task& task, Caller& caller) {
     return true;
   }
   use.kind = task.summary.kind;
-  if (task.is_large && task.deadline != kNever) {
-    const Nanos made = task.deadline - task.timeout;
-    if (os::now() - made < kAtOnce) world_->waits_at_once.store(true, std::memory_order_relaxed);
+  if (const Nanos began = task.is_large ? world_->large_call_began.exchange(0) : 0) {
+    world_->waits_at_once = os::now() - began < kAtOnce;
   }
   if (task.is_done()) return hand_over(task, false), true;
   return drive(task, caller, use.waited);

@@ -11,8 +11,8 @@ namespace coterie {
 // that no thread is waiting for.
 class World {
  public:
-  World(int rank, const tls::Key& key, std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
-        bool crowded, verbs::Fabric fabric);
+  World(int rank, const tls::Key& key, std::vector<os::Address> addresses,
+        std::vector<os::Fd> listeners, bool crowded, verbs::Fabric fabric);
   ~World() { stop(); }
 
   ControlPlane& control() { return control_; }
@@ -33,8 +33,9 @@ class World {
     if (engine->attention.exchange(kEngagedAgain) == kAsleep || urgent) wake_for(engine);
   }
   void engage_messages(bool urgent = true) { engage(messages_, urgent); }
-  // Whether the program's last large call was waited for at once, as its next may then be.
+  // Whether the program's last large calls were waited for at once, as its next may then be.
   std::atomic<bool> waits_at_once = false;
+  std::atomic<Nanos> large_call_began = 0;  // the latest, unless a wait has followed it
 
   // Waits, for a bounded time, while `busy` holds and `engine` or the message engine has got
   // anywhere within `patience`.

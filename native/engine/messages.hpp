@@ -162,10 +162,9 @@ class Messages final : public Engine {
     bool silent = false;            // it has ended, and all that it sent has been read
   };
 
-  // What a message takes of its receiver's credit.
-  static std::size_t cost(std::size_t described, std::size_t size) {
-    return 256 + described + size;
-  }
+  // What a message takes of its receiver's credit. A tiny one that waits takes five times as much
+  // memory, but so would its envelope if it had to ask, and then each receive a round trip too.
+  static std::size_t cost(std::size_t described, std::size_t size) { return 64 + described + size; }
   template <class T>
   static T* find(const std::unordered_map<std::uint64_t, T*>& all, std::uint64_t transfer) {
     const auto found = all.find(transfer);
