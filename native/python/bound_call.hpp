@@ -88,6 +88,7 @@ class BoundCollective final : public BoundCall {
   bool bind_spread(const Arguments& arguments, const Planner& planner);
   bool bind_list(const Arguments& arguments, const Planner& planner);
   bool bind_exchange(const Arguments& arguments, const Planner& planner);
+  bool bind_split(const Arguments& arguments, const Planner& planner);
   void bind_objects(const Arguments& arguments, const Planner& planner);
   bool read_out(const Arguments& arguments);
   nb::object read_number(PyObject* value, int ranks, Array& array, Target& target);
@@ -102,6 +103,7 @@ class BoundCollective final : public BoundCall {
   nb::object rows_result();
   nb::object list_result();
   nb::object objects_result();
+  nb::object split_result(nb::handle self);
   nb::object arrival(std::size_t i);
   nb::handle memory();
 
@@ -109,7 +111,7 @@ class BoundCollective final : public BoundCall {
   SmallVector<Target, 2> targets_;
   PyObject* dtype_ = nullptr;           // NumPy's, for joined rows
   std::optional<std::uint8_t> origin_;  // what to make of arrays that arrive
-  PyObject* object_ = nullptr;          // the root's, in a broadcast
+  PyObject* object_ = nullptr;          // the root's in a broadcast, or a split's color and key
   bool unclaimed_ = false;
   std::unique_ptr<Arguments> with_numbers_;  // for `method`
 };

@@ -47,7 +47,8 @@ nb::object list_of(nb::handle item) {
 
 }  // namespace
 
-COTERIE_HOT bool BoundCollective::bind(Kind kind, const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind(Kind kind, const Arguments& arguments,
+                                       const Planner& planner) {
   CollectiveCall& call = request.call;
   call.kind = kind;
   set_descriptor(call);
@@ -81,6 +82,9 @@ COTERIE_HOT bool BoundCollective::bind(Kind kind, const Arguments& arguments, co
       is_bound = bind_exchange(arguments, planner);
       break;
     case kBarrier:
+      break;
+    case kSplit:
+      is_bound = bind_split(arguments, planner);
       break;
     default:
       bind_objects(arguments, planner);
@@ -134,7 +138,8 @@ nb::object BoundCollective::read_number(PyObject* value, int ranks, Array& array
   return number;
 }
 
-COTERIE_HOT bool BoundCollective::bind_reduction(const Arguments& arguments, const Planner& planner) {
+COTERIE_HOT bool BoundCollective::bind_reduction(const Arguments& arguments,
+                                                 const Planner& planner) {
   CollectiveCall& call = request.call;
   PyObject* const x = arguments[kInput];
   call.op = arguments.op();
@@ -349,6 +354,20 @@ bool BoundCollective::bind_exchange(const Arguments& arguments, const Planner& p
       return false;
   }
   if (count) origin_ = call.ins[0].origin;
+  return true;
+}
+
+bool BoundCollective::bind_split(const Arguments& arguments, const Planner& planner) {
+  PyObject* const color = arguments[kInput];
+  const bool has_key = !arguments.is_none(kNumber);
+  const bool is_plain =
+      (PyLong_CheckExact(color) || PyUnicode_CheckExact(color) || color == Py_None) &&
+      (!has_key || PyLong_CheckExact(arguments[kNumber]));
+  if (!is_plain && !operands.converts) return false;
+  const nb::object key = has_key ? nb::borrow(arguments[kNumber]) : nb::int_(planner.rank);
+  const nb::object choice = checked(PyTuple_Pack(2, color, key.ptr()));
+  operands.read_bytes(pickle(choice, {"color"}, planner), request.call.in);
+  object_ = operands.keep(choice);
   return true;
 }
 

@@ -28,6 +28,7 @@ nb::object list_of(std::size_t count, Make make) {
 
 COTERIE_HOT nb::object BoundCollective::make_result(nb::handle self) {
   request.check_fit();
+  if (request.call.kind == kSplit) return split_result(self);
   if (!finish && !request.ran_exact_part) [[likely]]
     return plain_result();
   return result_from_python(self);
@@ -79,14 +80,16 @@ COTERIE_HOT nb::object BoundCollective::plain_result() {
 }
 
 nb::object BoundCollective::many_result() {
-  return list_of(targets_.size(), [&](std::size_t i) { return result_in(targets_[i], request.call.outs[i]); });
+  return list_of(targets_.size(),
+                 [&](std::size_t i) { return result_in(targets_[i], request.call.outs[i]); });
 }
 
 nb::object BoundCollective::exchange_result() {
   const CollectiveCall& call = request.call;
   nb::dict by_source;
   for (std::size_t i = 0; i < call.sources.size(); ++i) {
-    by_source[nb::int_(call.sources[i])] = targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
+    by_source[nb::int_(call.sources[i])] =
+        targets_.empty() ? arrival(i) : result_in(targets_[i], call.outs[i]);
   }
   return by_source;
 }
@@ -134,6 +137,25 @@ nb::object BoundCollective::list_result() {
                           const descriptor::Fields fields(request.arrival(i).descriptor);
                           return nb::int_(fields.shape.empty() ? 1 : fields.shape[0]);
                         }));
+}
+
+nb::object BoundCollective::split_result(nb::handle self) {
+  if (PyTuple_GET_ITEM(object_, 0) == Py_None) return nb::none();
+  const nb::object choices = objects_result();
+  const auto color = [&](std::size_t member) { return nb::object(choices[member][0]); };
+  const nb::object own = color(request.planner().rank);
+  std::vector<std::pair<nb::object, int>> keyed;
+  for (int member = 0; member < request.planner().size; ++member) {
+    if (color(member).equal(own)) keyed.emplace_back(choices[member][1], member);
+  }
+  std::ranges::stable_sort(keyed, [](const auto& a, const auto& b) { return a.first < b.first; });
+  const nb::tuple members(
+      list_of(keyed.size(), [&](std::size_t i) { return nb::int_(keyed[i].second); }));
+  static const nb::handle child = PyUnicode_InternFromString("_child"),
+                          label = PyUnicode_InternFromString("split");
+  Untraced untraced;
+  untraced.begin();
+  return self.attr(child)(members, label, nb::none(), request.number);
 }
 
 nb::object BoundCollective::objects_result() {

@@ -48,14 +48,16 @@ struct Layout {
   std::shared_ptr<const std::string> description;
 };
 
-Origin open_world(int rank, const nb::bytes& key, std::vector<std::tuple<std::string, int, bool>> table,
-                  std::vector<int> listening, bool crowded, const verbs::Fabric& fabric) {
+Origin open_world(int rank, const nb::bytes& key,
+                  std::vector<std::tuple<std::string, int, bool>> table, std::vector<int> listening,
+                  bool crowded, const verbs::Fabric& fabric) {
   std::vector<os::Fd> listeners;
   for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
   std::vector<os::Address> addresses;
-  for (auto& [host, port, is_trusted] : table) addresses.push_back({std::move(host), port, is_trusted});
-  return {std::make_shared<World>(rank, key_from(key), std::move(addresses), std::move(listeners), crowded,
-                                  fabric)};
+  for (auto& [host, port, is_trusted] : table)
+    addresses.push_back({std::move(host), port, is_trusted});
+  return {std::make_shared<World>(rank, key_from(key), std::move(addresses), std::move(listeners),
+                                  crowded, fabric)};
 }
 
 void make_layout(Layout* self, std::vector<int> ranks, const BoundPlanner& planner,
@@ -83,21 +85,6 @@ void make_group(Group* self, nb::handle source, const Layout& layout, std::uint6
     core->membership().health->agreement.parent = parent->membership().health;
   }
   new (self) Group(std::move(core));
-}
-
-nb::object split_members(const nb::list& choices, std::size_t rank) {
-  const auto color = [&](std::size_t member) { return nb::object(choices[member][0]); };
-  const nb::object own = color(rank);
-  std::vector<std::pair<nb::object, std::size_t>> keyed;
-  for (std::size_t member = 0; member < choices.size(); ++member) {
-    if (color(member).equal(own)) keyed.emplace_back(choices[member][1], member);
-  }
-  std::ranges::stable_sort(keyed, [](const auto& a, const auto& b) { return a.first < b.first; });
-  nb::object members = checked(PyTuple_New(keyed.size()));
-  for (std::size_t i = 0; i < keyed.size(); ++i) {
-    PyTuple_SET_ITEM(members.ptr(), i, nb::int_(keyed[i].second).release().ptr());
-  }
-  return members;
 }
 
 nb::tuple statistics(Group& group) {
@@ -224,7 +211,6 @@ void bind_group(nb::module_& module) {
   nb::class_<Origin>(module, "Origin");
   nb::class_<Layout>(module, "Layout").def("__init__", make_layout);
   module.def("open_world", open_world);
-  module.def("split_members", split_members);
   module.def("finish_deliveries", finish_deliveries);
 
   nb::class_<Group>(module, "Group")

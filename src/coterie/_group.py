@@ -591,7 +591,7 @@ class Group(_native.Group):
             for axis, line in lines.items()
         }
 
-    @_python_collective
+    @_collective
     def split(
         self,
         color: Hashable,
@@ -606,18 +606,8 @@ class Group(_native.Group):
         """
         if type(color).__hash__ is None or color != color:
             raise TypeError(f"color must be a hashable value that equals itself, not {color!r}")
-        rank = self._planner.rank
-        if type(key) is not int:
-            key = rank if key is None else checks.integer(key, "key")
-
-        def finish(choices: list[tuple[Hashable, int]]) -> Group | None:
-            if color is None:
-                return None
-            return self._child(_native.split_members(choices, rank), "split", None, serial)
-
-        prepared = prepare(self._planner, "split", obj=(color, key), finish=finish)
-        serial = self._next_serial("split")  # Last, so that no way of being refused uses one up.
-        return prepared
+        order = None if key is None else checks.integer(key, "key")
+        return prepare(self._planner, "split", color=color, key=order)
 
     # Recovery.
 

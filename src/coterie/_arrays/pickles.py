@@ -1,4 +1,4 @@
-"""Objects as bytes. Most are just their pickle, which the binding reads itself.
+"""Objects as bytes. Most are just their pickle, or marshalled, which the binding reads itself.
 
 One with buffers that it keeps out of band has a zero, their count, a table of lengths, the pickle
 and those buffers. Where it may cross a network in the clear, an HMAC of all that follows.

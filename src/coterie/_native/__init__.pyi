@@ -72,7 +72,7 @@ def open_world(
     fabric: verbs.Fabric,
     /,
 ) -> Origin:
-    """Start the service thread, which owns `listeners`. 
+    """Start the service thread, which owns `listeners`.
 
     An address is a host, a port or 0 for a Unix socket, and whether data goes there in the clear.
     """
@@ -90,9 +90,6 @@ class Layout:
         description: bytes,
         /,
     ) -> None: ...
-
-def split_members(choices: list[tuple[Any, int]], rank: int, /) -> tuple[int, ...]:
-    """From each rank's (color, key), those with the color of `rank`, by key and then by rank."""
 
 class Group(Protocol):
     """The base of coterie.Group. As a protocol, the lower layers can add what else they need."""
