@@ -18,7 +18,7 @@ VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow test-rdma test-gpu test-aarch64 test-install
+.PHONY: demo test test-slow test-native test-rdma test-gpu test-aarch64 test-install
 .PHONY: check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
@@ -52,6 +52,12 @@ soak: $(VENV)/installed $(VENV)/test.txt
 # These need clang and its sanitizers' runtime.
 asan tsan: $(VENV)/installed $(VENV)/test.txt
 	$(BIN)/python tools/sanitize $(if $(findstring asan,$@),address,thread) $(TESTS)
+
+test-native: $(VENV)/installed $(VENV)/test.txt
+	$(BIN)/python tools/sanitize thread
+	$(BIN)/python tools/sanitize concurrent
+	$(BIN)/python tools/sanitize fuzzer
+	$(BIN)/python tools/fuzz --seconds 0 --native
 
 fuzz: $(VENV)/installed $(VENV)/test.txt
 	$(PIP) atheris
