@@ -34,7 +34,10 @@ def measure(settings: Settings) -> Result:
     settings.need_coterie()
     nbytes = max(settings.sizes or [NBYTES])
     coterie = ("ranks.timer:Timer", CONTENDERS["coterie"].library)
-    layouts = {STREAM: (2, ("ranks.stream:Stream",), "coterie"), TRUSTED: (2, coterie, "coterie")} | {
+    layouts = {
+        STREAM: (2, ("ranks.stream:Stream",), "coterie"),
+        TRUSTED: (2, coterie, "coterie"),
+    } | {
         baseline.key(name, build): (size, coterie, build)
         for name, size in ((SINGLE, 2), (DOUBLE, 4))
         for build in settings.builds

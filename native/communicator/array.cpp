@@ -161,7 +161,8 @@ void append(Descriptors& into, std::uint8_t origin, char mark, const DType& dtyp
             std::span<const std::int64_t> shape) {
   const std::size_t start = into.size();
   const bool is_numeric = dtype.is_numeric();
-  into.resize(start + 4 + kLongestNumber * shape.size() + (is_numeric ? 0 : 2 * kLongestNumber + dtype.name.size()));
+  into.resize(start + 4 + kLongestNumber * shape.size() +
+              (is_numeric ? 0 : 2 * kLongestNumber + dtype.name.size()));
   char* at = into.data() + start;
   *at++ = origin, *at++ = mark, *at++ = is_numeric ? dtype.number : kNamed, *at++ = shape.size();
   for (const std::int64_t length : shape) at = write_number(at, length);

@@ -14,7 +14,8 @@ std::string numbers_in_words(auto values, bool sorted = false) {
   return list_of(values, [](std::int64_t each) { return std::to_string(each); });
 }
 
-[[noreturn, gnu::noinline]] void refuse_out(const Array& out, const DType& dtype, const Dims& shape, int index) {
+[[noreturn, gnu::noinline]] void refuse_out(const Array& out, const DType& dtype, const Dims& shape,
+                                            int index) {
   require(out.dtype, "this rank gets a result, and needs an out for it");
   const std::string what = index < 0 ? "out" : "out[" + std::to_string(index) + "]";
   const std::string result = ", but the result is " + in_words(dtype.name, shape);

@@ -140,7 +140,8 @@ class Communicator::Use {
     if (!group.closed_) enter();
   }
   // Throws Closed, or else leaves `lock` holding the journal's.
-  COTERIE_HOT Use(Communicator& group, std::unique_lock<os::BiasedLock>& lock) : group_(group), lock_(&lock) {
+  COTERIE_HOT Use(Communicator& group, std::unique_lock<os::BiasedLock>& lock)
+      : group_(group), lock_(&lock) {
     if (group.is_inherited()) throw Closed();
     lock = std::unique_lock(journal::calls.lock);
     if (group.closed_) throw Closed();

@@ -94,7 +94,8 @@ void CollectiveRequest::check_joined_out() const {
   const int joined = call.concat_axis;
   bool fits = out.dtype == in.dtype && out.ndim() == in.ndim();
   for (int i = 0; fits && i < in.ndim(); ++i) {
-    fits = i == joined || out.shape[i] == (i == call.axis ? call.counts[planner_->rank] : in.shape[i]);
+    fits =
+        i == joined || out.shape[i] == (i == call.axis ? call.counts[planner_->rank] : in.shape[i]);
   }
   if (fits) return;
   const Dims shape = joined_shape();

@@ -94,7 +94,8 @@ void Connections::flush(int rank) {
     const os::Fd& socket = link->second.socket;
     const os::Bytes rest = frame.bytes().subspan(peer.sent);
     const auto passed = peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>();
-    const os::Transfer transfer = link->second.session ? link->second.session->write(socket, rest) : os::write(socket, rest, {}, passed);
+    const os::Transfer transfer = link->second.session ? link->second.session->write(socket, rest)
+                                                       : os::write(socket, rest, {}, passed);
     if (transfer.ended) return give_up(rank);  // the reading side will learn why
     if ((peer.sent += transfer.bytes) < frame.bytes().size()) {
       if (!std::exchange(congested_, true)) owner_.on_chore();
@@ -169,7 +170,9 @@ void Connections::accept(const os::Fd& listener) {
   if (!os::may_be_same_user(socket)) return;
   if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
   auto session = std::make_unique<tls::Session>(
-      [this, is_unix = os::is_unix(socket)](std::string_view identity) { return key_for(identity, is_unix); });
+      [this, is_unix = os::is_unix(socket)](std::string_view identity) {
+        return key_for(identity, is_unix);
+      });
   strangers_.push_back(add({std::move(socket), std::move(session), std::nullopt, os::now()}));
 }
 
@@ -187,9 +190,11 @@ void Connections::start(Dial dial, Nanos now) {
   os::Fd socket = os::dial(peers_[dial.peer].address);
   if (!socket) return retry(dial, errno, now);
   if (dial.channel == kControl) os::keep_watch(socket);
-  const Purpose purpose{static_cast<std::uint64_t>(rank_), static_cast<std::uint64_t>(dial.peer), dial.channel};
+  const Purpose purpose{static_cast<std::uint64_t>(rank_), static_cast<std::uint64_t>(dial.peer),
+                        dial.channel};
   const std::string identity(reinterpret_cast<const char*>(&purpose), sizeof purpose);
-  const std::uint64_t tag = add({std::move(socket), std::make_unique<tls::Session>(key_, identity), dial});
+  const std::uint64_t tag =
+      add({std::move(socket), std::make_unique<tls::Session>(key_, identity), dial});
   shake_hands(tag, connections_.at(tag));
 }
 
@@ -242,7 +247,8 @@ void Connections::shake_hands(std::uint64_t tag, Connection& connection) {
     connection.session.reset();
   }
   if (purpose.channel != kControl) {
-    if (connection.session || !fabric_.is_offered(connection.peer)) return hand_over(tag, connection);
+    if (connection.session || !fabric_.is_offered(connection.peer))
+      return hand_over(tag, connection);
     connection.upgrade = std::make_unique<verbs::Upgrade>(fabric_, rank_, connection.peer);
     return upgrade(tag, connection);
   }
@@ -272,7 +278,8 @@ void Connections::hand_over(std::uint64_t tag, Connection& connection) {
   os::Fd socket = std::move(connection.socket);
   std::unique_ptr<ByteStream> stream;
   if (connection.session) {
-    stream = std::make_unique<tls::Stream>(std::move(socket), std::move(connection.session), name_of_link(connection.peer));
+    stream = std::make_unique<tls::Stream>(std::move(socket), std::move(connection.session),
+                                           name_of_link(connection.peer));
   } else if (connection.upgrade) {
     stream = connection.upgrade->finish(std::move(socket));
   } else {
@@ -288,7 +295,8 @@ bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
   std::byte buffer[16384];
   os::Transfer transfer;
   const auto read = [&] {
-    transfer = session ? session->read(connection.socket, buffer) : os::read(connection.socket, buffer, connection.passed);
+    transfer = session ? session->read(connection.socket, buffer)
+                       : os::read(connection.socket, buffer, connection.passed);
   };
   try {
     read();
@@ -315,7 +323,8 @@ bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
       rest.remove_prefix(sizeof length + length);
     }
     connection.input.erase(0, connection.input.size() - rest.size());
-    if (!transfer.ended) return session && (transfer.bytes == sizeof buffer || !session->refusal().empty());
+    if (!transfer.ended)
+      return session && (transfer.bytes == sizeof buffer || !session->refusal().empty());
     if (transfer.error && transfer.error != ECONNRESET) trouble = words_for(transfer.error);
     if (session && !session->refusal().empty()) {
       trouble = tls::tampering(name_of_link(connection.peer), *session);

@@ -92,9 +92,9 @@ class Connections {
   struct Connection {
     os::Fd socket;
     std::unique_ptr<tls::Session> session;  // until the handshake's end, if it goes on in the clear
-    std::optional<Dial> dial;  // if this end dialed
+    std::optional<Dial> dial;               // if this end dialed
     Nanos accepted = 0;
-    int peer = -1;  // once it is proven
+    int peer = -1;                 // once it is proven
     std::optional<Answer> answer;  // to an inquirer, who stays a stranger
     std::string input;
     std::deque<os::Fd> passed;

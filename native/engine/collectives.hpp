@@ -35,7 +35,9 @@ class Collectives final : public Engine {
         : bell(engine.bell), moves(engine.moves), engine_(engine), task_(task) {}
 
     COTERIE_HOT void start(bool eager) { engine_.start(task_, eager); }
-    COTERIE_HOT Progress advance() { return task_.is_done() ? Progress::kStalled : engine_.step(task_); }
+    COTERIE_HOT Progress advance() {
+      return task_.is_done() ? Progress::kStalled : engine_.step(task_);
+    }
     void arm() { engine_.executor_->arm(); }
     Nanos supervise(Nanos now) { return task_.is_done() ? now : engine_.examine(task_, now); }
     void give_up(const std::string& why) { engine_.give_up(task_, why); }

@@ -99,7 +99,8 @@ Executor::State ExecutorOn<Link>::advance() {
       if (first_ == 1 && reduce_whole(steps_[1])) ++first_, moved = true;
       if (first_ < 2) return stall();
     }
-    if (first_ < steps_.size() && !run_steps(moved)) return worked_ >= kSlice ? State::kMoved : stall();
+    if (first_ < steps_.size() && !run_steps(moved))
+      return worked_ >= kSlice ? State::kMoved : stall();
     if (!finish_part()) return stall();
     if (++part_number_ == task_->part_count()) return State::kFinished;
     part_ = &task_->part(part_number_);

@@ -45,7 +45,8 @@ void MultiplexedChannel::write_all(Messages::Peer& peer) {
 
 // A receiver reports each `depth` messages that it has read, so twice as many may be unreported.
 // That bounds what waits on its heap. No rank is more than one round ahead of another.
-[[gnu::noinline]] Channel::Room MultiplexedChannel::reserve(std::span<const int> to, std::size_t size) {
+[[gnu::noinline]] Channel::Room MultiplexedChannel::reserve(std::span<const int> to,
+                                                            std::size_t size) {
   for (const int member : to) {
     const Route& route = route_to(member);
     if (route.sent < 2 * depth_ || member == group_.member) continue;
@@ -63,7 +64,7 @@ void MultiplexedChannel::write_all(Messages::Peer& peer) {
 }
 
 [[gnu::noinline]] void MultiplexedChannel::post(std::span<const int> to, const Header& header,
-                              const std::byte* payload) {
+                                                const std::byte* payload) {
   const std::uint64_t id = group_.health->id;
   const auto lock = messages_.enter();
   for (const int member : to) {

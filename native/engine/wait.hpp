@@ -32,7 +32,8 @@ struct Patience {
 };
 
 template <class Driver>
-[[gnu::noinline]] bool keep_waiting(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
+[[gnu::noinline]] bool keep_waiting(Driver& driver, Task& task, const Doorbell& doorbell,
+                                    Patience patience, Caller& caller) {
   const Nanos start = os::now();
   task.start_clock(start);
   Nanos now = start, idle_since = start, next_check = start + kTick;
@@ -86,7 +87,8 @@ template <class Driver>
 // `Driver` has an Engine's advance, arm, supervise and bell, and also `awaited()`, the member that
 // it is stalled on, and `charge(member, time)`.
 template <class Driver>
-COTERIE_HOT inline bool wait(Driver& driver, Task& task, const Doorbell& doorbell, Patience patience, Caller& caller) {
+COTERIE_HOT inline bool wait(Driver& driver, Task& task, const Doorbell& doorbell,
+                             Patience patience, Caller& caller) {
   // Most small calls end here, before the first look at the clock.
   driver.advance();
   return task.is_done() || keep_waiting(driver, task, doorbell, patience, caller);

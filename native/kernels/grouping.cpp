@@ -169,7 +169,8 @@ void Grouping::write_sums(const Reduction& reduction, std::span<const Addend> ad
     const auto start = std::ranges::partition_point(entries, [&](auto e) { return e.row < first; });
     std::uint64_t last_path = 0;
     for (std::size_t i = start - entries.begin(); i < entries.size() && !out.empty(); ++i) {
-      if (is_large && i + ahead < entries.size()) prefetch(value(entries[i + ahead].origin), fetched);
+      if (is_large && i + ahead < entries.size())
+        prefetch(value(entries[i + ahead].origin), fetched);
       const std::uint64_t path = addend(entries[i].origin).path;
       adder.push(value(entries[i].origin), std::bit_width(path ^ std::exchange(last_path, path)));
       if (i + 1 < entries.size() && entries[i + 1].row == entries[i].row) continue;

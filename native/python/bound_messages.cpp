@@ -44,7 +44,8 @@ COTERIE_HOT bool BoundMessage::bind(Kind kind, const Arguments& arguments, const
   call.synchronous = arguments.flag(kFlag, "synchronous");
   with_source_ = arguments.flag(kWithCounts, "return_source");
   with_tag_ = arguments.flag(kWithTag, "return_tag");
-  if (kind == kSendObject) operands.read_bytes(pickle(arguments[kInput], {"obj"}, planner), call.in);
+  if (kind == kSendObject)
+    operands.read_bytes(pickle(arguments[kInput], {"obj"}, planner), call.in);
   prepare(call.in.size, [&] { request.prepare(planner.size); });
   return true;
 }
@@ -105,7 +106,8 @@ nb::object BoundMessage::value(nb::handle self) {
   if (request.own) arrived_ = request.own.get(), memory_ = owner_of(std::move(request.own));
   if (!memory_) return result_in(target_, call.out);
   const std::size_t size = request.arrived_size;
-  if (call.kind == kRecvObject) return unpickle(memory_, arrived_, size, nb::inst_ptr<Group>(self)->core->planner());
+  if (call.kind == kRecvObject)
+    return unpickle(memory_, arrived_, size, nb::inst_ptr<Group>(self)->core->planner());
   if (!raw && !call.out) {
     if (nb::object found = unpack(request.arrived, memory_, arrived_, size, std::nullopt))
       return found;

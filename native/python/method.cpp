@@ -157,7 +157,8 @@ struct Attempt {
   group.core->break_off(call, std::string(name.c_str()) + "(...)", why);
 }
 
-[[gnu::hot]] nb::object invoke(Method& method, PyObject* const* args, std::size_t count, PyObject* names) {
+[[gnu::hot]] nb::object invoke(Method& method, PyObject* const* args, std::size_t count,
+                               PyObject* names) {
   if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
   Group& group = *nb::inst_ptr<Group>(args[0]);
   group.check_open(args[0]);

@@ -33,7 +33,8 @@ bool is_nested(const Array& array) {
 }
 
 [[gnu::noinline]] void set_strides(Array& array, PyArrayObject* given) {
-  array.strides.assign({reinterpret_cast<std::int64_t*>(PyArray_STRIDES(given)), array.shape.size()});
+  array.strides.assign(
+      {reinterpret_cast<std::int64_t*>(PyArray_STRIDES(given)), array.shape.size()});
   array.settle();
 }
 

@@ -67,7 +67,8 @@ void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity,
     return plan_from(nb::cast<nb::iterable>(steps), stride,
                      algorithm == Algorithm::kEveryoneReduces && size > 1);
   };
-  auto planner = std::make_shared<Planner>(rank, size, needs, is_shared_memory, std::move(choices), writer);
+  auto planner =
+      std::make_shared<Planner>(rank, size, needs, is_shared_memory, std::move(choices), writer);
   planner->signing_key.assign(signing_key.c_str(), signing_key.size());
   new (self) BoundPlanner{std::move(planner)};
 }

@@ -46,15 +46,19 @@ bool are_within(nb::handle array, std::uint64_t height) {
 
 // Whether these need no converting, and make up valid SparseRows of one of NumPy's number types.
 bool are_plain(nb::handle rows, nb::handle values, nb::handle height) {
-  if (!PyArray_CheckExact(rows.ptr()) || !PyArray_CheckExact(values.ptr()) || !PyLong_CheckExact(height.ptr())) return false;
+  if (!PyArray_CheckExact(rows.ptr()) || !PyArray_CheckExact(values.ptr()) ||
+      !PyLong_CheckExact(height.ptr()))
+    return false;
   PyArrayObject *const numbers = as_array(rows), *const table = as_array(values);
   const int type = PyArray_TYPE(table);
-  const bool adds = PyArray_ISNUMBER(table) && type != NPY_BOOL && type != NPY_LONGDOUBLE && type != NPY_CLONGDOUBLE;
+  const bool adds = PyArray_ISNUMBER(table) && type != NPY_BOOL && type != NPY_LONGDOUBLE &&
+                    type != NPY_CLONGDOUBLE;
   int overflow;
   const std::int64_t limit = PyLong_AsLongLongAndOverflow(height.ptr(), &overflow);
   return adds && limit >= 0 && PyArray_ISCARRAY_RO(numbers) && PyArray_ISCARRAY_RO(table) &&
-         PyArray_TYPE(numbers) == NPY_INT64 && PyArray_NDIM(numbers) == 1 && PyArray_NDIM(table) > 0 &&
-         PyArray_DIM(numbers, 0) == PyArray_DIM(table, 0) && are_within(rows, limit);
+         PyArray_TYPE(numbers) == NPY_INT64 && PyArray_NDIM(numbers) == 1 &&
+         PyArray_NDIM(table) > 0 && PyArray_DIM(numbers, 0) == PyArray_DIM(table, 0) &&
+         are_within(rows, limit);
 }
 
 void construct(Grouping* self, const std::vector<nb::object>& arrays) {

@@ -38,7 +38,8 @@ bool shake_hands(Session& self, int socket) {
 
 std::size_t send(Session& self, int socket, const nb::bytes& data, std::size_t start) {
   const os::Bytes all = std::as_bytes(std::span(data.c_str(), data.size()));
-  const os::Transfer transfer = self.write(os::BorrowedFd(socket).fd(), all.subspan(std::min(start, all.size())));
+  const os::Transfer transfer =
+      self.write(os::BorrowedFd(socket).fd(), all.subspan(std::min(start, all.size())));
   if (transfer.ended) raise_end(self);
   return transfer.bytes;
 }
@@ -61,9 +62,10 @@ const Submodule submodule("tls", [](nb::module_& module) {
   nb::class_<KeyPair>(module, "KeyPair")
       .def(nb::init<>())
       .def("public_key", [](const KeyPair& self) { return bytes_of(self.public_key()); })
-      .def("wrap", [](const KeyPair& self, const nb::bytes& secret, const nb::bytes& theirs) {
-        return bytes_of(self.wrap(key_from(secret), key_from(theirs)));
-      })
+      .def("wrap",
+           [](const KeyPair& self, const nb::bytes& secret, const nb::bytes& theirs) {
+             return bytes_of(self.wrap(key_from(secret), key_from(theirs)));
+           })
       .def("unwrap", [](const KeyPair& self, const nb::bytes& wrapped, const nb::bytes& theirs) {
         return bytes_of(self.unwrap(key_from<KeyPair::Wrapped>(wrapped), key_from(theirs)));
       });

@@ -10,7 +10,8 @@ namespace {
 using LibraryKey = Owned<EVP_PKEY, EVP_PKEY_free>;
 
 LibraryKey private_key(const Key& bytes) {
-  return LibraryKey(EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, bytes.data(), bytes.size()));
+  return LibraryKey(
+      EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, bytes.data(), bytes.size()));
 }
 
 }  // namespace
@@ -27,7 +28,8 @@ void KeyPair::transform(bool wraps, const Key& theirs, std::span<const unsigned 
                         unsigned char* out) const {
   const InLibrary in_library;
   const LibraryKey own = private_key(private_);
-  const LibraryKey peer(EVP_PKEY_new_raw_public_key(EVP_PKEY_X25519, nullptr, theirs.data(), theirs.size()));
+  const LibraryKey peer(
+      EVP_PKEY_new_raw_public_key(EVP_PKEY_X25519, nullptr, theirs.data(), theirs.size()));
   const Owned<EVP_PKEY_CTX, EVP_PKEY_CTX_free> agreement(EVP_PKEY_CTX_new(own.get(), nullptr));
   Key shared, key;
   std::size_t size = shared.size();
@@ -41,7 +43,8 @@ void KeyPair::transform(bool wraps, const Key& theirs, std::span<const unsigned 
   if (cipher) EVP_CIPHER_CTX_set_flags(cipher.get(), EVP_CIPHER_CTX_FLAG_WRAP_ALLOW);
   int written;
   check(cipher &&
-            EVP_CipherInit_ex(cipher.get(), EVP_aes_256_wrap(), nullptr, key.data(), nullptr, wraps) &&
+            EVP_CipherInit_ex(cipher.get(), EVP_aes_256_wrap(), nullptr, key.data(), nullptr,
+                              wraps) &&
             EVP_CipherUpdate(cipher.get(), out, &written, in.data(), in.size()) > 0,
         wraps ? "wrapping a key" : "unwrapping a key");
 }

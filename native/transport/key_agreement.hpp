@@ -1,4 +1,5 @@
-// Hands a secret to another process past eavesdroppers: X25519, SHA-256 and AES key wrap (RFC 3394).
+// Hands a secret to another process past eavesdroppers: X25519, SHA-256 and AES key wrap (RFC
+// 3394).
 #pragma once
 
 #include "transport/tls.hpp"

@@ -60,8 +60,10 @@ struct Session::Callbacks {
     return 0;
   }
   static int read(BIO* bio, char* into, std::size_t most, std::size_t* given) {
+    Session& self = of(bio);
     BIO_clear_retry_flags(bio);
-    if ((*given = of(bio).receive(std::as_writable_bytes(std::span(into, most))))) return 1;
+    if ((*given = self.receive(std::as_writable_bytes(std::span(into, most))))) return 1;
+    self.is_starved_ = true;
     return BIO_set_retry_read(bio), 0;
   }
 
@@ -119,15 +121,16 @@ void Session::open_library_session() {
 }
 
 Session::State Session::shake_hands(const os::Fd& socket) {
-  if (!is_proven_) {
+  if (!is_proven_ && refusal_.empty()) {
     const InLibrary in_library;
     if (!ssl_) open_library_session();
-    socket_ = &socket, is_dry_ = false;
-    // A client's first bytes wait for its socket to connect, and a read would take that one's error.
+    socket_ = &socket, is_starved_ = false;
+    // A client's first bytes wait for its socket to connect, and a read would take that one's
+    // error.
     if (has_unsent() && !flush(socket)) return end_.ended ? State::kFailed : State::kPending;
     is_dry_ = !find_key_ && SSL_in_before(ssl_);
     is_proven_ = SSL_do_handshake(ssl_) == 1 && SSL_session_reused(ssl_);
-    if (!is_proven_ && !SSL_want_read(ssl_)) note_refusal(socket);
+    if (!is_proven_ && !is_starved_) note_refusal(socket);
     if (is_proven_ && find_key_) encrypt(kAccepted);
   }
   if (flush(socket) && is_proven_) {
@@ -216,7 +219,7 @@ os::Transfer Session::read(const os::Fd& socket, std::span<std::byte> into) {
     if (std::size_t size; SSL_read_ex(ssl_, &into[total], into.size() - total, &size)) {
       total += size;
       is_starved_ = is_dry_ && peeked_.empty() && !SSL_has_pending(ssl_);
-    } else if (is_starved_ = true; !SSL_want_read(ssl_)) {
+    } else if (!std::exchange(is_starved_, true)) {
       note_refusal(socket);
     }
   }

@@ -70,10 +70,10 @@ class Session {
   os::Transfer end_;
   std::string refusal_;
 
-  std::string output_;     // records that the socket has not taken
-  std::size_t sent_ = 0;   // of those bytes
-  bool is_shut_ = false;   // it takes no more
-  std::size_t owed_ = 0;   // the plain bytes in them, which count as written once all have left
+  std::string output_;    // records that the socket has not taken
+  std::size_t sent_ = 0;  // of those bytes
+  bool is_shut_ = false;  // it takes no more
+  std::size_t owed_ = 0;  // the plain bytes in them, which count as written once all have left
   std::int64_t records_left_ = 256;  // under this key. The first are few, so that every run rekeys.
 
   const os::Fd* socket_ = nullptr;  // during a call

@@ -77,7 +77,7 @@ class ClosedError(CoterieError):
 
 
 class AuthError(CoterieError):
-    """The job's token is wrong or missing."""
+    """The job's token is wrong or missing, or an object that arrived is not signed with it."""
 
     __module__ = "coterie"
 

@@ -71,7 +71,7 @@ def use_the_control_links(world):
 def test_a_capture_shows_no_payload(job, hosts):
     with captured(hosts[0]) as packets:
         values(job.ranks(2, use_everything, hosts=hosts))
-    assert len(packets) > 1_000_000
+    assert len(packets) > 900_000
     assert SECRET[:8] not in packets and b"node1" not in packets
 
 

@@ -84,7 +84,8 @@ void fuzz_handshake(Input& input) {
   using State = tls::Session::State;
   const bool is_member = input.ConsumeBool();
   const tls::Key key{1}, another{2};
-  tls::Session server([&](std::string_view) { return &key; }), client(is_member ? key : another, "identity");
+  tls::Session server([&](std::string_view) { return &key; }),
+      client(is_member ? key : another, "identity");
   tls::Session* const ends[] = {&server, &client};
   State states[2] = {};
   std::string sent[2], got[2];  // by sender

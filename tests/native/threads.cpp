@@ -64,8 +64,8 @@ struct NoInterpreter final : Caller {
 class Rank {
  public:
   Rank(int rank, std::vector<os::Address> addresses, std::vector<os::Fd> listeners)
-      : world_(std::make_shared<World>(rank, tls::Key{1, 2}, std::move(addresses), std::move(listeners),
-                                       true, verbs::Fabric())),
+      : world_(std::make_shared<World>(rank, tls::Key{1, 2}, std::move(addresses),
+                                       std::move(listeners), true, verbs::Fabric())),
         planner_(planner_for(rank, kRanks, true)),
         rank_(rank) {
     for (auto& window : windows_) {

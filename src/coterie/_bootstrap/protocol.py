@@ -5,8 +5,8 @@
     joiner   Join
     rank 0   Welcome, or Failed
 
-That much is the same in every protocol version from 3 on, so that ranks of different ones can say so. Rounds
-of Share follow.
+That much is the same in every protocol version from 3 on, so that ranks of different ones can say
+so. Rounds of Share follow.
 """
 
 from __future__ import annotations

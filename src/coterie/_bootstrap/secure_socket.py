@@ -1,4 +1,4 @@
-"""A socket under TLS, for the connections that Python makes: the rendezvous and `coterie status`."""
+"""A socket under TLS, for Python's own connections: the rendezvous and `coterie status`."""
 
 from __future__ import annotations
 

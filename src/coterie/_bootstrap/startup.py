@@ -29,7 +29,9 @@ def start_alone(network: NetworkOptions) -> tuple[_native.Origin, Directory]:
     if network.transport == "verbs":  # One rank needs no RDMA, but is often run to test the set-up.
         fabric, obstacle = _open_fabric(directory, "", 0)
         _offer(fabric, directory, [obstacle])
-    return _native.open_world(0, os.urandom(32), [("", 0, True)], [], False, verbs.Fabric()), directory
+    return _native.open_world(
+        0, os.urandom(32), [("", 0, True)], [], False, verbs.Fabric()
+    ), directory
 
 
 def start(
@@ -72,7 +74,10 @@ def start(
             )
             _check_endpoints(directory, reached)
         addresses = [
-            (*((each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]), directory.is_in_the_clear(rank))
+            (
+                *((each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]),
+                directory.is_in_the_clear(rank),
+            )
             for rank, each in enumerate(members)
         ]
         key = token.derive(secret, b"links", *names)

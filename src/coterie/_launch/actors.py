@@ -33,7 +33,11 @@ _reservation: socket.socket | None = None
 
 
 def join_actors(
-    actors: Iterable[Any], *, timeout: float | None = None, transport: str | None = None, trust_network: bool | None = None
+    actors: Iterable[Any],
+    *,
+    timeout: float | None = None,
+    transport: str | None = None,
+    trust_network: bool | None = None,
 ) -> None:
     """Make Ray actors the ranks of a new world, in the order given. Call it from outside them.
 

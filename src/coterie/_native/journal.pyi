@@ -2,9 +2,7 @@
 
 from coterie import _native
 
-def open_status_server(
-    group: _native.Group, key: bytes, version: int, world: bytes, /
-) -> None:
+def open_status_server(group: _native.Group, key: bytes, version: int, world: bytes, /) -> None:
     """Have the service thread of a new group's world answer inquiries."""
 
 def trace_into(segment: int, /) -> None:

@@ -71,7 +71,9 @@ class Planner(_native.Planner):
         self.capacity = cost.capacity(topology)
         choices = [(least, _ALGORITHMS.index(each)) for least, each in cost.all_reduces(topology)]
         write = functools.partial(_write, topology, rank)
-        super().__init__(rank, self.size, self.capacity, topology.is_shared_memory, choices, write, signing_key)
+        super().__init__(
+            rank, self.size, self.capacity, topology.is_shared_memory, choices, write, signing_key
+        )
 
     @staticmethod
     @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from coterie import _cuda, _native, _pickling
+from coterie import _cuda, _native
 from coterie._arrays import checks, dtypes
 from coterie._arrays.inputs import NUMBERS, Input, Kind, NDArray, Output
 from coterie._errors import CoterieError

@@ -50,7 +50,9 @@ class Layout(_native.Layout):
     ) -> None:
         self.directory, self.ranks, self.seed = directory, tuple(ranks), seed
         self.name, self.timeout, self.history = name, timeout, history
-        self.planner = Planner.of(directory.topology(ranks), self.ranks.index(directory.rank), directory.signing_key)
+        self.planner = Planner.of(
+            directory.topology(ranks), self.ranks.index(directory.rank), directory.signing_key
+        )
         world = journal.world_key(directory)
         uncounted = int(seed == journal.WORLD_IDENTITY)  # The barrier that ends `init`.
         info = journal.GroupInfo(valid_text(name), world, self.ranks, self.planner.rank, uncounted)

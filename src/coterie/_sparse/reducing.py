@@ -161,7 +161,9 @@ class _Reduction:
         yield prepared.to_all(self.planner, part, root, values if wanted else None)
         return values
 
-    def _densely(self, given: Entries, own: Entries, union: NDArray, root: int | None) -> Rounds[NDArray]:
+    def _densely(
+        self, given: Entries, own: Entries, union: NDArray, root: int | None
+    ) -> Rounds[NDArray]:
         values = own.values
         if len(own.rows) < len(union):
             values = entries.empty_values(self.table, len(union))

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from coterie import _pickling
 from coterie._errors import CoterieError, MismatchError
 from coterie._group import Group
 from coterie.train import _consistency

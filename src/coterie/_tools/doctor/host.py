@@ -13,7 +13,13 @@ from coterie._bootstrap.network_options import HOW_TO_TRUST, NetworkOptions
 from coterie._gpu import doctor as gpus
 from coterie._system import cores, files, network
 
-_SETTINGS = ("COTERIE_TIMEOUT", "COTERIE_TRANSPORT", "COTERIE_TRUST_NETWORK", "COTERIE_INTERFACE", "COTERIE_LOG")
+_SETTINGS = (
+    "COTERIE_TIMEOUT",
+    "COTERIE_TRANSPORT",
+    "COTERIE_TRUST_NETWORK",
+    "COTERIE_INTERFACE",
+    "COTERIE_LOG",
+)
 
 
 def examine() -> dict[str, str]:
