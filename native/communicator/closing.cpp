@@ -59,6 +59,10 @@ void Communicator::end_one_sided() {
 Undelivered Communicator::deliver(bool is_failing, Caller& caller) {
   const Use use(*this);
   if (!use) return {};
+  {
+    std::lock_guard lock(world_->control().mutex);
+    world_->control().connections().send_gathered();
+  }
   Lingering lingering(caller);
   const Nanos limit = is_failing ? std::min(timeout, kDeliveryInClose) : timeout;
   return {world_->deliver(limit, [&] { return lingering.may_wait(); }), limit, is_failing};
@@ -74,7 +78,7 @@ Undelivered Communicator::close(const std::string& error, Caller& caller) {
   Lingering lingering(caller);
   const auto may_wait = [&] { return lingering.may_wait(); };
   const auto linger = [&](const Engine& engine, auto is_busy) {
-    if (!is_busy()) return;
+    if (is_inherited() || !is_busy()) return;
     world->linger(engine, error.empty() ? kGrace : kGraceAfterError,
                   [&] { return is_busy() && may_wait(); });
   };
@@ -89,6 +93,7 @@ Undelivered Communicator::close(const std::string& error, Caller& caller) {
     linger(*collectives_,
            [&] { return (error.empty() && !collectives_->is_idle()) || membership_->sends; });
     caller.resume();
+    if (is_inherited()) return {};  // A signal's handler has forked.
     lock.lock(), closed_ = true, lock.unlock();
     {
       std::lock_guard control_lock(world->control().mutex);
@@ -103,6 +108,7 @@ Undelivered Communicator::close(const std::string& error, Caller& caller) {
   if (!world->close_group()) return left;
   caller.step_aside();
   left.blames = world->deliver(left.timeout, may_wait);
+  if (is_inherited()) return {};
   left.goes_on = std::ranges::count(left.blames, Cause::kSlow, &Blame::cause) > 0 &&
                  timeout > left.timeout && !left.is_failing && may_wait();
   left.goes_on ? Deliveries::go_on(world, left.timeout, timeout)

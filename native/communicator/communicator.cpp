@@ -43,13 +43,46 @@ struct Committing {
   Progress advance() {
     const Progress progress = send.awaits_commit ? Progress::kStalled : messages.advance();
     if (!send.awaits_commit) return progress;
+    const unsigned forks = os::fork_count;
     broke_off = !caller.may_go_on();
+    if (os::fork_count != forks)
+      return send.finish(), Progress::kMoved;  // only in the child's memory
     broke_off ? messages.abandon(send, kInterrupted) : messages.commit(send);
     return Progress::kMoved;
   }
   void arm() { messages.arm(); }
   Nanos supervise(Nanos now) { return messages.supervise(now); }
 };
+
+// While a thread runs signal handlers it drives nothing, so the service thread must not wait for
+// it.
+class Driving final : public Caller {
+ public:
+  Driving(Engine& engine, Caller& caller) : engine_(engine), caller_(caller) { ++engine.drivers; }
+  ~Driving() { engine_.drivers -= counts_; }
+
+  void step_aside() override { caller_.step_aside(); }
+  bool check(Nanos waited) override {
+    --engine_.drivers, counts_ = false;
+    const bool goes_on = caller_.check(waited);
+    ++engine_.drivers, counts_ = true;
+    return goes_on;
+  }
+
+ private:
+  Engine& engine_;
+  Caller& caller_;
+  bool counts_ = true;
+};
+
+// No engine may keep a request that an exception is about to destroy.
+template <class Step, class Abandon>
+auto or_else(Step step, Abandon abandon) try {
+  return step();
+} catch (const std::exception& error) {
+  abandon(error.what());
+  throw;
+}
 
 }  // namespace
 
@@ -79,7 +112,7 @@ COTERIE_HOT void Communicator::leave(Nanos waited, Kind kind, bool was_blocked) 
   Lock lock(journal::calls.lock);
   if (waited) membership_->call_stats[static_cast<int>(kind)].waited += waited;
   blocked_ &= !was_blocked;
-  if (--users_ > 0 || !closed_.load(std::memory_order_relaxed)) [[likely]]
+  if (--users_ > 0 || !closed_.load(std::memory_order_relaxed) || is_inherited()) [[likely]]
     return;
   lock.unlock();
   release();
@@ -105,8 +138,9 @@ COTERIE_HOT bool Communicator::run(CollectiveRequest& request, Caller& caller) {
     request.start_clock(os::now());
     engine.submit(request);
     lock.unlock();
-    if (drive(request, caller, use.waited)) return true;
-    return abandon(request, kInterrupted), false;
+    const auto give_up = [&](const char* why) { abandon(request, why); };
+    if (or_else([&] { return drive(request, caller, use.waited); }, give_up)) return true;
+    return give_up(kInterrupted), false;
   }
   engine.begin_direct();
   lock.unlock();
@@ -119,6 +153,7 @@ COTERIE_HOT bool Communicator::run(CollectiveRequest& request, Caller& caller) {
   try {
     direct.start(world.patience().spin > 0);
     finished = coterie::wait(driver, request, world.control().doorbell(), world.patience(), caller);
+    if (!finished && is_inherited()) return false;
     if (!finished) direct.give_up(kInterrupted);
   } catch (const std::exception& error) {
     if (!request.is_done()) direct.give_up(error.what());
@@ -141,7 +176,8 @@ void Communicator::start(CollectiveRequest& request) {
   lock.unlock();
   // A small call's first messages are worth sending before another thread has woken up.
   if (!request.is_large && collectives_->is_alone()) collectives_->advance();
-  hand_over(request, is_urgent(request));
+  or_else([&] { hand_over(request, is_urgent(request)); },
+          [&](const char* why) { abandon(request, why); });
 }
 
 bool Communicator::run(MessageRequest& request, Caller& caller) {
@@ -154,8 +190,11 @@ bool Communicator::run(MessageRequest& request, Caller& caller) {
   const bool commits = request.needs_commit;
   world_->messages().submit(request);
   if (request.is_done()) return hand_over(request, false), true;
-  if (drive(request, caller, use.waited, commits ? &request : nullptr)) return true;
-  return undo(request, request.received()), false;
+  if (or_else([&] { return drive(request, caller, use.waited, commits ? &request : nullptr); },
+              [&](const char*) { undo(request, nullptr); })) {
+    return true;
+  }
+  return undo(request, nullptr), false;
 }
 
 bool Communicator::start(MessageRequest& request, Caller& caller) {
@@ -171,10 +210,11 @@ bool Communicator::start(MessageRequest& request, Caller& caller) {
   messages.submit(request);
   // These two may have copied a message of any size.
   if ((!sends || request.awaits_commit) && !caller.may_go_on()) {
-    return undo(request, request.received()), false;
+    return undo(request, nullptr), false;
   }
   if (request.awaits_commit) messages.commit(request);
-  hand_over(request, !request.is_done() && is_urgent(request));
+  or_else([&] { hand_over(request, !request.is_done() && is_urgent(request)); },
+          [&](const char*) { undo(request, nullptr); });
   return true;
 }
 
@@ -212,23 +252,18 @@ bool Communicator::drive(Task& task, Caller& caller, Nanos& waited, Message* com
   const auto wait_on = [&]<class Base>(Base& base) {
     Accounted<Base> driver{base, *membership_, is_collective ? collectives_.get() : nullptr,
                            task.summary.peer, waited};
-    return coterie::wait(driver, task, world.control().doorbell(), world.patience(), caller);
+    Driving driving(engine, caller);
+    return coterie::wait(driver, task, world.control().doorbell(), world.patience(), driving);
   };
+  if (task.is_large) caller.step_aside();
   bool finished;
-  {
-    struct Driving {
-      Engine& engine;
-      ~Driving() { --engine.drivers; }
-    } driving{(++engine.drivers, engine)};
-    if (task.is_large) caller.step_aside();
-    if (committed) {
-      Committing committing{world.messages(), *committed, caller};
-      finished = wait_on(committing) && !committing.broke_off;
-    } else {
-      finished = wait_on(engine);
-    }
+  if (committed) {
+    Committing committing{world.messages(), *committed, caller};
+    finished = wait_on(committing) && !committing.broke_off;
+  } else {
+    finished = wait_on(engine);
   }
-  hand_over(task, !finished || task.engine);
+  if (!is_inherited()) hand_over(task, !finished || task.engine);
   return finished;
 }
 
@@ -283,20 +318,18 @@ bool Communicator::cancel(Message& message) {
   return use && world_->messages().cancel(message);
 }
 
-bool Communicator::withdraw(Message& message, const std::byte* data) {
+bool Communicator::withdraw(Message& message, const std::byte* moved) {
   // A closed group has ended its tasks, and has no later receive.
   const Use use(*this);
-  return use && undo(message, data);
+  return use && undo(message, moved);
 }
 
-bool Communicator::undo(Message& message, const std::byte* data) {
-  if (message.is_done() && message.cancelled) return true;
+bool Communicator::undo(Message& message, const std::byte* moved) {
+  if (is_inherited() || (message.is_done() && message.cancelled)) return true;
   Messages& messages = world_->messages();
-  if (!message.is_done()) {
-    messages.abandon(message, kInterrupted);
-    data = message.received();  // It may have succeeded first.
-  }
-  if (message.action() != Action::kSend) messages.put_back(message, data);
+  if (!message.is_done()) messages.abandon(message, kInterrupted);  // It may succeed first.
+  if (message.action() != Action::kSend)
+    messages.put_back(message, moved ? moved : message.received());
   hand_over(message, true);
   return message.cancelled = message.action() != Action::kSend || message.failure;
 }

@@ -78,9 +78,9 @@ class Communicator {
   void abandon(Collective& task, const std::string& why);
   // Ends a receive or probe that has matched nothing. Returns whether it did.
   bool cancel(Message& message);
-  // Undoes a message's call, and returns false for a send that has left. What a receive that is
-  // done has got is at `data`.
-  bool withdraw(Message& message, const std::byte* data);
+  // Undoes a message's call, and returns false for a send that has left. `moved` is where the
+  // caller has what a receive has got, if it has taken that over, or else null.
+  bool withdraw(Message& message, const std::byte* moved);
 
   // A collective of several rounds holds one place in the order, from `begin_rounds` to
   // `end_rounds`. `whole` is never run: its rounds take its number, signature, words and deadline.
@@ -115,7 +115,7 @@ class Communicator {
   bool drive(Task& task, Caller& caller, Nanos& waited, Message* committed = nullptr);
   bool is_urgent(const Task& task);
   void hand_over(const Task& task, bool urgent);
-  bool undo(Message& message, const std::byte* data);
+  bool undo(Message& message, const std::byte* moved);
   void end_one_sided();
 
   const unsigned born_ = os::fork_count;

@@ -168,7 +168,7 @@ void free_request(coterie_request* handle) {
   if (!handle) return;
   if (conclude(handle) == COTERIE_PENDING) {
     if (auto* message = std::get_if<MessageRequest>(&handle->request)) {
-      handle->core->withdraw(*message, message->received());
+      handle->core->withdraw(*message, nullptr);
     } else {
       handle->core->abandon(std::get<CollectiveRequest>(handle->request), kInterrupted);
     }

@@ -14,6 +14,7 @@ constexpr int kMostAttempts = 20;
 constexpr Nanos kRetryAfter = 10 * kMillisecond;
 // A write, and the wake of the peer's thread, would cost more than all else in closing a group.
 constexpr Nanos kGathering = 4 * kMillisecond;
+constexpr int kLeastBurst = 64;
 // Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
 constexpr Nanos kShortageLasts = 500 * kMillisecond;
 
@@ -67,16 +68,24 @@ void Connections::with_spare_descriptor(const std::function<void()>& take) {
   }
 }
 
-void Connections::send(int peer, const Frame& frame, bool may_wait) {
-  std::deque<Frame>& unsent = peers_[peer].unsent;
-  if (may_wait && gathers_until_) {
-    unsent.empty() ? unsent.push_back(frame) : unsent.back().join(frame);
-    has_gathered_ = true;
-    return;
+void Connections::send(int rank, const Frame& frame, bool may_wait) {
+  Peer& peer = peers_[rank];
+  if (may_wait) {
+    const Nanos now = os::now();
+    const bool follows = now - std::exchange(peer.burst_at, now) < kGathering;
+    if ((peer.burst = follows ? std::min(peer.burst + 1, kLeastBurst) : 0) == kLeastBurst) {
+      peer.unsent.empty() ? peer.unsent.push_back(frame) : peer.unsent.back().join(frame);
+      if (!gathers_until_) gathers_until_ = now + kGathering, owner_.on_chore();
+      return;
+    }
   }
-  unsent.push_back(frame);
-  flush(peer);
-  if (may_wait) gathers_until_ = os::now() + kGathering, owner_.on_chore();
+  peer.unsent.push_back(frame);
+  flush(rank);
+}
+
+void Connections::send_gathered() {
+  if (!std::exchange(gathers_until_, 0)) return;
+  for (std::size_t peer = 0; peer < peers_.size(); ++peer) flush(peer);
 }
 
 void Connections::link(int peer) {
@@ -139,10 +148,7 @@ Nanos Connections::tend(Nanos now) {
   for (const Dial& dial : std::exchange(dials_, {})) {
     dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
   }
-  if (gathers_until_ && gathers_until_ <= now) {
-    congested_ |= has_gathered_;
-    gathers_until_ = std::exchange(has_gathered_, false) ? now + kGathering : 0;
-  }
+  if (gathers_until_ <= now) send_gathered();
   if (std::exchange(congested_, false)) {
     for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
       if (!has_unsent(peer)) continue;

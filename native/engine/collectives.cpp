@@ -232,7 +232,11 @@ void Collectives::sweep() {
 void Collectives::shut() {
   std::lock_guard lock(drive_);
   fail_broken();
-  if (!has_channel_) pool_.messages.forget_collectives(*membership_);
+  {
+    std::lock_guard queue_lock(queue_mutex_);
+    queued_ -= std::exchange(held_, {}).size();
+  }
+  pool_.messages.forget_collectives(*membership_);
   multiplexed_ = nullptr;
   executor_.reset();
   if (std::exchange(uses_pool_, false)) --pool_.taken;

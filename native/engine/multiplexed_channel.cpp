@@ -110,6 +110,9 @@ void MultiplexedChannel::write_all(Messages::Peer& peer) {
   Messages::Peer& peer = peer_of(member);
   peer.notes.push_back({round_, Messages::kConsumed, group_.health->id, route.consumed});
   write_all(peer);
+  if (!has_unsent(peer)) return;
+  has_backlog_ = true;
+  if (!std::exchange(route.is_unsettled, true)) unsettled_.push_back(member);
 }
 
 void MultiplexedChannel::flush() {
@@ -117,11 +120,11 @@ void MultiplexedChannel::flush() {
   has_backlog_ = false;
   for (const int member : unsettled_) {
     Messages::Peer& peer = peer_of(member);
-    if (peer.pieces.empty() && !peer.channel.has_backlog()) continue;
+    if (!has_unsent(peer)) continue;
     write_all(peer);
     // That rank may be just as stuck on this one's channel.
     read_until(member, [] { return false; });
-    has_backlog_ |= !peer.pieces.empty() || peer.channel.has_backlog();
+    has_backlog_ |= has_unsent(peer);
   }
 }
 

@@ -72,6 +72,9 @@ class MultiplexedChannel {
   // These need the message engine's lock.
   template <class Done>
   void read_until(int member, Done done);
+  static bool has_unsent(const Messages::Peer& peer) {
+    return !peer.pieces.empty() || !peer.notes.empty() || peer.channel.has_backlog();
+  }
   void write_all(Messages::Peer& peer);
 
   Messages& messages_;

@@ -126,7 +126,7 @@ class BoundMessage final : public BoundCall {
   void begin() override;
 
   bool cancel() override { return group().core->cancel(request); }
-  bool withdraw() override { return cancel() || group().core->withdraw(request, received()); }
+  bool withdraw() override { return cancel() || group().core->withdraw(request, moved()); }
   bool sends() override { return request.action() == Action::kSend; }
 
   MessageRequest request;
@@ -135,7 +135,7 @@ class BoundMessage final : public BoundCall {
   nb::object make_result(nb::handle self) override;
   nb::object value(nb::handle self);
   nb::object envelope() const;
-  std::byte* received() const { return memory_ ? arrived_ : request.received(); }
+  const std::byte* moved() const { return memory_ ? arrived_ : nullptr; }
 
   Target target_;
   std::byte* arrived_ = nullptr;  // in `memory_`

@@ -74,7 +74,7 @@ COTERIE_HOT nb::object BoundMessage::run(Group& group, nb::handle self) {
     return result;
   } catch (const std::exception& error) {
     // A message that can't be unpickled is used up, or it would block those behind it for ever.
-    if_interrupted(error, [&] { group.core->withdraw(request, received()); });
+    if_interrupted(error, [&] { group.core->withdraw(request, moved()); });
     throw;
   }
 }

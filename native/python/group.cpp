@@ -129,6 +129,19 @@ nb::list to_python(const std::vector<Blame>& blames) {
   return list;
 }
 
+// A handler may fork. The child must then leave the call, which is its parent's.
+bool PythonCaller::may_go_on() {
+  resume();
+  const unsigned forks = os::fork_count;
+  if (PyErr_CheckSignals() < 0) return false;
+  if (os::fork_count == forks) [[likely]]
+    return true;
+  const nb::object error = nb::module_::import_("coterie").attr("ClosedError")(
+      "this process was forked during a call, which goes on in its parent",
+      "used in a forked child");
+  return PyErr_SetObject(error.type().ptr(), error.ptr()), false;
+}
+
 // Only the main thread runs signal handlers. Another need not stall while the GIL is held.
 bool PythonCaller::check(Nanos) {
   if (is_main_thread() && !may_go_on()) return false;
@@ -142,7 +155,14 @@ void Waiter::step_aside() {
 
 bool Waiter::check(Nanos waited) {
   if (unheld_) std::exchange(unheld_, nullptr)->hold();
-  if (warning_.is_due(task_, waited)) resume(), group_.warn(self_, task_, warning_, waited);
+  if (warning_.is_due(task_, waited)) {
+    if (!may_go_on()) return false;
+    try {
+      group_.warn(self_, task_, warning_, waited);
+    } catch (nb::python_error& error) {
+      return error.restore(), false;
+    }
+  }
   return PythonCaller::check(waited) && waited < patience_;
 }
 
@@ -201,6 +221,7 @@ bool Group::warn(nb::handle self, const Task& task, WaitWarning& warning, Nanos 
     try {
       self.attr("_warn")(decode(task.text()), waited * 1e-9, to_python(*blames));
     } catch (nb::python_error& error) {
+      if (is_interruption(error)) throw;
       error.discard_as_unraisable(self);
     }
   }

@@ -52,7 +52,7 @@ class PythonCaller : public Caller {
   void step_aside() override { gil_.drop(); }
   bool check(Nanos waited) override;
   void resume() final { gil_.take(); }
-  bool may_go_on() final { return resume(), PyErr_CheckSignals() == 0; }
+  bool may_go_on() final;
 
  private:
   Gil gil_;

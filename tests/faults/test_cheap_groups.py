@@ -107,3 +107,19 @@ def test_a_groups_parts_do_not_keep_it_open():
         return dropped() is None, child.all_reduce(1)
 
     assert SHM.run(ranks, 2) == [(True, 2)] * 2
+
+
+@pytest.mark.parametrize("count", [1, 500])
+def test_a_rank_that_closes_groups_and_ends_at_once_has_left_and_not_died(layout, count):
+    def job(world):
+        kept.append(world.subgroup([0, 1]))  # So that closing the world is not its last close.
+        groups = [world.subgroup([0, 1]) for _ in range(count)]
+        world.barrier()
+        if world.rank == 0:
+            return [group.close() for group in groups] and None
+        for group in groups[-1], world:
+            with pytest.raises(PeerLostError, match="closed the group"):
+                group.recv(0)
+
+    kept = []
+    layout.run(job, 2)
