@@ -17,7 +17,7 @@
 namespace coterie {
 
 // How a connection, or the attempt to make one, ended.
-enum class Ending { kHungUp, kRefused, kUnreachable };
+enum class Ending { kHungUp, kRefused, kUnreachable, kAltered };
 
 // Not thread-safe: the control plane calls it under its lock. Nothing in it blocks.
 class Connections {
@@ -50,6 +50,7 @@ class Connections {
   // Frames to a peer arrive in order. They wait until there is a link, which either end may open.
   // Those that `may_wait` are gathered for a few milliseconds while they come thick and fast.
   void send(int peer, const Frame& frame, bool may_wait);
+  void send_gathered();
   void link(int peer);
   bool is_linked(int peer) const { return peers_[peer].links > 0; }
   bool is_open(int peer) const { return peers_[peer].proven > 0; }
@@ -61,8 +62,8 @@ class Connections {
   void give_up(int peer) { peers_[peer].unsent.clear(), peers_[peer].sent = 0; }
 
   // For a byte stream to the peer that has broken, though the control link may be well.
-  void report_trouble(int peer, std::string_view trouble) {
-    owner_.on_ending(peer, Ending::kUnreachable, std::string(trouble));
+  void report_trouble(int peer, std::string_view trouble, Ending ending = Ending::kUnreachable) {
+    owner_.on_ending(peer, ending, std::string(trouble));
   }
 
   // Calls `take`, which has failed for want of a descriptor that it needs only for a moment, with
@@ -109,6 +110,9 @@ class Connections {
     std::uint64_t writing = 0;  // the tag of the link that frames go to
     std::deque<Frame> unsent;
     std::size_t sent = 0;  // of the first unsent frame
+    // Of frames that may wait, each soon after the last.
+    int burst = 0;
+    Nanos burst_at = 0;
   };
 
   void accept(const os::Fd& listener);
@@ -140,7 +144,6 @@ class Connections {
   std::set<std::uint64_t> probing_;  // upgrades that wait for their device
   bool congested_ = false;           // some peer has frames that its socket didn't take
   Nanos gathers_until_ = 0;          // frames that may wait
-  bool has_gathered_ = false;
   Nanos deaf_until_ = 0;
   os::SharedFd spare_ = os::make_event();
   Nanos short_until_ = 0;  // while not 0, descriptors count as used up

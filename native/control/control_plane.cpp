@@ -316,8 +316,9 @@ void ControlPlane::on_stream(int peer, std::uint64_t id, std::unique_ptr<ByteStr
 }
 
 void ControlPlane::on_ending(int rank, Ending ending, const std::string& detail) {
-  const Peer& peer = peers_[rank];
-  if (peer.goodbye) return record_end({rank, Cause::kLeft, *peer.goodbye});
+  Peer& peer = peers_[rank];
+  if (ending == Ending::kAltered) peer.was_altered = true, peer.end.reset();
+  if (peer.goodbye && !peer.was_altered) return record_end({rank, Cause::kLeft, *peer.goodbye});
   const Cause cause = ending == Ending::kHungUp    ? Cause::kDied
                       : ending == Ending::kRefused ? Cause::kVanished
                                                    : Cause::kUnreachable;

@@ -29,6 +29,7 @@ class ControlPlane : Connections::Owner {
     bool local = false;  // reached through shared memory
     std::optional<Blame> end;
     Nanos ended_at = 0;
+    bool was_altered = false;  // its data was, which counts for more than any leaving of its own
     std::optional<std::string> goodbye;
     std::uint64_t shortages = 0;  // how often it has run out of descriptors or recovered
     // For a local peer, set once by its hello.

@@ -93,7 +93,8 @@ void Channel::report_trouble(Route& route) {
   const std::string_view trouble = route.stream->byte_stream().trouble();
   if (trouble.empty() || std::exchange(route.reported, true)) return;
   std::lock_guard lock(control_.mutex);
-  control_.connections().report_trouble(route.rank, trouble);
+  control_.connections().report_trouble(route.rank, trouble,
+                                        route.fragile ? Ending::kUnreachable : Ending::kAltered);
 }
 
 bool Channel::admit(int member, std::size_t size) {

@@ -81,7 +81,8 @@ std::vector<Blame> Diagnosis::losses(const Task& task, const Executor::Symptoms&
   Nanos since = 0;
   for (const int rank : membership_.ranks) {
     const ControlPlane::Peer& peer = control_.peer(rank);
-    if (const auto left = health_.departures.find(rank); left != health_.departures.end()) {
+    if (const auto left = health_.departures.find(rank);
+        left != health_.departures.end() && !peer.was_altered) {
       if (left->second.completed > task.number) continue;
       gone.push_back({rank, Cause::kLeft, left->second.error});
       certain = true;

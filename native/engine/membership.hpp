@@ -63,7 +63,8 @@ struct Membership {
 // Whether a rank is gone from a group, and how. Needs the control plane's lock.
 inline std::optional<Blame> absence(ControlPlane& control, const GroupHealth& health, int rank) {
   const auto departure = health.departures.find(rank);
-  if (departure == health.departures.end()) return control.peer(rank).end;
+  if (departure == health.departures.end() || control.peer(rank).was_altered)
+    return control.peer(rank).end;
   return Blame{rank, Cause::kLeft, departure->second.error};
 }
 

@@ -247,7 +247,7 @@ std::optional<Blame> Messages::silenced(const GroupHealth& health, int rank) {
   std::optional<Blame> end = absence(control_, health, rank);
   if (!end) return {};
   const auto left = health.departures.find(rank);
-  const bool read = left != health.departures.end()
+  const bool read = left != health.departures.end() && !control_.peer(rank).was_altered
                         ? peers_[rank]->channel.received(0) >= left->second.messages
                         : end->cause == Cause::kUnreachable;
   if (read || peers_[rank]->silent) return end;

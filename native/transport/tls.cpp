@@ -20,6 +20,10 @@ constexpr std::size_t kRecord = SSL3_RT_MAX_PLAIN_LENGTH;
 constexpr std::size_t kBatch = 128 << 10;
 // The server's last word. Until it comes, a client may yet be dropped as a stranger.
 constexpr std::byte kAccepted[] = {std::byte{1}};
+// What a server finds for a wrong key, the alerts with which it may say so, and what a client finds
+// of a server that has no key.
+constexpr int kDenials[] = {SSL_R_BINDER_DOES_NOT_VERIFY, SSL_R_SSLV3_ALERT_ILLEGAL_PARAMETER,
+                            SSL_R_TLSV1_ALERT_DECRYPT_ERROR, SSL_R_CERTIFICATE_VERIFY_FAILED};
 
 }  // namespace
 
@@ -137,7 +141,7 @@ Session::State Session::shake_hands(const os::Fd& socket) {
     std::byte word[sizeof kAccepted];
     if (find_key_ || read(socket, word).bytes) return State::kOpen;
   }
-  return is_denied_ ? State::kDenied : end_.ended ? State::kFailed : State::kPending;
+  return is_denied_ ? State::kDenied : end_.ended || is_shut_ ? State::kFailed : State::kPending;
 }
 
 void Session::note_refusal(const os::Fd& socket) {
@@ -145,7 +149,7 @@ void Session::note_refusal(const os::Fd& socket) {
   const char* const reason = ERR_reason_error_string(code);
   ERR_clear_error();
   refusal_ = reason ? reason : "no reason was given";
-  is_denied_ = !is_proven_ && (!find_key_ || ERR_GET_REASON(code) == SSL_R_BINDER_DOES_NOT_VERIFY);
+  is_denied_ = !is_proven_ && std::ranges::count(kDenials, ERR_GET_REASON(code));
   flush(socket);  // an alert, which tells the other end
   end_.ended = true;
 }

@@ -303,7 +303,6 @@ def every_way_to_meet(world, folder):
                 "COTERIE_TRANSPORT": "tcp",
             }.items():
                 patch.setenv(name, str(value))
-            patch.setenv("COTERIE_TOKEN", f"of rank {world.rank}, and not used")
             meet("cpu:coterie")
         peers = coterie.torch.group_of().stats()["peers"].values()
         assert {peer["transport"] for peer in peers} == {"tcp"}

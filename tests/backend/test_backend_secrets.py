@@ -62,7 +62,11 @@ def test_the_setting_is_the_token_if_there_is_one(run, tmp_path):
 
 def test_on_a_trusted_network_torchs_objects_travel_signed(run):
     def act(dist, world):
+        import torch
+
         rank, found = world.rank, {}
+        dist.broadcast(torch.zeros(3, dtype=torch.uint8), 0)
+        assert list(world.stats()["calls"]) == ["broadcast"]
         dist.broadcast_object_list(objects := [{"from": rank}], src=1)
         found["broadcast"] = objects
         dist.all_gather_object(objects := [None] * 2, "x" * rank)
@@ -72,15 +76,16 @@ def test_on_a_trusted_network_torchs_objects_travel_signed(run):
         dist.scatter_object_list(objects := [None], ["a", "bb"] if rank == 0 else None)
         found["scatter"] = objects
         objects = [rank]
-        dist.send_object_list(objects, 1) if rank == 0 else dist.recv_object_list(objects)
+        dist.send_object_list(objects, 1) if rank == 0 else dist.recv_object_list(objects, 0)
         found["message"] = objects
-        return found, {name for name in world.stats()["calls"] if name.endswith("_object")}
+        return found, {name: each["calls"] for name, each in world.stats()["calls"].items()}
 
-    (first, sent), (second, received) = (
-        rank.value() for rank in run(act, *[{"COTERIE_TRUST_NETWORK": "1"}] * 2)
+    (second, received), (first, sent) = (
+        rank.value() for rank in run(act, *[{"COTERIE_TRUST_NETWORK": "1"}] * 2)[::-1]
     )
     common = {"broadcast": [{"from": 1}], "all_gather": ["", "x"], "message": [0]}
     assert first == common | {"gather": [0, 1], "scatter": ["a"]}
     assert second == common | {"gather": None, "scatter": ["bb"]}
     names = ["broadcast", "all_gather", "gather", "scatter", "send", "recv"]
-    assert sent | received == {f"{name}_object" for name in names}
+    assert set(sent | received) == {"broadcast", *(f"{name}_object" for name in names)}
+    assert sent["broadcast"] == received["broadcast"] == 1

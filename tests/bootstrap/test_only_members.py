@@ -148,8 +148,8 @@ def test_a_joiner_says_nothing_to_a_rank_0_that_has_a_certificate_and_no_token(j
 def test_a_joiner_does_not_take_its_own_words_for_rank_0s(job):
     joiner, sock = met_by_joiner(job)
     sock.sendall(hello := sock.recv(4096))
-    joiner.error(coterie.AuthError)
     assert len(everything_said(sock)) <= ALERT_BYTES and job.token.encode() not in hello
+    assert values([job.rank(0, 2), joiner]) == [3, 3]
 
 
 def test_a_recorded_handshake_lets_nobody_in(job):
@@ -175,20 +175,31 @@ def test_a_joiner_that_is_dropped_after_the_handshake_comes_again(job):
     assert values([job.rank(0, 2), joiner]) == [3, 3]
 
 
+def test_a_handshake_ends_if_its_last_words_can_not_be_written():
+    near, far = socket.socketpair()
+    with near, far:
+        client = protocol.Connection(near, bytes(32), is_client=True).secure
+        assert not client.shake_hands()
+        assert not protocol.Connection(far, bytes(32), is_client=False).secure.shake_hands()
+        far.close()
+        with pytest.raises(ConnectionError):
+            client.shake_hands()
+
+
 def test_a_joiner_refuses_a_rank_0_from_before_tls(job):
     joiner, sock = met_by_joiner(job, bytes(32))
     assert "different versions" in str(joiner.error(coterie.MismatchError))
     assert everything_said(sock) == b""
 
 
-def test_rank_0_and_a_joiner_from_before_tls_are_both_told(job):
+def test_a_joiner_from_before_tls_is_told_why_it_is_refused(job):
     first, challenge, secret = job.rank(0, 2), bytes(32), job.token.encode()
     with connect(wait_until_listening(first)[0]) as sock:
         greeting = read_frame(sock)
         sock.sendall(frame(challenge + token.derive(secret, b"join", greeting, challenge)))
         assert read_frame(sock) == token.derive(secret, b"host", greeting, challenge)
         assert "different versions" in msgspec.msgpack.decode(read_frame(sock))["message"]
-    assert "different versions" in str(first.error(coterie.MismatchError))
+    assert values([job.rank(1, 2), first]) == [3, 3]
 
 
 def test_the_rendezvous_drops_strangers_and_goes_on(job, tmp_path):

@@ -35,6 +35,9 @@ def test_what_is_unclear_is_refused(monkeypatch):
         coterie.spawn(print, 2, trust_network="no")
     with pytest.raises(ValueError, match="RDMA can't be encrypted"):
         coterie.init(rank=0, size=1, transport="verbs", trust_network=False)
+    monkeypatch.setenv("COTERIE_TRUST_NETWORK", "0")
+    with pytest.raises(ValueError, match="COTERIE_TRUST_NETWORK says no"):
+        coterie.init(rank=0, size=1, transport="verbs")
     monkeypatch.setenv("COTERIE_TRUST_NETWORK", "eth0")
     with pytest.raises(ValueError, match="COTERIE_TRUST_NETWORK must be 1 or 0"):
         coterie.init(rank=0, size=1)

@@ -190,6 +190,26 @@ def test_an_altered_byte_is_an_error_that_names_the_link(job, hosts, call, harm)
     assert not has_any_arrived
 
 
+def test_the_link_is_named_even_if_the_sender_has_left(job, hosts):
+    def act(world, relay):
+        group = world.subgroup([0, 1])
+        group.send(0, 1) if world.rank == 0 else group.recv(0)
+        relay.harm, relay.least = HARMS["flipped"], 1000
+        world.barrier()
+        if world.rank == 0:
+            group.send(np.ones(500), 1)
+            group.close()
+            yield world.abort()
+            return
+        with pytest.raises(coterie.ClosedError):  # It comes behind the news of the leaving.
+            world.barrier()
+        with pytest.raises(coterie.PeerLostError) as raised:
+            group.recv(0)
+        yield raised.value
+
+    check_named(outcomes(job, hosts, act)[1])
+
+
 def test_a_replayed_message_is_not_delivered_again(job, hosts):
     def act(world, relay):
         world.send(0, 1) if world.rank == 0 else world.recv(0)

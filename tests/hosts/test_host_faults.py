@@ -175,7 +175,7 @@ def test_a_cut_link_is_named_within_15_s(job):
             assert rank.error(coterie.PeerLostError).ranks == [1 - number]
             assert rank.time - cut < NOTICED_WITHIN
 
-        assert stranger.value() == [16, 16]  # A challenge, and then it was dropped.
+        assert stranger.value() == [0, 0]  # It was dropped, and told nothing.
         time.sleep(max(0, cut + 11 - time.monotonic()))
         sleepers[-1].signal(signal.SIGCONT)
         assert values(sleepers) == [(6, [])] * 3

@@ -1,9 +1,10 @@
 """What can be shown without a device. The rest is in guest/, for `make test-rdma`."""
 
 import ipaddress
+import logging.handlers
 
 import pytest
-from harness import MIXED, Layout, reserved_port
+from harness import TRUSTED, Layout, reserved_port
 from manual import blocks_of
 from meetings import Meeting, values
 
@@ -113,7 +114,7 @@ def test_in_init_each_rank_counts_only_those_of_its_host(adapters):
             raise OSError
 
         rdma.verbs.open = refuse
-        coterie.init(**options).close()
+        coterie.init(**options, trust_network=True).close()
         return tried[0]
 
     devices = adapters(-1, -1, -1)
@@ -146,7 +147,24 @@ def test_without_a_device_auto_uses_tcp_and_loads_nothing():
         with open("/proc/self/maps") as maps:
             return world.stats()["peers"][1 - world.rank]["transport"], "libibverbs" in maps.read()
 
-    assert MIXED.run(job, 2) == [("tcp", False)] * 2
+    assert TRUSTED.run(job, 2) == [("tcp", False)] * 2
+
+
+def test_a_job_that_could_have_used_rdma_says_so_once_and_does_not(adapters):
+    def rank(options, devices):
+        rdma.DEVICES, rdma.verbs.BUILT, rdma.verbs.open = devices, True, None
+        records = logging.handlers.BufferingHandler(100)
+        logging.getLogger("coterie").addHandler(records)
+        for _ in range(2):
+            with coterie.init(**options) as world:
+                assert world.stats()["peers"][1 - world.rank]["transport"] == "tcp"
+        return ["COTERIE_TRUST_NETWORK=1" in each.getMessage() for each in records.buffer]
+
+    devices = adapters(-1)
+    with reserved_port() as port, Meeting("127.0.0.1", port) as job:
+        hosts = enumerate({"_COTERIE_HOST": host} for host in "ab")
+        ranks = [job.start(rank, job.options(r, 2), devices, env=env) for r, env in hosts]
+        assert values(ranks) == [[True], []]
 
 
 @no_device
@@ -166,9 +184,9 @@ def test_all_ranks_must_ask_for_verbs_if_one_does():
 
 def test_the_code_in_the_manual_runs():
     def job(world, code):
-        printed, coterie.init = [], lambda: world
+        printed, coterie.init = [], lambda **_: world
         exec(code, {"print": printed.append})
         return printed
 
     code = blocks_of("docs/rdma.md")[0]
-    assert MIXED.run(job, 3, code)[0] in [[{1: far, 2: "shm"}] for far in ("tcp", "verbs")]
+    assert TRUSTED.run(job, 3, code)[0] in [[{1: far, 2: "shm"}] for far in ("tcp", "verbs")]

@@ -31,7 +31,7 @@ def after_calls(group, count, action):
 
         return wrapper
 
-    names = "all_reduce reduce_scatter shift all_gather all_gather_object all_to_all"
+    names = "all_reduce reduce_scatter shift all_gather all_gather_object all_to_all_object"
     for name in names.split():
         setattr(group, name, counted(getattr(group, name)))
     if count == 0:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from typing import NamedTuple
 
 from coterie._arrays import checks
@@ -12,6 +12,7 @@ from coterie._system.log import logger
 TRANSPORTS = ("auto", "shm", "tcp", "verbs")
 HOW_TO_TRUST = "If the network is private, set COTERIE_TRUST_NETWORK=1, or pass trust_network=True"
 
+_warnings = itertools.count()
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -27,25 +28,28 @@ class NetworkOptions(NamedTuple):
             transport = settings.get("COTERIE_TRANSPORT", "auto").lower()
         if transport not in TRANSPORTS:
             raise ValueError(f"{name} is {transport!r}; use one of {', '.join(TRANSPORTS)}")
-        if trust_network is None:
-            return cls(transport, _trust_setting() or transport == "verbs")
-        is_trusted = checks.flag(trust_network, "trust_network")
-        if transport == "verbs" and not is_trusted:
-            raise ValueError(
-                f"{name} is 'verbs', but trust_network is False: RDMA can't be encrypted"
-            )
-        return cls(transport, is_trusted)
+        said = (
+            _trust_setting()
+            if trust_network is None
+            else checks.flag(trust_network, "trust_network")
+        )
+        if transport == "verbs" and said is False:
+            other = "COTERIE_TRUST_NETWORK" if trust_network is None else "trust_network"
+            raise ValueError(f"{name} is 'verbs', but {other} says no: RDMA can't be encrypted")
+        return cls(transport, said or transport == "verbs")
 
 
-def _trust_setting() -> bool:
-    text = settings.get("COTERIE_TRUST_NETWORK", "0")
+def _trust_setting() -> bool | None:
+    if not (text := settings.get("COTERIE_TRUST_NETWORK")):
+        return None
     if text.lower() not in _YES + _NO:
         raise ValueError(f"COTERIE_TRUST_NETWORK must be 1 or 0, not {text!r}")
     return text.lower() in _YES
 
 
-@functools.cache
 def warn_of_unused(what: str) -> None:
     """Once in a process, for RDMA or NCCL."""
+    if next(_warnings):
+        return
     words = "this job could use %s between its hosts, but that can't be encrypted. %s."
     logger().warning(words, what, HOW_TO_TRUST)

@@ -180,7 +180,7 @@ class RendezvousServer(Rendezvous):
         refusal = msgspec.msgpack.encode(protocol.Failed.of(error))
         sock.send(frame(proof) + frame(refusal), socket.MSG_NOSIGNAL)
         self._drop(peer)
-        raise error
+        logger().warning("%s", error)  # Anyone could have replayed it, so the job goes on.
 
     def _admit(self, peer: Peer, join: protocol.Join) -> None:
         if self._failure is not None:

@@ -53,7 +53,7 @@ def start(
         _check_trust(directory)
         # The names are random, so the keys are this world's alone.
         names = [member.socket.encode() for member in members]
-        signs = network.is_trusted and any(directory.hosts)
+        signs = network.is_trusted and (any(directory.hosts) or network.transport == "verbs")
         directory = dataclasses.replace(
             directory,
             status_key=token.status_key(secret),

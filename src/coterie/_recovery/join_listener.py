@@ -6,7 +6,6 @@ rank does. The listener is open only during `grow`, so no state is lost with a r
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -123,8 +122,7 @@ class JoinListener(RendezvousServer):
         while (open_for := time.monotonic() - began) < _ACCEPT_TIME or (
             self._pending and open_for < _HANDSHAKE_TIME
         ):
-            with contextlib.suppress(MismatchError):  # The newcomer has been told.
-                self._serve(_RETRY_PAUSE)
+            self._serve(_RETRY_PAUSE)
 
     def requested_numbers(self) -> list[int]:
         """The entry in `Group.ranks` that each connected newcomer asks for, or -1."""

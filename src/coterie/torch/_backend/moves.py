@@ -22,7 +22,7 @@ def barrier(group: Group, options: Any) -> TorchCall:
 
 def broadcast(group: Group, options: Any, tensor: Tensor) -> TorchCall:
     call, root = TorchCall([tensor]), options.rootRank
-    if signed.is_needed(group, tensor):
+    if signed.is_needed(group):
         return signed.broadcast(group, tensor, root)
     x = source(tensor) if root == group.rank else call.target(tensor)
     call.add(group.broadcast, x, root=root, out=x)
@@ -30,7 +30,7 @@ def broadcast(group: Group, options: Any, tensor: Tensor) -> TorchCall:
 
 
 def all_gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
-    if signed.is_needed(group, tensor):
+    if signed.is_needed(group):
         _require_outputs(group, outputs)
         return signed.gather(group, outputs, tensor, None)
     call = TorchCall(outputs)
@@ -64,7 +64,7 @@ def all_gather_singles(
 
 def gather(group: Group, options: Any, outputs: list[Tensor], tensor: Tensor) -> TorchCall:
     call, root, x = TorchCall(outputs), options.rootRank, source(tensor)
-    if signed.is_needed(group, tensor):
+    if signed.is_needed(group):
         if root == group.rank:
             _require_outputs(group, outputs)
         return signed.gather(group, outputs, tensor, root)
@@ -79,7 +79,7 @@ def scatter(group: Group, options: Any, output: Tensor, inputs: list[Tensor]) ->
     out, x, counts = call.target(output), None, None
     if root == group.rank:
         _require_one_each(group, inputs, "the list of inputs")
-    if signed.is_needed(group, output):
+    if signed.is_needed(group):
         return signed.scatter(group, output, inputs, root)
     if root == group.rank:
         blocks = [source(each) for each in inputs]
@@ -128,7 +128,7 @@ def all_to_all_single(
 
 
 def send(group: Group, tensor: Tensor, dst: int, tag: int) -> TorchCall:
-    if signed.is_needed(group, tensor):
+    if signed.is_needed(group):
         return signed.send(group, tensor, dst, tag)
     call, x = TorchCall([tensor]), source(tensor)
     call.add(group.send, x, dst, tag=tag)
@@ -136,7 +136,7 @@ def send(group: Group, tensor: Tensor, dst: int, tag: int) -> TorchCall:
 
 
 def recv(group: Group, tensor: Tensor, src: int | None, tag: int) -> TorchCall:
-    if signed.is_needed(group, tensor):
+    if signed.is_needed(group):
         return signed.recv(group, tensor, src, tag)
     call = TorchCall([tensor])
     out = call.target(tensor)

@@ -1,21 +1,35 @@
 """The calls in which torch moves its pickles, for a job that trusts its network.
 
-torch sends objects as tensors of bytes, and unpickles what arrives. Such a job's arrays travel
-unchecked, so these tensors go as Coterie's own objects, which are signed.
+torch sends objects as a tensor of sizes and one of bytes, and unpickles what arrives. Such a job's
+arrays travel unchecked, so these tensors go as Coterie's own objects, which are signed.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from types import FrameType
 
 import torch
+from torch.distributed import distributed_c10d
 
 from coterie._group import Group
 from coterie.torch._backend.call import Tensor, TorchCall, fill, source
 
+_DEEPEST = 12  # Frames between here and torch's function.
 
-def is_needed(group: Group, tensor: Tensor) -> bool:
-    return tensor.dtype is torch.uint8 and bool(group._directory.signing_key)
+
+def is_needed(group: Group) -> bool:
+    """Only its caller tells one of these calls from any other."""
+    if not group._directory.signing_key:
+        return False
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_DEEPEST):
+        if frame is None or (frame := frame.f_back) is None:
+            break
+        if "_object" in frame.f_code.co_name and frame.f_globals is vars(distributed_c10d):
+            return True
+    return False
 
 
 def broadcast(group: Group, tensor: Tensor, root: int) -> TorchCall:
@@ -64,4 +78,4 @@ class _Bytes:
         self._elements = source(tensor)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return torch.tensor, (self._elements.cpu().numpy(),)
+        return torch.from_numpy, (self._elements.cpu().numpy(),)
