@@ -63,7 +63,7 @@ void Snapshot::replace(std::span<std::byte> pages) noexcept {
   constexpr std::string_view kWords =
       "coterie: there was no memory to copy a shared array for this forked child, which will crash "
       "if it uses that array. Free some memory, or start processes by spawn or forkserver\n";
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kWords.data(), kWords.size());
+  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kWords.data(), kWords.size());
 }
 
 void Snapshot::clear() noexcept {
