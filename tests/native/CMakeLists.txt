@@ -13,7 +13,7 @@ if(SANITIZER STREQUAL address)
 endif()
 add_compile_definitions(COTERIE_SANITIZED)
 # With a timestamp in it, ccache would hand out a precompiled header that clang then refuses.
-add_compile_options(${flags} "SHELL:-Xclang -fno-pch-timestamp")
+add_compile_options(${flags} -Wno-bitwise-instead-of-logical "SHELL:-Xclang -fno-pch-timestamp")
 add_link_options(${flags})
 
 find_package(OpenSSL REQUIRED)
