@@ -81,6 +81,9 @@ struct Session::Callbacks {
             "setting up TLS 1.3");
       // It trusts no authority, so a server that answers with a certificate is refused.
       SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
+      // With the default list, a handshake of OpenSSL 3.0 takes ten times as long. A build that
+      // lacks X25519, as for FIPS, keeps that list.
+      if (!SSL_CTX_set1_groups_list(context, "X25519:P-256")) ERR_clear_error();
       SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
       SSL_CTX_clear_options(context, SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
       SSL_CTX_set_psk_use_session_callback(context, offer_key);

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
 from coterie import _cuda, _gpu, _native, _sparse
+from coterie import _rma as one_sided
 from coterie._arrays import checks, shared
 from coterie._calls import moves, reductions
 from coterie._calls.prepared import Prepared, prepare
@@ -531,9 +532,7 @@ class Group(_native.Group):
         The name is free again once each of `readers`, by default all other ranks, has fetched it.
         With "any" it is served until withdrawn. With `copy=False`, leave it unchanged meanwhile.
         """
-        from coterie._rma import values
-
-        return values.publish(self, name, value, readers, copy)
+        return one_sided.values.publish(self, name, value, readers, copy)
 
     def fetch(
         self,
@@ -543,9 +542,7 @@ class Group(_native.Group):
         async_op: bool = False,
     ) -> Any:
         """The value for each `(owner, name)`, in a list. It waits for those not yet published."""
-        from coterie._rma import fetching
-
-        return fetching.fetch(self, requests, timeout, async_op)
+        return one_sided.fetching.fetch(self, requests, timeout, async_op)
 
     def window(self, array: Any, *, queue_depth: int = 512, timeout: float | None = None) -> Window:
         """Open each rank's `array` to the others' reads and writes. Every rank calls this.
@@ -553,9 +550,7 @@ class Group(_native.Group):
         The arrays have one dtype, and any lengths. At most `queue_depth` requests are under way
         from one rank to another.
         """
-        from coterie._rma.window import Window
-
-        return Window(self, array, queue_depth, timeout)
+        return one_sided.window.Window(self, array, queue_depth, timeout)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
         """An array that ranks on this host reach without a copy; a tensor, for a torch dtype.

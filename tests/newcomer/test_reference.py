@@ -35,7 +35,8 @@ def listed(heading):
 
 def call_of(name, function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    hidden = "self", "_ray_trace_ctx"  # Ray adds that to a class once it has been an actor's.
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in hidden]
     text = str(inspect.Signature(bare)).replace("<class 'float'>", "float").replace("'", '"')
     return name + text.replace("timeout=None, async_op=False", "…")
 

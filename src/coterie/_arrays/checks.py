@@ -14,6 +14,8 @@ from coterie._arrays import meaning
 
 
 def integer(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
     if not (isinstance(value, bool) or _is_numpy_bool(value)):
         try:
             return operator.index(value)

@@ -5,7 +5,6 @@ All but `detection` is loaded on first use.
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from coterie._arrays.inputs import Input, Kind, NDArray, Spec
 from coterie._cuda.detection import among as among
 from coterie._cuda.detection import involves as involves
 from coterie._cuda.detection import is_device as is_device
+from coterie._system import lazy
 
 if TYPE_CHECKING:
     from coterie._cuda import host_copies as host_copies
@@ -63,8 +63,4 @@ def unpack(descriptor: bytes, data: NDArray) -> Any:
 
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.{name}")
+    __getattr__ = lazy.modules_of(__name__, _MODULES)

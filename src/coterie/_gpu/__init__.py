@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from coterie._system import lazy
 
 if TYPE_CHECKING:
     from coterie._gpu import messages, moves, reductions
@@ -11,8 +12,4 @@ if TYPE_CHECKING:
 __all__ = ["messages", "moves", "reductions"]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.{name}")
+    __getattr__ = lazy.modules_of(__name__, __all__)

@@ -27,7 +27,8 @@ Key = tuple[int, str]
 
 
 def fetch(group: OneSided, requests: object, timeout: float | None, async_op: object) -> Any:
-    keys = [_key(each, group.size) for each in checks.items(requests, "requests")]
+    size = group._planner.size
+    keys = [_key(each, size) for each in checks.items(requests, "requests")]
     in_background = async_op is not False and checks.flag(async_op, "async_op")
     pending = _Fetch(group, keys)
     try:
@@ -100,10 +101,10 @@ class _Fetch(PendingOperation):
         except CoterieError:
             self._put_back()
             raise
-        arrived = self._arrived()
-        if len(arrived) == len(self._keys) and not self._taken:
-            result = list(map(values.unpack, arrived.values()))
+        if len(self._asked) == len(self._keys):
+            result = list(map(values.unpack, rma.values_of(self._call)))
         else:  # A value that is asked for twice must not share its memory.
+            arrived = self._arrived()
             last = {key: index for index, key in enumerate(self._keys)}
             result = [
                 values.unpack(arrived[key] if last[key] == i else list(map(np.copy, arrived[key])))

@@ -62,8 +62,8 @@ def publish(
 ) -> Publication:
     text = checked_name(name)
     if readers is None:
-        readers = list(range(group.size))
-        del readers[group.rank]
+        readers = list(range(group._planner.size))
+        del readers[group._planner.rank]
     elif isinstance(readers, str):
         if readers != "any":
             raise ValueError(f"readers must be a list of ranks or 'any', not {readers!r}")
@@ -117,10 +117,11 @@ def is_for_anyone(parts: list[NDArray]) -> bool:
 
 def unpack(parts: list[NDArray]) -> Any:
     descriptor = parts[0].tobytes()[:-1]
+    if (value := rma.unpack_plain(descriptor, parts[1])) is not None:
+        return value
     if descriptors.is_sparse(descriptor):
         table, kind = _cuda.decode(descriptor)
         rows = parts[1].view(np.int64)
         values = np.ndarray((len(rows), *table.shape[1:]), table.dtype, parts[2])
         return SparseRows(rows, _cuda.wrap(values, table.name, kind), table.shape[0])
-    value = rma.unpack_plain(descriptor, parts[1])
-    return _cuda.unpack(descriptor, parts[1]) if value is None else value
+    return _cuda.unpack(descriptor, parts[1])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
+
+from coterie._system import lazy
 
 if TYPE_CHECKING:
     from coterie._sparse import carrying, lookup, reducing, rows
@@ -18,8 +19,4 @@ def is_sparse(value: object) -> TypeGuard[SparseRows]:
 
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.{name}")
+    __getattr__ = lazy.modules_of(__name__, __all__)
