@@ -138,5 +138,7 @@ def test_wait_all_ends_every_call_before_it_raises(layout):
         assert coterie.wait_all([]) == []
         with pytest.raises(TypeError, match="Work"):
             coterie.wait_all([large, None])
+        # A rank that left now would end its peer's receive before that one's deadline.
+        world.barrier()
 
     layout.run(job, 2)
