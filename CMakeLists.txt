@@ -27,7 +27,7 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-attributes
   $<$<BOOL:${COTERIE_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
-list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$")
+list(FILTER sources EXCLUDE REGEX "kernels/loops.cpp$|native/(torch|xla)/[^/]*$")
 # Only the headers are needed: the library is loaded at run time.
 unset(VERBS_HEADERS CACHE)
 find_path(VERBS_HEADERS infiniband/verbs.h)
@@ -67,3 +67,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION coterie)
+# These are compiled at first use, against the user's own torch. See src/coterie/_adapters.
+install(DIRECTORY native/torch DESTINATION coterie/_adapters/native)
+foreach(layer communicator python)
+  install(FILES native/${layer}/interface.h DESTINATION coterie/_adapters/native/${layer})
+endforeach()

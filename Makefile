@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find native src -type f -not -path '*/__pycache__/*' -not -name '*.so')
 MPIEXECS := build/launchers/openmpi/ready build/launchers/mpich/ready
+export COTERIE_CACHE_DIR ?= $(CURDIR)/build/adapters
 # Hundreds of ranks start, so their bytecode must be cached. Many tests mostly wait, so three run at once.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -n 3
 GUEST_PYTEST := env -u PYTHONDONTWRITEBYTECODE PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
@@ -18,7 +19,7 @@ VERBS := $(VENV)/verbs-$(if $(wildcard /usr/include/infiniband/verbs.h),present,
 requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
-.PHONY: demo test test-slow test-native test-rdma test-gpu test-aarch64 test-install
+.PHONY: demo test test-slow test-native test-rdma test-gpu test-torch test-aarch64 test-install
 .PHONY: check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
@@ -27,6 +28,7 @@ demo: $(VENV)/installed
 	$(BIN)/coterie bench all_reduce -n 2 -e 1M
 
 test test-slow: $(VENV)/installed $(VENV)/test.txt $(MPIEXECS)
+	$(BIN)/coterie build
 	$(PYTEST) $(if $(findstring slow,$@),-m slow,-m "not slow" --dist loadfile) $(TESTS)
 
 # The guest can't write bytecode, so the tests are first collected here.
@@ -36,6 +38,11 @@ test-rdma: $(VENV)/installed $(VENV)/test.txt
 
 test-gpu: $(VENV)/installed $(VENV)/test.txt $(VENV)/cuda.txt
 	$(BIN)/python -m pytest -m gpu $(or $(TESTS),tests/gpu)
+
+test-torch: $(VENV)/installed $(VENV)/test.txt
+	$(BIN)/coterie build
+	$(PYTEST) tests/backend
+	tools/test-torch $(abspath $(BIN))/python $(or $(TORCHES),2.8 2.14.1 headers:2.15.0 headers:2.16.0)
 
 test-aarch64: $(VENV)/build.txt
 	tools/test-aarch64 $(BIN)/python

@@ -11,6 +11,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Jobs get a home of their own, and must not each compile the adapters.
+os.environ.setdefault(
+    "COTERIE_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/adapters")
+)
 
 
 @pytest.fixture(params=LAYOUTS)

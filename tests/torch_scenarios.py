@@ -13,6 +13,20 @@ from harness import SHM
 TIMEOUT = datetime.timedelta(seconds=60)
 
 
+def single(name):
+    """torch's call on one tensor, which has been renamed."""
+    import torch.distributed as dist
+
+    before = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{name}_single", None) or getattr(dist, before[name])
+
+
+def premul_sum(factor):
+    import torch
+
+    return torch._C._distributed_c10d._make_nccl_premul_sum(factor)
+
+
 class Scenarios:
     """Decorates functions of (world, folder). Each gets a new default process group.
 

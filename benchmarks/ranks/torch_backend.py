@@ -22,7 +22,7 @@ def _keep_freed_memory() -> None:
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
-def _start(backend: str) -> tuple[int, int]:
+def start(backend: str) -> tuple[int, int]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     os.environ["LOCAL_WORLD_SIZE"] = str(size)  # As under torchrun.
     dist.init_process_group(
@@ -35,7 +35,7 @@ class Backend(Gloo):
     """The very calls that are timed for Gloo."""
 
     def __init__(self) -> None:
-        self.rank, self.size = _start("coterie")
+        self.rank, self.size = start("coterie")
         self.barrier = dist.barrier
 
 
@@ -44,7 +44,7 @@ class Trainer:
 
     def __init__(self, backend: str, bucket_view: str) -> None:
         _keep_freed_memory()
-        rank, _ = _start(backend)
+        rank, _ = start(backend)
         self.models = {sync: self._model(bucket_view == "True") for sync in (True, False)}
         torch.manual_seed(rank)
         self.batch = torch.randn(32, 1024)
@@ -67,11 +67,11 @@ class Trainer:
             for step in range(steps + 1):
                 if step == 1:
                     dist.barrier()
-                    start = time.perf_counter()
+                    began = time.perf_counter()
                 optimizer.zero_grad()
                 model(self.batch).square().mean().backward()
                 optimizer.step()
-        return (time.perf_counter() - start) / steps
+        return (time.perf_counter() - began) / steps
 
     def digest(self) -> str:
         """Of the model that is kept in sync."""

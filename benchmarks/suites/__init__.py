@@ -52,6 +52,8 @@ CASES: dict[str, Collection[str]] = {
     "programs": PROGRAMS,
     "layered": LAYERED,
     "matching": matching.CASES,
+    "torch_calls": torch_backend.SMALL,
+    "torch_large": torch_backend.LARGE,
 }
 """What `--cases` chooses from."""
 

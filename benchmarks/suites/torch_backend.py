@@ -8,12 +8,38 @@ from driver.contenders import BASELINE, CONTENDERS, launch_torch
 from driver.job import PATIENCE, Job, JobError
 from driver.report import Outcome, Result, Verdict, figure, progress, size_label, times
 from driver.rounds import Pace, Samples, interleave, speedup
+from driver.scores import Scores
 from driver.settings import Settings
 from driver.sweep import SIZES
 from driver.targets import Target
 
 LIBRARIES = {"coterie": "ranks.torch_backend:Backend", "gloo": CONTENDERS["gloo"].library}
 TARGETS = (Target(50, SIZES[:3]), Target(5, SIZES))
+SMALL = (
+    "all_reduce",
+    "all_reduce_new_length",
+    "all_reduce_async",
+    "all_reduce_functional",
+    "broadcast",
+    "all_gather_list",
+    "all_gather_tensor",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+    "send_recv",
+    "barrier",
+)
+LARGE = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather_list",
+    "all_gather_tensor",
+    "gather",
+    "scatter",
+    "reduce_scatter_list",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+)
 STEPS = 4
 LARGEST_SHARE = 1 / 3
 
@@ -58,6 +84,25 @@ def measure_all_reduce(settings: Settings) -> Result:
     return result
 
 
+def measure_calls(settings: Settings, nbytes: int, scores: Scores) -> Result:
+    settings.need_coterie()
+    rows: dict[str, Samples] = {}
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            name: _start(stack, name, "ranks.torch_calls:Calls", backend)
+            for name, backend in _backends(settings).items()
+        }
+        for case in settings.choose(scores.cases):
+            progress(f"  {case}")
+            for job in jobs.values():
+                job.ask("choose", name=case, nbytes=nbytes)
+            paces = {name: Pace(job, settings.seconds, PATIENCE) for name, job in jobs.items()}
+            rows[case] = interleave(paces, settings.rounds)
+    result = Result(f"Calls of torch.distributed, {size_label(nbytes)}, 2 ranks")
+    scores.report(result, rows, "\N{MICRO SIGN}s")
+    return result
+
+
 def _time_steps(job: Job, sync: bool) -> float:
     return max(job.ask("time", sync=sync, steps=STEPS))
 
@@ -98,6 +143,8 @@ def measure_ddp(settings: Settings, bucket_view: bool = False) -> Result:
 
 SUITES = {
     "torch_all_reduce": measure_all_reduce,
+    "torch_calls": partial(measure_calls, nbytes=4 << 10, scores=Scores(SMALL, ["gloo"], 4, 30)),
+    "torch_large": partial(measure_calls, nbytes=8 << 20, scores=Scores(LARGE, ["gloo"], 2)),
     "torch_ddp": measure_ddp,
     "torch_ddp_views": partial(measure_ddp, bucket_view=True),
 }

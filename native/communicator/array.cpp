@@ -122,6 +122,17 @@ void Array::unpack(const std::byte* from) const {
   StridedCopy<false>(*this, const_cast<std::byte*>(from));
 }
 
+bool are_tangled(std::span<Region> regions) {
+  std::ranges::sort(regions, {}, &Region::start);
+  std::uintptr_t end = 0;
+  std::size_t owner = 0;
+  for (const Region& each : regions) {
+    if (each.size && each.start < end && each.owner != owner) return true;
+    if (each.start + each.size > end) end = each.start + each.size, owner = each.owner;
+  }
+  return false;
+}
+
 namespace descriptor {
 namespace {
 

@@ -38,6 +38,18 @@ struct Array {
   std::uint8_t origin = 0;  // what its caller took it from, for a receiver to make the same of it
 };
 
+// A range of memory, and the number of the array that it belongs to.
+struct Region {
+  std::uintptr_t start;
+  std::size_t size, owner;
+};
+using Regions = SmallVector<Region, 8>;
+inline Region region_of(const Array& array, std::size_t owner) {
+  return {reinterpret_cast<std::uintptr_t>(array.data), array.size, owner};
+}
+// Whether any that have different owners overlap. It sorts them.
+bool are_tangled(std::span<Region> regions);
+
 // A descriptor is a byte for the origin, a mark, and for an array its dtype and shape: the dtype's
 // number or kNamed, the count of axes, and each length. A named dtype then has its itemsize and
 // its name. Numbers take seven bits to a byte, so one of a few axes fits beside a small payload.

@@ -42,7 +42,10 @@ struct Call {
 struct CollectiveCall : Call {
   // Of rows, for each rank. If empty, they are cut as evenly as they can be.
   SmallVector<std::int64_t, 4> counts;
-  // Instead of `in` and `out`, in the calls on lists.
+  // Unless it is empty, the rows that must arrive from each rank.
+  std::span<const std::int64_t> out_counts;
+  // Instead of `in` and `out`, in the calls on lists. Wherever `in` is cut or `out` is joined, its
+  // blocks may be given as a list of vectors.
   std::vector<Array> ins, outs;
   SmallVector<int, 4> targets, sources;  // of an exchange's
   // For Python's numbers: flags of engine/agreed_flags.hpp, and what all ranks then get from this

@@ -54,9 +54,11 @@ COTERIE_HOT void CollectiveRequest::prepare(const Planner& planner) {
   switch (call.kind) {
     case kAllReduce:
     case kReduce:
-    case kReduceScatter:
     case kScan:
       prepare_reduction();
+      break;
+    case kReduceScatter:
+      call.ins.empty() ? prepare_reduction() : prepare_listed_reduction();
       break;
     case kAllReduceMany:
       prepare_many();
@@ -72,7 +74,7 @@ COTERIE_HOT void CollectiveRequest::prepare(const Planner& planner) {
       prepare_broadcast();
       break;
     case kScatter:
-      prepare_scatter();
+      call.ins.empty() ? prepare_scatter() : prepare_listed_scatter();
       break;
     case kShift:
       prepare_shift();
@@ -149,6 +151,25 @@ std::byte* CollectiveRequest::place(Part& part) {
   return placed_ = misfit_ ? place_in_own(part, 1) : call.out.data;
 }
 
+// Blocks go straight to their outs if all suit them, and if that overwrites no other array.
+std::byte* CollectiveRequest::place_in_outs(Part& part, Regions& inputs) {
+  const std::span<const Array> targets = outs();
+  if (misfit_ || targets.empty() || !std::ranges::all_of(targets, &Array::is_dense)) {
+    return place_in_own(part, 64);
+  }
+  for (std::size_t i = 0; i < targets.size(); ++i) inputs.push_back(region_of(targets[i], i + 1));
+  if (inputs.size() > 1 && are_tangled(inputs)) return place_in_own(part, 64);
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    part.out_blocks[i].offset = reinterpret_cast<std::uintptr_t>(targets[i].data);
+  }
+  return nullptr;
+}
+
+void CollectiveRequest::complete_outs() {
+  if (misfit_ || !data_part().own) return;
+  for (std::size_t i = 0; i < outs().size(); ++i) outs()[i].unpack(arrival(i).data);
+}
+
 std::byte* CollectiveRequest::place_in_own(Part& part, std::size_t spacing) {
   std::size_t size = 0;
   for (Extent& block : part.out_blocks) {
@@ -164,7 +185,7 @@ void CollectiveRequest::complete() {
   if (!receives_) return;
   if (outcome_ == Outcome::kMany) complete_many();
   if (outcome_ == Outcome::kRows && !ran_exact_part) complete_rows();
-  if (outcome_ == Outcome::kDescribed) complete_described();
+  if (outcome_ == Outcome::kDescribed) complete_outs();
 }
 
 CollectiveRequest::Arrival CollectiveRequest::arrival(std::size_t i) const {
@@ -179,7 +200,11 @@ CollectiveRequest::Arrival CollectiveRequest::arrival(std::size_t i) const {
 
 void CollectiveRequest::complain_of_misfit() const {
   std::string complaint = "out has another length than what arrived";
-  if (outcome_ == Outcome::kRows) {
+  if (const int rank = outcome_ == Outcome::kRows ? unexpected_rank() : -1; rank >= 0) {
+    complaint = "rank " + std::to_string(rank) + " sent a block of length " +
+                std::to_string(row_counts_[rank]) + ", but the output has room for " +
+                std::to_string(expected_rows(rank));
+  } else if (outcome_ == Outcome::kRows) {
     const Dims shape = joined_shape();
     complaint = "out is " + call.out.in_words() + ", but the result is " +
                 in_words(call.out.dtype->name, shape);

@@ -70,11 +70,15 @@ class CollectiveRequest final : public Collective {
   void add_exact_part();
   std::byte* place(Part& part) override;
   std::byte* place_in_own(Part& part, std::size_t spacing);
+  // `inputs` have the owner 0.
+  std::byte* place_in_outs(Part& part, Regions& inputs);
   void complete() override;
+  void complete_outs();
   [[noreturn]] void complain_of_misfit() const;
 
   // reductions.cpp
   void prepare_reduction();
+  void prepare_listed_reduction();
   void prepare_many();
   void plan_all_reduce(Part& part, std::size_t size);
   void complete_many();
@@ -83,12 +87,17 @@ class CollectiveRequest final : public Collective {
   void prepare_rows();
   void prepare_transposing();
   void check_joined_out() const;
+  void check_listed_outs();
+  std::int64_t expected_rows(int rank) const;
+  // The first whose rows are not as many as its out, or `out_counts`, is for; or -1.
+  int unexpected_rank() const;
   std::byte* place_rows(Part& part);
   void complete_rows();
 
   // transfers.cpp
   void prepare_broadcast();
   void prepare_scatter();
+  void prepare_listed_scatter();
   void prepare_shift();
   void prepare_list();
   void prepare_exchange();
@@ -98,7 +107,6 @@ class CollectiveRequest final : public Collective {
   void expect_described(Part& part, std::size_t count);
   std::span<const Array> outs() const;
   std::byte* place_described(Part& part);
-  void complete_described();
 
   const Planner* planner_;
   std::shared_ptr<const Plan> exchange_plan_;

@@ -313,6 +313,10 @@ void Communicator::abandon(Collective& task, const std::string& why) {
   while (!task.is_done() && !is_inherited()) os::yield();  // as in `wait`
 }
 
+void Communicator::limit(Message& message, Nanos time) {
+  if (const Use use(*this); use) world_->messages().limit(message, time);
+}
+
 bool Communicator::cancel(Message& message) {
   const Use use(*this);
   return use && world_->messages().cancel(message);

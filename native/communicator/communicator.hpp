@@ -76,6 +76,8 @@ class Communicator {
                                                     Nanos waited);
   // Fails a collective that is under way, and with it the group.
   void abandon(Collective& task, const std::string& why);
+  // Gives a message that is under way this long from now.
+  void limit(Message& message, Nanos timeout);
   // Ends a receive or probe that has matched nothing. Returns whether it did.
   bool cancel(Message& message);
   // Undoes a message's call, and returns false for a send that has left. `moved` is where the

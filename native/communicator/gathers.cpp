@@ -41,6 +41,7 @@ void CollectiveRequest::prepare_rows() {
   for (int i = 0; axis != joined && i < planner.size; ++i) agreed.add(call.counts[i]);
   signature = agreed.value();
   if (call.out) check_joined_out();
+  if (!call.outs.empty()) check_listed_outs();
 
   Part& part = first;
   part.plan = cuts                         ? planner.plan(Algorithm::kAllToAll, false)
@@ -111,6 +112,29 @@ void CollectiveRequest::check_joined_out() const {
   throw BadArgument(BadArgument::kValue, "out is " + out.in_words() + wanted + advice);
 }
 
+void CollectiveRequest::check_listed_outs() {
+  require(!call.out && call.in.ndim() == 1 && std::ssize(call.outs) == planner_->size,
+          "a list of outputs needs a vector for each rank");
+  for (std::size_t i = 0; i < call.outs.size(); ++i) {
+    const Array& out = call.outs[i];
+    require(out.ndim() == 1, "a list of outputs needs a vector for each rank");
+    check_out(out, *call.in.dtype, out.shape, i);
+    is_large |= out.size >= kLargeCall;
+  }
+}
+
+std::int64_t CollectiveRequest::expected_rows(int rank) const {
+  return call.outs.empty() ? call.out_counts[rank] : call.outs[rank].shape[0];
+}
+
+int CollectiveRequest::unexpected_rank() const {
+  if (call.outs.empty() && call.out_counts.empty()) return -1;
+  for (int rank = 0; rank < planner_->size; ++rank) {
+    if (row_counts_[rank] != expected_rows(rank)) return rank;
+  }
+  return -1;
+}
+
 Dims CollectiveRequest::joined_shape() const {
   Dims shape = call.in.shape;
   if (call.axis != call.concat_axis) shape[call.axis] = call.counts[planner_->rank];
@@ -120,6 +144,17 @@ Dims CollectiveRequest::joined_shape() const {
 }
 
 std::byte* CollectiveRequest::place_rows(Part& part) {
+  if (!call.outs.empty()) {
+    for (std::size_t i = 0; i < call.outs.size(); ++i) {
+      misfit_ |= part.out_blocks[i].size != call.outs[i].size;
+    }
+    const Array& own = call.outs[planner_->rank];
+    Regions inputs;
+    if (call.kind == Kind::kAllToAll || own.data != part.in) {  // else it lies in its place
+      inputs.push_back({reinterpret_cast<std::uintptr_t>(part.in), part.in_size, 0});
+    }
+    return place_in_outs(part, inputs);
+  }
   std::size_t size = 0;
   for (Extent& block : part.out_blocks) block.offset = std::exchange(size, size + block.size);
   const bool fits = call.loose ? size <= part.out_size : size == part.out_size;
@@ -134,6 +169,8 @@ void CollectiveRequest::complete_rows() {
       std::memcpy(&count, placed_ + block.offset, block.size);
     row_counts_.push_back(count);
   }
+  if ((misfit_ = unexpected_rank() >= 0)) return;
+  if (!call.outs.empty()) return complete_outs();
   const int joined = call.concat_axis;
   if (!part.own || (!call.out && joined == 0)) return;
 

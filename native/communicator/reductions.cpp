@@ -60,18 +60,6 @@ void add_shape(Hash& hash, const Array& array) {
   for (const std::int64_t length : array.shape) hash.add(length);
 }
 
-// Whether any of the spans of different arrays overlap.
-bool are_tangled(std::vector<std::tuple<const std::byte*, std::size_t, std::size_t>> spans) {
-  std::ranges::sort(spans);
-  const std::byte* end = nullptr;
-  std::size_t owner = 0;
-  for (const auto& [start, size, index] : spans) {
-    if (start < end && index != owner) return true;
-    if (start + size > end) end = start + size, owner = index;
-  }
-  return false;
-}
-
 }  // namespace
 
 void check_op(ReduceOp op, const DType& dtype) {
@@ -154,6 +142,26 @@ COTERIE_HOT void CollectiveRequest::prepare_reduction() {
   if (receives_) part.out = staging_.output(out), part.out_size = out.size;
 }
 
+// It is the reduce_scatter of the blocks joined, each of which stays where it is.
+void CollectiveRequest::prepare_listed_reduction() {
+  require(std::ssize(call.ins) == planner_->size, "reduce_scatter needs a block for each rank");
+  call.in.dtype = call.ins[0].dtype;
+  call.in.shape.push_back(0);
+  for (const Array& block : call.ins) {
+    require(block.dtype == call.in.dtype && block.ndim() == 1, "the blocks must have one dtype");
+    call.counts.push_back(block.shape[0]), call.in.shape[0] += block.shape[0];
+  }
+  summary.set_array(call.in.dtype, call.in.shape);
+  prepare_reduction();
+  for (std::size_t i = 0; i < call.ins.size(); ++i) {
+    const Array& block = call.ins[i];
+    Region both[] = {region_of(block, 0), region_of(call.out, 1)};
+    const std::byte* data = are_tangled(both) ? staging_.copy_of(block) : staging_.input(block);
+    first.in_blocks[i].offset = reinterpret_cast<std::uintptr_t>(data);
+    input_size += block.size;
+  }
+}
+
 // Small arrays of one dtype are packed into one. All parts run as a single call.
 void CollectiveRequest::prepare_many() {
   const std::vector<Array>&ins = call.ins, &outs = call.outs;
@@ -184,7 +192,7 @@ void CollectiveRequest::prepare_many() {
 
   Hash agreed, known;
   agreed.add(std::uint64_t(call.kind) | std::uint64_t(call.op) << 8).add(ins.size());
-  std::vector<std::tuple<const std::byte*, std::size_t, std::size_t>> spans;
+  Regions large;
   for (std::size_t i = 0; i < ins.size(); ++i) {
     const Array& in = ins[i];
     check_op(call.op, *in.dtype);
@@ -195,7 +203,7 @@ void CollectiveRequest::prepare_many() {
     if (in.size > kLargestFused) {
       groups.push_back({in.dtype, in.size, int(i)});
       for (const Array* each : {&in, &outs[i]}) {
-        if (each->is_dense()) spans.emplace_back(each->data, each->size, i);
+        if (each->is_dense()) large.push_back(region_of(*each, i));
       }
     } else if (is_number(in)) {
       pack_of(ints).size += in.size, pack_of(floats).size += in.size;
@@ -208,7 +216,7 @@ void CollectiveRequest::prepare_many() {
   flags |= agreed_flags::of_hash(known.value());
 
   // If large arrays share memory, one part would read another's result.
-  const bool copies = !spans.empty() && are_tangled(std::move(spans));
+  const bool copies = are_tangled(large);
   rest.reserve(groups.size() - call.exact.empty());
   for (Group& group : groups) {
     Part& part = &group == groups.begin() ? first : rest.emplace_back();

@@ -5,9 +5,6 @@
 namespace coterie {
 namespace {
 
-// Comparing every input with every output pays only for a few.
-constexpr std::size_t kMostPairsCompared = 1024;
-
 Hash hash_of(Kind kind, std::uint64_t options = 0) {
   return Hash().add(static_cast<std::uint64_t>(kind) | options << 8);
 }
@@ -76,6 +73,15 @@ void CollectiveRequest::prepare_scatter() {
   if (call.out.is_dense()) first.out = call.out.data, first.out_size = call.out.size;
 }
 
+void CollectiveRequest::prepare_listed_scatter() {
+  require(call.peer == planner_->rank && std::ssize(call.ins) == planner_->size,
+          "the root, and no other rank, gives a block for each rank");
+  signature = hash_of(call.kind, call.peer).value();
+  first.plan = planner_->plan(Algorithm::kScatter, call.peer);
+  for (const Array& in : call.ins) describe(in), add_scattered(first, in);
+  expect_described(first, 1);
+}
+
 void CollectiveRequest::prepare_shift() {
   const std::int64_t size = planner_->size, by = std::clamp(call.by, -size, size);
   const auto exists = [&](std::int64_t rank) {
@@ -136,35 +142,18 @@ void CollectiveRequest::prepare_exchange() {
   expect_described(part, call.sources.size());
 }
 
-// Blocks go straight to their outs if all suit them, and if that overwrites no other array.
 std::byte* CollectiveRequest::place_described(Part& part) {
-  const std::span<const Array> targets = outs();
-  bool is_direct =
-      !targets.empty() && targets.size() * (targets.size() + call.ins.size()) <= kMostPairsCompared;
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    const Array& out = targets[i];
+  for (std::size_t i = 0; i < outs().size(); ++i) {
+    const Array& out = outs()[i];
     misfit_ |=
         part.out_blocks[i].size != out.size || !descriptor::describes(arrival(i).descriptor, out);
-    is_direct &= out.is_dense();
-    const auto is_apart = [&, start = reinterpret_cast<std::uintptr_t>(out.data)](Extent other) {
-      return other.offset >= start + out.size || start >= other.offset + other.size;
-    };
-    for (std::size_t j = 0; is_direct && j < call.ins.size(); ++j)
-      is_direct = is_apart(part.in_blocks[j]);
-    for (std::size_t j = 0; is_direct && j < i; ++j) {
-      is_direct = is_apart({reinterpret_cast<std::uintptr_t>(targets[j].data), targets[j].size});
-    }
   }
-  if (misfit_ || !is_direct) return place_in_own(part, 64);
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    part.out_blocks[i].offset = reinterpret_cast<std::uintptr_t>(targets[i].data);
+  // The executor has taken care of a single input.
+  Regions inputs;
+  for (std::size_t i = 0; i < call.ins.size(); ++i) {
+    inputs.push_back({part.in_blocks[i].offset, part.in_blocks[i].size, 0});
   }
-  return nullptr;
-}
-
-void CollectiveRequest::complete_described() {
-  if (misfit_ || !data_part().own) return;
-  for (std::size_t i = 0; i < outs().size(); ++i) outs()[i].unpack(arrival(i).data);
+  return place_in_outs(part, inputs);
 }
 
 // A block that lies in its place in `out` is not copied. No other may overlap that.

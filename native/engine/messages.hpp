@@ -28,6 +28,8 @@ class Messages final : public Engine {
   void submit(Message& message);
   // Ends a receive or probe that has matched nothing. Returns whether it did.
   bool cancel(Message& message);
+  // Starts a message's clock anew.
+  void limit(Message& message, Nanos timeout);
   // Ends any message. It is done when this returns.
   void abandon(Message& message, const std::string& why);
   // Lets a send that awaits it take its last step. If there is no room, it will ask again.

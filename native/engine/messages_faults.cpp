@@ -81,6 +81,13 @@ bool Messages::cancel(Message& message) {
   return true;
 }
 
+void Messages::limit(Message& message, Nanos timeout) {
+  const auto lock = enter();
+  if (message.is_done()) return;
+  message.timeout = timeout, message.deadline = std::min(os::now() + timeout, kNever);
+  next_look_ = std::min(next_look_, message.deadline);
+}
+
 void Messages::abandon(Message& message, const std::string& why) {
   const auto lock = enter();
   if (!message.is_done()) drop(message, given_up(message, why));

@@ -78,7 +78,6 @@ class BoundCollective final : public BoundCall {
   CollectiveRequest request;
   // Whose Python function makes the result, if Python's numbers turn out to need it.
   const Method* method = nullptr;
-  bool flattens = false;  // it takes only a contiguous input, as a vector
 
  private:
   // bound_collectives.cpp

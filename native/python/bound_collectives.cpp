@@ -154,15 +154,8 @@ COTERIE_HOT bool BoundCollective::bind_reduction(const Arguments& arguments,
     const nb::object number = read_number(x, planner.size, call.in, target_);
     if (!number) return false;
     set_exact(arguments, list_of(number));
-  } else if (!operands.read(x, call.in, {"x"}) ||
-             (is_lone_flag(call.in) && !operands.converts && !flattens)) {
+  } else if (!operands.read(x, call.in, {"x"}) || (is_lone_flag(call.in) && !operands.converts)) {
     return false;
-  }
-  if (flattens) [[unlikely]] {
-    if (!call.in.is_dense() || arguments[kOutput] != x) return false;
-    call.in.shape.resize(1), call.in.shape[0] = call.in.size / call.in.dtype->itemsize;
-    call.out = call.in, target_ = {x, Target::kGiven};
-    return true;
   }
   if (call.kind == kReduceScatter) {
     require(call.in.ndim() > 0, "reduce_scatter cuts axis 0, and a scalar has none");

@@ -1,15 +1,10 @@
-// `resize_` and `share_memory_` put new memory into a tensor's storage and free the old, whoever
-// refers to that storage, and torch has no way to own the memory itself. So while a storage is
-// held, its deleter is replaced by one that leaves the freeing to the last hold.
 #include "python/holds.hpp"
 
 #include <dlfcn.h>
 #include <structmember.h>
 
-#include <array>
-#include <mutex>
+#include <atomic>
 
-#include "os/pages.hpp"
 #include "python/tensors.hpp"
 
 namespace coterie {
@@ -18,46 +13,12 @@ PyTypeObject* TensorHold::type;
 
 namespace {
 
-using Deleter = StorageImpl::Deleter;
-
 struct BoundStorage {
   PyObject ob_base;
   StorageImpl* impl;
 };
 
-// The deleters that have been seen. A process has one for each allocator, and few of those.
-struct Kind {
-  Deleter original;
-  bool is_replaced;
-};
-constexpr std::size_t kMostKinds = 32;
-std::array<Kind, kMostKinds> kinds;
-std::size_t kind_count = 0;
-
-std::mutex mutex;  // torch frees memory without the GIL
-std::array<TensorHold*, 1024> buckets;
 PyObject *untyped_storage_name, *data_ptr_name;
-
-TensorHold*& bucket_of(const void* context) {
-  return buckets[reinterpret_cast<std::uintptr_t>(context) * 0x9e3779b97f4a7c15 >> 54];
-}
-
-void free_unless_held(std::size_t kind, void* context) {
-  bool is_held = false;
-  {
-    std::lock_guard lock(mutex);
-    for (TensorHold* hold = bucket_of(context); hold; hold = hold->next) {
-      if (hold->context == context && !hold->is_freed) is_held = hold->is_freed = true;
-    }
-  }
-  if (!is_held) kinds[kind].original(context);
-}
-
-// Each deleter has its own replacement, which does the same for memory that is not held. So it does
-// no harm if torch takes one elsewhere, or reads it while the original is being put back.
-constexpr auto replacements = []<std::size_t... kind>(std::index_sequence<kind...>) {
-  return std::array<Deleter, kMostKinds>{[](void* context) { free_unless_held(kind, context); }...};
-}(std::make_index_sequence<kMostKinds>());
 
 std::byte* ask_address(nb::handle object) {
   const nb::object number = checked(PyObject_CallMethodNoArgs(object.ptr(), data_ptr_name));
@@ -77,51 +38,29 @@ bool has_known_layout(nb::handle storage) {
          dladdr(reinterpret_cast<void*>(impl->deleter), &library) != 0;
 }
 
-// Returns kMostKinds if there is no room for another.
-std::size_t kind_of(nb::handle storage, const StorageImpl& impl) {
+// torch knows a shared storage by its deleter, and neither shares it again nor resizes it.
+bool is_shared(nb::handle storage, const StorageImpl& impl) {
+  static std::vector<std::pair<os::Deleter, bool>> known;
   for (;;) {
-    const Deleter deleter = impl.deleter;
-    for (std::size_t kind = 0; kind < kind_count; ++kind) {
-      if (deleter == kinds[kind].original || deleter == replacements[kind]) return kind;
+    const os::Deleter deleter = impl.deleter;
+    for (const auto& [each, answer] : known) {
+      if (each == deleter) return answer;
     }
-    if (kind_count == kMostKinds) return kMostKinds;
-    // torch knows a shared storage by its deleter, and neither shares it again nor resizes it.
-    const std::size_t count = kind_count;
-    const bool is_shared = nb::cast<bool>(storage.attr("is_shared")());
-    // Another thread may have run meanwhile.
-    if (count == kind_count && deleter == impl.deleter) kinds[kind_count++] = {deleter, !is_shared};
+    const bool answer = nb::cast<bool>(storage.attr("is_shared")());
+    if (deleter == impl.deleter) known.emplace_back(deleter, answer);  // Other threads have run.
   }
 }
 
-void put_off_freeing(TensorHold& hold, StorageImpl& impl) {
-  hold.kind = kind_of(hold.storage, impl);
-  if (hold.kind == kMostKinds || !kinds[hold.kind].is_replaced || !impl.context) return;
-  std::lock_guard lock(mutex);
-  hold.link = &bucket_of(hold.context = impl.context);
-  if ((hold.next = std::exchange(*hold.link, &hold))) hold.next->link = &hold.next;
-  impl.deleter = replacements[hold.kind];
-}
-
-void allow_freeing(TensorHold& hold) {
-  {
-    std::lock_guard lock(mutex);
-    if ((*hold.link = hold.next)) hold.next->link = hold.link;
-    for (const TensorHold* other = bucket_of(hold.context); other; other = other->next) {
-      if (other->context == hold.context && other->is_freed == hold.is_freed) return;
-    }
-  }
-  const Deleter original = kinds[hold.kind].original;
-  if (hold.is_freed) return original(hold.context);
-  StorageImpl& impl = *reinterpret_cast<BoundStorage*>(hold.storage)->impl;
-  // A thread without the GIL may be giving the storage other memory, and another deleter.
-  if (Deleter ours = replacements[hold.kind]; impl.context == hold.context) {
-    std::atomic_ref(impl.deleter).compare_exchange_strong(ours, original);
-  }
+// A thread without the GIL may be giving the storage other memory, and another deleter.
+void swap_deleter(void* owner, void* context, os::Deleter expected, os::Deleter desired) {
+  auto& impl = *static_cast<StorageImpl*>(owner);
+  if (impl.context == context)
+    std::atomic_ref(impl.deleter).compare_exchange_strong(expected, desired);
 }
 
 void deallocate(PyObject* object) {
   TensorHold& hold = TensorHold::of(object);
-  if (hold.context) allow_freeing(hold);
+  hold.memory.release();
   Py_DECREF(hold.dtype), Py_DECREF(hold.storage), Py_DECREF(hold.tensor);
   PyObject_Free(object);
   Py_DECREF(TensorHold::type);
@@ -178,7 +117,9 @@ nb::object TensorHold::make(nb::handle tensor, nb::object storage, nb::handle dt
   hold.tensor = tensor.inc_ref().ptr();
   hold.storage = storage.release().ptr();
   hold.dtype = dtype.inc_ref().ptr();
-  if (impl) put_off_freeing(hold, *impl);
+  if (impl && !is_shared(hold.storage, *impl)) {
+    hold.memory.take(impl, impl->context, impl->deleter, swap_deleter);
+  }
   // Last, since another thread may have moved the memory during any call of torch's.
   hold.start = impl ? impl->data : ask_address(hold.storage);
   hold.address = hold.start + offset;
@@ -204,7 +145,6 @@ void TensorHold::bind(nb::module_& module) {
   data_ptr_name = PyUnicode_InternFromString("data_ptr");
   const nb::object made = module.attr("TensorHold") = checked(PyType_FromSpec(&spec));
   type = reinterpret_cast<PyTypeObject*>(made.inc_ref().ptr());
-  os::on_fork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   module.def("hold_tensor", [](nb::handle tensor) { return make(tensor); });
   module.def("hold_memory", hold_memory);
 }

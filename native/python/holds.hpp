@@ -2,17 +2,16 @@
 // since the program can give that same object other memory.
 #pragma once
 
+#include "os/holds.hpp"
 #include "python/interpreter.hpp"
 
 namespace coterie {
 
 // The start of torch 2.13's c10::StorageImpl.
 struct StorageImpl {
-  using Deleter = void (*)(void* context);
-
   const void* unused[2];
   std::byte* data;
-  Deleter deleter;
+  os::Deleter deleter;
   void* context;
   std::uint64_t device;
   std::int64_t size;
@@ -28,12 +27,7 @@ struct TensorHold {
   PyObject ob_base;
   PyObject *tensor, *storage, *dtype;
   std::byte *start, *address;  // of the storage, and of the tensor's first element
-
-  // Unless `context` is null, torch's freeing of it is put off. These are under a lock.
-  void* context;
-  std::size_t kind;  // of deleter
-  bool is_freed;
-  TensorHold *next, **link;
+  os::Hold memory;
 
   static PyTypeObject* type;
   // `offset` is the number of bytes from the storage's start to the tensor's first element.

@@ -102,10 +102,7 @@ struct Attempt {
 
   template <class Bound>
   bool bind(Bound& call, const Arguments& arguments) {
-    if constexpr (std::is_same_v<Bound, BoundCollective>) {
-      call.method = &method;
-      call.flattens = method.for_torch_backend, call.operands.heeds_autograd = !call.flattens;
-    }
+    if constexpr (std::is_same_v<Bound, BoundCollective>) call.method = &method;
     return call.bind(method.kind, arguments, group.core->planner());
   }
 
@@ -232,12 +229,12 @@ void bind_methods(nb::module_& module) {
 
   module.def(
       "method",
-      [](nb::callable function, nb::handle kind, bool collective, bool for_torch_backend) {
+      [](nb::callable function, nb::handle kind, bool collective) {
         nb::object object = checked(method_type->tp_alloc(method_type, 0));
         Method& method = *reinterpret_cast<Method*>(object.ptr());
         method.call = call;
         method.kind = kind.is_none() ? Kind::kOther : kind_named(kind);
-        method.collective = collective, method.for_torch_backend = for_torch_backend;
+        method.collective = collective;
         const nb::object code = function.attr("__code__"), defaults = function.attr("__defaults__");
         method.positional = nb::cast<int>(code.attr("co_argcount")) - 1;
         method.required = method.positional - (defaults.is_none() ? 0 : nb::len(defaults));
@@ -250,7 +247,7 @@ void bind_methods(nb::module_& module) {
         method.function = function.release().ptr();
         return object.inc_ref(), object;  // it lives for ever, as calls under way point to it
       },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg("for_torch_backend") = false);
+      nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace coterie

@@ -19,7 +19,6 @@ struct Method {
   PyObject* function;
   Kind kind;  // kOther if it always asks its function
   bool collective;
-  bool for_torch_backend;  // it takes a contiguous tensor as a vector, and ignores autograd
   // The function's parameters, after the group.
   int count, positional, required;
   PyObject* names[kMostParameters];

@@ -109,7 +109,7 @@ bool Operands::read_scalar(PyObject* value, Array& array) {
 }
 
 bool Operands::read_tensor(PyObject* value, Array& array) {
-  nb::object hold = describe_tensor(value, heeds_autograd, array, last_dtype_);
+  nb::object hold = describe_tensor(value, array, last_dtype_);
   if (!hold) return false;
   array.origin = kTorch;
   has_strides |= !array.is_dense();
@@ -147,7 +147,7 @@ COTERIE_HOT bool Operands::read_out(PyObject* value, Array& array, Target& targe
 bool Operands::read_other_out(PyObject* value, Array& array, Target& target, Name name) {
   if (is_tensor(value) && read_tensor(value, array) && (array.is_dense() || is_nested(array))) {
     target = {kept_[kept_.size() - 1], Target::kTensor};
-    if (heeds_autograd) mark_written(value);
+    mark_written(value);
     return true;
   }
   if (!converts) return false;

@@ -62,8 +62,6 @@ class Operands {
   void swap(Operands& other) { std::swap(kept_, other.kept_); }
 
   bool converts = false;
-  bool heeds_autograd =
-      true;  // it refuses tensors that require grad, and marks those that it writes
   bool has_strides = false;
 
  private:

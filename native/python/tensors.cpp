@@ -23,21 +23,6 @@ struct ExchangeApi {
   int (*describe)(void* tensor, Description* description);  // may be null
 };
 
-// The layouts of c10d::AllreduceOptions in torch 2.13, and of the pybind11 object that holds one.
-// They are no promise of torch's, so Python tries them before it relies on them.
-struct AllreduceOptions {
-  const void* unused[2];
-  std::uint8_t op;
-  const void* factor;
-  std::int64_t milliseconds;  // -1 for none
-  std::uint8_t async;
-};
-
-struct BoundOptions {
-  PyObject ob_base;
-  const AllreduceOptions* value;  // null until it is initialised
-};
-
 Torch torch;
 
 namespace {
@@ -84,12 +69,6 @@ PyObject* dtype_of(PyObject* tensor, const Description& description) {
   return known ? known : known = ask_tensor();
 }
 
-nb::object read_blocking_op(nb::handle options) {
-  const AllreduceOptions* const value = reinterpret_cast<BoundOptions*>(options.ptr())->value;
-  if (!value || value->async || value->milliseconds != -1) return nb::none();
-  return nb::int_(int{value->op});
-}
-
 void bind(nb::module_& module) {
   dtype_name = PyUnicode_InternFromString("dtype");
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
@@ -98,7 +77,6 @@ void bind(nb::module_& module) {
   compiler_name = PyUnicode_InternFromString("torch._dynamo.eval_frame");
 
   TensorHold::bind(module);
-  module.def("read_blocking_op", read_blocking_op);
   // The type's slot stays as it is, and that is what the interpreter uses.
   module.def("explain_binding", [](nb::callable function) {
     nb::handle(method_type->tp_dict)["__get__"] = function;
@@ -152,7 +130,7 @@ void Untraced::end() {
   Py_DECREF(callback_);
 }
 
-nb::object describe_tensor(PyObject* tensor, bool heeds_autograd, Array& array, PyObject*& dtype) {
+nb::object describe_tensor(PyObject* tensor, Array& array, PyObject*& dtype) {
   Description description;
   if (torch.exchange->describe(tensor, &description) != 0) return PyErr_Clear(), nb::object();
   const std::int64_t itemsize = description.bits * description.lanes / 8;
@@ -169,7 +147,7 @@ nb::object describe_tensor(PyObject* tensor, bool heeds_autograd, Array& array, 
     reach += array.strides[axis] * (array.shape[axis] - 1);
   }
   if (count == 0 || !data) return {};
-  if (has_lazy_sign(tensor, description) || (heeds_autograd && is_in_graph(tensor))) return {};
+  if (has_lazy_sign(tensor, description) || is_in_graph(tensor)) return {};
   PyObject* const torch_dtype = dtype_of(tensor, description);
   const KnownDType& known = known_torch(torch_dtype);
   nb::object storage = storage_of(tensor);

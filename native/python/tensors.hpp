@@ -26,7 +26,7 @@ std::optional<std::byte*> address_of(PyObject* tensor);
 
 // Fills in `array`, and `dtype` with NumPy's for it, and returns the TensorHold of its memory. That
 // is null for a tensor that only Python can judge.
-nb::object describe_tensor(PyObject* tensor, bool heeds_autograd, Array& array, PyObject*& dtype);
+nb::object describe_tensor(PyObject* tensor, Array& array, PyObject*& dtype);
 // Autograd then refuses a backward pass that needs the old values.
 void mark_written(PyObject* tensor);
 

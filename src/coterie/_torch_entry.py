@@ -4,6 +4,7 @@ Every `import torch` calls `register`, while torch is still being imported. So t
 imports nothing at its top, and leaves the backend itself until a process group is made.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 NAME = "coterie"
@@ -14,7 +15,8 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available() and NAME not in dist.Backend.backend_list:
-            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+            dist.Backend.backend_capability[NAME] = _Devices(["cpu"])
             dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     except Exception as error:  # It would make `import torch` fail.
         import logging
@@ -26,6 +28,21 @@ def _create(options: Any, _: object) -> Any:
     from coterie.torch._backend import create
 
     return create(options)
+
+
+class _Devices(list[str]):
+    """It has "cuda" too if there is a GPU, which takes too long to find out at import.
+
+    Were that always there, torch would put tensors on a GPU that isn't, as in ShardedTensor.gather.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        import torch
+
+        return iter(["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"])
+
+    def __contains__(self, device: object) -> bool:
+        return any(device == each for each in self)
 
 
 class _Plugins(dict[str, Any]):

@@ -9,11 +9,10 @@ import os
 import pathlib
 import re
 import signal
-import threading
 
 import pytest
 from harness import reserved_port
-from torch_scenarios import TIMEOUT, Scenarios
+from torch_scenarios import TIMEOUT, Scenarios, premul_sum, single
 
 torch = pytest.importorskip("torch")
 
@@ -21,7 +20,6 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed import ReduceOp  # noqa: E402
 
 import coterie.torch  # noqa: E402
-from coterie.torch._backend import fast_path, process_group  # noqa: E402
 
 SIZE = 3
 scenario = Scenarios(SIZE)
@@ -96,8 +94,8 @@ def every_reduce_op(world, folder):
         (ReduceOp.BAND, reducer(torch.bitwise_and), bits),
         (ReduceOp.BOR, reducer(torch.bitwise_or), bits),
         (ReduceOp.BXOR, reducer(torch.bitwise_xor), bits),
-        (ReduceOp.PREMUL_SUM(0.5), lambda xs: sum(xs) / 2, floats),
-        (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), lambda xs: sum(xs) * 2, floats),
+        (premul_sum(0.5), lambda xs: sum(xs) / 2, floats),
+        (premul_sum(torch.tensor([2.0])), lambda xs: sum(xs) * 2, floats),
     ]
     rank = world.rank
     for op, reduce, dtypes in cases:
@@ -110,7 +108,7 @@ def every_reduce_op(world, folder):
             same(pair, [total, total[0]])
             way(dist.reduce, x := layout(xs[rank]), 1, op)
             same(x, total if rank == 1 else xs[rank])
-            way(dist.reduce_scatter_single, out := layout(xs[0][:2]), xs[rank], op)
+            way(single("reduce_scatter"), out := layout(xs[0][:2]), xs[rank], op)
             same(out, total.chunk(SIZE)[rank])
             same(xs[rank], sample(rank, SIZE * 2, 5, dtype=dtype))
 
@@ -128,7 +126,7 @@ def every_collective_in_every_way(world, folder):
         same(x, sum(xs))
         way(dist.broadcast, x := layout(xs[rank]), 2)
         same(x, xs[2])
-        way(dist.all_gather_single, out := blank(SIZE * SIZE), layout(xs[rank]))
+        way(single("all_gather"), out := blank(SIZE * SIZE), layout(xs[rank]))
         same(out, torch.cat(xs))
         way(dist.all_to_all_single, out := blank(SIZE), layout(xs[rank]))
         same(out, torch.stack([x[rank] for x in xs]))
@@ -228,7 +226,7 @@ def tensors_of_every_standing(world, folder):
         same(weight.grad, torch.full((2,), 6.0))
 
     whole = torch.zeros(SIZE, 2)
-    dist.all_gather_single(whole, whole[world.rank].add_(world.rank))
+    single("all_gather")(whole, whole[world.rank].add_(world.rank))
     same(whole[:, 1], torch.arange(3.0))
     dist.broadcast(x := torch.ones(()) if world.rank == 0 else torch.zeros(1, 1), 0)
     assert x.item() == 1
@@ -244,10 +242,10 @@ def short_forms_and_coalescing(world, folder):
     same(x, torch.stack(xs).amax(0))
     group.broadcast(x := xs[world.rank].clone(), 1).wait()
     same(x, xs[1])
-    group.barrier(TIMEOUT).wait()
+    group.barrier().wait()
     with dist._coalescing_manager(async_ops=True) as manager:
-        dist.reduce_scatter_single(first := torch.zeros(1), xs[world.rank])
-        dist.reduce_scatter_single(second := torch.zeros(1), -xs[world.rank])
+        single("reduce_scatter")(first := torch.zeros(1), xs[world.rank])
+        single("reduce_scatter")(second := torch.zeros(1), -xs[world.rank])
     manager.wait()
     same([first[0], -second[0]], [sum(xs)[world.rank]] * 2)
 
@@ -268,7 +266,11 @@ def new_groups(world, folder):
                 coterie.torch.group_of(group)
             continue
         dist.broadcast(x := torch.tensor(rank), ranks[-1], group)
-        assert (x.item(), group.name(), group.group_desc) == (ranks[-1], "coterie", "some")
+        assert (x.item(), dist.get_backend(group), group.group_desc) == (
+            ranks[-1],
+            "coterie",
+            "some",
+        )
         behind = coterie.torch.group_of(group)
         assert behind.ranks == behind.all_gather_object(rank) == ranks
     assert threads() == before  # No new world.
@@ -322,26 +324,27 @@ def every_way_to_meet(world, folder):
 @scenario
 def bad_arguments_leave_the_group_usable(world, folder):
     x, three, even = torch.ones(2), torch.ones(3), [1, 1, 1]
+    (freed := torch.ones(2)).untyped_storage().resize_(0)
     cases = [
-        (TypeError, "takes CPU tensors", dist.all_reduce, x.to("meta")),
-        (TypeError, "takes CPU tensors", dist.all_gather, [x.to("meta")] * SIZE, x),
-        (TypeError, "dense tensors", dist.broadcast, x.to_sparse(), 0),
+        (ValueError, "freed or made shorter", dist.all_reduce, freed),
+        (ValueError, "freed or made shorter", dist.all_gather, [x, x, freed], x),
         (TypeError, "'band' is not defined for float32", dist.all_reduce, x, ReduceOp.BAND),
-        (TypeError, "floating-point", dist.all_reduce, x.int(), ReduceOp.PREMUL_SUM(2.0)),
+        (TypeError, "floating-point", dist.all_reduce, x.int(), premul_sum(2.0)),
         (ValueError, "can't be reduced with", dist.all_reduce, x.to_sparse(), ReduceOp.MAX),
         (ValueError, "has 2 tensors", dist.all_gather, [x, x], x),
-        (ValueError, "sent 2 elements", dist.all_gather, [x, x, three], x),
-        (ValueError, "need 6", dist.all_gather_single, three, x),
-        (ValueError, "need 6", dist.reduce_scatter_single, x, three),
+        (ValueError, "rank 2 sent a block of length 2", dist.all_gather, [x, x, three], x),
+        (ValueError, "need 6", single("all_gather"), three, x),
+        (ValueError, "need 6", single("reduce_scatter"), x, three),
         (ValueError, "2 rows evenly", dist.all_to_all_single, x, x),
-        (ValueError, "add up to 3", dist.all_to_all_single, three, x, even, even),
+        (ValueError, "add up to 2", dist.all_to_all_single, three, x, even, even),
         (ValueError, "room for 2", dist.all_to_all_single, three.clone(), three, [2, 1, 0], even),
     ]
     for way, (kind, words, call, *arguments) in itertools.product(
         (blocking, waited, behind_a_future), cases
     ):
-        with pytest.raises(kind, match=re.escape(words)):
+        with pytest.raises(kind, match=re.escape(words)) as caught:
             way(call, *arguments)
+        assert isinstance(caught.value, dist.DistBackendError)
         dist.all_reduce(total := torch.ones(1))
         assert total.item() == SIZE
 
@@ -357,25 +360,118 @@ def an_error_that_nobody_asks_for_is_logged_once(world, folder):
         logging.getLogger("coterie").addHandler(handler)
         way(dist.all_gather, [torch.ones(2)] * SIZE, torch.ones(1))
         gc.collect()
-        assert ["rank 0 sent 1 elements" in each.getMessage() for each in handler.buffer] == [True]
+        assert [
+            "rank 0 sent a block of length 1" in each.getMessage() for each in handler.buffer
+        ] == [True]
 
 
 @scenario
-def options_count_however_they_are_read(world, folder):
-    assert fast_path.blocking_op is not fast_path._ask_blocking_op  # Or every call is slower.
-    for read in (fast_path.blocking_op, fast_path._ask_blocking_op):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(process_group, "blocking_op", read)
-            group, options = dist.new_group(), dist.AllreduceOptions()
-            options.reduceOp, options.asyncOp = ReduceOp.MAX, False
-            for _ in range(2):
-                group.allreduce([x := torch.tensor(world.rank)], options)
-                assert x.item() == SIZE - 1
-            options.timeout = datetime.timedelta(milliseconds=50)
-            if world.rank == 0:
-                with pytest.raises(coterie.DeadlineError, match=r"0\.05 s"):
-                    group.allreduce([x], options)
-            world.barrier()
+def options_count(world, folder):
+    group, options = dist.new_group(), dist.AllreduceOptions()
+    options.reduceOp, options.asyncOp = ReduceOp.MAX, False
+    work = group.allreduce([x := torch.tensor(world.rank)], options)
+    assert x.item() == work.get_future().value()[0].item() == SIZE - 1
+    options.timeout = datetime.timedelta(milliseconds=50)
+    if world.rank == 0:
+        with pytest.raises(coterie.DeadlineError, match=r"0\.05 s"):
+            group.allreduce([x], options)
+    world.barrier()
+
+
+@scenario
+def blocks_of_a_list_may_lie_anywhere(world, folder):
+    """In their own input too, which the call must read before it writes there."""
+    rank = world.rank
+    for width in (3, 100_000):
+        xs = samples(SIZE, width)
+        rows = list(xs[rank].clone())
+        dist.all_gather(rows, rows[rank])
+        same(rows, [x[r] for r, x in enumerate(xs)])
+        rows = list(xs[rank].clone())
+        dist.all_gather(rows, rows[0])
+        same(rows, [x[0] for x in xs])
+        rows = list(xs[rank].clone())
+        dist.reduce_scatter(rows[0], rows)
+        same(rows[0], sum(xs)[rank])
+        rows = list(xs[rank].clone())
+        dist.scatter(rows[2], rows if rank == 0 else None)
+        same(rows[2], xs[0][rank])
+        rows = list(xs[rank].clone())
+        dist.all_to_all(rows[::-1], rows)
+        same(rows[::-1], [x[rank] for x in xs])
+
+
+@scenario
+def lengths_that_differ_but_add_up_are_an_error(world, folder):
+    length = [2, 1, 3][world.rank]
+    with pytest.raises(ValueError, match="sent a block of length"):
+        single("all_gather")(torch.zeros(SIZE * length), torch.ones(length))
+    with pytest.raises(ValueError, match="sent a block of length"):
+        dist.all_to_all_single(torch.zeros(SIZE * length), torch.ones(SIZE * length))
+
+
+@scenario
+def every_call_under_autocast(world, folder):
+    for mode, dtype in itertools.permutations([torch.float16, torch.bfloat16]):
+        xs = samples(SIZE, 4, dtype=dtype)
+        rows = [transposed(row.view(2, 2)) for row in xs[world.rank]]
+        with torch.autocast("cpu", mode):
+            dist.reduce_scatter(total := rows[0].clone(), rows, premul_sum(2.0))
+            dist.scatter(mine := rows[0].clone(), rows if world.rank == 0 else None)
+            dist.all_reduce(sparse := xs[world.rank].to_sparse())
+        same([total.flatten(), mine.flatten()], [2 * sum(xs)[world.rank], xs[0][world.rank]])
+        same(sparse.to_dense(), sum(xs))
+
+
+@scenario
+def a_future_is_complete_once_its_work_is(world, folder):
+    for number in range(100):
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        early = work.get_future() if number % 2 else None
+        while number % 4 < 2 and not work.is_completed():
+            pass
+        if number % 4 >= 2:
+            work.wait()
+        assert (early or work.get_future()).value()[0].tolist() == [SIZE] * 2
+
+
+@scenario
+def the_steps_for_a_gpu_give_the_same_on_the_cpu(world, folder):
+    """They are what native/torch hands to Python for CUDA tensors."""
+    from coterie.torch._backend.transfer import Step, Transfer
+
+    rank, xs = world.rank, samples(SIZE, 2)
+    x, twos = xs[rank], [2] * SIZE
+    empty = Step("", "sum", 0, 0, None, None, [], [], [], [])
+
+    def outcome(blocks, kind, length, listed=False, **fields):
+        out = torch.zeros(length)
+        where = {"outs": list(out.chunk(SIZE))} if listed else {"out": out}
+        transfer = Transfer(world, [empty._replace(kind=kind, **(where | fields))])
+        transfer.start(60, blocks)
+        assert transfer.wait(float("inf")) and transfer.is_done()
+        transfer.finish()
+        return out
+
+    for run in (functools.partial(outcome, blocks) for blocks in (False, True)):
+        whole, mine, total = torch.cat(xs).flatten(), torch.cat([e[rank] for e in xs]), sum(xs)
+        at_root = {"out": None} if rank else {}
+        same(run("all_reduce", 6, x=x), total.flatten())
+        same(run("all_reduce_many", 6, True, xs=list(x)), total.flatten())
+        same(run("reduce", 6, x=x, **at_root), total.flatten() * (rank == 0) + 0)
+        same(run("reduce_scatter", 2, x=x), total[rank])
+        same(run("reduce_scatter", 2, xs=list(x)), total[rank])
+        same(run("broadcast", 6, x=x, peer=1), xs[1].flatten())
+        same(run("scatter", 2, xs=list(x) if rank == 0 else []), xs[0][rank])
+        same(run("all_gather", 18, x=x, out_counts=[6] * SIZE), whole)
+        same(run("all_gather", 18, True, x=x), whole)
+        same(run("gather", 18, rank == 0, x=x, **at_root), whole * (rank == 0) + 0)
+        same(run("all_to_all", 6, x=x, counts=twos, out_counts=twos), mine)
+        same(run("all_to_all", 6, True, xs=list(x)), mine)
+        run("send", 0, x=x, out=None, peer=(rank + 1) % SIZE, tag=5)
+        same(run("recv", 6, peer=-1, tag=5), xs[rank - 1].flatten())
+        with pytest.raises(ValueError, match="rank 0 sent a block of length 2"):
+            run("all_to_all", 6, x=x, counts=twos, out_counts=[1, 2, 3])
 
 
 @scenario
@@ -416,19 +512,6 @@ def a_forked_child_does_not_wait_for_its_parent_s_calls(world, folder):
         world.barrier()
         assert status == 0
     works[1].wait()
-
-
-@scenario
-def a_thread_that_cannot_start_holds_up_no_later_call(world, folder):
-    work = dist.barrier(async_op=True)
-    usual = threading.stack_size(1 << 60)
-    try:
-        with pytest.raises(RuntimeError, match="can't start new thread"):
-            work.get_future()
-    finally:
-        threading.stack_size(usual)
-    dist.barrier(async_op=True).wait(TIMEOUT)
-    work.get_future().wait()
 
 
 def test_calls(tmp_path):

@@ -1,6 +1,5 @@
 """The backend, when the program moves a tensor's memory, exports it, or forks."""
 
-import contextlib
 import os
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch_scenarios import Scenarios
 torch = pytest.importorskip("torch")
 
 import torch.distributed as dist  # noqa: E402
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 from coterie import _native  # noqa: E402
@@ -46,14 +46,39 @@ def calls_keep_memory_that_is_freed_and_follow_that_which_moves(world, folder):
 
 
 @scenario
-def an_output_that_is_freed_before_it_is_filled_is_an_error(world, folder):
-    outputs = [torch.zeros(4), torch.zeros(4)]
-    with pytest.raises(ValueError, match="freed") if world.rank == 0 else contextlib.nullcontext():
+def an_output_that_is_freed_before_it_is_filled_harms_no_other(world, folder):
+    for layout in (lambda x: x, lambda x: x.view(2, -1).T):
+        outputs = [layout(torch.zeros(LENGTH)) for _ in range(2)]
         while_under_way(
             world,
-            lambda: dist.all_gather(outputs, torch.ones(4), async_op=True),
-            lambda: outputs[1].untyped_storage().resize_(0),
+            lambda: dist.all_gather(outputs, torch.ones(LENGTH), async_op=True),  # noqa: B023
+            lambda: outputs[1].untyped_storage().resize_(0),  # noqa: B023
         )
+        assert (outputs[0] == 1).all()
+
+
+@scenario
+def a_shared_storage_stays_shared_during_a_call(world, folder):
+    x = torch.ones(LENGTH).share_memory_()
+    address = x.data_ptr()
+    while_under_way(world, lambda: dist.all_reduce(x, async_op=True), x.share_memory_)
+    assert x.data_ptr() == address and (x == 2).all()
+
+
+@scenario
+def dropped_messages_are_delivered_and_let_go(world, folder):
+    never = dist.irecv(torch.zeros(1), 1 - world.rank, tag=1)
+    kept = []
+    for number in range(200):
+        x = torch.tensor([number])
+        if world.rank == 0:
+            kept.append(StorageWeakRef(x.untyped_storage()))
+            dist.isend(x, 1)
+        else:
+            dist.recv(x, 0)
+            assert x.item() == number
+    world.barrier()
+    assert sum(not each.expired() for each in kept) < 100 and not never.is_completed()
 
 
 def linear():

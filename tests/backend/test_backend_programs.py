@@ -7,7 +7,7 @@ import netns
 import pytest
 from harness import reserved_port
 from jobs import TORCHRUN
-from manual import ROOT, code_of
+from manual import ROOT, blocks_of, code_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -31,7 +31,7 @@ def test_importing_torch_registers_the_backend_and_changes_nothing_else(jobs):
         import sys, torch.distributed as dist
         loaded = {name for name in sys.modules if name.startswith("coterie")}
         assert loaded == {"coterie", "coterie._errors", "coterie._torch_entry"}, loaded
-        for asked, name in [("cpu:gloo", "gloo"), (None, "gloo"), ("coterie", "coterie")]:
+        for asked, name in [("cpu:gloo", "gloo"), (None, "gloo"), ("coterie", "custom")]:
             dist.init_process_group(asked, store=dist.HashStore(), rank=0, world_size=1)
             assert dist.group.WORLD.name() == name, asked
             dist.barrier()
@@ -100,3 +100,24 @@ else:
     program = jobs.program(manual + ending)
     torchrun(jobs, "--max-restarts=1", program.path)
     assert program.said() == [[[2, 2, 2, 2], ["rank 0", "rank 1"]]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("number", range(3), ids=["accelerate", "transformers", "lightning"])
+def test_the_manuals_frameworks_train_as_on_gloo(jobs, number, request):
+    package = request.node.callspec.id
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
+    ending = """
+weights = torch.cat([each.detach().flatten() for each in model.parameters()])
+say(torch.distributed.get_backend(), weights.tolist())
+"""
+    said = {}
+    for backend in ("coterie", "gloo"):
+        source = blocks_of("docs/frameworks.md")[number].replace('"coterie"', repr(backend))
+        program = jobs.program(source + ending, f"on_{backend}")
+        torchrun(jobs, program.path)
+        (name, said[backend]), other = program.said()
+        assert [name, said[backend]] == other and name == backend
+    assert said["coterie"] == said["gloo"]

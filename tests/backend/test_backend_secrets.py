@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import pickle
 
 import pytest
 from processes import Processes
@@ -65,8 +66,11 @@ def test_on_a_trusted_network_torchs_objects_travel_signed(run):
         import torch
 
         rank, found = world.rank, {}
-        dist.broadcast(torch.zeros(3, dtype=torch.uint8), 0)
-        assert list(world.stats()["calls"]) == ["broadcast"]
+        for dtype, signed in ((torch.float32, 0), (torch.uint8, 32), (torch.int64, 32)):
+            before = world.stats()["calls"].get("broadcast", {"bytes": 0})["bytes"]
+            dist.broadcast(x := torch.full((3,), 1 - rank, dtype=dtype), 0)
+            sent = world.stats()["calls"]["broadcast"]["bytes"] - before
+            assert x.tolist() == [1] * 3 and (rank or sent == x.nbytes + signed)
         dist.broadcast_object_list(objects := [{"from": rank}], src=1)
         found["broadcast"] = objects
         dist.all_gather_object(objects := [None] * 2, "x" * rank)
@@ -78,14 +82,31 @@ def test_on_a_trusted_network_torchs_objects_travel_signed(run):
         objects = [rank]
         dist.send_object_list(objects, 1) if rank == 0 else dist.recv_object_list(objects, 0)
         found["message"] = objects
-        return found, {name: each["calls"] for name, each in world.stats()["calls"].items()}
+        return found
 
-    (second, received), (first, sent) = (
-        rank.value() for rank in run(act, *[{"COTERIE_TRUST_NETWORK": "1"}] * 2)[::-1]
-    )
+    first, second = (rank.value() for rank in run(act, *[{"COTERIE_TRUST_NETWORK": "1"}] * 2))
     common = {"broadcast": [{"from": 1}], "all_gather": ["", "x"], "message": [0]}
     assert first == common | {"gather": [0, 1], "scatter": ["a"]}
     assert second == common | {"gather": None, "scatter": ["bb"]}
-    names = ["broadcast", "all_gather", "gather", "scatter", "send", "recv"]
-    assert set(sent | received) == {"broadcast", *(f"{name}_object" for name in names)}
-    assert sent["broadcast"] == received["broadcast"] == 1
+
+
+def test_a_pickle_without_its_signature_is_not_unpickled(run, tmp_path):
+    witness = tmp_path / "unpickled"
+
+    class Bomb:
+        def __reduce__(self):
+            return os.mkdir, (str(witness),)
+
+    def act(dist, world):
+        import torch
+
+        if world.rank == 0:  # As one who alters the bytes on the way, and lacks the key.
+            forged = pickle.dumps(Bomb())
+            dist.broadcast(torch.tensor([len(forged)]), 0)
+            world.broadcast(torch.tensor(list(forged + bytes(32)), dtype=torch.uint8))
+        else:
+            dist.broadcast_object_list([None])
+
+    _, victim = run(act, *[{"COTERIE_TRUST_NETWORK": "1"}] * 2)
+    assert "altered on the way" in str(victim.error(coterie.AuthError))
+    assert not witness.exists()

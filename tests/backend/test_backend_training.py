@@ -3,11 +3,12 @@
 import copy
 import datetime
 import os
+import pickle
 import signal
 import threading
 
 import pytest
-from torch_scenarios import Scenarios
+from torch_scenarios import Scenarios, premul_sum
 
 torch = pytest.importorskip("torch")
 
@@ -32,7 +33,7 @@ def network():
 
 
 def wide():
-    """With a bucket that is large enough to be moved to shared memory."""
+    """With a bucket that is large enough for shared memory."""
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 300), nn.Linear(300, 300))
 
@@ -71,7 +72,7 @@ def ddp_matches_one_process(world, folder):
 
 
 @scenario
-def only_buckets_move_to_shared_memory(world, folder):
+def buckets_lie_in_shared_memory(world, folder):
     model, own = DistributedDataParallel(wide(), gradient_as_bucket_view=True), torch.ones(100_000)
     view, address = own[:1], own.data_ptr()
     model.module[0].bias.register_hook(
@@ -160,6 +161,18 @@ def ddp_with_communication_hooks(world, folder):
 
 
 @scenario
+def ddp_with_built_in_hooks(world, folder):
+    def trained(group, hook):
+        model = ddp(network(), group)
+        model._register_builtin_comm_hook(hook)
+        return train(model, world.rank)
+
+    groups, hooks = both_backends(), dist.BuiltinCommHookType
+    for hook in (hooks.ALLREDUCE, hooks.FP16_COMPRESS):
+        close(*(trained(group, hook) for group in groups), rtol=0, atol=0)
+
+
+@scenario
 def ddp_joins_uneven_inputs(world, folder):
     def trained(group, **options):
         model = ddp(network(), group, **options)
@@ -238,17 +251,16 @@ def fsdp2(world, folder):
 def tensor_parallelism(world, folder):
     model = split(network(), dist.init_device_mesh("cpu", (2,)))
     close(train(model, 0), train(network(), 0))
-    with pytest.raises(TypeError, match="DTensor has no memory"):
-        dist.all_reduce(model[0].weight)
 
 
 def functional(x, group):
     from torch.distributed import _functional_collectives as collectives
 
+    form = "single" if hasattr(collectives, "all_gather_single") else "tensor"
     return [
         collectives.all_reduce(x * 2, "sum", group) + 1,
-        collectives.all_gather_single(x, 0, group) + 1,
-        collectives.reduce_scatter_single(x, "avg", 0, group) + 1,
+        getattr(collectives, f"all_gather_{form}")(x, 0, group) + 1,
+        getattr(collectives, f"reduce_scatter_{form}")(x, "avg", 0, group) + 1,
         collectives.all_to_all_single(x, None, None, group) + 1,
         collectives.broadcast(x, 1, group) + 1,
         collectives.all_reduce_coalesced([x, -x], "max", group)[1] + 1,
@@ -288,8 +300,8 @@ def different_calls_name_both_ranks(world, folder):
     # Rank 1 goes on after its bad call, and its next must not be taken for that one.
     if world.rank == 1:
         with pytest.raises(TypeError):
-            dist.all_reduce(torch.ones(2, device="meta"))
-    with pytest.raises(coterie.MismatchError, match=r"1: all_reduce.*TypeError: .*takes CPU"):
+            dist.all_reduce(torch.ones(2, dtype=torch.int32), premul_sum(2.0))
+    with pytest.raises(coterie.MismatchError, match=r"1: all_reduce.*refused: PREMUL_SUM"):
         dist.all_reduce(torch.ones(2))
 
 
@@ -299,16 +311,22 @@ def a_late_rank_is_named(world, folder):
     first, second = dist.new_group(timeout=brief), dist.new_group()
     model = ddp(network(), second)
     loss = model(batch(0, 0)).sum()
-    second.set_timeout(brief)
+    if hasattr(second, "set_timeout"):
+        second.set_timeout(brief)
+    else:  # torch 2.8 has no way to change it.
+        loss = (model := ddp(network(), dist.new_group(timeout=5 * brief)))(batch(0, 0)).sum()
+    (options := dist.BarrierOptions()).timeout = brief
     if world.rank == 0:
         for call in (
             lambda: dist.all_reduce(torch.ones(1), group=first),
             loss.backward,
-            lambda: dist.barrier(timeout=brief),
+            lambda: dist.group.WORLD.barrier(options).wait(),
         ):
             with pytest.raises(coterie.DeadlineError, match="rank 1") as caught:
                 call()
-            assert caught.value.ranks == [1]
+            copy_of_it = pickle.loads(pickle.dumps(caught.value))
+            for error in (caught.value, copy_of_it):
+                assert error.ranks == [1] and isinstance(error, dist.DistBackendError)
     world.barrier()
 
 

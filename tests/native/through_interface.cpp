@@ -53,7 +53,7 @@ class Rank {
     return {data, api_.dtype_named("int32", 4), 1, length, stride};
   }
   coterie_status finish(coterie_request* request) const {
-    const coterie_status status = api_.wait(request, nullptr, nullptr);
+    const coterie_status status = api_.wait(request, -1, nullptr, nullptr);
     return api_.free_request(request), status;
   }
   coterie_status run(const coterie_call& call) const {
@@ -77,7 +77,7 @@ class Rank {
     send.in = array(x.data(), &length), send.peer = (rank_ + 1) % size_, send.tag = length;
     receive.peer = -1, receive.any_tag = true;
     coterie_request* const receiving = api_.start(group_, &receive);
-    CHECK(run(send) == COTERIE_OK && api_.wait(receiving, nullptr, nullptr) == COTERIE_OK);
+    CHECK(run(send) == COTERIE_OK && api_.wait(receiving, -1, nullptr, nullptr) == COTERIE_OK);
     coterie_arrival got;
     CHECK(api_.arrival(receiving, 0, &got) && got.tag == length &&
           got.source == (rank_ + size_ - 1) % size_);
@@ -119,7 +119,9 @@ class Rank {
     CHECK(run(average) == COTERIE_BAD_TYPE);
     receive.peer = rank_;
     coterie_request* const request = api_.start(group_, &receive);
-    CHECK(api_.wait(request, [](void*) { return 1; }, nullptr) == COTERIE_PENDING);
+    const coterie_interrupted at_once = [](void*, coterie_request*, double) { return 1; };
+    CHECK(api_.wait(request, -1, at_once, nullptr) == COTERIE_PENDING);
+    CHECK(api_.wait(request, 0.001, nullptr, nullptr) == COTERIE_PENDING);
     CHECK(api_.cancel(request) && finish(request) == COTERIE_CANCELLED);
     receive.timeout = 0;
     CHECK(run(receive) == COTERIE_DEADLINE);

@@ -166,7 +166,6 @@ def method(
     call: str | None,
     collective: bool,
     /,
-    for_torch_backend: bool = False,
 ) -> Any:
     """A method of Group with the signature of `function`, that makes the call of this name.
 
@@ -177,7 +176,12 @@ def method(
 INTERFACE: object
 """See native/communicator/interface.h."""
 
-def communicator_of(group: Group, /) -> object: ...
+PYTHON_INTERFACE: object
+"""See native/python/interface.h."""
+
+def communicator_of(group: Group, kind: int = 0) -> object:
+    """A receiver that gives no `out` makes this `Kind` of value of what is sent through it."""
+
 def check_op(op: str, dtype: str, /) -> None: ...
 def describe(
     kind: int, sparse: bool, dtype: str, itemsize: int, shape: Sequence[int], /

@@ -32,8 +32,5 @@ def introduce(
 ) -> None:
     """From now on the binding reads these two types, if DLPack's table is one it knows."""
 
-def read_blocking_op(options: Any, /) -> int | None:
-    """From the memory of torch's AllreduceOptions: the op, if they block and have no timeout."""
-
 def explain_binding(function: Callable[..., Any], /) -> None:
     """Show `function` as the native methods' `__get__`."""

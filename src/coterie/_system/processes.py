@@ -22,6 +22,11 @@ def ancestors() -> Iterator[Process]:
         pid = int(status[2])
 
 
+def descendants(pid: int) -> list[int]:
+    children = [each for each in of_this_user() if (_status(each) or [""] * 3)[2] == str(pid)]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
 def nearest_ancestor(names: tuple[str, ...]) -> Process | None:
     return next((process for process in ancestors() if process.name in names), None)
 

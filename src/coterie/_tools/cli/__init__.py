@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from coterie._tools.cli.bench import bench
+from coterie._tools.cli.build import build
 from coterie._tools.cli.doctor import doctor
 from coterie._tools.cli.run import run
 from coterie._tools.cli.status import status
@@ -20,6 +21,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(status)
 app.command()(bench)
 app.command()(doctor)
+app.command()(build)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,7 +7,7 @@ import os
 import platform
 import socket
 
-from coterie import _native
+from coterie import _adapters, _native
 from coterie._bootstrap import rdma
 from coterie._bootstrap.network_options import HOW_TO_TRUST, NetworkOptions
 from coterie._gpu import doctor as gpus
@@ -19,6 +19,7 @@ _SETTINGS = (
     "COTERIE_TRUST_NETWORK",
     "COTERIE_INTERFACE",
     "COTERIE_LOG",
+    "COTERIE_CACHE_DIR",
 )
 
 
@@ -34,6 +35,7 @@ def examine() -> dict[str, str]:
         "between hosts": _between_hosts(),
         "RDMA": _rdma(),
         "GPUs": gpus.on_this_host(),
+        "torch backend": _adapters.cache.describe(_adapters.TORCH),
         "limits": _limits(),
         "settings": _settings(),
     }
