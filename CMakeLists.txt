@@ -67,8 +67,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION coterie)
-# These are compiled at first use, against the user's own torch. See src/coterie/_adapters.
-install(DIRECTORY native/torch DESTINATION coterie/_adapters/native)
+# These are compiled at first use, against the user's own torch or JAX. See src/coterie/_adapters.
+install(DIRECTORY native/torch native/xla DESTINATION coterie/_adapters/native)
 foreach(layer communicator python)
   install(FILES native/${layer}/interface.h DESTINATION coterie/_adapters/native/${layer})
 endforeach()

@@ -1,6 +1,9 @@
 """A small transformer on a mesh of data and tensor parallelism, beside the same run in one process.
 
 coterie run -n 4 examples/transformer.py
+
+The forward pass and the loss are one compiled graph, collectives and all. `--eager` runs them as
+they are, which spares the minute of compiling.
 """
 
 import functools
@@ -74,11 +77,15 @@ def train_on_mesh(mesh: dict[str, coterie.Group]) -> tuple[Weights, list[float],
     enter, leave = functools.partial(ct.copy_to, tp), functools.partial(ct.reduce_from, tp)
     scaler = LossScaler(mesh)
     optimizer = ShardedOptimizer(dp, weights, torch.optim.AdamW, scaler=scaler, **OPTIONS)
+
+    @torch.compile(fullgraph=True, disable="--eager" in sys.argv)
+    def loss_of(rows: torch.Tensor) -> torch.Tensor:
+        columns = logits(weights, rows[:, :-1], enter, leave)
+        return ct.vocab_parallel_cross_entropy(tp, columns, rows[:, 1:])
+
     losses, skipped = [], []
     for step in range(STEPS):
-        rows = batch(step).chunk(dp.size)[dp.rank]
-        columns = logits(weights, rows[:, :-1], enter, leave)
-        loss = ct.vocab_parallel_cross_entropy(tp, columns, rows[:, 1:])
+        loss = loss_of(batch(step).chunk(dp.size)[dp.rank])
         scaler.scale(loss).backward()
         if step == OVERFLOW_AT and dp.rank == tp.rank == 0:
             weights["head"].grad[0, 0] = torch.inf  # As float16 would now and then.

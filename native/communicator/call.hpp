@@ -48,6 +48,8 @@ struct CollectiveCall : Call {
   // blocks may be given as a list of vectors.
   std::vector<Array> ins, outs;
   SmallVector<int, 4> targets, sources;  // of an exchange's
+  // Words that all ranks must give alike, and that errors show after the call. They last for ever.
+  const char* remark = nullptr;
   // For Python's numbers: flags of engine/agreed_flags.hpp, and what all ranks then get from this
   // one, if the flags call for that.
   std::uint32_t number_flags = 0;

@@ -91,6 +91,8 @@ COTERIE_HOT void CollectiveRequest::prepare(const Planner& planner) {
       prepare_bytes();
   }
   if (!call.exact.empty()) add_exact_part();
+  if (call.remark) [[unlikely]]
+    signature = Hash().add(signature).add_bytes(call.remark).value();
   is_large |= std::max(input_size, call.out.size) >= kLargeCall;
 }
 
@@ -110,7 +112,7 @@ std::string CollectiveRequest::text() const {
     input = call.in.in_words(transposes ? call.concat_axis : -1);
     if (transposes || call.kind == kReduceScatter) counts = numbers_in_words(call.counts);
   }
-  return in_words(summary, std::move(input), counts);
+  return in_words(summary, std::move(input), counts) + (call.remark ? call.remark : "");
 }
 
 COTERIE_HOT void CollectiveRequest::set_input(Part& part, const Array& array) {

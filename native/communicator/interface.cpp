@@ -78,7 +78,7 @@ void prepare(const coterie_call& given, std::uint8_t origin, coterie_request& ha
   read(given, origin, call);
   if (given.counts) call.counts.assign({given.counts, ranks});
   if (given.out_counts) handle.out_counts.assign({given.out_counts, ranks});
-  call.out_counts = handle.out_counts;
+  call.out_counts = handle.out_counts, call.remark = given.remark;
   read_list({given.ins, given.in_count}, origin, call.ins);
   read_list({given.outs, given.out_count}, origin, call.outs);
   if (given.targets) call.targets.assign({given.targets, given.in_count});

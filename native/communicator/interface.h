@@ -49,6 +49,9 @@ typedef struct {
   int axis, concat_axis;
   int any_tag, exclusive, periodic, synchronous, loose;
   double timeout;  // in seconds; a negative one is the group's
+  // Null, or words that all ranks must give alike to a collective, and that errors show after it.
+  // They must last for ever.
+  const char* remark;
 
   // `out` is needed wherever the result's shape is known: in reductions, and at a broadcast's root.
   coterie_array in, out;

@@ -147,6 +147,13 @@ void Arguments::counts(SmallVector<std::int64_t, 4>& into, int size,
   length ? void(read_integers(checked.ptr(), into, *length + 1)) : into.clear();
 }
 
+void Arguments::lengths(SmallVector<std::int64_t, 4>& into, int size) const {
+  PyObject* const values = (*this)[kCounts];
+  if (read_integers(values, into, INT64_MAX) && std::ssize(into) == size) return;
+  const nb::object checked = check_counts(nb::handle(values), size, nb::none());
+  require(read_integers(checked.ptr(), into, INT64_MAX), "an entry of counts is too large");
+}
+
 void read_ranks(PyObject* values, const char* name, int size, SmallVector<int, 4>& into) {
   if (read_integers(values, into, size)) {
     SmallVector<int, 4> sorted = into;

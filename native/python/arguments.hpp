@@ -47,6 +47,8 @@ struct Arguments : std::array<PyObject*, kSlots> {
   // `length` is that of the axis, if this rank knows it.
   void counts(SmallVector<std::int64_t, 4>& into, int size,
               std::optional<std::int64_t> length) const;
+  // The same where they are the ranks' own lengths, and have been given.
+  void lengths(SmallVector<std::int64_t, 4>& into, int size) const;
 };
 
 // One of Python's or NumPy's integers, if it fits.

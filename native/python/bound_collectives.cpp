@@ -226,7 +226,7 @@ COTERIE_HOT bool BoundCollective::bind_rows(const Arguments& arguments, const Pl
   if (!operands.read(x, call.in, {"x"})) return false;
   dtype_ = operands.keep(nb::borrow(operands.last_dtype()));
   if (!PyArray_CheckExact(x) && is_number(x) && !cuts) {
-    if (!arguments.is_none(kOutput) || !method) return false;
+    if (!arguments.is_none(kOutput) || !arguments.is_none(kCounts) || !method) return false;
     const nb::object number = PyFloat_Check(x) ? nb::float_(PyFloat_AS_DOUBLE(x)) : nb::borrow(x);
     set_exact(arguments, nb::make_tuple(list_of(number), nb::tuple(), nb::make_tuple(1)));
   }
@@ -236,6 +236,9 @@ COTERIE_HOT bool BoundCollective::bind_rows(const Arguments& arguments, const Pl
   if (cuts) {
     call.concat_axis = arguments.axis(kConcatAxis, "concat_axis", ndim);
     arguments.counts(call.counts, planner.size, call.in.shape[call.axis]);
+  } else if (!arguments.is_none(kCounts)) {
+    arguments.lengths(call.counts, planner.size);
+    call.out_counts = call.counts;
   }
   return read_out(arguments);
 }

@@ -7,6 +7,7 @@
 #include "python/bound_call.hpp"
 #include "python/signals.hpp"
 #include "python/tensors.hpp"
+#include "python/tracers.hpp"
 
 namespace coterie {
 
@@ -158,6 +159,9 @@ struct Attempt {
                                PyObject* names) {
   if (count == 0 || !is_group(args[0])) throw nb::type_error("this method needs a Group");
   Group& group = *nb::inst_ptr<Group>(args[0]);
+  if (tracers::may_be_active()) [[unlikely]] {
+    if (nb::object result = tracers::intercept(method.function, args, count, names)) return result;
+  }
   group.check_open(args[0]);
   // A collective can't be undone. If the caller doesn't get its result and makes it again, that
   // would pair with the other ranks' next call, so the group must fail instead.
@@ -226,6 +230,8 @@ nb::object Method::ask_python(nb::handle self, const Arguments& arguments) const
 void bind_methods(nb::module_& module) {
   group_type = reinterpret_cast<PyTypeObject*>(nb::type<Group>().ptr());
   method_type = reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
+
+  module.attr("Method") = nb::handle(reinterpret_cast<PyObject*>(method_type));
 
   module.def(
       "method",

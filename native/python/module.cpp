@@ -10,6 +10,7 @@
 #include "python/arguments.hpp"
 #include "python/group.hpp"
 #include "python/submodules.hpp"
+#include "python/tracers.hpp"
 
 namespace coterie {
 namespace {
@@ -88,6 +89,7 @@ NB_MODULE(_native, module) {
   bind_work(module);
   bind_interface(module);
   bind_methods(module);
+  tracers::bind(module);
   for (const Submodule* part : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(part->name);
     part->bind(submodule);

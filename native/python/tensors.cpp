@@ -1,7 +1,6 @@
 #include "python/tensors.hpp"
 
 #include "python/dtypes.hpp"
-#include "python/method.hpp"
 #include "python/submodules.hpp"
 
 namespace coterie {
@@ -77,11 +76,6 @@ void bind(nb::module_& module) {
   compiler_name = PyUnicode_InternFromString("torch._dynamo.eval_frame");
 
   TensorHold::bind(module);
-  // The type's slot stays as it is, and that is what the interpreter uses.
-  module.def("explain_binding", [](nb::callable function) {
-    nb::handle(method_type->tp_dict)["__get__"] = function;
-    PyType_Modified(method_type);
-  });
 
   module.def("introduce", [](nb::type_object tensor, nb::type_object parameter, nb::handle capsule,
                              nb::callable is_grad_enabled, nb::callable increment_version,

@@ -6,6 +6,7 @@
 #include "python/method.hpp"
 #include "python/operands.hpp"
 #include "python/rma.hpp"
+#include "python/tracers.hpp"
 #include "python/signals.hpp"
 #include "python/tensors.hpp"
 
@@ -234,6 +235,7 @@ nb::object natively(const Method& method, PyObject* const* args, int count, PyOb
 PyObject* call(PyObject* self, PyObject* const* args, std::size_t flags, PyObject* names) {
   const Method& method = *reinterpret_cast<Method*>(self);
   return to_python([&] {
+    if (tracers::may_be_active()) tracers::refuse(method.function);
     if (nb::object result = natively(method, args, PyVectorcall_NARGS(flags), names)) return result;
     Untraced untraced;
     untraced.begin();

@@ -91,10 +91,14 @@ Backend::Handle Backend::message(const Label& label, Describe describe) {
   shared_->group.refuse_if_inherited();
   const WithoutGil released;
   try {
+    const Clock::time_point began = Clock::now();
     c10::intrusive_ptr<Work> work = prepare(label, -1, describe);
     shared_->sweep();
     work->start();
-    return work;
+    if (label.type == c10d::OpType::SEND || Clock::now() - began < kLongWait) return work;
+    auto undo = c10::make_scope_exit([&] { work->abandon(); });
+    shared_->group.heed_signals();
+    return undo.release(), work;
   } catch (const std::exception&) {
     shared_->group.raise(std::current_exception());
   }
@@ -139,6 +143,7 @@ void Backend::finish_all() {
   const auto all = all_backends;
   const WithoutGil released;
   Sequencer::await_all(Clock::now() + kLinger);
+  WithoutGil::stop_daemons(Clock::now() + kLinger);
   for (const auto& each : all) {
     const std::shared_ptr<Shared> shared = each.lock();
     if (!shared || shared->group.is_inherited()) continue;

@@ -50,6 +50,27 @@ void Group::raise(const std::exception_ptr& error) const {
   throw_from("for_torch", "(O)", in_python(error).get());
 }
 
+std::exception_ptr Group::for_future(const std::exception_ptr& error) const noexcept try {
+  const WithGil gil;
+  const Object found = in_python(error), recipe = delegate.call("recipe", "(O)", found.get());
+  python_error made;
+  const char* words;
+  if (!PyArg_ParseTuple(recipe.get(), "OOs", &made.type, &made.value, &words)) {
+    made.type = made.value = nullptr;
+    throw_python_error();
+  }
+  Py_INCREF(made.type), Py_INCREF(made.value), made.message = words;
+  return std::make_exception_ptr(std::move(made));
+} catch (const std::exception&) {
+  return std::current_exception();
+}
+
+bool Group::is_interruption(const std::exception_ptr& error) const {
+  if (!python->is_main_thread()) return false;
+  const WithGil gil;
+  return delegate.call("is_interruption", "(O)", in_python(error).get()).get() == Py_True;
+}
+
 void Group::log(const std::exception_ptr& error, bool is_in_future) const noexcept {
   const WithGil gil;
   const pybind11::error_scope unrelated;

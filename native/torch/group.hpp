@@ -33,6 +33,11 @@ class Group {
   }
   // Throws any error as the program is to get it: a new one each time, and a DistBackendError.
   [[noreturn]] void raise(const std::exception_ptr& error) const;
+  // The same for a future. Were it to keep the exception itself, that would keep the frames that it
+  // has passed, and the collector can't see a cycle through C++.
+  std::exception_ptr for_future(const std::exception_ptr& error) const noexcept;
+  // Whether it comes from a signal's handler.
+  bool is_interruption(const std::exception_ptr& error) const;
   // For an error that the program may never see.
   void log(const std::exception_ptr& error, bool is_in_future) const noexcept;
 

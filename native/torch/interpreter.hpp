@@ -6,7 +6,11 @@
 
 #include <Python.h>
 #include <torch/csrc/Exceptions.h>
+#include <unistd.h>
 
+#include <atomic>
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "python/interface.h"
@@ -26,16 +30,42 @@ class WithGil {
   const PyGILState_STATE state_ = PyGILState_Ensure();
 };
 
-// Most of torch's bindings let go of it themselves, but not all.
+// The scope of a call of the backend. Most of torch's bindings let go of the GIL, but not all.
+//
+// A daemon thread that went back to Python while the interpreter ends would abort the process. So
+// once that is near, such a thread stops here for good.
 class WithoutGil {
  public:
-  WithoutGil() = default;
+  WithoutGil() {
+    ++inside_;
+    if (is_exiting_) stop_if_daemon();
+  }
   WithoutGil(const WithoutGil&) = delete;
   ~WithoutGil() {
+    if (is_exiting_) stop_if_daemon();
+    --inside_;
     if (state_) PyEval_RestoreThread(state_);
   }
 
+  // For the thread that ends the interpreter, from within a scope.
+  static void stop_daemons(std::chrono::steady_clock::time_point deadline) {
+    is_exiting_ = is_spared = true;
+    do {  // The first sleep is for those that have just left, and wait for the GIL.
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    } while (inside_ > 1 && std::chrono::steady_clock::now() < deadline);
+  }
+  static void forget_threads() { inside_ = 0; }
+
+  static inline thread_local bool is_spared = false;
+
  private:
+  static void stop_if_daemon() {
+    if (is_spared) return;
+    for (--inside_;;) pause();
+  }
+
+  static inline std::atomic<int> inside_ = 0;
+  static inline std::atomic<bool> is_exiting_ = false;
   PyThreadState* const state_ = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
 };
 

@@ -64,7 +64,7 @@ PyMODINIT_FUNC PyInit_coterie_torch() {
   core = unwrap<coterie_interface>(capsule("INTERFACE").get(), "coterie.interface");
   python = unwrap<coterie_python>(capsule("PYTHON_INTERFACE").get(), "coterie.python");
   TORCH_CHECK(core->version == COTERIE_INTERFACE_VERSION, "it was built for another Coterie");
-  pthread_atfork(nullptr, nullptr, Sequencer::forget_all);
+  pthread_atfork(nullptr, nullptr, [] { Sequencer::forget_all(), WithoutGil::forget_threads(); });
   return PyModule_Create(&definition);
   END_HANDLE_TH_ERRORS
 }

@@ -7,7 +7,6 @@
 namespace coterie::backend {
 namespace {
 
-constexpr auto kIdleThreadStays = std::chrono::seconds(1);
 constexpr auto kTick = std::chrono::milliseconds(50);
 
 }  // namespace
@@ -25,8 +24,9 @@ Sequencer::Ticket Sequencer::add(std::function<void()> task) {
 void Sequencer::serve() {
   pthread_setname_np(pthread_self(), "coterie-torch");
   current_ = this;
+  WithoutGil::is_spared = true;
   std::unique_lock lock(mutex_);
-  while (has_task_.wait_for(lock, kIdleThreadStays, [&] { return !tasks_.empty(); })) {
+  while (has_task_.wait_for(lock, idle_time_, [&] { return !tasks_.empty(); })) {
     run_next(lock);
     over_ = begun_;
     has_finished_.notify_all();

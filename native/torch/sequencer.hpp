@@ -19,6 +19,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // A task's number, from 1.
   using Ticket = std::uint64_t;
 
+  // Its thread stays for this long after its last task.
+  explicit Sequencer(std::chrono::seconds idle_time) : idle_time_(idle_time) {}
+
   // Whether the caller is a task, or a callback that one has set off.
   bool is_calling() const { return current_ == this; }
   // Whether a call that this thread makes now has to queue.
@@ -41,6 +44,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   static inline thread_local const Sequencer* current_ = nullptr;
   static inline std::atomic<int> unfinished_ = 0;  // the tasks of all sequencers
 
+  const std::chrono::seconds idle_time_;
   std::mutex mutex_;
   std::condition_variable has_task_, has_finished_;
   std::deque<std::function<void()>> tasks_;

@@ -11,11 +11,6 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-// A signal that comes during a call would raise just after it, and the program would take the call
-// for not having happened. So after a wait of this length the backend looks for signals itself,
-// while it can still see to that. Shorter ones are spared taking the GIL.
-constexpr auto kLongWait = std::chrono::microseconds(250);
-
 bool needs_python(const Call& call) {
   const auto is_unusual = [](const at::Tensor& tensor) {
     return tensor.defined() && (!tensor.is_cpu() || tensor.is_sparse());
@@ -39,11 +34,15 @@ Work::Work(std::shared_ptr<Shared> shared, const Label& label, Call call, double
       call_(std::move(call)),
       transfer_(needs_python(call_) ? transfer_in_python(call_) : transfer_in_core(call_)),
       timeout_(timeout),
-      is_message_(c10d::isP2POp(label.type)),
-      number_(++(is_message_ ? shared_->messages_made : shared_->collectives_made)) {
+      is_message_(c10d::isP2POp(label.type)) {
   call_.steps.clear();
   if (call_.gpu) stream_ = c10::impl::VirtualGuardImpl(call_.gpu->type()).getStream(*call_.gpu);
-  if (!is_message_) sequencer_ = shared_->sequencer;
+  if (is_message_) {
+    thread_local const auto made = std::make_shared<std::atomic<std::uint64_t>>(0);
+    number_ = ++*made, messages_made_ = made;
+  } else {
+    ++shared_->collectives_made, sequencer_ = shared_->sequencer;
+  }
 }
 
 Work::~Work() {
@@ -59,9 +58,9 @@ void Work::run() {
   const Clock::time_point began = Clock::now();
   is_started_ = true;
   transfer_->start(timeout(), true);
-  settle(nullptr);
-  shared_->sweep();
   try {
+    settle(nullptr);
+    shared_->sweep();
     if (Clock::now() - began > kLongWait) group().heed_signals();
   } catch (const python_error&) {
     is_reported_ = true;
@@ -77,7 +76,6 @@ void Work::start() {
   const c10::OptionalStreamGuard on_stream(stream_);
   transfer_->start(is_message_ ? HUGE_VAL : timeout(), false);
   is_started_ = true;
-  // A receive that has its message can still be withdrawn, until it is waited for.
   key_ = peers().add(self());
 }
 
@@ -101,7 +99,8 @@ bool Work::poll() {
   return is_finished_;
 }
 
-// Under the lock, unless no other thread knows of it.
+// Under the lock, unless no other thread knows of it. If a signal interrupts it, it is to be done
+// again.
 void Work::settle(std::exception_ptr error) {
   is_settling_ = true;
   try {
@@ -112,7 +111,9 @@ void Work::settle(std::exception_ptr error) {
     call_.end();
     if (stream_) await_gpu();
   } catch (const std::exception&) {
-    error_ = std::current_exception();
+    is_settling_ = false;
+    if (!error && group().is_interruption(std::current_exception())) throw;
+    is_settling_ = true, error_ = std::current_exception();
   }
   if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
   if (key_) peers().remove(key_);
@@ -173,17 +174,22 @@ bool Work::drive(Clock::time_point deadline) {
 
 // torch's recv and send are an irecv or an isend and its wait, so the program that Ctrl-C has
 // interrupted may make the call again, or else wait again. Undoing it serves the first, and `renew`
-// the second. Only the latest message's call can be a blocking one.
+// the second. Only a thread's latest message's call can be a blocking one.
 void Work::withdraw() {
-  if (is_finished_ || number_ != shared_->messages_made || !transfer_->withdraw()) return;
+  if (is_finished_ || number_ != *messages_made_ || !transfer_->withdraw()) return;
   is_withdrawn_ = true;
   peers().remove(std::exchange(key_, 0));
+}
+
+void Work::abandon() {
+  const std::lock_guard lock(lock_);
+  withdraw();
 }
 
 void Work::renew() {
   is_withdrawn_ = false;
   try {
-    if (number_ != shared_->messages_made) group().throw_from("overtaken");
+    if (number_ != *messages_made_) group().throw_from("overtaken");
     start();
   } catch (const std::exception&) {
     settle(std::current_exception());
@@ -203,10 +209,11 @@ bool Work::wait(std::chrono::milliseconds patience) {
     const WithoutGil released;
     const bool is_bounded = patience > kNoTimeout && patience < std::chrono::years(100);
     const Clock::time_point deadline = is_bounded ? Clock::now() + patience : kNoDeadline;
+    if (is_message_) shared_->collectives.sweep();  // Not after it, as a signal may raise there.
     if (!await_turn(deadline) || !drive(deadline)) {
       group().throw_from("still_under_way", "(d)", Seconds(patience).count());
     }
-    shared_->sweep();
+    if (!is_message_) shared_->sweep();
   }
   synchronize();
   raise_if_failed();
@@ -255,7 +262,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     resolve(is_awaited);  // It has no callbacks yet.
   } else {
     auto undo = c10::make_scope_exit([&] { future_.reset(); });
-    if (!sequencer_) sequencer_ = std::make_shared<Sequencer>();
+    if (!sequencer_) sequencer_ = std::make_shared<Sequencer>(std::chrono::seconds(0));
     ticket_ = sequencer_->add([work = self(), is_awaited] {
       try {
         work->drive(kNoDeadline);
@@ -279,11 +286,7 @@ void Work::resolve(bool is_awaited) {
   if (!error_) return future_->markCompleted(c10::IValue(call_.results));
   // torch doesn't tell whether a future is read.
   if (!is_reported_.exchange(true) && !is_awaited) group().log(error_, true);
-  try {
-    group().raise(error_);
-  } catch (const std::exception&) {
-    future_->setError(std::current_exception());
-  }
+  future_->setError(group().for_future(error_));
 }
 
 }  // namespace coterie::backend

@@ -20,10 +20,15 @@ struct Shared {
 
   const Group group;
   std::atomic<double> timeout;
-  const std::shared_ptr<Sequencer> sequencer = std::make_shared<Sequencer>();
+  const std::shared_ptr<Sequencer> sequencer = std::make_shared<Sequencer>(std::chrono::seconds(1));
   Unfinished<Work> collectives, messages;
-  std::atomic<std::uint64_t> collectives_made = 0, messages_made = 0;
+  std::atomic<std::uint64_t> collectives_made = 0;
 };
+
+// A signal that comes during a call would raise just after it, and the program would take the call
+// for not having happened. So after a wait of this length the backend looks for signals itself,
+// while it can still see to that. Shorter ones are spared taking the GIL.
+constexpr auto kLongWait = std::chrono::microseconds(250);
 
 // How torch knows a call.
 struct Label {
@@ -42,6 +47,8 @@ class Work final : public c10d::Work {
   void run();
   void start();
   void start_in_turn();
+  // Undoes a message's call whose Work the program won't get.
+  void abandon();
   // Without the GIL. Finishes it if it is done, and returns whether it is.
   bool poll();
 
@@ -73,7 +80,9 @@ class Work final : public c10d::Work {
   const std::unique_ptr<Transfer> transfer_;
   const double timeout_;
   const bool is_message_;
-  std::uint64_t number_;               // among its group's messages, or its collectives
+  // A message's number among those of the thread that made it, and the count of those.
+  std::uint64_t number_ = 0;
+  std::shared_ptr<const std::atomic<std::uint64_t>> messages_made_;
   std::optional<c10::Stream> stream_;  // of the GPU, when the call was made
 
   // A message's future has a sequencer to itself, as it may stay open for long.

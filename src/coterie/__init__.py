@@ -99,7 +99,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("importlib.metadata").version("coterie")
         if name not in _HOMES:
             # Importing torch here would make a mere hasattr take seconds, or raise.
-            advice = ": import coterie.torch first" if name == "torch" else ""
+            advice = f": import coterie.{name} first" if name in ("torch", "jax") else ""
             raise AttributeError(f"module 'coterie' has no attribute {name!r}{advice}")
         value = globals()[name] = getattr(importlib.import_module(f"coterie.{_HOMES[name]}"), name)
         return value

@@ -35,6 +35,8 @@ P = ParamSpec("P")
 _LONGEST_REFUSAL = 300
 _MOST_LAYOUTS_KEPT = 32
 
+_numbers = itertools.count()
+
 
 def _collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
     """The native method that makes the call of this name.
@@ -80,6 +82,8 @@ class Group(_native.Group):
         self._directory = layout.directory
         self._ranks = layout.ranks  # The members' numbers in the world.
         self._planner = layout.planner
+        # By which an operator in a graph finds this group, and knows its shapes beforehand.
+        self._key = f"{next(_numbers)}:{layout.place}"
         self._identity = identity = layout.seed ^ serial
         self._name = layout.name
         self._timeout = layout.timeout
@@ -229,6 +233,7 @@ class Group(_native.Group):
         x: Any,
         *,
         axis: int = 0,
+        counts: Sequence[int] | None = None,
         out: Any = None,
         return_counts: bool = False,
         timeout: float | None = None,
@@ -237,8 +242,10 @@ class Group(_native.Group):
         """All ranks' `x` joined along `axis`, where lengths may differ. Scalars give a vector.
 
         With `return_counts` it is (result, each rank's length), and `out` may be too long.
-        SparseRows give a list.
+        `counts` says what the lengths must be, for a graph. SparseRows give a list.
         """
+        if counts is not None:
+            return moves.all_gather_of_lengths(self._planner, x, counts, axis, out, return_counts)
         if _sparse.is_sparse(x):
             return _sparse.carrying.all_gather(self._planner, x, axis, out, return_counts)
         if _cuda.involves(x, out):
@@ -532,6 +539,7 @@ class Group(_native.Group):
         The name is free again once each of `readers`, by default all other ranks, has fetched it.
         With "any" it is served until withdrawn. With `copy=False`, leave it unchanged meanwhile.
         """
+        _native.refuse_if_traced("Group.publish")
         return one_sided.values.publish(self, name, value, readers, copy)
 
     def fetch(
@@ -542,6 +550,7 @@ class Group(_native.Group):
         async_op: bool = False,
     ) -> Any:
         """The value for each `(owner, name)`, in a list. It waits for those not yet published."""
+        _native.refuse_if_traced("Group.fetch")
         return one_sided.fetching.fetch(self, requests, timeout, async_op)
 
     def window(self, array: Any, *, queue_depth: int = 512, timeout: float | None = None) -> Window:
@@ -550,6 +559,7 @@ class Group(_native.Group):
         The arrays have one dtype, and any lengths. At most `queue_depth` requests are under way
         from one rank to another.
         """
+        _native.refuse_if_traced("Group.window")
         return one_sided.window.Window(self, array, queue_depth, timeout)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> Any:
@@ -612,6 +622,7 @@ class Group(_native.Group):
         It works in a group whose collectives have failed. It needs a quorum, and leaves out ranks,
         as `shrink` does.
         """
+        _native.refuse_if_traced("Group.agree")
         return recovery.agree(self, flag, timeout)
 
     def shrink(self, *, min_size: int | None = None, timeout: float | None = None) -> Self:
@@ -621,6 +632,7 @@ class Group(_native.Group):
         A rank that is frozen, or has not come within `timeout`, is left out and gets ClosedError.
         Survivors that wait in other calls, in subgroups too, get PeerLostError and can come.
         """
+        _native.refuse_if_traced("Group.shrink")
         return recovery.shrink(self, min_size, timeout)
 
     def grow(
@@ -638,6 +650,7 @@ class Group(_native.Group):
         """
         from coterie._recovery import growth
 
+        _native.refuse_if_traced("Group.grow")
         terms = recovery.growth_terms(self, min_size, address, timeout)
         return self if terms is None else growth.grow(self, *terms)
 
@@ -736,6 +749,8 @@ class Group(_native.Group):
 
     def _close(self, error: str, /) -> None:
         """`error` is what the other ranks are told, if this one leaves because of one."""
+        if not error:
+            _native.refuse_if_traced(None)  # It only waits for the calls that JAX has queued.
         if self._gpu_state_if_any is None:
             return self._close_on_host(error)
         from coterie._gpu.group import close

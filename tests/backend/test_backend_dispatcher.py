@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 from torch_scenarios import TIMEOUT, Scenarios, single
@@ -255,8 +256,11 @@ def an_interrupted_recv_or_send_has_not_happened(world, folder):
         dist.recv(large, 0)
         assert (large == 2).all()
         return
+    other_thread = threading.Timer(0.05, dist.send, (x.clone(), 1), {"tag": 9})
+    other_thread.start()
     with interrupted():
         dist.recv(x, 1)
+    other_thread.join()
     with interrupted():
         dist.send(large, 1)
     overtaken = dist.irecv(x, 1)
@@ -294,6 +298,35 @@ def an_interrupted_wait_can_be_made_again_but_not_a_collective(world, folder):
     with pytest.raises(coterie.CoterieError, match="interrupted"):
         dist.all_reduce(x)  # Rank 1 may still finish the call that rank 0 broke off.
         dist.barrier()
+
+
+@scenario
+def a_failed_future_keeps_no_frame(world, folder):
+    def fail():
+        local = torch.ones(1 + world.rank)
+        future = dist.all_reduce(local.clone(), async_op=True).get_future()
+        for _ in range(2):
+            try:
+                future.wait()
+            except coterie.MismatchError as error:
+                assert error.ranks == [0, 1] and str(error).startswith("call 1 of")
+                assert isinstance(error, dist.DistBackendError)
+            else:
+                pytest.fail("it succeeded")
+        return weakref.ref(local)
+
+    assert fail()() is None
+
+
+@scenario
+def the_futures_of_messages_leave_no_threads(world, folder):
+    before = len(os.listdir("/proc/self/task"))
+    for _ in range(200):
+        future = dist.irecv(torch.zeros(1), 1 - world.rank).get_future()
+        world.barrier()
+        dist.send(torch.ones(1), 1 - world.rank)
+        future.wait()
+    assert len(os.listdir("/proc/self/task")) < before + 50
 
 
 def test_the_dispatcher_and_waits(tmp_path):

@@ -121,3 +121,23 @@ say(torch.distributed.get_backend(), weights.tolist())
         (name, said[backend]), other = program.said()
         assert [name, said[backend]] == other and name == backend
     assert said["coterie"] == said["gloo"]
+
+
+@pytest.mark.slow
+def test_a_daemon_thread_may_be_in_a_call_at_exit(jobs):
+    source = """
+        import contextlib, threading, torch, torch.distributed as dist
+        dist.init_process_group("coterie")
+
+        def listen():
+            while True:
+                with contextlib.suppress(RuntimeError):
+                    dist.recv(torch.zeros(1), 1 - dist.get_rank())
+
+        threading.Thread(target=listen, daemon=True).start()
+        time.sleep(0.2 + 0.5 * dist.get_rank())
+        say("done")
+    """
+    program = jobs.program(source)
+    torchrun(jobs, program.path)
+    assert program.said() == [["done"]] * 2

@@ -1,4 +1,4 @@
-"""The adapters in native/torch, which are compiled against the user's own framework."""
+"""The adapters in native/torch and native/xla, which are compiled against the user's own framework."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import importlib.util
 from types import ModuleType
 
 from coterie._adapters import cache
-from coterie._adapters.frameworks import ADAPTERS, TORCH, Adapter
+from coterie._adapters.frameworks import ADAPTERS, TORCH, XLA, Adapter
 from coterie._errors import CoterieError
 
-__all__ = ["ADAPTERS", "TORCH", "Adapter", "cache", "load"]
+__all__ = ["ADAPTERS", "TORCH", "XLA", "Adapter", "cache", "load"]
 
 
 def load(adapter: Adapter) -> ModuleType:

@@ -72,5 +72,14 @@ class _Torch(Adapter):
         ]
 
 
-TORCH = _Torch()
-ADAPTERS: list[Adapter] = [TORCH]
+class _Xla(Adapter):
+    package, folder = "jaxlib", "xla"
+    title = "Coterie's handler for jaxlib"
+    oldest = (0, 10)
+
+    def flags(self) -> list[str]:
+        return ["-O2", f"-isystem{self.root() / 'include'}"]
+
+
+TORCH, XLA = _Torch(), _Xla()
+ADAPTERS: list[Adapter] = [TORCH, XLA]

@@ -148,10 +148,10 @@ def wrap(array: NDArray, name: str, kind: int) -> Any:
     if kind is Kind.TORCH:
         return tensors.wrap(array, name)
     if kind is Kind.JAX:
-        jax = importlib.import_module("jax")
-        if not _jax_keeps(jax, array.dtype):
+        jax = sys.modules.get("jax") or importlib.import_module("jax")
+        if not _jax_keeps(jax, array.dtype, jax.config.jax_enable_x64):
             return array
-        return jax.device_put(array, jax.devices("cpu")[0])
+        return jax.device_put(array, _jax_host(jax))
     # astype would widen strings of no length, and so make any amount of memory from no data.
     if kind is Kind.SWAPPED and array.dtype.names is None and array.itemsize:
         return array.astype(array.dtype.newbyteorder())
@@ -161,7 +161,13 @@ def wrap(array: NDArray, name: str, kind: int) -> Any:
     return array.item() if kind is Kind.PYTHON_SCALAR and array.dtype.kind in "biufc" else array[()]
 
 
-def _jax_keeps(jax: Any, dtype: dtypes.DType) -> bool:
+@functools.cache
+def _jax_host(jax: Any) -> Any:
+    return jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _jax_keeps(jax: Any, dtype: dtypes.DType, has_64_bits: bool) -> bool:
     """Unless its 64-bit mode is on, JAX would silently cut another rank's values to 32 bits."""
     try:
         return bool(jax.dtypes.result_type(dtype) == dtype)
@@ -186,13 +192,15 @@ def _view_other(value: Any, what: str, writing: bool) -> tuple[NDArray, Kind]:
         if writing:
             raise _unwritable(value, what)
         return _from_numbers(value, what)
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+        if value.sharding != _jax_host(sys.modules["jax"]):
+            _require_host(value, what)
+        return np.asarray(value), Kind.JAX
     meaning.check(value, what)
     if isinstance(value, np.ndarray):
         return np.asarray(value), Kind.NUMPY
     if hasattr(value, "__dlpack_device__"):
         _require_host(value, what)
-    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
-        return np.asarray(value), Kind.JAX
     if hasattr(value, "__dlpack__"):
         try:
             return np.from_dlpack(value), Kind.NUMPY

@@ -158,11 +158,3 @@ def owner(view: np.ndarray[Any, Any]) -> Any:
         if hold.tensor.data_ptr() == now.start + offset:
             return hold.tensor
     return wrap(view.copy(), describe_dtype(hold.dtype)[0])
-
-
-def _bind(method: Any, group: Any, owner: type | None = None) -> Any:
-    """torch.compile binds a method only if it can read in Python how that is done."""
-    return method if group is None else functools.partial(method, group)
-
-
-native.explain_binding(_bind)

@@ -45,6 +45,13 @@ def gather(
     return joining.prepare(axis=number, **root)
 
 
+def all_gather_of_lengths(
+    planner: Planner, x: object, counts: object, axis: object, out: object, counted: object
+) -> Prepared:
+    options: dict[str, Any] = {"counts": counts, "axis": axis, "return_counts": counted}
+    return prepare(planner, "all_gather", x=Input.of(x), out=out, **options)
+
+
 def all_to_all(
     planner: Planner, x: object, out: object, counted: object, **options: Any
 ) -> Prepared:

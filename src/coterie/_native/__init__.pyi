@@ -182,6 +182,9 @@ PYTHON_INTERFACE: object
 def communicator_of(group: Group, kind: int = 0) -> object:
     """A receiver that gives no `out` makes this `Kind` of value of what is sent through it."""
 
+def refuse_if_traced(call: str | None, /) -> None:
+    """`refuse` of coterie/_tracers.py, if a tracer may be active."""
+
 def check_op(op: str, dtype: str, /) -> None: ...
 def describe(
     kind: int, sparse: bool, dtype: str, itemsize: int, shape: Sequence[int], /

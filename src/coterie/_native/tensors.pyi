@@ -32,5 +32,3 @@ def introduce(
 ) -> None:
     """From now on the binding reads these two types, if DLPack's table is one it knows."""
 
-def explain_binding(function: Callable[..., Any], /) -> None:
-    """Show `function` as the native methods' `__get__`."""

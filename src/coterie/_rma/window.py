@@ -179,6 +179,7 @@ class Window:
         self, src: int, tag: int = 0, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
         """Take one notification from `src`. All that came before it is then done and visible."""
+        _native.refuse_if_traced("Window.wait_notify")
         src, tag = checks.rank(src, "src", self._size), checks.tag(tag)
         text, in_background = f"wait_notify({src=}, {tag=})", checks.flag(async_op, "async_op")
         self._check_memory()
@@ -283,6 +284,7 @@ class Window:
         async_op: object,
         finish: Callable[[], Any] | None = None,
     ) -> Any:
+        _native.refuse_if_traced(f"Window.{call}")
         if type(rank) is not int or not 0 <= rank < self._size:
             rank = checks.rank(rank, "rank", self._size)
         if writes and not self._writable[rank]:

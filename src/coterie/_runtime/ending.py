@@ -54,6 +54,10 @@ def enrol(group: Open) -> None:
     groups[weakref.ref(group, groups.pop)] = None
 
 
+def open_groups() -> list[Open]:
+    return _process.living()
+
+
 def printable(text: str) -> str:
     return valid_text(text[:_LONGEST_REASON])
 
@@ -113,7 +117,7 @@ def _close_at_exit() -> None:
 
 
 @atexit.register
-def _fail_at_exit() -> None:
+def close_if_failing() -> None:
     """A rank that has raised is out of step, and the others must not wait for its handlers."""
     if (error := _uncaught_error()) is None:
         return

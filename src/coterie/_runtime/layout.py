@@ -53,6 +53,7 @@ class Layout(_native.Layout):
         self.planner = Planner.of(
             directory.topology(ranks), self.ranks.index(directory.rank), directory.signing_key
         )
+        self.place = f"{self.planner.rank}/{self.planner.size}"
         world = journal.world_key(directory)
         uncounted = int(seed == journal.WORLD_IDENTITY)  # The barrier that ends `init`.
         info = journal.GroupInfo(valid_text(name), world, self.ranks, self.planner.rank, uncounted)

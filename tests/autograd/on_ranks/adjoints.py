@@ -1,6 +1,7 @@
 """Each collective against the same function of all ranks' inputs in one process."""
 
 import itertools
+import sys
 
 import torch
 from torch.testing import assert_close
@@ -84,6 +85,7 @@ def reductions(group, op, inputs):
         ),
     ]:
         compare_one(group, parallel, serial, inputs, op in ("sum", "avg"))
+    assert "torch._dynamo" not in sys.modules  # It takes seconds to import.
 
 
 def check_reductions(world):

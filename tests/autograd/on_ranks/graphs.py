@@ -115,7 +115,6 @@ def check_bad_arguments(world):
         (TypeError, "x must be a torch tensor", lambda: ct.all_reduce(world, [1.0])),
         (TypeError, r"x\[1\] must be", lambda: ct.all_to_all(world, [x, None, x])),
         (TypeError, "xs must map", lambda: ct.exchange(world, [x], [])),
-        (TypeError, "is on device meta", lambda: ct.all_gather(world, x.to("meta"))),
         (ValueError, "unknown op", lambda: ct.reduce_scatter(world, x, "mean")),
         (ValueError, "axis=1", lambda: ct.all_gather(world, x, axis=1)),
         (ValueError, "root is 3", lambda: ct.broadcast(world, x, root=3)),

@@ -36,6 +36,7 @@ def examine() -> dict[str, str]:
         "RDMA": _rdma(),
         "GPUs": gpus.on_this_host(),
         "torch backend": _adapters.cache.describe(_adapters.TORCH),
+        "JAX handler": _adapters.cache.describe(_adapters.XLA),
         "limits": _limits(),
         "settings": _settings(),
     }

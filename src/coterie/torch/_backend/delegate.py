@@ -7,7 +7,8 @@ from typing import Any
 from coterie._errors import AuthError, ClosedError, CoterieError, DeadlineError
 from coterie._group import Group
 from coterie._system.log import logger
-from coterie.torch._backend.errors import for_torch
+from coterie._system.signals import is_interruption
+from coterie.torch._backend.errors import for_torch, recipe
 from coterie.torch._backend.transfer import Step, Transfer
 
 
@@ -35,6 +36,9 @@ class Delegate:
                 else "that nobody waited for failed"
             )
             logger().warning("a call %s: %s", words, error)
+
+    is_interruption = staticmethod(is_interruption)
+    recipe = staticmethod(recipe)
 
     # The rest give an error for the backend to raise.
 

@@ -23,20 +23,30 @@ def for_torch(error: BaseException) -> BaseException:
     message = str(error)
     for ours, torchs in _ADVICE.items():
         message = message.replace(ours, torchs)
-    copy = _make(type(error), message)
-    vars(copy).update(vars(error))
+    copy = _make(type(error), message, vars(error))
     copy.__cause__, copy.__suppress_context__ = error.__cause__, error.__suppress_context__
     return copy.with_traceback(error.__traceback__)
 
 
-def _make(kind: Any, message: str) -> Exception:
-    return _also_torchs(kind)(message)
+def recipe(error: BaseException) -> tuple[type[BaseException], tuple[Any, ...], str]:
+    """The class and the arguments that make an error as `for_torch` does, and its words."""
+    made = for_torch(error)
+    return type(made), made.args if made is error else (str(made), vars(made)), str(made)
+
+
+def _make(kind: Any, message: str, attributes: dict[str, Any]) -> Exception:
+    return _also_torchs(kind)(message, attributes)
 
 
 @functools.cache
 def _also_torchs(kind: type[Exception]) -> type[Exception]:
-    def reduce(error: Exception) -> tuple[Any, ...]:
-        return _make, (kind, str(error)), vars(error)
+    def initialise(error: Exception, message: str = "", attributes: Any = ()) -> None:
+        kind.__init__(error, message)
+        error.args = (message,)
+        vars(error).update(attributes)
 
-    members = {"__module__": kind.__module__, "__reduce__": reduce}
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        return _make, (kind, str(error), vars(error))
+
+    members = {"__module__": kind.__module__, "__init__": initialise, "__reduce__": reduce}
     return type(kind.__name__, (kind, DistBackendError), members)

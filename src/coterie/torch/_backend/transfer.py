@@ -88,8 +88,7 @@ class Transfer:
         if self._error is not None:
             raise self._error
         results = self._outcomes + [work.wait() for work in self._works]
-        calls, self._calls, self._outcomes, self._works = self._calls, [], [], []
-        senders = [call.deliver(result) for call, result in zip(calls, results, strict=True)]
+        senders = [call.deliver(result) for call, result in zip(self._calls, results, strict=True)]
         return senders[0]
 
     def _left(self) -> float:

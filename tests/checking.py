@@ -1,0 +1,40 @@
+"""Runs the functions named check_* of some files in one job, since importing a framework is slow.
+
+Each gets a group of its own. CHECKS=pattern in the environment picks some of them.
+"""
+
+import os
+import re
+import runpy
+import traceback
+
+import pytest
+
+
+def run_checks(layout, size, paths, limit=110):
+    checks = [
+        (str(path), name)
+        for path in sorted(paths)
+        for name in re.findall(r"^def (check_\w+)", path.read_text(), re.M)
+    ]
+    assert checks
+    chosen = [check for check in checks if re.search(os.environ.get("CHECKS", ""), check[1])]
+    failures = layout.run(_run, size, chosen, timeout=limit / 2, limit=limit)
+    if traces := [trace for each in failures for trace in each]:
+        pytest.fail("\n".join(traces), pytrace=False)
+
+
+def _run(world, checks):
+    modules = {path: runpy.run_path(path) for path in dict(checks)}
+    world.barrier()
+    failures = []
+    for path, name in checks:
+        try:
+            with world.subgroup(range(world.size)) as group:
+                modules[path][name](group)
+        except (Exception, pytest.fail.Exception) as error:
+            # A rank that only lost a peer is not the cause.
+            only_lost = "left after" in str(error)
+            words = repr(error)[:100] if only_lost else traceback.format_exc()
+            failures.append(f"{name}, rank {world.rank}: {words}")
+    return failures
