@@ -8,38 +8,17 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from coterie._plans import all_reduce, barrier, broadcast, cost, pairwise, reduce_scatter, scan
-from coterie._plans import reduce as reduce_plans
 from coterie._plans.topology import Topology
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from simulator import SPECIFICATIONS, Lengths, PlanError, check, collector_paused, traffic
+from hardware import made_up_host
+from simulator import SPECIFICATIONS, PlanError, check, collector_paused
+from simulator.calls import CALLS, SHARED_OUT, counted_call
 
-KiB, MiB = cost.KiB, cost.MiB
-SIZES = (8 * KiB, MiB, 64 * MiB)
-COLUMNS = ("collective", "size", "algorithm", "steps", "memory", "network", "connections", "time")
-
-# For each collective: its sizes, its algorithm for (topology, size), and that one's arguments.
-Choice = Callable[[Topology, int], cost.Algorithm]
-COLLECTIVES: dict[str, tuple[Sequence[int], Choice, tuple[object, ...]]] = {
-    "barrier": ([0], lambda *_: barrier.barrier, ()),
-    "all_reduce": ((8, *SIZES), cost.choose_all_reduce, ()),
-    "reduce": ((8, *SIZES), cost.choose_reduce, (0,)),
-    "reduce_scatter": (SIZES, lambda *_: reduce_scatter.direct, ()),
-    "scan": ((8, *SIZES), lambda *_: scan.chain, (False,)),
-    "broadcast": ((8, *SIZES), lambda *_: broadcast.tree, (0,)),
-    "all_gather": (SIZES, lambda topology, _: cost.choose_all_gather(topology), ()),
-    "gather": (SIZES, lambda *_: pairwise.gather, (0,)),
-    "scatter": (SIZES, lambda *_: pairwise.scatter, (0,)),
-    "all_to_all": (SIZES, lambda *_: pairwise.all_to_all, (False,)),
-    "shift": ((8, *SIZES), lambda *_: pairwise.shift, (1, True)),
-}
-# In these, a block is one rank's share of the array.
-CUT_COLLECTIVES = {"reduce_scatter", "all_gather", "gather", "scatter", "all_to_all"}
-CUT_ALGORITHMS = {all_reduce.slices, reduce_plans.slices}
+KiB, MiB = 2**10, 2**20
 
 
 def check_plans(topology: Topology, names: Sequence[str]) -> None:
@@ -58,25 +37,18 @@ def check_plans(topology: Topology, names: Sequence[str]) -> None:
 
 
 def rows(topology: Topology, collective: str) -> Iterator[list[str]]:
-    sizes, choose, arguments = COLLECTIVES[collective]
-    plans = {}
-    for size in sizes:
-        algorithm = choose(topology, size)
-        specification = SPECIFICATIONS[algorithm]
-        if algorithm not in plans:
-            plans[algorithm] = specification.plans(topology, arguments)
-        cut = collective in CUT_COLLECTIVES or algorithm in CUT_ALGORITHMS
-        lengths = Lengths((size // topology.size if cut else size,))
-        roles = specification.roles(topology, lengths, *arguments)
-        counted = traffic.count(topology, plans[algorithm], roles)
+    smallest = 8 * topology.size if collective in SHARED_OUT else 8
+    for size in [0] if collective == "barrier" else [smallest, MiB, 64 * MiB]:
+        counted = counted_call(collective, topology, size)
         yield [
             collective,
             bytes_in_words(size),
-            algorithm.__name__,
-            str(max(counted.steps)),
             bytes_in_words(max(counted.memory_bytes)),
-            bytes_in_words(max(counted.network_bytes)),
-            str(max(counted.connections)),
+            *(
+                [bytes_in_words(max(counted.network_bytes)), str(max(counted.connections))]
+                if len(topology.hosts) > 1
+                else [bytes_in_words(counted.bytes_across_sockets), str(max(counted.lines))]
+            ),
             seconds_in_words(counted.seconds),
         ]
 
@@ -92,7 +64,8 @@ def seconds_in_words(seconds: float) -> str:
 
 
 def print_table(topology: Topology, collectives: Sequence[str]) -> None:
-    print(f"| {' | '.join(COLUMNS)} |\n|---|--:|---|{'--:|' * 5}")
+    columns = "network | connections" if len(topology.hosts) > 1 else "across sockets | lines"
+    print(f"| collective | size | memory | {columns} | time |\n|---|{'--:|' * 5}")
     for collective in collectives:
         with collector_paused():
             for row in rows(topology, collective):
@@ -104,16 +77,21 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=128)
     parser.add_argument("--ranks-per-host", type=int, default=8)
     parser.add_argument(
+        "--host", type=int, nargs=3, metavar=("SOCKETS", "CACHES", "CORES"), help="one large host"
+    )
+    parser.add_argument(
         "--check", nargs="*", metavar="PLAN", help="only check: all plans, or those that begin so"
     )
     parser.add_argument(
-        "--table", nargs="*", choices=COLLECTIVES, help="only count: all collectives, or these"
+        "--table", nargs="*", choices=CALLS, help="only count: all collectives, or these"
     )
     options = parser.parse_args()
-    if min(options.hosts, options.ranks_per_host) < 1:
-        parser.error("--hosts and --ranks-per-host must be at least 1")
+    if min(options.hosts, options.ranks_per_host, *options.host or ()) < 1:
+        parser.error("all counts must be at least 1")
     ranks = range(options.hosts * options.ranks_per_host)
     topology = Topology.of(rank // options.ranks_per_host for rank in ranks)
+    if options.host:
+        topology = made_up_host(*options.host)
     both = options.check is None and options.table is None
     if both or options.check is not None:
         try:
@@ -121,7 +99,7 @@ def main() -> None:
         except PlanError as error:
             sys.exit(str(error))
     if both or options.table is not None:
-        print_table(topology, options.table or list(COLLECTIVES))
+        print_table(topology, options.table or list(CALLS))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ def loss_of(weights: dict[str, jax.Array], x: jax.Array) -> jax.Array:
     return jnp.mean((predicted - jnp.sin(x[:, 0]) - x[:, 1] * x[:, 2]) ** 2)
 
 
-def train(batches: jax.Array, world: coterie.Group | None) -> tuple[dict[str, jax.Array], jax.Array]:
+def train(
+    batches: jax.Array, world: coterie.Group | None
+) -> tuple[dict[str, jax.Array], jax.Array]:
     def step(weights: dict[str, jax.Array], x: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
         loss, gradients = jax.value_and_grad(loss_of)(weights, x)
         if world is not None:
@@ -44,7 +46,7 @@ def main(world: coterie.Group) -> bool:
     serial, _ = train(batches.reshape(STEPS, -1, 4), None)
     gap = world.all_reduce(max(float(abs(weights[n] - serial[n]).max()) for n in serial), "max")
     if world.rank == 0:
-        print(f"{STEPS} steps on {world.size} ranks: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}")
+        print(f"{STEPS} steps on {world.size} ranks: loss from {losses[0]:.3f} to {losses[-1]:.3f}")
         print(f"largest difference from the serial run's weights: {gap:.1e}")
     return bool(gap < 1e-4)
 

@@ -3,9 +3,11 @@
 Each gets a group of its own. CHECKS=pattern in the environment picks some of them.
 """
 
+import importlib.util
 import os
+import pathlib
 import re
-import runpy
+import sys
 import traceback
 
 import pytest
@@ -24,8 +26,16 @@ def run_checks(layout, size, paths, limit=110):
         pytest.fail("\n".join(traces), pytrace=False)
 
 
+def _imported(path):
+    """Under a name, since torch.compile looks a function's module up."""
+    spec = importlib.util.spec_from_file_location(f"checks_{pathlib.Path(path).stem}", path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _run(world, checks):
-    modules = {path: runpy.run_path(path) for path in dict(checks)}
+    modules = {path: vars(_imported(path)) for path in dict(checks)}
     world.barrier()
     failures = []
     for path, name in checks:

@@ -43,6 +43,7 @@ class Layout:
     transport: str = "auto"
     hosts: str = "a"
     trust_network: bool | None = None
+    sysfs: str = ""  # Of a made-up machine, on whose CPU r rank r pretends to run.
 
     @property
     def uses_tcp(self):
@@ -74,7 +75,10 @@ class Layout:
                 for rank in range(size):
                     reader, writer = _context.Pipe(duplex=False)
                     host = self.hosts[rank % len(self.hosts)]
-                    work = (task, {**options, "rank": rank}, timeout, host, network, writer)
+                    place = {"_COTERIE_HOST": host}
+                    if self.sysfs:
+                        place["_COTERIE_MACHINE"] = f"{self.sysfs}:{rank}"
+                    work = (task, {**options, "rank": rank}, timeout, place, network, writer)
                     process = _context.Process(target=_rank, args=work)
                     process.start()
                     writer.close()
@@ -106,9 +110,9 @@ def reserved_port(network=None):
         yield holder.getsockname()[1]
 
 
-def _rank(task, options, timeout, host, network, writer):
+def _rank(task, options, timeout, place, network, writer):
     netns.join(network)
-    os.environ["_COTERIE_HOST"] = host
+    os.environ.update(place)
     try:
         fn, args = pickle.loads(task)
         with coterie.init(**options, timeout=timeout) as world:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from driver.builds import Build, Revision
-from driver.install import PEERS, UnavailableError, build_bare_loop, install_mpi
+from driver.install import PEERS, UnavailableError, build_bare_loop, install_mpi, install_mpi4jax
 from driver.job import Job
 
 
@@ -47,12 +47,12 @@ def _mpiexec(job: Job, package: str, options: str, env: dict[str, str]) -> None:
     job.launch(command, {"PATH": f"{programs}:{os.environ['PATH']}", **env})
 
 
-def _open_mpi(job: Job, tcp: bool) -> None:
+def _open_mpi(job: Job, tcp: bool, home: str = "openmpi") -> None:
     options = f"--oversubscribe --bind-to none --mca mpi_yield_when_idle {_crowded(job):d}"
     if tcp:
         options += " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
     env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    _mpiexec(job, "openmpi", options, env)
+    _mpiexec(job, home, options, env)
 
 
 def _mpich(job: Job, tcp: bool) -> None:
@@ -95,6 +95,9 @@ CONTENDERS = {
     "openmpi": Contender("Open MPI", _MPI, partial(install_mpi, "openmpi"), _open_mpi),
     "mpich": Contender("MPICH", _MPI, partial(install_mpi, "mpich"), _mpich),
     "intel": Contender("Intel MPI", _MPI, partial(install_mpi, "impi-rt"), _intel_mpi),
+    "mpi4jax": Contender(
+        "mpi4jax", "ranks.with_jax:Mpi4jax", install_mpi4jax, partial(_open_mpi, home="mpi4jax")
+    ),
     "gloo": Contender("Gloo", "ranks.with_gloo:Gloo", partial(_need, "torch"), launch_torch),
     "bare": Contender("bare loop", "ranks.with_bare:Bare", build_bare_loop, _bare),
 }

@@ -1,10 +1,12 @@
 """Installs the MPI peers and compiles the bare loop, once, under build/peers."""
 
+import importlib.metadata
 import os
 import shlex
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +24,10 @@ class UnavailableError(Exception):
     """A contender or suite can't run on this machine. The message says why."""
 
 
-def run(*command: str | Path) -> str:
+def run(*command: str | Path, **env: str) -> str:
     """Return the output of a set-up command."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     except OSError as error:
         raise UnavailableError(f"can't run {command[0]}: {error.strerror}") from error
     if done.returncode:
@@ -36,15 +38,31 @@ def run(*command: str | Path) -> str:
 
 def install_mpi(package: str) -> None:
     """Give a package its own environment, with mpi4py and the Python and NumPy that run Coterie."""
-    home = PEERS / package
+    _install(package, [package, "mpi4py", f"numpy=={np.__version__}"])
+
+
+def install_mpi4jax() -> None:
+    """It is compiled against Open MPI, and would be against CUDA if it found none in CUDA_ROOT."""
+    try:
+        jax = f"jax=={importlib.metadata.version('jax')}"
+    except importlib.metadata.PackageNotFoundError:
+        raise UnavailableError("jax is not installed in this environment") from None
+    with tempfile.TemporaryDirectory() as empty:
+        first = ["openmpi", "mpi4py", f"numpy=={np.__version__}", jax]
+        _install("mpi4jax", first, ["mpi4jax", jax], CUDA_ROOT=empty)
+
+
+def _install(name: str, *steps: list[str], **env: str) -> None:
+    home = PEERS / name
     stamp, wanted = home / "built-for", f"{sys.version} numpy {np.__version__}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
     if ISOLATED in os.environ:
-        raise UnavailableError(f"{package} could not be installed")
-    progress(f"installing {package}")
+        raise UnavailableError(f"{name} could not be installed")
+    progress(f"installing {name}")
     run(sys.executable, "-m", "venv", "--clear", home)
-    run(home / "bin" / "pip", "install", package, "mpi4py", f"numpy=={np.__version__}")
+    for step in steps:
+        run(home / "bin/pip", "install", *step, PATH=f"{home}/bin:{os.environ['PATH']}", **env)
     stamp.write_text(wanted)
 
 

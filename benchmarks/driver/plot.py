@@ -1,10 +1,11 @@
-"""One picture of a sweep: each contender's speed against the fastest peer, size by size."""
+"""One picture: a sweep's speeds against the fastest peer, and beside it the everyday calls'."""
 
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from driver.contenders import CONTENDERS
+from driver.contenders import CONTENDERS, MPIS
 from driver.report import Result, figure, size_label
 from driver.rounds import Samples
 from driver.targets import ratio
@@ -20,16 +21,40 @@ COLOURS = {
 
 
 def draw(results: Mapping[str, Result], path: Path) -> None:
-    """Draw the first sweep. For all_reduce, Coterie on shared arrays joins it if that ran."""
+    """Draw the first sweep, and the everyday calls if they ran."""
     from matplotlib.figure import Figure
 
+    if calls := results["everyday"].data.get("seconds") if "everyday" in results else None:
+        picture = Figure(figsize=(13, 5), layout="constrained")
+        left, right = picture.subfigures(1, 2, width_ratios=(3, 2))
+        _draw_sweep(results, left)
+        _draw_calls(calls, right.subplots())
+    else:
+        _draw_sweep(results, picture := Figure(figsize=(9.5, 4.2), layout="constrained"))
+    picture.savefig(path, dpi=150)
+
+
+def _draw_calls(rows: Mapping[str, Samples], axes: Any) -> None:
+    speeds = sorted((speed, n) for n, row in rows.items() if (speed := ratio(row, "coterie", MPIS)))
+    widths = [speed for speed, _ in speeds]
+    bars = axes.barh([name for _, name in speeds], widths, color=COLOURS["coterie"])
+    axes.bar_label(bars, [f"{speed:.1f}" for speed in widths], fontsize=8, padding=2)
+    axes.axvline(1, color="black", linewidth=0.7, linestyle=":")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.margins(x=0.08, y=0.01)
+    axes.set_xlabel("speed against the fastest MPI")
+    axes.set_title("everyday calls, 2 ranks", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_sweep(results: Mapping[str, Result], picture: Any) -> None:
+    """For all_reduce, Coterie on shared arrays joins it if that ran."""
     suite, result = next((name, r) for name, r in results.items() if "peers" in r.data)
     rows, peers = result.data["seconds"], result.data["peers"]
     shared = (
         results["shared"].data["seconds"] if suite == "all_reduce" and "shared" in results else {}
     )
 
-    picture = Figure(figsize=(9.5, 4.2), layout="constrained")
     axes = picture.subplots()
     width, labelled = 0.86 / len(COLOURS), {}
     for position, (size, row) in enumerate(rows.items()):
@@ -59,7 +84,6 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
         ncols=len(COLOURS),
         frameon=False,
     )
-    picture.savefig(path, dpi=150)
 
 
 def _tick(size: int, row: Samples) -> str:

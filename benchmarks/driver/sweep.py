@@ -33,6 +33,8 @@ class Sweep:
     sizes: Sequence[int] = SIZES
     shared: bool = False
     tcp: bool = False
+    library: str | None = None
+    """What Coterie is called through, if not its Group."""
 
     def __call__(self, settings: Settings) -> Result:
         result = Result(self.title)
@@ -42,7 +44,8 @@ class Sweep:
             jobs = {}
             for name in names:
                 contender = CONTENDERS[name]
-                job = Job(contender.label, self.ranks, "ranks.timer:Timer", contender.library)
+                library = (name in settings.builds and self.library) or contender.library
+                job = Job(contender.label, self.ranks, "ranks.timer:Timer", library)
                 jobs[name] = stack.enter_context(job)
                 contender.launch(job, self.tcp)
             for nbytes in sorted(settings.sizes or self.sizes):

@@ -40,4 +40,22 @@ SWEEPS = {
         )
         for ranks in (4, 8)
     },
+    "32_ranks": Sweep(
+        "all_reduce of float32 in place, 32 ranks",
+        "all_reduce",
+        [Target(1.2, SIZES[:4]), Target(2, SIZES[:4], mean=True)],
+        ("coterie", "openmpi", "intel"),
+        ("openmpi", "intel"),
+        ranks=32,
+        sizes=SIZES[:4],
+    ),
+    "jax": Sweep(
+        "all_reduce of float32 in a jitted loop, 2 ranks",
+        "all_reduce",
+        [Target(1, SIZES[:4]), Target(2, SIZES[:4], mean=True)],
+        ("coterie", "mpi4jax"),
+        ["mpi4jax"],
+        sizes=SIZES[:4],
+        library="ranks.with_jax:Coterie",
+    ),
 }

@@ -185,6 +185,7 @@ void CollectiveRequest::complete() {
   if (outcome_ == Outcome::kKnown) [[likely]]
     return staging_.finish();
   if (!receives_) return;
+  if (outcome_ == Outcome::kOwnBlock) call.out.unpack(packed_[0]);
   if (outcome_ == Outcome::kMany) complete_many();
   if (outcome_ == Outcome::kRows && !ran_exact_part) complete_rows();
   if (outcome_ == Outcome::kDescribed) complete_outs();

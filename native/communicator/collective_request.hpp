@@ -60,7 +60,7 @@ class CollectiveRequest final : public Collective {
 
  private:
   // What becomes of the data part's output.
-  enum class Outcome : std::uint8_t { kKnown, kMany, kRows, kDescribed, kBytes };
+  enum class Outcome : std::uint8_t { kKnown, kOwnBlock, kMany, kRows, kDescribed, kBytes };
 
   // collective_request.cpp
   const Part& data_part() const { return data_part_ ? rest[data_part_ - 1] : first; }
@@ -79,6 +79,7 @@ class CollectiveRequest final : public Collective {
   // reductions.cpp
   void prepare_reduction();
   void prepare_listed_reduction();
+  void reduce_whole_if_small();
   void prepare_many();
   void plan_all_reduce(Part& part, std::size_t size);
   void complete_many();
@@ -118,7 +119,7 @@ class CollectiveRequest final : public Collective {
   std::size_t row_size_;
   Dims row_counts_;
   std::uint64_t checksum_;
-  SmallVector<const std::byte*, 1> packed_;  // where each of all_reduce_many's results is, or null
+  SmallVector<const std::byte*, 1> packed_;  // where each result is that must be copied, or null
 };
 
 // Throws BadArgument unless `out` has the dtype and shape of a result.

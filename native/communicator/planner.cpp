@@ -7,12 +7,13 @@ constexpr std::size_t kMostExchanges = 1024;
 
 }  // namespace
 
-Planner::Planner(int own_rank, int ranks, Collectives::Needs what, bool shares_memory,
+Planner::Planner(int own_rank, int ranks, Collectives::Needs what, int slice_count, bool meets,
                  std::vector<Choice> choices, Writer writer)
     : rank(own_rank),
       size(ranks),
       needs(what),
-      is_shared_memory(shares_memory),
+      slices(slice_count),
+      may_meet(meets),
       choices_(std::move(choices)),
       writer_(std::move(writer)) {
   using enum Algorithm;

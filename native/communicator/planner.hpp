@@ -13,7 +13,7 @@ namespace coterie {
 enum class Algorithm : std::uint8_t {
   kBarrier,
   kEveryoneReduces,
-  kRecursiveDoubling,
+  kAllReduceTree,
   kAllReduceSlices,
   kSharedSlices,
   kReduceScatter,
@@ -43,7 +43,7 @@ class Planner {
     Algorithm algorithm;
   };
 
-  Planner(int rank, int size, Collectives::Needs needs, bool is_shared_memory,
+  Planner(int rank, int size, Collectives::Needs needs, int slices, bool may_meet,
           std::vector<Choice> choices, Writer writer);
   Planner(const Planner&) = delete;
   ~Planner();
@@ -64,7 +64,8 @@ class Planner {
 
   const int rank, size;
   const Collectives::Needs needs;
-  const bool is_shared_memory;
+  const int slices;     // that a large all_reduce or reduce is cut into
+  const bool may_meet;  // whether shared arrays are reduced in place
   // For adapters. Unless it is empty, data crosses a network in the clear, and so whatever is to be
   // unpickled must be signed with it.
   std::string signing_key;

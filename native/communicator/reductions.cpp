@@ -7,6 +7,8 @@ namespace {
 
 // Above this, packing an array with others would cost more than the messages that it saves.
 constexpr std::size_t kLargestFused = 64 << 10;
+// As in coterie/_plans/topology.py.
+constexpr int kMostDirect = 8;
 constexpr std::size_t kOps = std::size(kOpNames);
 
 bool is_bitwise(ReduceOp op) { return ReduceOp::kBitAnd <= op && op <= ReduceOp::kBitXor; }
@@ -82,12 +84,13 @@ COTERIE_HOT void CollectiveRequest::plan_all_reduce(Part& part, std::size_t size
   part.plan = planner.plan(algorithm);
   part.in_size = part.out_size = size;
   if (algorithm == Algorithm::kAllReduceSlices) {
-    slice_evenly(size, planner.size, part.in_blocks);
+    slice_evenly(size, planner.slices, part.in_blocks);
     part.out_blocks = part.in_blocks;
   } else {
     part.in_blocks.push_back({0, size}), part.out_blocks.push_back({0, size});
   }
-  if (size >= kLeastLent && planner.is_shared_memory && planner.size > 1) {
+  // A rank learns that another's arrays aren't shared from a message, which a tree may not bring.
+  if (size >= kLeastLent && planner.may_meet && algorithm != Algorithm::kAllReduceTree) {
     part.shared_plan = planner.plan(Algorithm::kSharedSlices);
   }
 }
@@ -124,7 +127,7 @@ COTERIE_HOT void CollectiveRequest::prepare_reduction() {
     part.plan =
         scans ? planner.plan(Algorithm::kScan, summary.flag = call.exclusive)
               : planner.plan(sliced ? Algorithm::kReduceSlices : Algorithm::kFunnel, call.peer);
-    sliced ? slice_evenly(in.size, planner.size, part.in_blocks)
+    sliced ? slice_evenly(in.size, planner.slices, part.in_blocks)
            : part.in_blocks.push_back({0, in.size});
     part.out_blocks = part.in_blocks;
     receives_ = scans ? planner.rank > 0 || !call.exclusive : planner.rank == call.peer;
@@ -140,6 +143,28 @@ COTERIE_HOT void CollectiveRequest::prepare_reduction() {
   }
   set_input(part, in);
   if (receives_) part.out = staging_.output(out), part.out_size = out.size;
+  if (call.kind == Kind::kReduceScatter && call.ins.empty()) reduce_whole_if_small();
+}
+
+// A small reduce_scatter of many ranks is an all_reduce, which has far fewer messages.
+void CollectiveRequest::reduce_whole_if_small() {
+  Part& part = first;
+  if (planner_->size <= kMostDirect) return;
+  std::size_t size = 0;
+  for (const Extent& block : part.in_blocks) size += block.size;
+  if (planner_->all_reduce_for(size) != Algorithm::kAllReduceTree) return;
+  std::byte* const whole = staging_.scratch(size);
+  std::byte* next = whole;
+  for (int rank = 0; const Extent& block : part.in_blocks) {
+    if (rank++ == planner_->rank) packed_.push_back(next);
+    const auto base = reinterpret_cast<std::uintptr_t>(part.in);
+    copy_bytes(next, reinterpret_cast<const std::byte*>(base + block.offset), block.size);
+    next += block.size;
+  }
+  part.in = part.out = whole, part.aliasing = Aliasing::kOverwrites;
+  part.in_blocks.clear(), part.out_blocks.clear();
+  plan_all_reduce(part, size);
+  outcome_ = Outcome::kOwnBlock;
 }
 
 // It is the reduce_scatter of the blocks joined, each of which stays where it is.
@@ -160,6 +185,7 @@ void CollectiveRequest::prepare_listed_reduction() {
     first.in_blocks[i].offset = reinterpret_cast<std::uintptr_t>(data);
     input_size += block.size;
   }
+  reduce_whole_if_small();
 }
 
 // Small arrays of one dtype are packed into one. All parts run as a single call.

@@ -35,6 +35,7 @@ ControlPlane::ControlPlane(int rank, const tls::Key& key, std::vector<os::Addres
                            std::vector<os::Fd> listeners, verbs::Fabric fabric)
     : rank_(rank), peers_(addresses.size()) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
+  for (int i = 0; i < size(); ++i) peers_[i].node = addresses[i].node;
   connections_.emplace(static_cast<Owner&>(*this), poller_, rank, key, std::move(addresses),
                        std::move(listeners), std::move(fabric));
   poller_.watch(*doorbell_.event(), os::Poller::kRead, kEventTag);

@@ -27,6 +27,7 @@ class ControlPlane : Connections::Owner {
 
   struct Peer {
     bool local = false;  // reached through shared memory
+    int node = -1;       // as in its address
     std::optional<Blame> end;
     Nanos ended_at = 0;
     bool was_altered = false;  // its data was, which counts for more than any leaving of its own
@@ -58,7 +59,7 @@ class ControlPlane : Connections::Owner {
   std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
   void wake_service() const { os::raise_event(*doorbell_.event()); }
   bool take_drain_request() { return drain_requested_.exchange(false); }
-  // Only `local` and the atomics may be used without the lock.
+  // Only `local`, `node` and the atomics may be used without the lock.
   Peer& peer(int rank) { return peers_[rank]; }
 
   // Everything below needs this lock. It is taken last, and never held across a wait.

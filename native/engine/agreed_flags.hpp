@@ -15,8 +15,10 @@ constexpr std::uint32_t kMixed = 2;        // some ranks' hashes differ
 constexpr std::uint32_t kMayOverflow = 4;  // some rank's integers are large
 // A group gets a channel of its own after a call in which some rank wants one and none objects.
 constexpr std::uint32_t kWantsChannel = 8, kRefusesChannel = 16;
+// Some block is too long for a bundle: see coterie/_plans/bundles.py.
+constexpr std::uint32_t kLarge = 32;
 // Of what must agree, or 0 on a rank that doesn't know.
-constexpr std::uint32_t kHash = ~31u;
+constexpr std::uint32_t kHash = ~63u;
 
 constexpr std::uint32_t of_hash(std::uint64_t hash) {
   const std::uint32_t bits = hash >> 32 & kHash;
@@ -27,7 +29,7 @@ constexpr std::uint32_t of_hash(std::uint64_t hash) {
 inline bool merge(std::uint32_t& own, std::uint32_t theirs) {
   if (!(own & kHash)) own |= theirs & kHash;
   if ((theirs & kHash) && ((own ^ theirs) & kHash)) own |= kMixed;
-  own |= theirs & (kMixed | kMayOverflow | kWantsChannel | kRefusesChannel);
+  own |= theirs & (kMixed | kMayOverflow | kWantsChannel | kRefusesChannel | kLarge);
   if (!(theirs & kNumbers)) own &= ~kNumbers;
   return (own & kNumbers) || !(own & kMixed);
 }

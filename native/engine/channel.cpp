@@ -26,9 +26,11 @@ void Channel::make_outbox() {
   // With no other rank to read it, the ring is scratch space, of which little is ever touched.
   const bool has_readers = std::ranges::any_of(
       readers_, [&](int member) { return routes_[member].rank != control_.rank(); });
+  std::vector<int> nodes;
+  for (const int member : readers_) nodes.push_back(control_.peer(routes_[member].rank).node);
   outbox_.emplace(shm::Dimensions{readers_.size(), capacity_.depth, capacity_.bytes,
                                   capacity_.pair_buffer_bytes},
-                  has_readers);
+                  has_readers, nodes);
 }
 
 void Channel::open() {

@@ -15,6 +15,9 @@ constexpr std::size_t kSlice = 1 << 20;
 // A block this long would only push itself out of the cache, so it is written past it.
 constexpr std::size_t kLargerThanCache = 8 << 20;
 
+// With more sources than this, a step that stalls remembers how far it has come.
+constexpr std::size_t kMostRescanned = 4;
+
 constexpr std::size_t kLargestSum = std::size_t{1} << 62;
 
 bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::size_t b_size) {
@@ -77,10 +80,36 @@ void ExecutorOn<Link>::look_for_shared_arrays(const std::byte* in) {
 
 template <class Link>
 void ExecutorOn<Link>::start_plan(const Plan& plan) {
-  steps_ = plan.steps;
-  round_ = first_ = next_ = 0;
+  plan_ = &plan, steps_ = plan.steps;
+  phases_begun_ = round_ = first_ = next_ = come_ = 0;
+  if (plan.held) start_bundling();
   declined_ = false;
   brief_ = plan.is_swap && part_->in_size < std::min(kLeastLent, chunking_.least / 2);
+}
+
+// The flag is set before the first message, since a rank may never hear from this one again.
+template <class Link>
+void ExecutorOn<Link>::start_bundling() {
+  tables_[kHeld] = held_.begin(plan_->held);
+  for (const Extent& block : part_->in_blocks) {
+    if (block.size > plan_->most_bundled) header_.flags |= agreed_flags::kLarge;
+  }
+}
+
+// Returns false if none is left.
+template <class Link>
+bool ExecutorOn<Link>::start_next_phase() {
+  using enum Phase::When;
+  const Phase::When skipped = header_.flags & agreed_flags::kLarge ? kSmall : kLarge;
+  while (phases_begun_ < plan_->later_phases.size()) {
+    const Phase& phase = plan_->later_phases[phases_begun_++];
+    if (phase.when == skipped) continue;
+    steps_ = phase.steps;
+    round_ = first_ = next_ = 0;
+    return true;
+  }
+  held_.clear();
+  return false;
 }
 
 template <class Link>
@@ -101,6 +130,7 @@ Executor::State ExecutorOn<Link>::advance() {
     }
     if (first_ < steps_.size() && !run_steps(moved))
       return worked_ >= kSlice ? State::kMoved : stall();
+    if (!plan_->later_phases.empty() && start_next_phase()) continue;
     if (!finish_part()) return stall();
     if (++part_number_ == task_->part_count()) return State::kFinished;
     part_ = &task_->part(part_number_);
@@ -164,6 +194,7 @@ void ExecutorOn<Link>::abandon() {
   if (offer_) Arena::get().retire(part_->out, part_->out_size);
   offer_ = std::nullopt;
   input_copy_.reset();
+  held_.clear();
 }
 
 template <class Link>
@@ -186,7 +217,7 @@ COTERIE_HOT bool ExecutorOn<Link>::run(const Step& step, std::size_t index, bool
     const int shift = part_->reduction.widens();
     // Meeting has no pipeline to fill.
     const std::size_t least = step.verb == Verb::kMeet ? kSlice : chunking_.least >> shift;
-    if (total > least && step.block.buffer <= kOut) {  // descriptors are never cut
+    if (total > least && step.block.buffer <= kHeld) {  // descriptors are never cut
       const std::size_t even = std::bit_ceil(total) >> std::countr_zero(chunking_.pieces);
       const std::size_t each = std::max(least, std::min(even, chunking_.most >> shift));
       if (index * each >= total) return true;
@@ -208,7 +239,11 @@ COTERIE_HOT bool ExecutorOn<Link>::run(const Step& step, std::size_t index, bool
     case Verb::kLearn:
       return learn(step);
     case Verb::kPlace:
-      return place(step.block.buffer), true;
+      return place(step.block), true;
+    case Verb::kPack:
+      return pack(step), true;
+    case Verb::kUnpack:
+      return held_.unpack(step.block.index, step.sources) || confuse();
     default:
       return signal(step);
   }
@@ -241,6 +276,16 @@ COTERIE_HOT const Header* ExecutorOn<Link>::next_header(int member, bool take_of
   }
 }
 
+// A step that waits for many ranks polls only the first that it lacks.
+template <class Link>
+bool ExecutorOn<Link>::have_come(const Step& step) {
+  for (; come_ < step.sources.size(); ++come_) {
+    const int member = step.sources[come_].member;
+    if (member >= 0 && !next_header(member)) return false;
+  }
+  return come_ = 0, true;
+}
+
 template <class Link>
 [[gnu::flatten]] bool ExecutorOn<Link>::copy(const Step& step, Extent chunk, std::size_t total) {
   const Source& source = step.sources[0];
@@ -253,6 +298,7 @@ template <class Link>
     if (header->size != chunk.size || header->total != total) return confuse();
     borrowed = header->location == Location::kLent;
   } else {
+    if (source.block.buffer == kHeld && !held_[source.block.index].offset) return confuse();
     data = address(source.block, chunk.offset);
     if (lendable_ && source.block.buffer == kIn && !into && chunk.size >= kLeastLent &&
         std::ranges::all_of(step.to,
@@ -290,6 +336,7 @@ bool ExecutorOn<Link>::reduce(const Step& step, Extent chunk, std::size_t total)
     return partial ? reduction.partial_size(chunk.size) : chunk.size;
   };
   const std::size_t count = step.sources.size();
+  if (count > kMostRescanned && !have_come(step)) return false;
   bool borrowed = false;
   int answered = -1;  // a member whose pair buffer goes back with the result in it
   for (std::size_t i = 0; i < count; ++i) {
@@ -377,7 +424,7 @@ template <class Link>
 bool ExecutorOn<Link>::meet(const Step& step, Extent chunk, bool last) {
   const std::size_t count = step.sources.size();
   const std::size_t offset = address(step.block, chunk.offset) - bases_[kOut];
-  for (std::size_t i = 0; i < count; ++i) {
+  for (std::size_t& i = come_; i < count; ++i) {
     const int member = step.sources[i].member;
     if (member < 0) {
       operands_[i] = {bases_[kIn] + offset, false};
@@ -387,10 +434,13 @@ bool ExecutorOn<Link>::meet(const Step& step, Extent chunk, bool last) {
     const Header* header = next_header(member, true);
     if (!header) return false;
     if (header->location != Location::kOffer) return declined_ = true, false;
-    if (!channel_.still_lent(member)) return false;
     const Offer offer = channel_.offer(member);
     operands_[i] = {channel_.reach(member, offer.in + offset, chunk.size), false};
     outputs_[i] = channel_.reach(member, offer.out + offset, chunk.size);
+  }
+  come_ = 0;
+  for (const Source& source : step.sources) {
+    if (source.member >= 0 && !channel_.still_lent(source.member)) return false;
   }
   part_->reduction.reduce({operands_.data(), count}, {outputs_.data(), count}, chunk.size, false);
   for (const Source& source : step.sources) {
@@ -421,11 +471,12 @@ template <class Link>
 
 template <class Link>
 [[gnu::flatten]] bool ExecutorOn<Link>::wait(const Step& step) {
-  for (const Source& source : step.sources) {
-    const Header* header = next_header(source.member);
+  for (; come_ < step.sources.size(); ++come_) {
+    const Header* header = next_header(step.sources[come_].member);
     if (!header) return false;
     if (header->size != 0) return confuse();
   }
+  come_ = 0;
   for (const Source& source : step.sources) channel_.release(source.member);
   return true;
 }
@@ -433,31 +484,53 @@ template <class Link>
 template <class Link>
 [[gnu::flatten]] bool ExecutorOn<Link>::learn(const Step& step) {
   const Source& source = step.sources[0];
-  auto& table = step.block.buffer == kOut ? part_->out_blocks : task_->arrived_blocks;
+  const Buffer buffer = step.block.buffer;
+  std::size_t length;
   if (source.member < 0) {
-    table[step.block.index].size = tables_[source.block.buffer][source.block.index].size;
-    return true;
+    length = tables_[source.block.buffer][source.block.index].size;
+  } else {
+    const Header* header = next_header(source.member);
+    if (!header) return false;
+    length = header->total;
+    if constexpr (Link::kLends) {
+      if (buffer == kDescriptorsOut) channel_.expect_another(source.member);  // the data
+    }
   }
-  const Header* header = next_header(source.member);
-  if (!header) return false;
   // No rank sends more, and so the sum of all blocks can't overflow.
-  const std::size_t most =
-      step.block.buffer == kOut ? kLargestSum / table.size() : Messages::kLongestDescriptor;
-  if (header->total > most) return confuse();
-  table[step.block.index].size = header->total;
-  if constexpr (Link::kLends) {
-    if (step.block.buffer != kOut) channel_.expect_another(source.member);  // the data
-  }
+  const std::size_t most = buffer == kDescriptorsOut
+                               ? Messages::kLongestDescriptor
+                               : kLargestSum >> std::bit_width(unsigned(size_));
+  if (length > most) return confuse();
+  const int index = step.block.index;
+  (buffer == kOut    ? part_->out_blocks[index]
+   : buffer == kHeld ? held_[index]
+                     : task_->arrived_blocks[index])
+      .size = length;
   return true;
 }
 
 template <class Link>
-void ExecutorOn<Link>::place(Buffer buffer) {
-  if (buffer == kOut) return void(bases_[kOut] = task_->place(*part_));
+void ExecutorOn<Link>::place(Block first) {
+  if (first.buffer == kOut) return void(bases_[kOut] = task_->place(*part_));
+  if (first.buffer == kHeld) return void(held_.place(first.index));
   std::size_t size = 0;
   for (Extent& block : task_->arrived_blocks) block.offset = std::exchange(size, size + block.size);
   task_->arrived.resize(size);
-  bases_[buffer] = reinterpret_cast<std::byte*>(task_->arrived.data());
+  bases_[first.buffer] = reinterpret_cast<std::byte*>(task_->arrived.data());
+}
+
+template <class Link>
+void ExecutorOn<Link>::pack(const Step& step) {
+  std::vector<Extent> blocks;
+  blocks.reserve(step.sources.size());
+  for (const Source& source : step.sources) {
+    const std::size_t size = tables_[source.block.buffer][source.block.index].size;
+    const bool is_large = source.block.buffer == kIn && size > plan_->most_bundled;
+    // An empty input may have no address, which would mean that it is left out.
+    const void* const data = size ? address(source.block, 0) : static_cast<const void*>(this);
+    blocks.push_back({is_large ? 0 : reinterpret_cast<std::uintptr_t>(data), size});
+  }
+  held_.pack(step.block.index, blocks);
 }
 
 template class ExecutorOn<Channel>;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/channel.hpp"
-#include "engine/collective.hpp"
+#include "engine/held_blocks.hpp"
 
 namespace coterie {
 
@@ -66,6 +66,8 @@ class ExecutorOn final : public Executor {
   void start_part();
   [[gnu::noinline]] void look_for_shared_arrays(const std::byte* in);
   void start_plan(const Plan& plan);
+  [[gnu::noinline]] void start_bundling();
+  [[gnu::noinline]] bool start_next_phase();
   bool finish_part();
   [[gnu::noinline]] void check_shared() const;
 
@@ -80,7 +82,9 @@ class ExecutorOn final : public Executor {
   bool signal(const Step& step);
   bool wait(const Step& step);
   bool learn(const Step& step);
-  void place(Buffer buffer);
+  void place(Block block);
+  [[gnu::noinline]] void pack(const Step& step);
+  bool have_come(const Step& step);
 
   const Header* next_header(int member, bool take_offer = false);
   bool agrees(const Header& header);
@@ -105,10 +109,14 @@ class ExecutorOn final : public Executor {
   std::optional<std::uint64_t> lendable_;  // the input's place in the arena
   std::optional<Offer> offer_;
   Extents shared_slices_;
+  HeldBlocks held_;
 
   // In round r, a step works on its chunk r - lag. The steps before `first_` have finished.
+  const Plan* plan_ = nullptr;
+  std::size_t phases_begun_ = 0;  // of its later ones
   std::span<const Step> steps_;
   std::size_t round_ = 0, first_ = 0, next_ = 0;
+  std::size_t come_ = 0;    // how many of the next step's sources are known to be there
   std::size_t worked_ = 0;  // bytes, in this `advance`
   bool confused_ = false;
   bool brief_ = false;     // the plan is a swap, of one chunk that no rank lends

@@ -6,7 +6,7 @@
 
 namespace coterie {
 
-enum Buffer : std::uint8_t { kIn, kOut, kDescriptorsIn, kDescriptorsOut, kBuffers };
+enum Buffer : std::uint8_t { kIn, kOut, kHeld, kDescriptorsIn, kDescriptorsOut, kBuffers };
 
 struct Block {
   Buffer buffer;
@@ -21,7 +21,18 @@ struct Source {
 };
 
 struct Step {
-  enum class Verb : std::uint8_t { kCopy, kReduce, kSignal, kWait, kLearn, kPlace, kOffer, kMeet };
+  enum class Verb : std::uint8_t {
+    kCopy,
+    kReduce,
+    kSignal,
+    kWait,
+    kLearn,
+    kPlace,
+    kOffer,
+    kMeet,
+    kPack,
+    kUnpack
+  };
 
   Verb verb;
   std::size_t lag;
@@ -32,9 +43,19 @@ struct Step {
   std::vector<int> to;
 };
 
-struct Plan {
+struct Phase {
+  enum class When : std::uint8_t { kAlways, kSmall, kLarge };
+
+  When when;
   std::vector<Step> steps;
-  bool is_swap = false;  // it only sends its whole input, and reduces that with what arrives
+};
+
+struct Plan {
+  std::vector<Step> steps;  // of its first phase
+  bool is_swap = false;     // it only sends its whole input, and reduces that with what arrives
+  std::vector<Phase> later_phases;
+  std::size_t held = 0;          // blocks
+  std::size_t most_bundled = 0;  // bytes of an input block
 };
 
 // A block travels in about `pieces` chunks of `least` to `most` bytes. All are powers of two.

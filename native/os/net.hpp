@@ -15,6 +15,7 @@ struct Address {
   std::string host;
   int port = 0;
   bool is_trusted = false;  // data may travel there in the clear
+  int node = -1;            // the NUMA node of a local rank, if that is known and not this one's
   bool is_unix() const { return port == 0; }
 };
 

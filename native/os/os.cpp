@@ -192,6 +192,13 @@ void Mapping::populate() const {
   madvise(data_, size_, kPopulateWrite);
 }
 
+void Mapping::prefer_node(int node, std::size_t offset, std::size_t size) const {
+  constexpr int kPreferred = 1, kBits = 8 * sizeof(long);
+  std::vector<unsigned long> mask(node / kBits + 2);
+  mask[node / kBits] = 1ul << node % kBits;
+  syscall(SYS_mbind, data_ + offset, size, kPreferred, mask.data(), mask.size() * kBits, 0);
+}
+
 Memory allocate(std::size_t size) {
   constexpr std::size_t kHugePage = 2 << 20;
   const bool huge = size >= 2 * kHugePage;

@@ -135,6 +135,8 @@ class Mapping {
   std::size_t size() const { return size_; }
   // Fills the page table now rather than by one fault for each page.
   void populate() const;
+  // For pages that are yet to be taken. It is only advice, which a container may refuse.
+  void prefer_node(int node, std::size_t offset, std::size_t size) const;
 
  private:
   std::byte* data_ = nullptr;

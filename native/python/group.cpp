@@ -49,13 +49,13 @@ struct Layout {
 };
 
 Origin open_world(int rank, const nb::bytes& key,
-                  std::vector<std::tuple<std::string, int, bool>> table, std::vector<int> listening,
-                  bool crowded, const verbs::Fabric& fabric) {
+                  std::vector<std::tuple<std::string, int, bool, int>> table,
+                  std::vector<int> listening, bool crowded, const verbs::Fabric& fabric) {
   std::vector<os::Fd> listeners;
   for (const int fd : listening) listeners.push_back(os::Fd::adopt(fd));
   std::vector<os::Address> addresses;
-  for (auto& [host, port, is_trusted] : table)
-    addresses.push_back({std::move(host), port, is_trusted});
+  for (auto& [host, port, is_trusted, node] : table)
+    addresses.push_back({std::move(host), port, is_trusted, node});
   return {std::make_shared<World>(rank, key_from(key), std::move(addresses), std::move(listeners),
                                   crowded, fabric)};
 }

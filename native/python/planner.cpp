@@ -24,9 +24,14 @@ Block block_from(nb::handle block) {
   return {field<Buffer>(block, "buffer"), field<int>(block, "number")};
 }
 
-Plan plan_from(nb::iterable steps, std::size_t stride, bool is_swap) {
+Plan plan_from(nb::iterable steps, std::size_t stride, std::size_t most_bundled, bool is_swap) {
+  constexpr int kFirstPhaseVerb = int(Step::Verb::kUnpack) + 1;
   Plan plan;
   for (nb::handle each : steps) {
+    if (const int verb = int(field<Step::Verb>(each, "verb")); verb >= kFirstPhaseVerb) {
+      plan.later_phases.push_back({Phase::When(verb - kFirstPhaseVerb)});
+      continue;
+    }
     Step step{field<Step::Verb>(each, "verb"), field<std::size_t>(each, "stage") * stride,
               block_from(each.attr("block")), field<bool>(each, "writes"),
               field<bool>(each, "partial")};
@@ -35,15 +40,29 @@ Plan plan_from(nb::iterable steps, std::size_t stride, bool is_swap) {
       step.sources.push_back({field<int>(source, "rank"), block_from(source.attr("block")),
                               field<bool>(source, "partial"), field<bool>(source, "keep")});
     }
-    plan.steps.push_back(std::move(step));
+    const auto note = [&](Block block) {
+      if (block.buffer == kHeld) plan.held = std::max<std::size_t>(plan.held, block.index + 1);
+    };
+    note(step.block);
+    for (const Source& source : step.sources) note(source.block);
+    (plan.later_phases.empty() ? plan.steps : plan.later_phases.back().steps)
+        .push_back(std::move(step));
   }
+  std::erase_if(plan.later_phases, [](const Phase& phase) { return phase.steps.empty(); });
+  // One that begins with a phase needs no turn of the executor to get there.
+  if (plan.steps.empty() && plan.later_phases.size() == 1 &&
+      plan.later_phases[0].when == Phase::When::kAlways) {
+    plan.steps = std::move(std::exchange(plan.later_phases, {})[0].steps);
+  }
+  plan.most_bundled = most_bundled;
   plan.is_swap = is_swap;
   return plan;
 }
 
-void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity,
-                  bool is_shared_memory, const std::vector<std::pair<std::size_t, int>>& thresholds,
-                  nb::callable write, const nb::bytes& signing_key) {
+void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity, int slices,
+                  bool may_meet, std::size_t most_bundled,
+                  const std::vector<std::pair<std::size_t, int>>& thresholds, nb::callable write,
+                  const nb::bytes& signing_key) {
   const nb::object chunking = capacity.attr("chunking");
   const auto number = [](nb::handle object, const char* name) {
     return field<std::size_t>(object, name);
@@ -59,16 +78,16 @@ void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity,
     const nb::gil_scoped_acquire gil;
     Py_DECREF(object);
   });
-  const auto writer = [function, size, stride = number(capacity, "stride")](
+  const auto writer = [function, size, most_bundled, stride = number(capacity, "stride")](
                           Algorithm algorithm, std::span<const int> arguments) {
     const nb::gil_scoped_acquire gil;
     const nb::object steps =
         nb::handle(function.get())(int(algorithm), std::vector(arguments.begin(), arguments.end()));
-    return plan_from(nb::cast<nb::iterable>(steps), stride,
+    return plan_from(nb::cast<nb::iterable>(steps), stride, most_bundled,
                      algorithm == Algorithm::kEveryoneReduces && size > 1);
   };
   auto planner =
-      std::make_shared<Planner>(rank, size, needs, is_shared_memory, std::move(choices), writer);
+      std::make_shared<Planner>(rank, size, needs, slices, may_meet, std::move(choices), writer);
   planner->signing_key.assign(signing_key.c_str(), signing_key.size());
   new (self) BoundPlanner{std::move(planner)};
 }

@@ -11,9 +11,14 @@ constexpr std::size_t kRingAlignment = 4096;
 // together within their pages.
 constexpr std::size_t kPairBufferSkew = kRingAlignment / 2;
 
+// With several readers, each one's slots have pages of their own, which can lie on its node.
+std::size_t slots_offset(const Dimensions& of) {
+  return round_up(sizeof(Preamble) + of.readers * sizeof(Receipt),
+                  of.readers > 1 ? kRingAlignment : kApart);
+}
+
 std::size_t ring_offset(const Dimensions& of) {
-  return round_up(sizeof(Preamble) + of.readers * (sizeof(Receipt) + of.depth * sizeof(Slot)),
-                  kRingAlignment);
+  return round_up(slots_offset(of) + of.readers * of.depth * sizeof(Slot), kRingAlignment);
 }
 
 std::size_t pair_buffers_offset(const Dimensions& of, std::size_t reader) {
@@ -27,7 +32,7 @@ std::size_t pair_buffers_offset(const Dimensions& of, std::size_t reader) {
 Layout::Layout(std::byte* segment)
     : preamble(reinterpret_cast<Preamble*>(segment)),
       receipts(reinterpret_cast<Receipt*>(preamble + 1)),
-      slots(reinterpret_cast<Slot*>(receipts + preamble->readers)),
+      slots(reinterpret_cast<Slot*>(segment + slots_offset(*preamble))),
       ring(segment + ring_offset(*preamble)) {}
 
 std::size_t Layout::size(const Dimensions& dimensions) {
@@ -48,14 +53,22 @@ Inbox::Inbox(std::byte* segment, std::size_t reader) {
   mask_ = preamble_->depth - 1;
 }
 
-Outbox::Outbox(const Dimensions& dimensions, bool reserved)
-    : descriptor_(os::make_segment(Layout::size(dimensions), reserved)),
+Outbox::Outbox(const Dimensions& dimensions, bool reserved, std::span<const int> nodes)
+    : descriptor_(os::make_segment(Layout::size(dimensions), false)),
       mapping_(*descriptor_),
       depth_(dimensions.depth),
       ring_bytes_(dimensions.ring_bytes),
       queues_(dimensions.readers),
       holds_(queues_.size() * depth_) {
-  if (reserved) mapping_.populate();
+  // A ring for several readers stays here: plans send nearly all of it to ranks on this node.
+  const std::size_t size = Layout::size(dimensions), each = depth_ * sizeof(Slot);
+  for (std::size_t reader = 0; reader < nodes.size(); ++reader) {
+    if (nodes[reader] < 0) continue;
+    nodes.size() == 1
+        ? mapping_.prefer_node(nodes[reader], 0, size)
+        : mapping_.prefer_node(nodes[reader], slots_offset(dimensions) + reader * each, each);
+  }
+  if (reserved) os::reserve(*descriptor_, 0, size), mapping_.populate();
   new (segment()) Preamble{dimensions};
   layout_ = Layout(segment());
   for (std::size_t i = 0; i < queues_.size(); ++i) layout_.receipts[i].released = kFirstCount;

@@ -92,7 +92,8 @@ class Inbox {
 class Outbox {
  public:
   // Unless `reserved`, pages are taken only when they are used.
-  Outbox(const Dimensions& dimensions, bool reserved);
+  // `nodes` has the NUMA node of each reader that is on another than this rank, or -1.
+  Outbox(const Dimensions& dimensions, bool reserved, std::span<const int> nodes);
 
   std::byte* segment() const { return mapping_.data(); }
   std::byte* pair_buffers(std::size_t reader) const { return layout_.pair_buffers(reader); }

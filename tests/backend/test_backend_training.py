@@ -402,7 +402,7 @@ def compiled_functional_collectives(world, folder):
 
 
 @heavy
-def plain_calls_break_a_compiled_graph(world, folder):
+def a_graph_holds_some_calls_and_breaks_at_others(world, folder):
     graphs = []
 
     def step(x):
@@ -418,9 +418,8 @@ def plain_calls_break_a_compiled_graph(world, folder):
     compiled = torch.compile(step, backend=keep)
     for _ in range(2):
         assert compiled(torch.ones(2)).tolist() == [40] * 4
-    traces = "".join(str(node.stack_trace) for each in graphs for node in each.graph.nodes)
-    assert "in step" in traces
-    assert os.path.dirname(coterie.__file__) not in traces
+    targets = [str(node.target) for each in graphs for node in each.graph.nodes]
+    assert [each for each in targets if "coterie" in each] == ["coterie.all_reduce.default"] * 2
 
 
 @pytest.mark.slow

@@ -4,9 +4,10 @@ import os
 from collections import Counter
 
 import pytest
+from hardware import write_sysfs
 
 from coterie._launch.binding import layout
-from coterie._system.cores import topology
+from coterie._system.cores import domain, hardware
 
 
 def machine(cores_per_node, threads):
@@ -50,22 +51,30 @@ def test_any_number_of_ranks(cores, threads):
         assert homes == sorted(homes)
 
 
-def test_topology_keeps_to_the_allowed_cpus(tmp_path):
-    for cpu in range(8):
-        directory = tmp_path / f"devices/system/cpu/cpu{cpu}"
-        (directory / "topology").mkdir(parents=True)
-        (directory / f"node{10 if cpu % 4 < 2 else 2}").mkdir()
-        (directory / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    assert topology([0, 1, 2, 4, 7], str(tmp_path)) == [[[2], [7]], [[0, 4], [1]]]
+def test_hardware_keeps_to_the_allowed_cpus(tmp_path):
+    sysfs = write_sysfs(tmp_path, sockets=2, caches=2, cores=2, threads=2)
+    assert hardware([0, 1, 2, 7, 8], sysfs) == [[[[[0, 8], [1]], [[2]]]], [[[[7]]]]]
 
 
-def test_topology_without_sysfs(tmp_path):
-    assert topology([3, 1], str(tmp_path)) == [[[1], [3]]]
+def test_bound_ranks_each_lie_in_one_cache_and_unbound_ones_in_none(tmp_path):
+    sysfs = write_sysfs(tmp_path, sockets=2, caches=2, cores=3, threads=2)
+
+    def domains(size):
+        return [domain(cpus, sysfs) for cpus in layout(hardware(range(24), sysfs), size)]
+
+    assert domains(1) == [(-1, -1, -1)]
+    assert domains(2) == [(0, 0, -1), (6, 1, -1)]
+    assert domains(6) == [(0, 0, 0), (0, 0, 0), (0, 0, 3), (6, 1, 6), (6, 1, 6), (6, 1, 9)]
+
+
+def test_hardware_without_sysfs(tmp_path):
+    assert hardware([3, 1], str(tmp_path)) == [[[[[1], [3]]]]]
+    assert domain([1], str(tmp_path)) == (-1, -1, -1)
 
 
 @pytest.mark.parametrize("bind", [True, False])
 def test_ranks_run_where_the_layout_says(run, bind):
     job = run("print(sorted(os.sched_getaffinity(0)))", 3, ["--bind"] if bind else [])
-    expected = layout(topology(), 3) if bind else [os.sched_getaffinity(0)] * 3
+    expected = layout(hardware(), 3) if bind else [os.sched_getaffinity(0)] * 3
     seen = [json.loads(line[4:]) for line in sorted(job.stdout.splitlines())]
     assert seen == [sorted(cpus) for cpus in expected]

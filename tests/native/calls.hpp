@@ -54,9 +54,9 @@ inline Plan write_plan(Algorithm algorithm, int rank, int size) {
 // So little room that slots, pair buffers and the ring are used again all the time.
 constexpr Collectives::Needs kNeeds{{8, 32768, 512}, {4096, 4096, 1}};
 
-inline std::shared_ptr<Planner> planner_for(int rank, int size, bool is_shared_memory) {
+inline std::shared_ptr<Planner> planner_for(int rank, int size, bool may_meet) {
   return std::make_shared<Planner>(
-      rank, size, kNeeds, is_shared_memory,
+      rank, size, kNeeds, size, may_meet,
       std::vector<Planner::Choice>{{0, Algorithm::kEveryoneReduces}},
       [=](Algorithm algorithm, std::span<const int>) { return write_plan(algorithm, rank, size); });
 }

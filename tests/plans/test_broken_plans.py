@@ -88,8 +88,8 @@ class TestContributions:
             sources = tuple(source._replace(partial=False) for source in step.sources)
             return [step._replace(partial=False, sources=sources)]
 
-        broken = edited(all_reduce.recursive_doubling, finished)
-        message = verdict(all_reduce.recursive_doubling, broken, Topology.of("aabb"))
+        broken = edited(all_reduce.tree, finished)
+        message = verdict(all_reduce.tree, broken, Topology.of("aabb"))
         assert "is divided and rounded 3 times" in message
 
     def test_slices_are_mixed_up(self):
@@ -146,7 +146,7 @@ class TestDeadlocks:
         [
             (FOUR, {"depth": 2**20}, "room in its ring"),
             (FOUR, {"ring": 2**40}, "slots to be released"),
-            (Topology.of("abcd"), {}, "TCP backlog"),
+            (Topology.of("abcd"), {"depth": 2**20}, "TCP backlog"),
         ],
     )
     def test_sending_everything_first_needs_endless_buffers(self, topology, sizes, lack):

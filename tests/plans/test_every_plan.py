@@ -5,10 +5,11 @@ import inspect
 import pkgutil
 
 import pytest
+from hardware import made_up_host
 from simulator import SPECIFICATIONS, Lengths, check
 
 from coterie import _plans
-from coterie._plans import all_gather, all_reduce, cost, reduce_scatter
+from coterie._plans import all_gather, all_reduce, cost, pairwise, walks
 from coterie._plans.topology import Topology
 
 every_algorithm = pytest.mark.parametrize(
@@ -27,6 +28,9 @@ SPREAD = [
     *(Topology.of("a" * size, crowded=True) for size in (2, 3, 4, 9, 20)),
     Topology.of(range(17)),
     Topology.of([0, 0, *[1] * 19]),  # Two ranks carry all the blocks of the other host.
+    *(made_up_host(*parts) for parts in [(2, 1, 1), (2, 1, 3), (2, 2, 3), (2, 1, 13), (3, 2, 2)]),
+    made_up_host(2, 2, 3, order=lambda cpus: cpus[::4] + cpus[1::4] + cpus[2::4] + cpus[3::4]),
+    Topology.of("a" * 12 + "b" * 12, domains=made_up_host(2, 2, 3).domains * 2),
 ]
 
 
@@ -49,21 +53,29 @@ def one_variant(specification, number):
 
 @every_algorithm
 def test_1_to_64_ranks_on_one_host(specification):
-    for size in range(1, 65):
-        topology = one_host(size)
+    for topology in filter(specification.suits, map(one_host, range(1, 65))):
+        size = topology.size
         saturate = size <= 8 or size == 64 or is_tight(size)
         check(specification, topology, [Lengths.uneven(topology, size)], saturate=saturate)
 
 
 @every_algorithm
-def test_several_hosts_tcp_and_crowded_cores(specification):
+def test_several_hosts_sockets_tcp_and_crowded_cores(specification):
     for seed, topology in enumerate(filter(specification.suits, SPREAD)):
-        check(specification, topology, [Lengths.uneven(topology, seed)], saturate=True)
+        small = Lengths((0, 8, cost.most_bundled(topology)), seed=seed)
+        few_large = Lengths((*[8] * topology.size, 2**17), seed=seed)
+        check(
+            specification,
+            topology,
+            [small, few_large, Lengths.uneven(topology, seed)],
+            saturate=True,
+        )
 
 
 @every_algorithm
 def test_blocks_longer_than_the_buffers(specification):
     layouts = [one_host(3), Topology.of("abacac"), Topology.of("abc", shared=False)]
+    layouts += [Topology.of("aaaabbbcc")] * (not any(map(specification.suits, layouts)))
     for topology in filter(specification.suits, layouts):
         depth, ring, _, (_, most, _), _ = cost.capacity(topology)
         chunks = 2 * max(depth, ring // most)
@@ -74,15 +86,17 @@ def test_blocks_longer_than_the_buffers(specification):
 @every_algorithm
 def test_empty_and_tiny_arrays(specification):
     for topology in filter(
-        specification.suits, [*map(one_host, range(1, 5)), Topology.of("abaca")]
+        specification.suits,
+        [*map(one_host, range(1, 5)), *map(Topology.of, ["abaca", "abacabacd"])],
     ):
         check(specification, topology, [Lengths((0,)), Lengths((8,))])
 
 
 @every_algorithm
 def test_shared_arrays_on_any_of_the_ranks(specification):
-    for topology in filter(specification.suits, [one_host(2), one_host(3), Topology.of("aab")]):
-        for bits in range(1, 2**topology.size):
+    layouts = [one_host(2), one_host(3), Topology.of("aab"), Topology.of("aaaabbbcc")]
+    for topology in filter(specification.suits, layouts):
+        for bits in range(2**topology.size - 1, 0, -1 if topology.size < 9 else -101):
             shared = [rank for rank in range(topology.size) if bits >> rank & 1]
             uneven = Lengths.uneven(topology, bits)
             check(
@@ -106,16 +120,47 @@ def test_shared_all_reduce_for_1_to_64_ranks():
             check(sliced, topology, uneven, saturate=True, shared=range(size - 1))
 
 
+LARGE = {
+    "256 on 2 sockets of 8 caches": made_up_host(2, 8, 16),
+    "256 unbound": one_host(256),
+    "256 crowded": Topology.of([0] * 256, crowded=True),
+    "130 on 2 sockets": made_up_host(2, 1, 65),
+    "96 on 2 sockets of 8 caches": made_up_host(2, 8, 6),
+    "80 dealt round the sockets": made_up_host(
+        2, 1, 40, order=lambda c: sorted(c, key=lambda i: i % 40)
+    ),
+    "66 over TCP": Topology.of([0] * 66, shared=False),
+    "70 hosts": Topology.of(range(70)),
+    "23 hosts of 3": Topology.of(rank // 3 for rank in range(69)),
+    "2 hosts of 70": Topology.of(rank % 2 for rank in range(140)),
+    "hosts of 1 to 12": Topology.of(host for host in range(13) for _ in range(host)),
+    "hosts of 70 and 1": Topology.of([0] * 70 + [1]),
+    "12 hosts of 8, less a rank": Topology.of(rank // 8 for rank in range(1, 96)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", LARGE)
+def test_large_hosts_and_clusters(name):
+    topology = LARGE[name]
+    for number, specification in enumerate(SPECIFICATIONS.values()):
+        # Those with a block for each pair take long, and have no trees.
+        is_slow = specification.algorithm in (all_gather.direct, pairwise.all_to_all)
+        if specification.suits(topology) and not (is_slow and topology.domains):
+            check(one_variant(specification, number), topology, [Lengths((8,))], saturate=True)
+
+
 def test_recursive_doubling_on_1_to_64_hosts():
     for hosts in range(1, 65):
         topology = Topology.of([*range(hosts), 0, hosts // 2])
-        check(SPECIFICATIONS[all_reduce.recursive_doubling], topology, saturate=True)
+        check(SPECIFICATIONS[all_reduce.tree], topology, saturate=True)
 
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "algorithm",
-    [all_reduce.recursive_doubling, pytest.param(all_reduce.slices, marks=pytest.mark.slow)],
+    [all_reduce.tree, pytest.param(all_reduce.slices, marks=pytest.mark.slow)],
 )
 def test_all_reduce_of_1024_ranks_on_128_hosts(algorithm):
     """benchmarks/scale.py checks every plan at this size, and saturates them all."""
@@ -125,7 +170,7 @@ def test_all_reduce_of_1024_ranks_on_128_hosts(algorithm):
 
 
 def test_every_algorithm_has_a_specification():
-    pieces = {all_gather.audience, all_gather.collect, reduce_scatter.bring_to_owners}
+    pieces = {each for _, each in inspect.getmembers(walks, inspect.isfunction)}
     written = set()
     for info in pkgutil.walk_packages(_plans.__path__, "coterie._plans."):
         module = importlib.import_module(info.name)

@@ -1,32 +1,27 @@
 """What is counted from the plans, and that real ranks do what was counted."""
 
+import math
 import pathlib
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from simulator import SPECIFICATIONS, Lengths, traffic
+from hardware import made_up_host
+from harness import LAYOUTS, MIXED
+from simulator import SPECIFICATIONS, calls
+from simulator.calls import counted, counted_call
 
 import coterie
-from coterie._plans import all_reduce, broadcast, cost, pairwise, reduce_scatter, scan
-from coterie._plans import reduce as reduce_plans
+from coterie._plans import all_reduce, broadcast, cost, scan
 from coterie._plans.topology import Topology
 
 SCALE = pathlib.Path(__file__).parents[2] / "benchmarks" / "scale.py"
 SIZES = [8 << shift for shift in range(2, 24)]
 
 
-def counted(algorithm, topology, block, *arguments):
-    specification = SPECIFICATIONS[algorithm]
-    roles = specification.roles(topology, Lengths((block,)), *arguments)
-    return traffic.count(topology, specification.plans(topology, arguments), roles)
-
-
 def counted_all_reduce(topology, size):
-    algorithm = cost.choose_all_reduce(topology, size)
-    sliced = algorithm is all_reduce.slices
-    return counted(algorithm, topology, size // topology.size if sliced else size)
+    return counted_call("all_reduce", topology, size)
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abab", "abba"])
@@ -41,7 +36,7 @@ def test_no_more_crosses_between_2_hosts_of_2_ranks_than_of_1(hosts):
 
 def test_counts_for_a_case_small_enough_to_work_out():
     """Each rank sends its neighbour two slices, and later passes it two finished ones."""
-    steps, memory, network, connections, seconds = counted(
+    steps, memory, network, connections, seconds, *_ = counted(
         all_reduce.slices, Topology.of("aabb"), 1000
     )
     assert (steps, memory, network, connections) == ([8] * 4, [4000] * 4, [2000] * 4, [1] * 4)
@@ -60,47 +55,51 @@ def test_later_chunks_add_only_the_time_of_the_bottleneck():
     assert long - short == pytest.approx(10 * (link.overhead + most * link.per_byte))
 
 
-def test_real_ranks_send_what_is_counted(layout):
-    def sent(world, sizes):
-        def totals():
-            peers = world.stats()["peers"].values()
-            kinds = ("shm", "tcp")
-            return np.array(
-                [sum(p["bytes_sent"] for p in peers if p["transport"] == k) for k in kinds]
-            )
+def test_a_host_of_256_ranks_reads_few_lines_and_little_crosses_its_sockets():
+    topology, size = made_up_host(2, 8, 16), 64 * 2**20
+    for name in ("barrier", "all_reduce"):
+        assert max(counted_call(name, topology, 8).lines) <= 32
+    # Each socket must take in an array's worth: what the other has added, or the results.
+    assert counted_call("all_reduce", topology, size).bytes_across_sockets == 2 * size
+    for name in ("broadcast", "reduce_scatter"):
+        assert counted_call(name, topology, size).bytes_across_sockets < 1.001 * size
 
-        moved = {}
-        for size in sizes:
-            for name in (
-                "all_reduce",
-                "reduce",
-                "reduce_scatter",
-                "scan",
-                "all_gather",
-                "all_to_all",
-            ):
-                before = totals()
-                getattr(world, name)(np.ones(size // 4, np.float32))
-                moved[name, size] = tuple(totals() - before)
-        return world._planner.topology, moved
 
-    sizes = (6 * 64, 6 * 256 * 1024)
-    results = layout.run(sent, 6, sizes)
-    topology = results[0][0]
-    for size in sizes:
-        reduce = cost.choose_reduce(topology, size)
-        for name, count in {
-            "all_reduce": counted_all_reduce(topology, size),
-            "reduce": counted(
-                reduce, topology, size // 6 if reduce is reduce_plans.slices else size, 0
-            ),
-            "reduce_scatter": counted(reduce_scatter.direct, topology, size // 6),
-            "scan": counted(scan.chain, topology, size, False),
-            "all_gather": counted(cost.choose_all_gather(topology), topology, size),
-            "all_to_all": counted(pairwise.all_to_all, topology, size // 6, False),
-        }.items():
-            predicted = list(zip(count.memory_bytes, count.network_bytes, strict=True))
-            assert [moved[name, size] for _, moved in results] == predicted, (name, size)
+@pytest.mark.parametrize(
+    "name", ["reduce", "gather", "scatter", "all_gather", "reduce_scatter", "all_to_all"]
+)
+def test_connections_grow_with_the_logarithm_of_the_hosts_or_for_large_calls_with_the_hosts(name):
+    for hosts in (8, 32):
+        topology = Topology.of(rank // 2 for rank in range(2 * hosts))
+        small, large = (
+            max(counted_call(name, topology, size).connections) for size in (512, 2**24)
+        )
+        assert small <= 2 * math.log2(hosts)
+        assert large < hosts
+
+
+def test_buffers_are_bounded_and_chunks_stay_long():
+    clusters = [Topology.of(rank // each for rank in range(1024)) for each in (8, 64, 256)]
+    hosts = [made_up_host(2, 8, 16), *(Topology.of([0] * size) for size in (32, 64, 128, 512))]
+    for topology in clusters + hosts:
+        assert cost.capacity(topology).chunking.most >= 32 * 1024, len(topology.hosts)
+    for topology in clusters + hosts + [Topology.of([0] * size) for size in range(1, 300, 7)]:
+        depth, ring, _, _, pair_buffer = cost.capacity(topology)
+        assert ring + len(topology.hosts[0]) * (128 * depth + 3 * pair_buffer) <= 11 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [*((each, 6) for each in LAYOUTS.values()), (MIXED, 12)],
+    ids=[*LAYOUTS, "relayed"],
+)
+def test_real_ranks_send_what_is_counted(layout, size):
+    sizes = (size * 64, size * 256 * 1024)
+    results = layout.run(calls.sent, size, sizes)
+    for name, length in results[0][1]:
+        count = counted_call(name, results[0][0], length)
+        predicted = list(zip(count.memory_bytes, count.network_bytes, strict=True))
+        assert [moved[name, length] for _, moved in results] == predicted, (name, length)
 
 
 def test_every_rank_chooses_the_same_algorithm(layout):
@@ -158,4 +157,4 @@ def test_the_scale_command_checks_every_plan_and_prints_the_table():
     flat_only = SPECIFICATIONS[all_reduce.everyone_reduces].name
     assert checked == {each.name for each in SPECIFICATIONS.values()} - {flat_only}
     # A rank sends 3/4 of its host's quarter of the array, twice, to one rank on each other host.
-    assert "| all_reduce | 64 MiB | slices | 32 | 96 MiB | 24 MiB | 3 |" in done.stdout
+    assert "| all_reduce | 64 MiB | 96 MiB | 24 MiB | 3 |" in done.stdout

@@ -60,13 +60,11 @@ def check(
         for lengths in [*patterns, *longest]:
             roles = specification.roles(topology, lengths, *arguments)
             channels = Channels(topology, capacity)
-            ranks: list[Rank] = []
-            for rank, script in enumerate(map(Script, plans, roles)):
-                ranks.append(Rank(rank, ranks, channels, script, lends=rank in shared))
+            ranks = make_ranks(channels, plans, roles, shared)
             for rank, script in specification.shared_scripts(topology, roles, shared):
                 ranks[rank].begin_with(script)
             try:
-                _run(ranks, channels)
+                run(ranks, channels)
                 for each in ranks:
                     each.review(specification.checks_signatures)
             except PlanError as fault:
@@ -80,15 +78,22 @@ def check(
 def _steady_chunks(plans: Sequence[Sequence[Step]], capacity: cost.Capacity) -> int:
     """After this many, further chunks only repeat a round in which every stage was busy."""
     stages = ([step.stage for step in steps if step.verb in CHUNKED] for steps in plans)
-    span = max((each[-1] - each[0] for each in stages if each), default=0)
+    span = max((max(each) - min(each) for each in stages if each), default=0)
     return max((span + 1) * capacity.stride + 1, capacity.chunking.pieces)
 
 
-def _run(ranks: list[Rank], channels: Channels) -> None:
+def make_ranks(channels: Channels, plans, roles, shared: Collection[int] = ()) -> list[Rank]:
+    ranks: list[Rank] = []
+    for rank, script in enumerate(map(Script, plans, roles)):
+        ranks.append(Rank(rank, ranks, channels, script, lends=rank in shared))
+    return ranks
+
+
+def run(ranks: list[Rank], channels: Channels) -> None:
     running = {rank.number: rank.run() for rank in ranks}
     while running:
         moves = channels.moves
-        running = {number: run for number, run in running.items() if next(run, False)}
+        running = {number: steps for number, steps in running.items() if next(steps, False)}
         if running and channels.moves == moves:
             raise PlanError(_deadlock(ranks, running))
 

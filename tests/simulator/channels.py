@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from coterie._plans.cost import Capacity
+from coterie._plans.cost import Capacity, most_bundled
 from coterie._plans.topology import Topology
 from simulator.roles import Content
 
@@ -49,10 +49,13 @@ class Wait(NamedTuple):
 
 
 class Channels:
-    """Every rank's outbox. `moves` counts the messages posted and released."""
+    """Every rank's outbox. `moves` counts the messages posted and released.
 
-    def __init__(self, topology: Topology, capacity: Capacity) -> None:
-        self.capacity = capacity
+    If there is a `log`, each message adds its sender, its phase, its step and its block's length.
+    """
+
+    def __init__(self, topology: Topology, capacity: Capacity, log: list | None = None) -> None:
+        self.capacity, self.most_bundled, self.log = capacity, most_bundled(topology), log
         self.moves = 0
         self.outboxes = [
             Outbox(self, topology.host_of(rank) if topology.shared else [rank])
@@ -77,9 +80,9 @@ class Outbox:
         size = 0 if message.lent else message.size
         remote = 0
         for rank in to:
-            if rank not in local:
-                remote += 1
-            elif len(queues[rank]) >= self._depth:
+            remote += rank not in local
+            # A group with no channel of its own has that limit for remote ranks too.
+            if len(queues[rank]) >= self._depth:
                 return Wait(f"one of its {self._depth} slots to be released by", rank)
         if remote and self._backlog + size > self._ring:
             waiting = (rank for rank in queues if queues[rank] and rank not in local)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections import Counter
+from collections.abc import Sequence
 
 from coterie._plans.cost import Chunking
-from coterie._plans.steps import DESCRIPTORS_IN, DESCRIPTORS_OUT, IN, OUT, Block, Buffer
+from coterie._plans.steps import DESCRIPTORS_IN, DESCRIPTORS_OUT, HELD, IN, OUT, Block, Buffer
 from simulator.roles import Content, Role
 
 
@@ -20,7 +22,7 @@ class Cuts(dict[int, tuple[int, ...]]):
 
     @staticmethod
     @functools.lru_cache(maxsize=16)
-    def of(chunking: Chunking) -> Cuts:
+    def of(chunking: Chunking | None) -> Cuts:
         return Cuts(chunking)
 
     def __init__(self, chunking: Chunking | None) -> None:
@@ -42,9 +44,13 @@ _UNCUT = Cuts(None)
 class Memory:
     """An output chunk is written once, with its final content. So a count stands for the data."""
 
-    def __init__(self, rank: int, role: Role, chunking: Chunking) -> None:
-        self.lengths = (role.inputs, role.outputs, role.descriptors, role.arriving_descriptors)
-        self.cuts = (Cuts.of(chunking), Cuts.of(chunking), _UNCUT, _UNCUT)
+    def __init__(self, rank: int, role: Role, chunking: Chunking | None) -> None:
+        self._held_lengths: dict[int, int] = {}
+        self._held: dict[int, Content | None] = {}  # Those that have memory.
+        self._held_chunks: dict[int, int] = {}
+        data = role.inputs, role.outputs, self._held_lengths
+        self.lengths = (*data, role.descriptors, role.arriving_descriptors)
+        self.cuts = (*[Cuts.of(chunking)] * len(data), _UNCUT, _UNCUT)
         self._name = str(rank)
         self._in_place = role.in_place
         self._expected = {OUT: role.expected, DESCRIPTORS_OUT: role.expected_descriptors}
@@ -56,24 +62,33 @@ class Memory:
 
     def length(self, block: Block) -> int:
         buffer, number = block
-        if buffer in self._unplaced and number not in self._unplaced[buffer]:
+        known = self._held_lengths if buffer is HELD else self._unplaced.get(buffer)
+        if known is not None and number not in known:
             raise Misuse(f"uses the length of {block} before it has learned it")
         return self.lengths[buffer][number]
 
     def learn(self, block: Block, length: int) -> None:
         buffer, number = block
+        if buffer is HELD:
+            self._held_lengths[number] = length
+            return
         if buffer not in self._unplaced:
             raise Misuse(f"learns the length of {block}, whose place is fixed already")
         if length != (right := self.lengths[buffer][number]):
             raise Misuse(f"learns that {block} has {length} bytes, but it should have {right}")
         self._unplaced[buffer].add(number)
 
-    def place(self, buffer: Buffer) -> None:
+    def place(self, block: Block) -> None:
+        buffer, number = block
+        if buffer is HELD:
+            self.length(block)
+            self._held[number], self._held_chunks[number] = None, 0
+            return
         if buffer not in self._unplaced:
             raise Misuse(f"places {buffer.name}, whose place is fixed already")
         if unknown := set(range(len(self.lengths[buffer]))) - self._unplaced.pop(buffer):
-            block = buffer.block(min(unknown))
-            raise Misuse(f"places {buffer.name} before it has learned the length of {block}")
+            first = buffer.block(min(unknown))
+            raise Misuse(f"places {buffer.name} before it has learned the length of {first}")
 
     def read(self, block: Block, chunk: int, total: int) -> Content:
         buffer, number = block
@@ -82,7 +97,9 @@ class Memory:
             overwritten = self._in_place and buffer is IN and self._written[OUT][number] > chunk
             if overwritten and self._expected[OUT][number] != content:
                 raise Misuse(f"reads {block}, which a call in place has overwritten by now")
-        elif self._written[buffer][number] > chunk:
+        elif buffer is HELD and self._held_chunks.get(number, 0) > chunk:
+            content = self._held[number]
+        elif buffer is not HELD and self._written[buffer][number] > chunk:
             content = self._expected[buffer][number]
         else:
             raise Misuse(f"reads {block} before anything is written there")
@@ -92,6 +109,11 @@ class Memory:
 
     def write(self, block: Block, chunk: int, content: Content) -> None:
         buffer, number = block
+        if buffer is HELD:
+            if number not in self._held:
+                raise Misuse(f"writes to {block} before it has placed it")
+            self._held[number], self._held_chunks[number] = content, chunk + 1
+            return
         if buffer not in self._written:
             raise Misuse(f"writes to {block}, which is the caller's input")
         if buffer in self._unplaced:
@@ -102,6 +124,32 @@ class Memory:
         if written[number] != chunk:
             raise Misuse(f"writes to {block} twice")
         written[number] = chunk + 1
+
+    def pack(self, bundle: Block, blocks: Sequence[Block], most: int) -> None:
+        """A bundle's content is a list of blocks."""
+        packed, size = [], 0
+        for block in blocks:
+            length = self.length(block)
+            is_long = block.buffer is IN and length > most
+            is_absent = is_long or (block.buffer is HELD and block.number not in self._held)
+            packed.append((length, None if is_absent else self._read_whole(block, length)))
+            size += -(-(2 * length + 1).bit_length() // 7) + (0 if is_absent else length)
+        self._hold(bundle, size, packed)
+
+    def unpack(self, bundle: Block, blocks: Sequence[Block]) -> None:
+        packed = self._read_whole(bundle, self.length(bundle))
+        if not isinstance(packed, list) or len(packed) != len(blocks):
+            raise Misuse(f"takes {bundle} for a bundle of {len(blocks)} blocks, which it is not")
+        for block, (length, content) in zip(blocks, packed, strict=True):
+            self._hold(block, length, content)
+
+    def _read_whole(self, block: Block, length: int):
+        return self.read(block, len(self.cuts[block.buffer][length]) - 1, length)
+
+    def _hold(self, block: Block, length: int, content) -> None:
+        self._held_lengths[block.number] = length
+        if content is not None:
+            self._held[block.number], self._held_chunks[block.number] = content, sys.maxsize
 
     def review(self) -> None:
         for buffer, written in self._written.items():

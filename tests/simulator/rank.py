@@ -8,6 +8,7 @@ The executor meets in larger pieces than these chunks, which no other rank can t
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
@@ -45,7 +46,7 @@ class Rank:
         self.number = number
         self.wait = Wait("", number)  # Why it last stalled.
         self._ranks = ranks
-        self._capacity = channels.capacity
+        self._channels, self._capacity = channels, channels.capacity
         self._outboxes, self._queues = channels.outboxes, channels.queues
         self._outbox = channels.outboxes[number]
         self._scripts = [script]
@@ -54,7 +55,8 @@ class Rank:
         self._borrowers: set[int] = set()
         self._heard = 1 << number
         self._step: Step | None = None
-        self._chunk = 0
+        self._chunk = self._phase = 0
+        self._large = 1 << len(channels.outboxes)  # It is heard of as a rank is.
 
     def begin_with(self, script: Script) -> None:
         """Try a plan for shared arrays first."""
@@ -105,29 +107,41 @@ class Rank:
         return f"rank {self.number}, at a {what} in stage {step.stage},"
 
     def _follow(self, steps: Sequence[Step]) -> Iterator[bool]:
-        stride, lengths, cuts = self._capacity.stride, self._memory.lengths, self._memory.cuts
-        rounds: defaultdict[int, list[Step]] = defaultdict(list)
+        if max(self._memory.lengths[IN], default=0) > self._channels.most_bundled:
+            self._heard |= self._large
+        starts = [i for i, step in enumerate(steps) if step.verb >= Verb.PHASE]
+        for self._phase, (start, stop) in enumerate(itertools.pairwise([-1, *starts, len(steps)])):
+            skipped = Verb.SMALL_PHASE if self._heard & self._large else Verb.LARGE_PHASE
+            if stop > start + 1 and (start < 0 or steps[start].verb is not skipped):
+                yield from self._follow_phase(steps[start + 1 : stop])
+
+    def _follow_phase(self, steps: Sequence[Step]) -> Iterator[bool]:
+        stride, memory, verbs = self._capacity.stride, self._memory, _METHODS
+        beginning: defaultdict[int, list[Step]] = defaultdict(list)
+        continuing: defaultdict[int, list[Step]] = defaultdict(list)
         for step in steps:
             self._step = step
-            verb, stage, block, _, _, sources, to = step
+            _, stage, _, _, _, sources, to = step
             if len(to) > 1 and len(set(to)) < len(to):
                 raise Misuse("sends twice to one rank, and so into a slot that may be in use")
             if len(sources) > 1:
                 senders = [source.rank for source in sources if source.block is None]
                 if len(set(senders)) < len(senders):
                     raise Misuse("takes one message twice, and so frees the next one's slot early")
-            rounds[stage * stride].append(step)
-            if verb in CHUNKED and block:
-                for chunk in range(1, len(cuts[block[0]][lengths[block[0]][block[1]]])):
-                    rounds[stage * stride + chunk].append(step)
+            beginning[stage * stride].append(step)
 
-        verbs = [getattr(self, f"_{verb.name.lower()}") for verb in Verb]
-        for number in sorted(rounds):
-            for step in rounds.pop(number):
+        number = 0
+        while beginning or continuing:
+            number = number + 1 if number + 1 in continuing else min(beginning)
+            for step in continuing.pop(number, []) + beginning.pop(number, []):
                 self._step = step
                 self._chunk = chunk = number - step.stage * stride
-                while not verbs[step.verb](step, chunk):
+                while not verbs[step.verb](self, step, chunk):
                     yield True
+                if chunk == 0 and step.verb in CHUNKED:
+                    block = cast(Block, step.block)
+                    for later in range(1, len(memory.cuts[block.buffer][memory.length(block)])):
+                        continuing[number + later].append(step)
 
     def _copy(self, step: Step, chunk: int) -> bool:
         _, _, block, writes, _, (source,), to = step
@@ -140,7 +154,8 @@ class Rank:
         if to:
             size = memory.cuts[block[0]][total][chunk]
             message = Message(_DATA, self._heard, total, content, chunk, size)
-            if self._lends and not writes and block.buffer is IN and size >= _LEAST_LENT:
+            is_input = source.block is not None and source.block.buffer is IN
+            if self._lends and is_input and not writes and size >= _LEAST_LENT:
                 message.lent = self.number not in to and self._outbox.local.issuperset(to)
             if not self._post(to, message):
                 return False
@@ -219,7 +234,16 @@ class Rank:
         return True
 
     def _place(self, step: Step, chunk: int) -> bool:
-        self._memory.place(cast(Block, step.block).buffer)
+        self._memory.place(cast(Block, step.block))
+        return True
+
+    def _pack(self, step: Step, chunk: int) -> bool:
+        blocks = [source.block for source in step.sources]
+        self._memory.pack(step.block, blocks, self._channels.most_bundled)
+        return True
+
+    def _unpack(self, step: Step, chunk: int) -> bool:
+        self._memory.unpack(step.block, [source.block for source in step.sources])
         return True
 
     def _next(self, sender: int, take_offer: bool = False) -> Message | None:
@@ -254,6 +278,8 @@ class Rank:
         if wait := self._outbox.post(to, message):
             self.wait = wait
             return False
+        if self._channels.log is not None:
+            self._channels.log.append((self.number, self._phase, self._step, message.total))
         if message.lent:
             self._borrowers.update(to)
         return True
@@ -262,6 +288,9 @@ class Rank:
         for sender, block, _, keep in sources:
             if block is None and not keep:
                 self._outboxes[sender].release(self.number)
+
+
+_METHODS = [getattr(Rank, f"_{verb.name.lower()}") for verb in Verb if verb < Verb.PHASE]
 
 
 def _but(message: Message) -> str:

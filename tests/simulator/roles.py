@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from coterie._plans import cost
+from coterie._plans.slicing import slice_owners
 from coterie._plans.steps import DESCRIPTORS_IN, IN, Block
 from coterie._plans.topology import Topology
 
@@ -102,7 +103,7 @@ def all_reduce(topology: Topology, lengths: Lengths) -> list[Role]:
 
 
 def sliced_all_reduce(topology: Topology, lengths: Lengths) -> list[Role]:
-    return [_reduced(topology, lengths.draw(topology.size))] * topology.size
+    return [_reduced(topology, lengths.draw(len(slice_owners(topology))))] * topology.size
 
 
 def sliced_anew(topology: Topology, role: Role) -> Role:

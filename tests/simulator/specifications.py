@@ -10,14 +10,16 @@ from coterie._plans import (
     all_reduce,
     barrier,
     broadcast,
+    cost,
     pairwise,
     reduce,
     reduce_scatter,
+    relayed,
     scan,
 )
 from coterie._plans.cost import Algorithm
 from coterie._plans.steps import Plan, Step
-from coterie._plans.topology import Topology
+from coterie._plans.topology import WIDEST, Topology
 from simulator import roles
 from simulator.rank import Script
 from simulator.roles import Graph, Role
@@ -53,7 +55,7 @@ class Specification(NamedTuple):
     def shared_scripts(
         self, topology: Topology, ordinary: Sequence[Role], shared: Collection[int]
     ) -> Iterator[tuple[int, Script]]:
-        if self.shared_algorithm and shared and topology.is_shared_memory and topology.size > 1:
+        if self.shared_algorithm and shared and cost.may_meet(topology):
             role = roles.sliced_anew(topology, ordinary[0])
             for rank in shared:
                 yield rank, Script(_write(self.shared_algorithm, topology, rank), role)
@@ -87,16 +89,25 @@ def _graphs(topology: Topology) -> list[Arguments]:
     return [(Graph.random(topology.size, degree),) for degree in (2, 16)]
 
 
+def _has_few_receivers(topology: Topology) -> bool:
+    """Over a network, each takes room."""
+    return topology.is_shared_memory or topology.size <= WIDEST
+
+
+def _has_hosts(topology: Topology) -> bool:
+    return topology.relays
+
+
 _ALL = [
-    Specification(all_gather.direct, roles.all_gather),
+    Specification(all_gather.direct, roles.all_gather, suits=_has_few_receivers),
     Specification(all_gather.relayed, roles.all_gather),
     Specification(
         all_reduce.everyone_reduces,
         roles.all_reduce,
-        suits=lambda topology: topology.is_flat,
+        suits=lambda topology: topology.is_flat and topology.size <= WIDEST,
         shared_algorithm=all_reduce.shared_slices,
     ),
-    Specification(all_reduce.recursive_doubling, roles.all_reduce),
+    Specification(all_reduce.tree, roles.all_reduce),
     Specification(
         all_reduce.slices, roles.sliced_all_reduce, shared_algorithm=all_reduce.shared_slices
     ),
@@ -115,7 +126,10 @@ _ALL = [
     Specification(pairwise.shift, roles.shift, _shifts),
     Specification(reduce.funnel, roles.reduce, _roots),
     Specification(reduce.slices, roles.sliced_reduce, _roots),
-    Specification(reduce_scatter.direct, roles.reduce_scatter),
+    Specification(reduce_scatter.slices, roles.reduce_scatter),
+    Specification(relayed.all_to_all, roles.all_to_all, _flags, _has_hosts),
+    Specification(relayed.gather, roles.gather, _roots, _has_hosts),
+    Specification(relayed.scatter, roles.scatter, _roots, _has_hosts),
     Specification(scan.chain, roles.scan, _flags),
 ]
 SPECIFICATIONS = {specification.algorithm: specification for specification in _ALL}

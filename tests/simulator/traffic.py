@@ -8,20 +8,30 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coterie._plans import cost
-from coterie._plans.steps import Step, Verb
+from coterie._plans.steps import HELD, Step, Verb
 from coterie._plans.topology import Topology
-from simulator.memory import Memory
+from simulator import collector_paused, make_ranks, run
+from simulator.channels import Channels
+from simulator.memory import Cuts
 from simulator.roles import Role
+
+_LINE, _BESIDE_HEADER = 64, 32
 
 
 class Traffic(NamedTuple):
-    """Each list has an entry for every rank. Bytes are payloads sent, once for each receiver."""
+    """Each list has an entry for every rank. Bytes are payloads sent, once for each receiver.
+
+    `lines` are the cache lines that a rank reads and another on its host has written: those of its
+    messages, and at worst the receipt of each rank that it sends to.
+    """
 
     steps: list[int]
     memory_bytes: list[int]
     network_bytes: list[int]
     connections: list[int]
     seconds: float
+    lines: list[int]
+    bytes_across_sockets: int
 
 
 @dataclass
@@ -37,6 +47,7 @@ class _Load:
         return max(self.ranks.values(), default=0) + crossing * cost.NETWORK.per_byte
 
 
+@collector_paused()
 def count(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[Role]) -> Traffic:
     """The first chunks pass through the stages in turn, and all others follow as a pipeline.
 
@@ -50,43 +61,53 @@ def count(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[R
     hosts = [topology.host_number(rank) for rank in range(size)]
     memory_bytes, network_bytes = [0] * size, [0] * size
     connected: list[set[int]] = [set() for _ in range(size)]
-    stages: defaultdict[int, _Load] = defaultdict(_Load)
+    stages: defaultdict[tuple[int, int], _Load] = defaultdict(_Load)
     pipeline = _Load()
-    latencies: defaultdict[int, float] = defaultdict(float)
+    latencies: defaultdict[tuple[int, int], float] = defaultdict(float)
 
-    for rank, (steps, role) in enumerate(zip(plans, roles, strict=True)):
-        memory = Memory(rank, role, chunking)
-        for verb, stage, block, _, _, _, to in steps:
-            if not to:
-                continue
-            chunks: Sequence[int] = [0]
+    lines, receipts, across_sockets = [0] * size, [set() for _ in range(size)], 0
+    sockets = [domain[0] for domain in topology.domains] or [0] * size
+
+    for rank, phase, (verb, stage, block, _, _, _, to), total in _messages(topology, plans, roles):
+        if verb is Verb.SIGNAL:
             total = 0
-            if block and verb is not Verb.SIGNAL:
-                total = memory.lengths[block.buffer][block.number]
-                chunks = memory.cuts[block.buffer][total]
-            shares = [(stages[stage], 1, chunks[0])]
-            if len(chunks) > 1:
-                shares.append((pipeline, len(chunks) - 1, total - chunks[0]))
-            for peer in to:
-                if peer == rank:
-                    continue
-                local = topology.shared and hosts[peer] == hosts[rank]
-                link = near if local else far
-                latencies[stage] = max(latencies[stage], link.latency)
-                (memory_bytes if local else network_bytes)[rank] += total
+        chunks = Cuts.of(chunking if block and block.buffer <= HELD else None)[total]
+        shares = [(stages[phase, stage], 1, chunks[0])]
+        if len(chunks) > 1:
+            shares.append((pipeline, len(chunks) - 1, total - chunks[0]))
+        for peer in to:
+            if peer == rank:
+                continue
+            local = topology.shared and hosts[peer] == hosts[rank]
+            link = near if local else far
+            latencies[phase, stage] = max(latencies[phase, stage], link.latency)
+            (memory_bytes if local else network_bytes)[rank] += total
+            if local:
+                lines[peer] += len(chunks) + (total > _BESIDE_HEADER) * -(-total // _LINE)
+                receipts[rank].add(peer)
+                across_sockets += total * (sockets[peer] != sockets[rank])
+            else:
+                connected[rank].add(peer)
+                connected[peer].add(rank)
+            for load, messages, length in shares:
+                work = messages * link.overhead + local * length * link.per_byte
+                load.ranks[rank] += work
+                load.ranks[~peer] += work  # Receiving is counted apart from sending.
                 if not local:
-                    connected[rank].add(peer)
-                    connected[peer].add(rank)
-                for load, messages, length in shares:
-                    work = messages * link.overhead + local * length * link.per_byte
-                    load.ranks[rank] += work
-                    load.ranks[~peer] += work  # Receiving is counted apart from sending.
-                    if not local:
-                        load.sent[hosts[rank]] += length
-                        load.received[hosts[peer]] += length
+                    load.sent[hosts[rank]] += length
+                    load.received[hosts[peer]] += length
 
     seconds = sum(latencies.values()) + sum(map(_Load.seconds, [*stages.values(), pipeline]))
     connections = [len(peers) for peers in connected]
-    return Traffic(
-        [len(steps) for steps in plans], memory_bytes, network_bytes, connections, seconds
-    )
+    lines = [read + len(peers) for read, peers in zip(lines, receipts, strict=True)]
+    steps = [len(each) for each in plans]
+    return Traffic(steps, memory_bytes, network_bytes, connections, seconds, lines, across_sockets)
+
+
+def _messages(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[Role]) -> list:
+    """From a run with no chunks and endless buffers, since only that shows the bundles' lengths."""
+    endless = cost.capacity(topology)._replace(depth=2**62, ring=2**62, chunking=None)
+    channels = Channels(topology, endless, log := [])
+    run(ranks := make_ranks(channels, plans, roles), channels)
+    ranks.clear()
+    return log

@@ -33,7 +33,10 @@ def check_every_call_gives_what_the_groups_does(world):
     def every_call(x):
         return [getattr(cj, name)(world, x, **options) for name, options in calls]
 
-    tree = {"wide": sample(rank, jnp.float32), "more": [sample(rank, t) for t in ("bfloat16", "int8")]}
+    tree = {
+        "wide": sample(rank, jnp.float32),
+        "more": [sample(rank, t) for t in ("bfloat16", "int8")],
+    }
     for (name, options), results in zip(calls, jax.jit(every_call)(tree), strict=True):
         for x, result in zip(jax.tree.leaves(tree), jax.tree.leaves(results), strict=True):
             expected = getattr(world, name)(x, **options)
@@ -47,7 +50,9 @@ def check_uneven_lengths_that_are_given(world):
     assert cj.all_gather(world, x, counts=[0, 1, 2]).tolist() == [1, 2, 2]
     rows = [[1, 0, 2], [0, 0, 0], [3, 1, 1]]
     arriving = [each[rank] for each in rows]
-    got = cj.all_to_all(world, jnp.full(sum(rows[rank]), rank), counts=rows[rank], recv_counts=arriving)
+    got = cj.all_to_all(
+        world, jnp.full(sum(rows[rank]), rank), counts=rows[rank], recv_counts=arriving
+    )
     assert got.tolist() == np.repeat(range(3), arriving).tolist()
     assert cj.all_gather(world, rank).tolist() == [0, 1, 2]
     assert cj.scan(world, 2.0, "min", exclusive=True) == (2 if rank else jnp.inf)

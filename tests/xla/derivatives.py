@@ -34,7 +34,10 @@ def pairs(group):
 def nonlinear_pairs(group):
     yield lambda x: cj.all_reduce(group, x, "prod"), lambda xs, r: xs.prod(0)
     yield lambda x: cj.all_reduce(group, x, "max"), lambda xs, r: xs.max(0)
-    yield lambda x: cj.reduce_scatter(group, x, "min"), lambda xs, r: jnp.array_split(xs.min(0), 3)[r]
+    yield (
+        lambda x: cj.reduce_scatter(group, x, "min"),
+        lambda xs, r: jnp.array_split(xs.min(0), 3)[r],
+    )
 
 
 XS, DIRECTIONS = np.random.default_rng(0).normal(size=(2, 3, 4, 3)).astype(np.float32)

@@ -15,7 +15,9 @@ def fails(words, function, *arguments):
 
 def check_a_mismatch_has_coteries_words(world):
     x, group = jnp.ones(2 + world.rank // 2), world.subgroup(range(3))
-    fails(r"(?s)MismatchError.*rank 2: all_reduce\(float32\[3\]", lambda x: cj.all_reduce(group, x), x)
+    fails(
+        r"(?s)MismatchError.*rank 2: all_reduce\(float32\[3\]", lambda x: cj.all_reduce(group, x), x
+    )
     world.barrier()
     fails("MismatchError: rank . sent.*unless counts=", lambda x: cj.all_gather(world, x), x)
     assert cj.all_reduce(world, 1) == 3
@@ -82,6 +84,6 @@ def check_bad_arguments(world):
             jax.jit(call)()
     with pytest.raises(NotImplementedError, match="send has no derivative"):
         jax.grad(lambda x: cj.send(world, x, 0) or x)(1.0)
-    with pytest.raises(NotImplementedError, match="on the CPU.* compiled for cuda"):
-        jax.jit(lambda x: cj.all_reduce(world, x)).trace(x).lower(lowering_platforms=["cuda"])
+    with pytest.raises(NotImplementedError, match=r"on the CPU.* compiled for cuda"):
+        jax.jit(lambda x: cj.all_reduce(world, x)).trace(x).lower(lowering_platforms=("cuda",))
     assert cj.all_reduce(world, 1) == 3

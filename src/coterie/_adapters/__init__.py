@@ -1,4 +1,4 @@
-"""The adapters in native/torch and native/xla, which are compiled against the user's own framework."""
+"""The adapters in native/torch and native/xla, compiled against the user's own framework."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import msgspec
 
 from coterie._bootstrap.network_options import NetworkOptions
 from coterie._native import verbs
-from coterie._plans.topology import Topology
+from coterie._plans.topology import Domain, Topology
 
 # The transports that are used even inside a host.
 NETWORKS = ("tcp", "verbs")
@@ -25,6 +25,7 @@ class Member(msgspec.Struct):
     label: str  # Tests give ranks different ones to put them on different hosts.
     network: NetworkOptions
     cpus: list[int]
+    domain: Domain
     quota: float  # In cores.
 
 
@@ -72,7 +73,13 @@ class Directory:
 
     def topology(self, ranks: Sequence[int]) -> Topology:
         hosts = [self.hosts[rank] for rank in ranks]
-        return Topology.of(hosts, self.shared, not self.crowded_hosts.isdisjoint(hosts))
+        domains = [self.members[rank].domain for rank in ranks]
+        return Topology.of(hosts, self.shared, not self.crowded_hosts.isdisjoint(hosts), domains)
+
+    def other_node(self, rank: int) -> int:
+        """The NUMA node of a rank that shares memory with this one from another, or else -1."""
+        own, theirs = (self.members[each].domain[1] for each in (self.rank, rank))
+        return theirs if self.is_near(rank) and theirs != own else -1
 
     @functools.cached_property
     def crowded_hosts(self) -> set[int]:

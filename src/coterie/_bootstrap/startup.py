@@ -30,7 +30,7 @@ def start_alone(network: NetworkOptions) -> tuple[_native.Origin, Directory]:
         fabric, obstacle = _open_fabric(directory, "", 0)
         _offer(fabric, directory, [obstacle])
     return _native.open_world(
-        0, os.urandom(32), [("", 0, True)], [], False, verbs.Fabric()
+        0, os.urandom(32), [("", 0, True, -1)], [], False, verbs.Fabric()
     ), directory
 
 
@@ -77,6 +77,7 @@ def start(
             (
                 *((each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]),
                 directory.is_in_the_clear(rank),
+                directory.other_node(rank),
             )
             for rank, each in enumerate(members)
         ]
@@ -132,13 +133,17 @@ def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> 
 
 
 def _introduce(name: str, network: NetworkOptions) -> Member:
+    # Tests put ranks on some CPUs of a made-up machine.
+    made_up = os.environ.get("_COTERIE_MACHINE", "").rpartition(":")
+    sysfs, cpus = made_up[0] or "/sys", cores.cpu_list(made_up[2]) or cores.affinity()
     return Member(
         host=socket.gethostname(),
         pid=os.getpid(),
         socket=name,
         label=os.environ.get("_COTERIE_HOST", ""),
         network=network,
-        cpus=cores.affinity(),
+        cpus=cpus,
+        domain=cores.domain(cpus, sysfs),
         quota=cores.cpu_quota(),
     )
 

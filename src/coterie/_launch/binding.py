@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+import itertools
 
-from coterie._system.cores import Node
-
-_T = TypeVar("_T")
+from coterie._system.cores import Hardware
 
 
-def layout(nodes: Sequence[Node], size: int) -> list[list[int]]:
+def layout(hardware: Hardware, size: int) -> list[list[int]]:
     """The CPUs of each of `size` ranks.
 
-    Neighbouring ranks share a NUMA node, and nodes get ranks in proportion to their CPUs.
-    A rank spans nodes only if there are fewer ranks than nodes. Ranks share a core only if their
-    node has too few cores, and a CPU only if the host has too few CPUs.
+    Neighbouring ranks share a socket, a NUMA node and a cache, and each of those gets ranks in
+    proportion to its CPUs. A rank spans several only where there are fewer ranks than those. Ranks
+    share a core only if their cache has too few cores, and a CPU only if the host has too few CPUs.
     """
-    if size < len(nodes):
-        return [_join(map(_join, share)) for share in _deal(nodes, size)]
-    weights = [len(_join(node)) for node in nodes]
-    counts = [1] * len(nodes)
-    for _ in range(size - len(nodes)):
-        roomiest = max(range(len(nodes)), key=lambda i: weights[i] / (counts[i] + 1))
-        counts[roomiest] += 1
-    cpus = []
-    for node, count in zip(nodes, counts, strict=True):
-        units = node if count <= len(node) else [[cpu] for cpu in _join(node)]
-        cpus += [_join(share) for share in _deal(units, count)]
-    return cpus
+    if isinstance(hardware, int):
+        return [[hardware]] * size
+    if size < len(hardware):
+        bounds = [len(hardware) * i // size for i in range(size + 1)]
+        return [_cpus(hardware[start:stop]) for start, stop in itertools.pairwise(bounds)]
+    weights = [len(_cpus(part)) for part in hardware]
+    counts = [1] * len(hardware)
+    for _ in range(size - len(hardware)):
+        counts[max(range(len(hardware)), key=lambda i: weights[i] / (counts[i] + 1))] += 1
+    shares = (layout(part, count) for part, count in zip(hardware, counts, strict=True))
+    return [cpus for share in shares for cpus in share]
 
 
-def _deal(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
-    """`count` even runs of `items`. With too few items, neighbours get the same one."""
-    bounds = [len(items) * i // count for i in range(count + 1)]
-    return [items[bounds[i] : max(bounds[i + 1], bounds[i] + 1)] for i in range(count)]
-
-
-def _join(groups: Iterable[Sequence[int]]) -> list[int]:
-    return [cpu for group in groups for cpu in group]
+def _cpus(hardware: Hardware) -> list[int]:
+    return (
+        [hardware] if isinstance(hardware, int) else [c for part in hardware for c in _cpus(part)]
+    )

@@ -50,7 +50,7 @@ def run_script(
     """Run `python *arguments` on `size` ranks, and return the launcher's exit status."""
     _fill_closed_descriptors()
     argv = python_command(*arguments)
-    cpus = binding.layout(cores.topology(), size) if bind else [[]] * size
+    cpus = binding.layout(cores.hardware(), size) if bind else [[]] * size
     width = len(str(size - 1))
     relay = Relay(*descriptor_sinks())
     stops: list[int] = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from coterie._plans import slicing, trees, walks
+from coterie._plans.bundles import Bundles
 from coterie._plans.steps import IN, OUT, Plan, Source, own
 
 
@@ -12,53 +14,48 @@ def direct(plan: Plan) -> None:
     sources = plan.contributions(range(plan.size), IN.block())
     for rank, source in enumerate(sources):
         plan.learn(OUT.block(rank), source)
-    plan.place(OUT)
+    plan.place(OUT.block())
     for rank in [plan.rank, *plan.peers]:
         plan.receive(sources[rank], OUT.block(rank))
 
 
 def relayed(plan: Plan) -> None:
-    """A block crosses the network once for each host. The lengths go ahead by the same route."""
-    plan.signal(audience(plan), length_of=IN.block())
-    plan.learn(OUT.block(plan.rank), own(IN.block()))
-    for hops in _routes(plan):
-        plan.stage += 1
-        for owner, source, forward in hops:
-            plan.learn(OUT.block(owner), Source(source))
-            plan.wait([source])
-            plan.signal(forward, length_of=OUT.block(owner))
-    plan.place(OUT)
-    plan.receive(own(IN.block()), OUT.block(plan.rank), forward=audience(plan))
-    collect(plan)
+    """A block enters each host and each NUMA node once: in a bundle, or down a tree of its own."""
+    _in_bundles(plan)
+    topology, rank = plan.topology, plan.rank
+    tree = trees.wide(topology, ordered=False)
+    for batch in slicing.batches(topology):
+        plan.next_phase(if_large=True)
+        for owner in batch:
+            plan.stage, top = 0, slicing.top(topology, owner)
+            if rank == owner != top:
+                plan.send(IN.block(), [top])
+            plan.stage += 1
+            place = slicing.place(topology, tree, rank, owner)
+            if rank == top:
+                source = own(IN.block()) if rank == owner else Source(owner)
+                plan.receive(source, OUT.block(owner), forward=place.children)
+            walks.copy_down(plan, place, OUT.block(owner))
 
 
-def audience(plan: Plan) -> list[int]:
-    """Whom a rank sends its own block to: its carriers on other hosts, and its neighbours."""
-    hosts, here = plan.topology.hosts, plan.topology.host_number(plan.rank)
-    others = hosts[here + 1 :] + hosts[:here]
-    return [plan.topology.carrier(host, plan.rank) for host in others] + plan.neighbours
+def _in_bundles(plan: Plan) -> None:
+    """Between hosts this is Bruck's algorithm: each round doubles what their first ranks have."""
+    topology = plan.topology
+    hosts, here = topology.hosts, topology.host_number(plan.rank)
+    inside = trees.narrow_hosts(topology, ordered=False)
+    place, height = inside[here].place(plan.rank), max(each.height for each in inside)
 
+    def owners(first: int, count: int) -> list[int]:
+        return [rank for i in range(count) for rank in hosts[(first + i) % len(hosts)]]
 
-def collect(plan: Plan) -> None:
-    """Receive all other blocks, which their owners have just sent to their `audience`."""
-    for hops in _routes(plan):
-        plan.stage += 1
-        for owner, source, forward in hops:
-            plan.receive(Source(source), OUT.block(owner), forward)
-
-
-def _routes(plan: Plan) -> list[list[tuple[int, int, list[int]]]]:
-    """(owner, sender, whom to pass it on to) for the blocks that take one hop, and two."""
-    first: list[tuple[int, int, list[int]]] = []
-    second: list[tuple[int, int, list[int]]] = []
-    for owner in plan.topology.seen_from(plan.host):
-        carrier = plan.topology.carrier(plan.host, owner)
-        if owner == plan.rank:
-            continue
-        if carrier == owner:
-            first.append((owner, owner, []))
-        elif carrier == plan.rank:
-            first.append((owner, owner, plan.neighbours))
+    bundles = Bundles(plan, {plan.rank: 0})
+    bundles.gather(place, height)
+    for span in (2**k for k in range((len(hosts) - 1).bit_length())):
+        count, ahead = min(span, len(hosts) - span), (here + span) % len(hosts)
+        if place.parent is None:
+            sends = [([hosts[here - span][0]], owners(here, count))]
+            bundles.swap(sends, [(hosts[ahead][0], owners(ahead, count))])
         else:
-            second.append((owner, carrier, []))
-    return [first, second]
+            bundles.swap([], [])
+    bundles.broadcast(place, height, range(plan.size))
+    bundles.deliver(range(plan.size))

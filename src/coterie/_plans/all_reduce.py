@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from coterie._plans import all_gather, reduce_scatter
+from collections.abc import Sequence
+
+from coterie._plans import slicing, trees, walks
 from coterie._plans.steps import IN, OUT, Plan, Source
+from coterie._plans.trees import Tree
 
 
 def everyone_reduces(plan: Plan) -> None:
@@ -13,39 +16,66 @@ def everyone_reduces(plan: Plan) -> None:
     plan.reduce(plan.contributions(range(plan.size), IN.block()), OUT.block())
 
 
-def recursive_doubling(plan: Plan) -> None:
-    """Each host's first rank reduces its host, and those then double what they have in each round.
+def tree(plan: Plan) -> None:
+    """Whole inputs are reduced up the narrow trees, the tops exchange, and the result goes down."""
+    tops = trees.tops(plan.topology, ordered=True)
+    here = next(i for i, top in enumerate(tops) if plan.rank in top.ranks)
+    place = tops[here].place(plan.rank)
+    sources = walks.reduce_up(plan, place, max(top.height for top in tops), IN.block())
+    if len(plan.topology.hosts) > 1:
+        sources = _recursive_doubling(plan, tops, here, sources)
+    elif len(tops) > 1:
+        sources = _swap(plan, tops, sources)
+    if sources:
+        plan.reduce(sources, OUT.block(), forward=place.children)
+    walks.copy_down(plan, place, OUT.block())
 
-    In round k, neighbouring runs of 2^k hosts swap their results. The last run may be short, and
-    then its hosts each serve several of the other, or it may have no neighbour and be carried up.
-    """
-    block, leaders = IN.block(), [host[0] for host in plan.topology.hosts]
-    here = plan.topology.host_number(plan.rank)
-    rounds = (len(leaders) - 1).bit_length()
-    if plan.rank != plan.host[0]:
-        plan.send(block, plan.host[:1])
-        plan.stage += rounds + 2
-        plan.receive(Source(plan.host[0]), OUT.block())
-        return
 
+def _swap(plan: Plan, tops: Sequence[Tree], sources: list[Source]) -> list[Source]:
+    """Every top gets what each has. The other ranks have no `sources`, and only count the stage."""
+    if sources:
+        mine = walks.pass_on(plan, sources, IN.block(), [top.carriers[0] for top in tops])
+        sources = [
+            mine if plan.rank in top.ranks else Source(top.carriers[0], partial=bool(top.children))
+            for top in tops
+        ]
     plan.stage += 1
-    sources = plan.contributions(plan.host, block)
-    for level in range(rounds):
+    return sources
+
+
+def _recursive_doubling(
+    plan: Plan, tops: Sequence[Tree], here: int, sources: list[Source]
+) -> list[Source]:
+    """In round k, neighbouring runs of 2^k hosts swap their results.
+
+    The last run may be short, and then its hosts each serve several of the other, or it may have no
+    neighbour and be carried up.
+    """
+    leaders = [top.carriers[0] for top in tops]
+    for level in range((len(leaders) - 1).bit_length()):
         span = 2**level
         start = here - here % span
         ours, theirs = leaders[start : start + span], leaders[start ^ span : (start ^ span) + span]
-        plan.reduce_away(sources, block, [*theirs[here - start :: len(ours)], plan.rank])
+        if sources:
+            plan.reduce_away(sources, IN.block(), [*theirs[here - start :: len(ours)], plan.rank])
+            pair = [plan.rank, theirs[(here - start) % len(theirs)]] if theirs else [plan.rank]
+            sources = [Source(rank, partial=True) for rank in sorted(pair)]
         plan.stage += 1
-        pair = [plan.rank, theirs[(here - start) % len(theirs)]] if theirs else [plan.rank]
-        sources = [Source(rank, partial=True) for rank in sorted(pair)]
-    plan.reduce(sources, OUT.block(), forward=plan.neighbours)
+    return sources
 
 
 def slices(plan: Plan) -> None:
-    """A reduce-scatter and an all-gather in one pipeline: each rank reduces one slice for all."""
-    sources = reduce_scatter.bring_to_owners(plan)
-    plan.reduce(sources, OUT.block(plan.rank), forward=all_gather.audience(plan))
-    all_gather.collect(plan)
+    """A reduce-scatter and an all-gather in one pipeline, with a tree of its own for each slice."""
+    topology, rank = plan.topology, plan.rank
+    up, down = trees.wide(topology, ordered=True), trees.wide(topology, ordered=False)
+    for i, owner in enumerate(slicing.slice_owners(topology)):
+        plan.stage = 0
+        place = slicing.place(topology, up, rank, owner)
+        sources = walks.reduce_up(plan, place, up.height, IN.block(i))
+        place = slicing.place(topology, down, rank, owner)
+        if sources:
+            plan.reduce(sources, OUT.block(i), forward=place.children)
+        walks.copy_down(plan, place, OUT.block(i))
 
 
 def shared_slices(plan: Plan) -> None:

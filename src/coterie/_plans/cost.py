@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
-from coterie._plans import all_gather, all_reduce, reduce
-from coterie._plans.topology import Topology
+from coterie._plans import (
+    all_gather,
+    all_reduce,
+    pairwise,
+    reduce,
+    reduce_scatter,
+    relayed,
+    slicing,
+    trees,
+)
+from coterie._plans.topology import MOST_DIRECT, WIDEST, Topology
+from coterie._plans.trees import Tree
 
 Algorithm = Callable[..., None]
 KiB, MiB = 2**10, 2**20
+_SLOT = 128  # As in native/transport/shm.hpp.
+_MOST_BUFFERED = 10 * MiB + 128 * KiB  # By a rank for one group: its ring and its slots.
 
 
 class Link(NamedTuple):
@@ -38,17 +51,28 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
     # Besides what it exchanges, a rank makes a pass over all that it reduces or sends first.
     whole, sliced = size * MEMORY_PASS, size * MEMORY_PASS * (ranks - 1) / ranks
     times: dict[Algorithm, float] = {}
-    if topology.is_flat:
+    if topology.is_flat and ranks <= (MOST_DIRECT if hosts == 1 else WIDEST):
         link = near if hosts == 1 else NETWORK
         times[all_reduce.everyone_reduces] = whole + link.round(ranks - 1, size)
-    if hosts > 1:
-        inside = near.round(local - 1, size) + near.round(local > 1, size)
+    if hosts > 1 or ranks > MOST_DIRECT:
+        fans = _fans(max(trees.narrow_hosts(topology, True), key=lambda host: len(host.ranks)))
+        inside = sum(near.round(fan - 1, size) + near.round(1, size) for fan in fans)
         across = (hosts - 1).bit_length() * NETWORK.round(1, size)
-        times[all_reduce.recursive_doubling] = whole + inside + across
+        times[all_reduce.tree] = whole + inside + across
     # A host's ranks share its network, so their bytes add up while their overheads overlap.
-    inside = near.round((local - 1) * hosts, size / ranks)
-    times[all_reduce.slices] = sliced + 2 * (inside + NETWORK.round(hosts - 1, size / hosts))
+    slices, at_once = len(slicing.slice_owners(topology)), max(trees.hosts_at_once(topology), 2)
+    inside = near.round(slices * (local - 1) / min(local, slices), size / slices)
+    across, left = 0.0, hosts
+    while left > 1:
+        fan = min(left, at_once)
+        across += NETWORK.round(fan - 1, size * left / hosts / fan)
+        left = -(-left // fan)
+    times[all_reduce.slices] = sliced + 2 * (inside + across)
     return times
+
+
+def _fans(tree: Tree) -> list[int]:
+    return [len(tree.children), *_fans(tree.children[0])] if tree.children else []
 
 
 def all_reduces(topology: Topology) -> list[tuple[int, Algorithm]]:
@@ -76,8 +100,35 @@ def choose_reduce(topology: Topology, size: int) -> Algorithm:
     return reduce.slices if sliced else reduce.funnel
 
 
+def choose_reduce_scatter(topology: Topology, size: int) -> Algorithm:
+    """A small one of many ranks is an all-reduce, as in native/communicator/reductions.cpp."""
+    is_small = topology.size > MOST_DIRECT and choose_all_reduce(topology, size) is all_reduce.tree
+    return all_reduce.tree if is_small else reduce_scatter.slices
+
+
+def pairs(topology: Topology) -> ModuleType:
+    """The module with its gather, scatter and all_to_all."""
+    return relayed if topology.relays else pairwise
+
+
 def choose_all_gather(topology: Topology) -> Algorithm:
-    return all_gather.direct if topology.is_flat else all_gather.relayed
+    if topology.size <= MOST_DIRECT:
+        is_direct = topology.is_flat
+    else:
+        is_one_node = len({topology.node(rank) for rank in range(topology.size)}) == 1
+        is_direct = is_one_node and topology.is_shared_memory
+    return all_gather.direct if is_direct else all_gather.relayed
+
+
+def may_meet(topology: Topology) -> bool:
+    """Whether shared arrays are reduced in place, which has every rank read all the others."""
+    heights = (trees.wide(topology, ordered).height for ordered in (True, False))
+    return topology.is_shared_memory and topology.size <= WIDEST and max(heights) == 1
+
+
+def most_bundled(topology: Topology) -> int:
+    """The longest block that travels in a bundle, and so may cross the network several times."""
+    return max(64 * KiB // topology.size, 128)
 
 
 def _local_link(topology: Topology) -> Link:
@@ -109,17 +160,12 @@ class Capacity(NamedTuple):
 
 
 def capacity(topology: Topology) -> Capacity:
-    ranks, fewest = topology.size, min(map(len, topology.hosts))
-    if not topology.shared:
-        chunks_a_round = 3 * ranks  # Each receiver gets a copy of its own.
-    elif fewest == 1 < ranks:
-        chunks_a_round = 2 * ranks + 2
-    else:
-        chunks_a_round = ranks + 1 if len(topology.hosts) == 1 else ranks + 3
-    stride = 1
-    # The slowest rank must be able to send a round while the last is unread. The third share is
-    # for the descriptors that go ahead of the first, and for the unused end of the ring.
-    chunks = (stride + 2) * chunks_a_round
+    ranks, stride = topology.size, 1
+    chunks_a_round, to_one_rank = _busiest_round(topology)
+    # The slowest rank must be able to send a round while the last is unread. A plan that sends to
+    # each rank needs a third share for descriptors. The end of the ring may be unused.
+    chunks = max((stride + 1) * chunks_a_round, (stride + 2) * min(ranks, WIDEST)) + 3
+    depth = max(_ceil_power((stride + 1) * (to_one_rank + 2)), 32)
     if not topology.is_shared_memory:
         best = Chunking(256 * KiB, 256 * KiB, 1)  # Each chunk costs system calls.
     elif topology.crowded:
@@ -127,17 +173,38 @@ def capacity(topology: Topology) -> Capacity:
     else:
         # One rank reads a chunk as another writes one. A round's chunks stay in a core's cache.
         best = Chunking(32 * KiB, 256 * KiB if ranks == 2 else 128 * KiB, 2)
-    budget = 8 * MiB if ranks <= 256 else 16 * MiB
+    slots = depth * _SLOT * (max(map(len, topology.hosts)) if topology.shared else 1)
+    budget = _floor_power(max(_MOST_BUFFERED - slots, 2 * MiB))
     most = max(min(best.most, _floor_power(budget // chunks)), KiB)
     chunking = Chunking(min(best.least, most), most, best.pieces)
     ring = 64 * KiB if ranks == 1 else _ceil_power(chunks * most)
-    carried = -(
-        -ranks // min((len(host) for host in topology.hosts if len(host) > 1), default=ranks)
-    )
-    depth = max(_ceil_power((stride + 1) * (2 * carried + 4)), 32)
     # With more ranks, a pair buffer would have left the cache by the time that it is used again.
     has_pair_buffers = topology.shared and 1 < max(map(len, topology.hosts)) <= 8
     return Capacity(depth, ring, stride, chunking, most if has_pair_buffers else 0)
+
+
+def _busiest_round(topology: Topology) -> tuple[int, int]:
+    """Bounds on the chunks that a rank sends in a round of a pipeline: in all, and to one rank."""
+
+    def copies(tree: Tree) -> int:
+        """Shared memory takes one for all readers."""
+        is_local = topology.shared and tree.ranks <= set(topology.host_of(tree.carriers[0]))
+        return 0 if is_local else len(tree.children) - 1
+
+    blocks = min(topology.size, WIDEST)
+    up = max(
+        sum(load for _, load in path[1:]) + path[0][1]
+        for path in slicing.loads(topology, trees.wide(topology, ordered=True))
+    )
+    down = list(slicing.loads(topology, trees.wide(topology, ordered=False)))
+    passed = max(path[-1][1] for path in down)
+    streamed = max(sum(load * copies(tree) for tree, load in path) for path in down)
+    in_all, to_one = blocks + up + max(passed, streamed), up + passed
+    if topology.relays:
+        distances, load = relayed.distances_at_once(topology), relayed.relay_load(topology)
+        in_all = max(in_all, distances * (1 + 2 * load))
+        to_one = max(to_one, distances * load + 1)
+    return in_all, to_one
 
 
 def _floor_power(n: int) -> int:

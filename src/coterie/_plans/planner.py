@@ -15,6 +15,7 @@ from coterie._plans import (
     reduce,
     reduce_scatter,
     scan,
+    slicing,
 )
 from coterie._plans.steps import Plan, Step
 from coterie._plans.topology import Topology
@@ -22,6 +23,18 @@ from coterie._plans.topology import Topology
 
 def _all_gather(plan: Plan) -> None:
     cost.choose_all_gather(plan.topology)(plan)
+
+
+def _all_to_all(plan: Plan, described: bool) -> None:
+    cost.pairs(plan.topology).all_to_all(plan, described)
+
+
+def _gather(plan: Plan, root: int) -> None:
+    cost.pairs(plan.topology).gather(plan, root)
+
+
+def _scatter(plan: Plan, root: int) -> None:
+    cost.pairs(plan.topology).scatter(plan, root)
 
 
 def _rotate(plan: Plan, by: int) -> None:
@@ -40,20 +53,20 @@ def _exchange(plan: Plan, count: int, *ranks: int) -> None:
 _WITHOUT_ARGUMENTS: tuple[cost.Algorithm, ...] = (
     barrier.barrier,
     all_reduce.everyone_reduces,
-    all_reduce.recursive_doubling,
+    all_reduce.tree,
     all_reduce.slices,
     all_reduce.shared_slices,
-    reduce_scatter.direct,
+    reduce_scatter.slices,
     _all_gather,
 )
 _ALGORITHMS: tuple[Callable[..., None], ...] = (
     *_WITHOUT_ARGUMENTS,
-    pairwise.all_to_all,
+    _all_to_all,
     scan.chain,
     reduce.funnel,
     reduce.slices,
-    pairwise.gather,
-    pairwise.scatter,
+    _gather,
+    _scatter,
     broadcast.tree,
     _rotate,
     _shift,
@@ -71,9 +84,9 @@ class Planner(_native.Planner):
         self.capacity = cost.capacity(topology)
         choices = [(least, _ALGORITHMS.index(each)) for least, each in cost.all_reduces(topology)]
         write = functools.partial(_write, topology, rank)
-        super().__init__(
-            rank, self.size, self.capacity, topology.is_shared_memory, choices, write, signing_key
-        )
+        slices = len(slicing.slice_owners(topology))
+        cuts = slices, cost.may_meet(topology), cost.most_bundled(topology)
+        super().__init__(rank, self.size, self.capacity, *cuts, choices, write, signing_key)
 
     @staticmethod
     @functools.lru_cache(maxsize=64)

@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
+from coterie._plans import slicing, trees, walks
 from coterie._plans.barrier import barrier
-from coterie._plans.reduce_scatter import bring_to_owners
 from coterie._plans.steps import IN, OUT, Plan, Source
+from coterie._plans.topology import MOST_DIRECT
 
 
 def funnel(plan: Plan, root: int) -> None:
-    """One rank on each host reduces that host's inputs, and the root reduces the hosts."""
-    topology, block = plan.topology, IN.block()
-    collector = root if root in plan.host else plan.host[0]
-    barrier(plan, lambda source, target: target == root and source in topology.host_of(root))
-    if plan.rank != collector:
-        plan.send(block, [collector])
-        return
-    plan.stage += 1
-    sources = plan.contributions(plan.host, block)
-    if len(topology.hosts) > 1:
-        plan.reduce_away(sources, block, [root])
-        plan.stage += 1
-        sources = [
-            Source(root if root in host else host[0], partial=True) for host in topology.hosts
-        ]
-    if plan.rank == root:
+    """Whole inputs are reduced up the narrow tree."""
+    tree = trees.narrow(plan.topology, ordered=True)
+    place = tree.place(plan.rank, root)
+    if plan.size <= MOST_DIRECT:
+        barrier(plan, lambda source, target: target == root)
+    if sources := walks.reduce_up(plan, place, tree.height, IN.block()):
         plan.reduce(sources, OUT.block())
+    if plan.size > MOST_DIRECT:
+        walks.signal_down(plan, place, tree.height)
 
 
 def slices(plan: Plan, root: int) -> None:
-    """Each rank reduces one slice, and sends it to the root."""
-    sources = bring_to_owners(plan)
-    if plan.rank != root:
-        plan.reduce_away(sources, IN.block(plan.rank), [root], partial=False)
-        return
-    plan.reduce(sources, OUT.block(root))
-    plan.stage += 1
-    for peer in plan.peers:
-        plan.receive(Source(peer), OUT.block(peer))
+    """Each slice is reduced up a tree of its own, and goes to the root along its owner's lane."""
+    topology, rank = plan.topology, plan.rank
+    tree, owners = trees.wide(topology, ordered=True), slicing.slice_owners(topology)
+    if len(owners) < plan.size:  # Only an owner hears from all.
+        barrier(plan)
+        plan.next_phase()
+    for i, owner in enumerate(owners):
+        plan.stage, block = 0, IN.block(i)
+        sources = walks.reduce_up(
+            plan, slicing.place(topology, tree, rank, owner), tree.height, block
+        )
+        route = list(dict.fromkeys([owner, topology.carrier(topology.host_of(root), owner), root]))
+        if rank not in route:
+            continue
+        hops = route.index(rank)
+        plan.stage += hops
+        if rank == owner == root:
+            plan.reduce(sources, OUT.block(i))
+        elif rank == owner:
+            plan.reduce_away(sources, block, [route[1]], partial=False)
+        elif rank == root:
+            plan.receive(Source(route[hops - 1]), OUT.block(i))
+        else:
+            plan.forward(Source(owner), block, [root])

@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from coterie._plans.steps import IN, OUT, Plan, Source, own
+from coterie._plans import slicing, trees, walks
+from coterie._plans.steps import IN, OUT, Plan, Source
 
 
-def direct(plan: Plan) -> None:
-    plan.reduce(bring_to_owners(plan), OUT.block())
-
-
-def bring_to_owners(plan: Plan) -> list[Source]:
-    """Bring block r of all inputs to rank r, and return what it has left to reduce.
-
-    On one host every rank sends each block straight to its owner. With several, a block is first
-    reduced inside each host, by its carrier there, so it crosses the network once for each host.
-    """
+def slices(plan: Plan) -> None:
+    """Block r is reduced up a tree to rank r, so it leaves each NUMA node and each host once."""
     topology, rank = plan.topology, plan.rank
-    owners = topology.seen_from(plan.host)
-    for owner in owners:
-        if (carrier := topology.carrier(plan.host, owner)) != rank:
-            plan.send(IN.block(owner), [carrier])
-    plan.stage += 1
-    if len(topology.hosts) == 1:
-        return plan.contributions(plan.host, IN.block(rank))
-
-    for owner in owners:
-        block = IN.block(owner)
-        if plan.neighbours and topology.carrier(plan.host, owner) == rank:
-            plan.reduce_away(plan.contributions(plan.host, block), block, [owner])
-        elif not plan.neighbours and owner != rank:
-            plan.send(block, [owner])
-    plan.stage += 1
-    return [
-        own(IN.block(rank))
-        if host == (rank,)
-        else Source(topology.carrier(host, rank), partial=len(host) > 1)
-        for host in topology.hosts
-    ]
+    tree = trees.wide(topology, ordered=True)
+    for batch in slicing.batches(topology):
+        plan.next_phase()
+        for owner in batch:
+            plan.stage, block, top = 0, IN.block(owner), slicing.top(topology, owner)
+            place = slicing.place(topology, tree, rank, owner)
+            sources = walks.reduce_up(plan, place, tree.height, block)
+            if rank == top == owner:
+                plan.reduce(sources, OUT.block())
+            elif rank == top:
+                plan.reduce_away(sources, block, [owner], partial=False)
+            elif rank == owner:
+                plan.stage += 1
+                plan.receive(Source(top), OUT.block())

@@ -1,11 +1,14 @@
 """The steps that plans are written in.
 
-A call has up to four buffers, each cut into numbered blocks. Steps name blocks, and the call says
+A call has up to five buffers, each cut into numbered blocks. Steps name blocks, and the call says
 how long they are, so one plan serves every shape and dtype.
 
 A long block travels in chunks, and the whole plan runs once for each: a step in stage s works on
 its chunk c in round c + s. So the stages form a pipeline, and a big message needs no long plan.
 Steps that move no data run once, and a block always has at least one chunk, even if it is empty.
+
+A plan may have several *phases*. Each is such a pipeline, and a rank begins it when it has ended
+the last. That bounds the blocks under way, and lets a rank work on one that has arrived whole.
 
 Messages between two ranks arrive in order. Receiving each one stage after it was sent, in the
 order it was sent, is enough to keep the chunks in step. A rank may send to itself, which is how it
@@ -27,14 +30,15 @@ from coterie._plans.topology import Topology
 class Buffer(IntEnum):
     IN = 0
     OUT = 1
-    DESCRIPTORS_IN = 2  # Dtypes and shapes, for a rank that doesn't know them.
-    DESCRIPTORS_OUT = 3
+    HELD = 2  # What a rank only passes on, or has yet to find a place for.
+    DESCRIPTORS_IN = 3  # Dtypes and shapes, for a rank that doesn't know them.
+    DESCRIPTORS_OUT = 4
 
     def block(self, number: int = 0) -> Block:
         return _block(self, number)
 
 
-IN, OUT, DESCRIPTORS_IN, DESCRIPTORS_OUT = Buffer
+IN, OUT, HELD, DESCRIPTORS_IN, DESCRIPTORS_OUT = Buffer
 
 
 class Block(NamedTuple):
@@ -60,7 +64,6 @@ class Source(NamedTuple):
     keep: bool = False
 
 
-@functools.cache
 def own(block: Block) -> Source:
     return Source(block=block)
 
@@ -74,6 +77,12 @@ class Verb(IntEnum):
     PLACE = 5
     OFFER = 6
     MEET = 7
+    PACK = 8
+    UNPACK = 9
+    # These begin a phase: in any call, in one whose blocks all fitted their bundles, or in others.
+    PHASE = 10
+    SMALL_PHASE = 11
+    LARGE_PHASE = 12
 
 
 class Step(NamedTuple):
@@ -96,11 +105,24 @@ class Plan:
         self.host = topology.host_of(rank)
         self.neighbours = [other for other in self.host if other != rank]
         self.stage = 0
+        self._earlier_phases: list[Step] = []
         self._steps: list[Step] = []
+        self._held = 0
 
     @property
     def steps(self) -> list[Step]:
-        return sorted(self._steps, key=operator.attrgetter("stage"))
+        return self._earlier_phases + sorted(self._steps, key=operator.attrgetter("stage"))
+
+    def next_phase(self, if_large: bool | None = None) -> None:
+        """Begin a phase, with stages from 0. `if_large` limits it to large calls, or to small."""
+        self._earlier_phases += sorted(self._steps, key=operator.attrgetter("stage"))
+        self._steps, self.stage = [], 0
+        self._add({None: Verb.PHASE, False: Verb.SMALL_PHASE, True: Verb.LARGE_PHASE}[if_large])
+
+    def hold(self) -> Block:
+        """A new block of HELD."""
+        self._held += 1
+        return Block(HELD, self._held - 1)
 
     @property
     def peers(self) -> list[int]:
@@ -118,6 +140,10 @@ class Plan:
 
     def receive(self, source: Source, into: Block, forward: Sequence[int] = ()) -> None:
         self._add(Verb.COPY, into, writes=True, sources=[source], to=forward)
+
+    def forward(self, source: Source, like: Block, to: Sequence[int]) -> None:
+        """Pass on a message as long as `like`, without keeping it."""
+        self._add(Verb.COPY, like, sources=[source], to=to)
 
     def reduce(self, sources: Sequence[Source], into: Block, forward: Sequence[int] = ()) -> None:
         """Finish a reduction: combine adjacent sources, level by level, divide and round."""
@@ -143,9 +169,17 @@ class Plan:
         """Make `block` as long as the block that `source` belongs to. A message stays queued."""
         self._add(Verb.LEARN, block, sources=[source])
 
-    def place(self, buffer: Buffer) -> None:
-        """Find memory for a buffer, now that the lengths of all its blocks are known."""
-        self._add(Verb.PLACE, buffer.block())
+    def place(self, block: Block) -> None:
+        """Find memory for a held block, or for all of another's buffer, once lengths are known."""
+        self._add(Verb.PLACE, block)
+
+    def pack(self, bundle: Block, blocks: Sequence[Block]) -> None:
+        """Make a held block of these. Of a large input it has only the length."""
+        self._add(Verb.PACK, bundle, sources=[Source(block=block) for block in blocks])
+
+    def unpack(self, bundle: Block, blocks: Sequence[Block]) -> None:
+        """Make these held blocks the ones in a bundle that has arrived whole."""
+        self._add(Verb.UNPACK, bundle, sources=[Source(block=block) for block in blocks])
 
     def offer(self, to: Sequence[int]) -> None:
         """Let ranks on this host work on this one's input and output where they are."""

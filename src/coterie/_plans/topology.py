@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 Host = tuple[int, ...]
+Domain = tuple[int, int, int]
+"""A rank's socket, NUMA node and last-level cache. Each is -1 if the rank may run on several."""
+
+MOST_DIRECT = 8
+"""Up to this many ranks, a message to each takes less time than the rounds of a tree."""
+WIDEST = 64
+"""The most blocks that a plan moves at once. Each takes room in the ring, and shortens chunks."""
 
 
 @dataclass(frozen=True)
@@ -15,19 +22,31 @@ class Topology:
 
     `hosts` has each host's ranks in order, and is ordered by their first. `shared` says that
     ranks on one host talk through shared memory, and `crowded` that they outnumber its cores.
+    `domains` has an entry for each rank, or none if they would tell no host's ranks apart.
     """
 
     hosts: tuple[Host, ...]
     shared: bool = True
     crowded: bool = False
+    domains: tuple[Domain, ...] = ()
 
     @classmethod
-    def of(cls, labels: Iterable[Hashable], shared: bool = True, crowded: bool = False) -> Topology:
+    def of(
+        cls,
+        labels: Iterable[Hashable],
+        shared: bool = True,
+        crowded: bool = False,
+        domains: Sequence[Domain] = (),
+    ) -> Topology:
         """From a label for each rank's host."""
         hosts: dict[Hashable, list[int]] = {}
         for rank, label in enumerate(labels):
             hosts.setdefault(label, []).append(rank)
-        return cls(tuple(map(tuple, hosts.values())), shared, crowded)
+        if not (shared and domains) or all(
+            domains[rank] == domains[host[0]] for host in hosts.values() for rank in host
+        ):
+            domains = ()
+        return cls(tuple(map(tuple, hosts.values())), shared, crowded, tuple(domains))
 
     @cached_property
     def size(self) -> int:
@@ -43,26 +62,42 @@ class Topology:
         """Whether every pair of ranks shares memory."""
         return self.size == 1 or (self.shared and len(self.hosts) == 1)
 
+    @property
+    def relays(self) -> bool:
+        """Whether blocks go by way of other ranks, which spares connections between hosts."""
+        return len(self.hosts) > 1 and self.size > MOST_DIRECT
+
+    @cached_property
+    def lanes(self) -> int:
+        """How many of each host's first ranks carry its traffic.
+
+        Each is connected only to the rank in the same place on other hosts, which are its *lane*.
+        """
+        return self.size if len(self.hosts) == 1 else min(*map(len, self.hosts), WIDEST)
+
     def host_number(self, rank: int) -> int:
         return self._places[rank][0]
 
     def host_of(self, rank: int) -> Host:
         return self.hosts[self.host_number(rank)]
 
-    def carrier(self, host: Host, owner: int) -> int:
-        """The rank that takes `owner`'s block into or out of `host`.
+    def index(self, rank: int) -> int:
+        """Its place on its host."""
+        return self._places[rank][1]
 
-        Blocks are dealt round the host's ranks, so that all of them share the network's work.
-        """
-        number, position = self._places[owner]
-        return owner if self.hosts[number][0] == host[0] else host[position % len(host)]
+    def position(self, rank: int) -> int:
+        """Its place among all ranks, host by host."""
+        return self._places[rank][2]
 
-    def seen_from(self, host: Host) -> list[int]:
-        """All ranks, starting at `host`, so that hosts don't all send to the same one first."""
-        number = self.host_number(host[0])
-        return [rank for each in self.hosts[number:] + self.hosts[:number] for rank in each]
+    def carrier(self, host: Host, rank: int) -> int:
+        """The rank of `host` in the lane that serves `rank`."""
+        return host[self.index(rank) % self.lanes]
+
+    def node(self, rank: int) -> tuple[int, ...]:
+        return self.domains[rank][:2] if self.domains else ()
 
     @cached_property
-    def _places(self) -> dict[int, tuple[int, int]]:
-        ranks = [(number, rank) for number, host in enumerate(self.hosts) for rank in host]
-        return {rank: (number, position) for position, (number, rank) in enumerate(ranks)}
+    def _places(self) -> dict[int, tuple[int, int, int]]:
+        hosts = enumerate(self.hosts)
+        ranks = [(rank, number, i) for number, host in hosts for i, rank in enumerate(host)]
+        return {rank: (number, i, position) for position, (rank, number, i) in enumerate(ranks)}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
 
-Core = Sequence[int]  # Its hardware threads, which Linux calls CPUs.
-Node = Sequence[Core]
+Hardware: TypeAlias = "int | Sequence[Hardware]"
+"""A hardware thread, which Linux calls a CPU, or the parts of something larger."""
 
 
 def affinity() -> list[int]:
@@ -32,18 +34,53 @@ def cpu_quota(proc: str = "/proc/self") -> float:
         return math.inf
 
 
-def topology(allowed: Iterable[int] | None = None, root: str = "/sys") -> list[Node]:
-    """The NUMA nodes of the `allowed` CPUs, by default those of its affinity."""
-    nodes: dict[int, dict[str, list[int]]] = {}
-    for cpu in affinity() if allowed is None else sorted(allowed):
-        directory = f"{root}/devices/system/cpu/cpu{cpu}"
-        node, core = 0, str(cpu)
+def hardware(allowed: Iterable[int] | None = None, sysfs: str = "/sys") -> Hardware:
+    """The `allowed` CPUs, by default those of its affinity, by socket, node, cache and core."""
+    parts = {cpu: _parts_of(cpu, sysfs) for cpu in (affinity() if allowed is None else allowed)}
+
+    def nested(cpus: list[int], level: int) -> Hardware:
+        if level == len(parts[cpus[0]]):
+            return cpus
+        numbers = sorted({parts[cpu][level][0] for cpu in cpus})
+        return [nested([c for c in cpus if parts[c][level][0] == n], level + 1) for n in numbers]
+
+    return nested(sorted(parts), 0)
+
+
+def domain(cpus: Collection[int], sysfs: str = "/sys") -> tuple[int, int, int]:
+    """The socket, NUMA node and last-level cache that all `cpus` are in, or -1 for none."""
+    socket, node, cache, _ = (
+        number if shared_by.issuperset(cpus) else -1
+        for number, shared_by in _parts_of(min(cpus), sysfs)
+    )
+    return socket, node, cache
+
+
+def cpu_list(text: str) -> list[int]:
+    """From Linux's way to write one, as in "0-3,8"."""
+    runs = [run.split("-") for run in text.strip().split(",") if run]
+    return [cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)]
+
+
+def _parts_of(cpu: int, sysfs: str) -> list[tuple[int, frozenset[int]]]:
+    """A number for its socket, node, cache and core, each with the CPUs that share it."""
+    directory = Path(f"{sysfs}/devices/system/cpu/cpu{cpu}")
+
+    def part(file: Path | None, unknown: int = -1) -> tuple[int, frozenset[int]]:
         with contextlib.suppress(OSError):
-            links = (name.removeprefix("node") for name in os.listdir(directory))
-            node = int(next(filter(str.isdecimal, links), 0))
-            core = _read(f"{directory}/topology/thread_siblings_list")
-        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
-    return [list(nodes[node].values()) for node in sorted(nodes)]
+            if file and (cpus := frozenset(cpu_list(_read(str(file))))):
+                return min(cpus), cpus
+        return unknown, frozenset()
+
+    node = next(directory.glob("node[0-9]*"), None)
+    # Linux numbers caches from the smallest up.
+    cache = max(directory.glob("cache/index[0-9]"), default=None)
+    return [
+        part(directory / "topology/core_siblings_list"),
+        (int(node.name[4:]), part(node / "cpulist")[1]) if node else part(None),
+        part(cache and cache / "shared_cpu_list"),
+        part(directory / "topology/thread_siblings_list", cpu),
+    ]
 
 
 def never_preempt() -> None:

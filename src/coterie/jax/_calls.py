@@ -55,7 +55,7 @@ def all_gather(
     counts: Sequence[int] | None = None,
     timeout: Timeout = None,
 ) -> Tree:
-    """`group.all_gather` of each array. The ranks' lengths are equal, unless `counts` gives them."""
+    """`group.all_gather` of each array. Lengths are equal, unless `counts` gives them."""
 
     def plan(call: Call, x: Array) -> tuple[Call, Array]:
         x = jnp.atleast_1d(x)

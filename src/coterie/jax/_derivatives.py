@@ -55,14 +55,18 @@ def _transpose(cotangents: list[Any], *operands: Any, call: Call) -> list[Array 
         raise NotImplementedError(f"{call} is no linear collective, and has no transpose")
     given = [ad.instantiate_zeros(each) for each in cotangents]
     results = _adjoint(call._replace(is_derivative=True), given)
-    return [y if ad.is_undefined_primal(x) else None for x, y in zip(operands, results, strict=True)]
+    return [
+        y if ad.is_undefined_primal(x) else None for x, y in zip(operands, results, strict=True)
+    ]
 
 
 def _adjoint(call: Call, given: list[Array]) -> list[Array]:
     swapped = call._replace(counts=call.out_counts, out_counts=call.counts)
     match call.kind:
         case "broadcast" | "reduce":
-            return call._replace(kind="reduce" if call.kind == "broadcast" else "broadcast").of(*given)
+            return call._replace(kind="reduce" if call.kind == "broadcast" else "broadcast").of(
+                *given
+            )
         case "reduce_scatter":
             part = given[0] / call.group.size if call.op == "avg" else given[0]
             return swapped._replace(kind="all_gather", op="sum").of(part)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import dispatch
+from jax._src import core, dispatch
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -51,7 +51,9 @@ class Call(NamedTuple):
 
     def __repr__(self) -> str:
         given = [(name, getattr(self, name)) for name in self._field_defaults]
-        options = [f"{name}={value!r}" for name, value in given if value != self._field_defaults[name]]
+        options = [
+            f"{name}={value!r}" for name, value in given if value != self._field_defaults[name]
+        ]
         return f"{self.kind}({', '.join([repr(self.group._name), *options])})"
 
 
@@ -83,10 +85,16 @@ def _run_now(*operands: Array, call: Call) -> list[Array]:
 def _lower(context: Any, *operands: Any, call: Call) -> list[Any]:
     context.module_context.add_keepalive(call.group)
     numbers = [_runtime.number_of(call.group), call.peer, call.tag, call.by, call.axis]
-    numbers += [call.concat_axis, call.exclusive, call.periodic, call.is_derivative, call.gets_zeros]
+    numbers += [
+        call.concat_axis,
+        call.exclusive,
+        call.periodic,
+        call.is_derivative,
+        call.gets_zeros,
+    ]
     numbers += [bool(call.counts), bool(call.out_counts), *call.counts, *call.out_counts]
     read = 0 if call.kind == "recv" else len(operands)
-    token = jax.extend.core.AbstractToken()
+    token = core.abstract_token
     inner = context.replace(
         avals_in=[token, *context.avals_in[:read]], avals_out=[token, *context.avals_out]
     )

@@ -1,4 +1,4 @@
-"""What compiled calls need when they run: the handler, their groups, and one order with Python's."""
+"""What compiled calls need to run: the handler, their groups, and one order with Python's."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Calls(effects.Effect):  # type: ignore[misc]
 
 
 EFFECT = _Calls()
-"""One for all groups, since ranks that made calls of two in different orders would wait for ever."""
+"""One for all groups, since ranks that took two groups' calls in other orders would hang."""
 
 for _kinds in (
     effects.ordered_effects,

@@ -347,7 +347,8 @@ def exchange(
     like = moves.guess(inputs, targets, origins) if out is None else [out[each] for each in origins]
     arrived = moves.EXCHANGE(inputs, None, group._key, timeout, targets, origins, like, False)
     return {
-        rank: _into(None if out is None else out[rank], arrived[i]) for i, rank in enumerate(origins)
+        rank: _into(None if out is None else out[rank], arrived[i])
+        for i, rank in enumerate(origins)
     }
 
 

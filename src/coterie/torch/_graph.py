@@ -82,7 +82,12 @@ def differentiate(operator: Any, derivatives: Callable[..., Derivatives]) -> Cal
                 _meet(ctx, f"{words}, create_graph={torch.is_grad_enabled()}", name)
             results = ctx.rules.backward(*saved, *map(_dense, gradients))
             results = results if is_listed else [results]
-            return None, None, None, *(r if g else None for r, g in zip(results, ctx.given, strict=True))
+            return (
+                None,
+                None,
+                None,
+                *(r if g else None for r, g in zip(results, ctx.given, strict=True)),
+            )
 
         @staticmethod
         def jvp(ctx: Any, _run: None, _rest: None, _stamp: Any, *tangents: Tensor) -> Any:
@@ -154,8 +159,8 @@ def gradients_differ(group: Group, name: str, needs: bool, timeout: float | None
     everyone = group.all_gather(needs, timeout=timeout).tolist()
     return MismatchError(
         f"the input of coterie.torch.{name} requires grad only on "
-        f"{name_ranks(rank for rank, each in enumerate(everyone) if each)} of group {group._name!r}. "
-        "In a graph, and under torch.func, it must on all ranks or on none.",
+        f"{name_ranks(rank for rank, each in enumerate(everyone) if each)} of group "
+        f"{group._name!r}. In a graph, and under torch.func, it must on all ranks or on none.",
         {rank: f"coterie.torch.{name}(requires_grad={each})" for rank, each in enumerate(everyone)},
     )
 

@@ -6,6 +6,7 @@ group's key.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._higher_order_ops import effects
+from torch.utils._pytree import tree_map_only
 
 from coterie._errors import ClosedError, MismatchError
 from coterie._group import Group
@@ -74,6 +76,7 @@ def define(
             return kernel(*args[:at], group_with(args[at]), *args[at + 1 :])
 
     def pretend(*args: Any) -> Any:
+        _keep_order_in_inductor(operator)
         return fake(*args[:at], place_of(args[at]), *args[at + 1 :])
 
     def batched(info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
@@ -98,13 +101,32 @@ def define(
     return operator
 
 
+def _keep_order_in_inductor(operator: Any) -> None:
+    """In torch 2.13 and 2.14, Inductor's scheduler loses the order of effects, but for this kind.
+
+    Inductor takes seconds to import. It runs the fake kernel before it lowers the operator.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or operator in lowering.lowerings:
+        return
+    ir = lowering.ir
+
+    def lower(*args: Any) -> Any:
+        results = ir.EffectfulKernel.create(operator, *args)
+        return tree_map_only(ir.IRNode, ir.TensorBox.create, results)
+
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+
+
 def _batch(value: Any, axis: Any, size: int, to: int) -> Any:
     if isinstance(value, list):
         axes = axis or [None] * len(value)
         return [_batch(each, at, size, to) for each, at in zip(value, axes, strict=True)]
     if not isinstance(value, Tensor):
         return value
-    return value.expand(size, *value.shape).movedim(0, to) if axis is None else value.movedim(axis, to)
+    return (
+        value.expand(size, *value.shape).movedim(0, to) if axis is None else value.movedim(axis, to)
+    )
 
 
 def shaped(x: Tensor, *lengths: tuple[int, Any]) -> Tensor:

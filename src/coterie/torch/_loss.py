@@ -51,8 +51,14 @@ def vocab_parallel_cross_entropy(
 
     is_plain, needs = is_eager(), logits.requires_grad and torch.is_grad_enabled()
     options = f"{several} {reduction} {summed} {torch.is_grad_enabled()}"
-    given = (logits.detach(), labels, None if weights is None else weights.detach().reshape(labels.shape))
-    top, facts = SURVEY(*given, group._key, timeout, options, ignored, smoothing, needs, not is_plain)
+    given = (
+        logits.detach(),
+        labels,
+        None if weights is None else weights.detach().reshape(labels.shape),
+    )
+    top, facts = SURVEY(
+        *given, group._key, timeout, options, ignored, smoothing, needs, not is_plain
+    )
     # It makes the result require grad where only other ranks' logits do.
     lacks = is_plain and not needs and bool(facts[IS_WANTED])
     stamp = torch.zeros((), device="cpu", requires_grad=True) if lacks else None

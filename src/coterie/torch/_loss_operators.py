@@ -24,7 +24,7 @@ from coterie.torch._graph import Derivatives, differentiate, gradients_differ
 from coterie.torch._library import define, shaped
 from coterie.torch._reductions import COMMON, Timeout, all_reduce, handed_on, reduce_from
 
-# The facts: this rank's first class, the number of all classes, and whether any rank needs a gradient.
+# The facts: this rank's first class, the number of classes, and whether any rank needs a gradient.
 FIRST, CLASSES, IS_WANTED = range(3)
 
 _NAME = "vocab_parallel_cross_entropy"
@@ -34,7 +34,7 @@ _BLOCK = 1 << 17  # Elements. A temporary of this size stays in the cache.
 def _survey(
     logits: Tensor, labels: Tensor, weights: Any, group: Group, timeout: Timeout, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each row's largest logit, and the facts. If `is_fixed`, this rank can't come to need a gradient."""
+    """Each row's largest logit, and the facts. See `_agree` in _graph.py for `is_fixed`."""
     options, ignored, smoothing, needs, is_fixed = rest
     *rows, width = logits.shape
     own = np.zeros((3, group.size))
@@ -75,9 +75,9 @@ def _checksum(options: object, labels: Tensor, weights: Tensor | None) -> int:
 
 
 SURVEY = define(
-    "cross_entropy_survey(Tensor logits, Tensor labels, Tensor? weights, str group, float? timeout, "
-    "str options, int ignore_index, float smoothing, bool needs_gradient, bool is_fixed) "
-    "-> (Tensor, Tensor)",
+    "cross_entropy_survey(Tensor logits, Tensor labels, Tensor? weights, str group, "
+    "float? timeout, str options, int ignore_index, float smoothing, bool needs_gradient, "
+    "bool is_fixed) -> (Tensor, Tensor)",
     _survey,
     lambda logits, *_: (
         shaped(logits, (-1, 1)).to(_wide(logits)),
@@ -94,7 +94,9 @@ def _own(logits: Tensor, columns: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]
     return mine, torch.where(mine, columns, 0)
 
 
-def _losses(logits: Tensor, _: Any, group: Group, timeout: Timeout, *rest: Any) -> tuple[Tensor, Tensor]:
+def _losses(
+    logits: Tensor, _: Any, group: Group, timeout: Timeout, *rest: Any
+) -> tuple[Tensor, Tensor]:
     """The loss of each label, and each row's Z. `columns` counts from this rank's first class."""
     top, columns, kept, facts, smoothing = rest
     mine, columns = _own(logits, columns, kept)
@@ -125,13 +127,17 @@ def _of_losses(group: Group, timeout: Timeout, logits: Tensor, y: Any, *rest: An
         top, columns, kept, facts, gradient, _ = others
         gradient = torch.where(kept, handed_on(group, gradient, timeout), 0)
         if not torch.is_grad_enabled():
-            return _GRADIENT(logits, total, top, columns, kept, facts, gradient, group._key, smoothing)
+            return _GRADIENT(
+                logits, total, top, columns, kept, facts, gradient, group._key, smoothing
+            )
         mine, columns = _own(logits, columns, kept)
         powers, total = softmax(logits, top, kept)
         weight = gradient.sum(-1, keepdim=True)
         result = powers * (weight / total) - weight * _uniform(facts, smoothing)
         if logits.shape[-1]:
-            result = result.scatter_add(-1, columns, torch.where(mine, gradient * (smoothing - 1), 0))
+            result = result.scatter_add(
+                -1, columns, torch.where(mine, gradient * (smoothing - 1), 0)
+            )
         return result.to(logits.dtype)
 
     def jvp(logits: Tensor, total: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

@@ -122,8 +122,11 @@ def all_to_all(
                 raise ValueError("a list of tensors is cut already, and takes no counts or axes")
         else:
             inputs = [tensor(x, "x")]
-            split, concat = checks.axes((0,) * x.ndim, split_axis, concat_axis)
-            counts, arriving = blocks(group, "all_to_all", x, split, counts), lengths(group, recv_counts)
+            split, concat = checks.axes((0,) * inputs[0].ndim, split_axis, concat_axis)
+            counts, arriving = (
+                blocks(group, "all_to_all", x, split, counts),
+                lengths(group, recv_counts),
+            )
     stamp = stamp_for(group, "all_to_all", timeout, *inputs)
     if isinstance(x, (list, tuple)):
         return all_to_all_of_list(inputs, stamp, group._key, timeout, counted, _is_fixed())
@@ -202,7 +205,9 @@ def all_to_all_of_list(
     everyone = list(range(len(xs)))
     like = [xs[place_of(key).rank].detach()] * len(xs) if is_even else []
     arrived = EXCHANGE(xs, stamp, key, timeout, everyone, everyone, like, True)[:-1]
-    return (arrived, [each.shape[0] if each.ndim else 1 for each in arrived]) if counted else arrived
+    return (
+        (arrived, [each.shape[0] if each.ndim else 1 for each in arrived]) if counted else arrived
+    )
 
 
 @collective(lambda *_, **__: False)
@@ -258,7 +263,9 @@ def _exchange(xs: list[Tensor], _: Any, group: Group, timeout: Timeout, *options
     if is_all_to_all:
         arrived = group.all_to_all(xs, timeout=timeout)
     else:
-        arrived = group.exchange(dict(zip(targets, xs, strict=True)), sources, timeout=timeout).values()
+        arrived = group.exchange(
+            dict(zip(targets, xs, strict=True)), sources, timeout=timeout
+        ).values()
     for found, wanted in zip(arrived, like, strict=False):
         require_like(group, "all_to_all" if is_all_to_all else "exchange", found, wanted)
     return [*arrived, _handle()]
@@ -281,7 +288,9 @@ def _of_exchange(group: Group, timeout: Timeout, xs: Any, ys: Any, *options: Any
     def carry(values: Any, to: Any, given: Any, origins: Any, wanted: Any) -> list[Tensor | None]:
         """Only the dtypes that have gradients travel. Both ends of an edge can tell."""
         going = {r: x for r, x, outline in zip(to, values, given, strict=True) if outline}
-        coming = {r: _stand_in(*outline) for r, outline in zip(origins, wanted, strict=True) if outline}
+        coming = {
+            r: _stand_in(*outline) for r, outline in zip(origins, wanted, strict=True) if outline
+        }
         inputs = list(going.values())
         stamp = stamp_for(group, "all_to_all" if is_all_to_all else "exchange", timeout, *inputs)
         results = EXCHANGE(

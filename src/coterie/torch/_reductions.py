@@ -91,7 +91,9 @@ def _of_reduce_scatter(
         return _share(group, op, x, whole, values, timeout)
 
     def jvp(x: Tensor, y: Tensor, tangent: Tensor) -> Tensor:
-        return reduce_scatter(group, share(x, y, tangent.conj()).conj(), counts=rows, timeout=timeout)
+        return reduce_scatter(
+            group, share(x, y, tangent.conj()).conj(), counts=rows, timeout=timeout
+        )
 
     if op in _NONLINEAR:
         return Derivatives(lambda x, y, gradient: share(x, y, joined(gradient)), jvp, (x, y))

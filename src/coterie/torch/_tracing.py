@@ -67,7 +67,7 @@ must_not_break._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def only_inlined(function: Callable[P, R]) -> Callable[P, R]:
-    """Where torch.compile has broken its graph at `function`, it leaves that and all below alone."""
+    """Where torch.compile breaks its graph at `function`, it leaves that and all below alone."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)

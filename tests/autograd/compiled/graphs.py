@@ -18,7 +18,9 @@ def differentiable(group, x, labels):
     """Every function of coterie.torch, on an x with an even number of rows and 4 columns."""
     other = 1 - group.rank
     ct.all_reduce(group, x * 3)  # Its result is not used.
-    y = ct.all_reduce(group, x.sin()) + ct.all_reduce(group, x, "max") * ct.all_reduce(group, x, "prod")
+    y = ct.all_reduce(group, x.sin()) + ct.all_reduce(group, x, "max") * ct.all_reduce(
+        group, x, "prod"
+    )
     y = ct.all_gather(group, ct.reduce_scatter(group, y, coterie.ReduceOp.AVG).cos())
     y = y + ct.broadcast(group, x, root=1) + ct.all_to_all(group, x)
     y = y + ct.all_to_all(group, x, split_axis=1).reshape(-1, 4)
@@ -85,7 +87,9 @@ def check_one_graph_with_inductor_and_dynamic_shapes(world):
     function, counter = compiled(both, "inductor", fullgraph=True, dynamic=True)
     for seed, rows in enumerate([6, 6, 10]):
         given = inputs(world, rows, seed)
-        assert_close(outcome(world, function, *given), outcome(world, both, *given), rtol=1e-4, atol=1e-4)
+        assert_close(
+            outcome(world, function, *given), outcome(world, both, *given), rtol=1e-4, atol=1e-4
+        )
     assert counter.frame_count == 1
 
 
@@ -97,8 +101,8 @@ def check_a_compiled_rank_beside_an_eager_one(world):
 
 
 def check_make_fx(world):
+    eager = functools.partial(differentiable, world)
     for mode in ("real", "fake", "symbolic"):
-        eager = functools.partial(differentiable, world)
         graph = make_fx(lambda x, labels: eager(x, labels), tracing_mode=mode)(*inputs(world, 6))
         graph.graph.eliminate_dead_code()
         graph.recompile()
@@ -138,7 +142,9 @@ def check_opcheck(world):
         # Each run of a send leaves a message for a run of the receive.
         has_derivatives = "stamp" in [each.name for each in operator._schema.arguments[1:2]]
         first = torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda x, wanted=has_derivatives: x.detach().requires_grad_(wanted), args[0]
+            torch.Tensor,
+            lambda x, wanted=has_derivatives: x.detach().requires_grad_(wanted),
+            args[0],
         )
         torch.library.opcheck(operator, (first, *args[1:]))
 
@@ -167,7 +173,7 @@ def check_uneven_lengths_break_the_graph_or_raise(world):
 
     x = torch.ones(1 + world.rank, requires_grad=True)
     assert_close(outcome(world, compiled(gathers)[0], x), outcome(world, gathers, x))
-    for call in (ct.all_gather, coterie.Group.all_gather, ct.all_to_all):
+    for call in (ct.all_gather, lambda group, x: group.all_gather(x), ct.all_to_all):
         function, _ = compiled(lambda x, call=call: call(world, x.repeat(2)) + 1, fullgraph=True)
         with pytest.raises(coterie.MismatchError, match="unless counts= gives them"):
             function(x.detach())

@@ -13,7 +13,7 @@ def pairs(group):
     """Each call on this rank's input, and the same on the stack of all ranks' inputs."""
     rank, size, labels = group.rank, group.size, torch.tensor([0, 5, -100])
     after, before = (rank + 1) % size, (rank - 1) % size
-    for op, name in dict(sum="sum", avg="mean", prod="prod", max="amax").items():
+    for op, name in {"sum": "sum", "avg": "mean", "prod": "prod", "max": "amax"}.items():
 
         def reduce(xs, name=name):
             return getattr(torch, name)(xs, 0)
