@@ -73,7 +73,7 @@ from coterie._system import cores
 
 assert cores.cpu_quota() == cores.usable_cores() == 1 and os.environ["OMP_NUM_THREADS"] == "1"
 world = coterie.init()
-assert world._directory.crowded_hosts == {0}  # So no rank spins, and uses up the other's time.
+assert world._planner.topology.crowded  # So no rank spins, and uses up the other's time.
 assert all(world.all_reduce(step) == 2 * step for step in range(1000))
 for x in np.empty(1 << 20), world.empty(1 << 20):
     x[:] = world.rank + 1

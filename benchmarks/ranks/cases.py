@@ -82,7 +82,9 @@ class AllReduce(Case):
         self.batches = [self.roots[start : start + length] for start in range(0, calls, length)]
 
     def values(self, rank: int) -> Array:
-        return super().values(rank) * SMALLEST
+        # A total of so many bits stays exact when all ranks add it up again, in any order.
+        bits = 24 - 2 * (self.size.bit_length() - 1)
+        return (super().values(rank) % (2**bits - 1) + 1) * SMALLEST
 
     def run(self) -> None:
         self.loop(self.batches[0])

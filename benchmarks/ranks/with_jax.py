@@ -13,7 +13,6 @@ class _Jitted(Library):
 
     def all_reduce(self, x: Array) -> Loop:
         run = jax.jit(lambda x, calls: jax.lax.fori_loop(0, calls, lambda _, y: self.total(y), x))
-        run = run.lower(x, 1).compile()
 
         def loop(roots: Sequence[int]) -> None:
             x[:] = run(x, len(roots))

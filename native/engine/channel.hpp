@@ -55,6 +55,9 @@ class Channel {
   void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, bell_ = theirs; }
   bool is_local(int member) const { return routes_[member].local; }
 
+  // Before a call that sends about `size` bytes. It may then have to wait for room until earlier
+  // calls' messages are read, but those need nothing more of this rank.
+  void expect_to_send(std::size_t size) { outbox_->rewind(size); }
   // Room for a message to all of `to`. Nothing is used up until `post`.
   Room reserve(std::span<const int> to, std::size_t size) {
     bool shared = false;

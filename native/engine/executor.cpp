@@ -18,6 +18,9 @@ constexpr std::size_t kLargerThanCache = 8 << 20;
 // With more sources than this, a step that stalls remembers how far it has come.
 constexpr std::size_t kMostRescanned = 4;
 
+// Each lap of the ring costs a look at every reader's receipt.
+constexpr std::size_t kLeastLap = 32 << 10;
+
 constexpr std::size_t kLargestSum = std::size_t{1} << 62;
 
 bool overlap(const std::byte* a, std::size_t a_size, const std::byte* b, std::size_t b_size) {
@@ -59,7 +62,11 @@ void ExecutorOn<Link>::start_part() {
 
   lendable_ = std::nullopt;
   offer_ = std::nullopt;
-  if (Link::kLends && in && part.in_size >= kLeastLent) look_for_shared_arrays(in);
+  if constexpr (Link::kLends) {
+    if (in && part.in_size >= kLeastLent) look_for_shared_arrays(in);
+    // Two ranks have their pair buffers for that.
+    if (size_ > 2) channel_.expect_to_send(2 * part.in_size + kLeastLap);
+  }
   start_plan(offer_ ? *part.shared_plan : *part.plan);
 }
 

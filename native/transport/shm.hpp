@@ -109,6 +109,10 @@ class Outbox {
   // Room in the ring for the next payload, or null while `slowest()` holds on to it.
   // Nothing is used up until `commit`.
   std::byte* reserve(std::size_t size);
+  // Goes back to the start of the ring, which may still be in the cache, if `size` bytes fit there.
+  void rewind(std::size_t size) {
+    if ((head_ & (ring_bytes_ - 1)) > size) head_ = round_up(head_, ring_bytes_);
+  }
   std::size_t slowest() const { return slowest_; }
   std::uint64_t reserved_offset() const { return start_ & (ring_bytes_ - 1); }
   void commit(std::size_t size) { head_ = start_ + round_up(size, kApart); }

@@ -25,7 +25,7 @@ HOSTS = [
 SPREAD = [
     *(Topology.of(hosts) for hosts in HOSTS),
     *(Topology.of(hosts, shared=False) for hosts in ("aa", "aaaaa", "abacac", "aabbbbbbccc")),
-    *(Topology.of("a" * size, crowded=True) for size in (2, 3, 4, 9, 20)),
+    *(Topology.of("a" * size, ranks_per_core=4) for size in (2, 3, 4, 9, 20)),
     Topology.of(range(17)),
     Topology.of([0, 0, *[1] * 19]),  # Two ranks carry all the blocks of the other host.
     *(made_up_host(*parts) for parts in [(2, 1, 1), (2, 1, 3), (2, 2, 3), (2, 1, 13), (3, 2, 2)]),
@@ -123,7 +123,7 @@ def test_shared_all_reduce_for_1_to_64_ranks():
 LARGE = {
     "256 on 2 sockets of 8 caches": made_up_host(2, 8, 16),
     "256 unbound": one_host(256),
-    "256 crowded": Topology.of([0] * 256, crowded=True),
+    "256 crowded": Topology.of([0] * 256, ranks_per_core=4),
     "130 on 2 sockets": made_up_host(2, 1, 65),
     "96 on 2 sockets of 8 caches": made_up_host(2, 8, 6),
     "80 dealt round the sockets": made_up_host(

@@ -128,8 +128,8 @@ def test_every_rank_chooses_the_same_algorithm(layout):
 def test_only_algorithms_that_keep_the_promised_order_are_chosen():
     layouts = [*("a" * n for n in (1, 2, 3, 64)), "ab", "abcde", "aab", "aabb", "abacac", range(64)]
     for hosts in layouts:
-        for shared, crowded in [(True, False), (True, True), (False, False)]:
-            topology = Topology.of(hosts, shared, crowded)
+        for shared, ranks_per_core in [(True, 1), (True, 4), (False, 1)]:
+            topology = Topology.of(hosts, shared, ranks_per_core)
             chosen = {cost.choose_all_gather(topology)}
             for size in (0, 8, *SIZES):
                 chosen |= {

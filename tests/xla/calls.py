@@ -119,3 +119,8 @@ def check_the_manual(world):
     code = blocks_of("docs/jax.md")[0]
     assert "assert" in code
     exec(code.replace("coterie.init()", "given"), {"given": world})
+
+
+def check_a_function_compiled_ahead_of_time(world):
+    step = jax.jit(lambda x: cj.all_reduce(world, x)).lower(x := jnp.ones(())).compile()
+    assert [float(step(x + i)) for i in range(3)] == [world.size * (1 + i) for i in range(3)]

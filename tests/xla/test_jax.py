@@ -10,7 +10,7 @@ import pytest
 from checking import run_checks
 from harness import MIXED
 from jobs import COTERIE_RUN, PYTHON
-from manual import ROOT, output_of_job
+from manual import ROOT, blocks_of, output_of_job
 from polling import eventually
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs jax")
@@ -31,6 +31,15 @@ def test_derivatives():
 def test_the_example():
     output = output_of_job(2, ROOT / "examples/jax_training.py")
     assert float(re.search(r"serial run's weights: (\S+)", output)[1]) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "library"), [(0, "jax"), (1, "numba")])
+def test_the_manual(tmp_path, number, library):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    (tmp_path / "page.py").write_text(blocks_of("docs/jax.md")[number] + "print('finished')")
+    assert output_of_job(2, tmp_path / "page.py").count("finished") == 2
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -74,7 +75,7 @@ class Directory:
     def topology(self, ranks: Sequence[int]) -> Topology:
         hosts = [self.hosts[rank] for rank in ranks]
         domains = [self.members[rank].domain for rank in ranks]
-        return Topology.of(hosts, self.shared, not self.crowded_hosts.isdisjoint(hosts), domains)
+        return Topology.of(hosts, self.shared, max(map(self.ranks_per_core.__getitem__, hosts)), domains)
 
     def other_node(self, rank: int) -> int:
         """The NUMA node of a rank that shares memory with this one from another, or else -1."""
@@ -82,8 +83,8 @@ class Directory:
         return theirs if self.is_near(rank) and theirs != own else -1
 
     @functools.cached_property
-    def crowded_hosts(self) -> set[int]:
-        """The hosts that have more ranks than cores.
+    def ranks_per_core(self) -> dict[int, int]:
+        """For each host, rounded up.
 
         Containers on one machine can be separate hosts and share its cores, so ranks are counted
         by machine name here. A wrong guess costs time and nothing else.
@@ -91,10 +92,11 @@ class Directory:
         machines: dict[str, list[int]] = {}
         for rank, member in enumerate(self.members):
             machines.setdefault(member.host, []).append(rank)
-        crowded = set()
+        found: dict[int, int] = {}
         for ranks in machines.values():
             members = [self.members[rank] for rank in ranks]
             cpus = len({cpu for member in members for cpu in member.cpus})
-            if len(ranks) > min(cpus, *(member.quota for member in members)):
-                crowded |= {self.hosts[rank] for rank in ranks}
-        return crowded
+            each = math.ceil(len(ranks) / min(cpus, *(member.quota for member in members)))
+            for host in {self.hosts[rank] for rank in ranks}:
+                found[host] = max(found.get(host, 1), each)
+        return found

@@ -85,7 +85,7 @@ def start(
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
-        crowded = directory.hosts[info.rank] in directory.crowded_hosts
+        crowded = directory.ranks_per_core[directory.hosts[info.rank]] > 1
         origin = _native.open_world(info.rank, key, addresses, descriptors, crowded, fabric)
     return origin, directory
 

@@ -38,7 +38,7 @@ class Link(NamedTuple):
 
 
 SHARED_MEMORY = Link(0.2e-6, 0.05e-6, 1 / 20e9)
-CROWDED_MEMORY = SHARED_MEMORY._replace(latency=1.5e-6)  # A round needs every rank to get a core.
+CROWDED_MEMORY = Link(3e-6, 0.25e-6, 1 / 5e9)  # A rank has to get a core, and finds its cache cold.
 NETWORK = Link(15e-6, 3e-6, 1 / 1.25e9)  # TCP at 10 Gbit/s
 MEMORY_PASS = 1 / 80e9  # The chunk is in the cache by then.
 
@@ -47,21 +47,22 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
     """The seconds that the model predicts for each algorithm that suits the topology."""
     ranks, hosts = topology.size, len(topology.hosts)
     local = max(map(len, topology.hosts))
-    near = _local_link(topology)
+    # What all ranks do, those that share a core do in turn.
+    near, turns = _local_link(topology), topology.ranks_per_core if topology.shared else 1
     # Besides what it exchanges, a rank makes a pass over all that it reduces or sends first.
     whole, sliced = size * MEMORY_PASS, size * MEMORY_PASS * (ranks - 1) / ranks
     times: dict[Algorithm, float] = {}
     if topology.is_flat and ranks <= (MOST_DIRECT if hosts == 1 else WIDEST):
-        link = near if hosts == 1 else NETWORK
-        times[all_reduce.everyone_reduces] = whole + link.round(ranks - 1, size)
+        swap = turns * near.round(ranks - 1, size) if hosts == 1 else NETWORK.round(ranks - 1, size)
+        times[all_reduce.everyone_reduces] = whole + swap
     if hosts > 1 or ranks > MOST_DIRECT:
         fans = _fans(max(trees.narrow_hosts(topology, True), key=lambda host: len(host.ranks)))
-        inside = sum(near.round(fan - 1, size) + near.round(1, size) for fan in fans)
+        inside = sum(near.round(fan - 1, size) + turns * near.round(1, size) for fan in fans)
         across = (hosts - 1).bit_length() * NETWORK.round(1, size)
         times[all_reduce.tree] = whole + inside + across
     # A host's ranks share its network, so their bytes add up while their overheads overlap.
     slices, at_once = len(slicing.slice_owners(topology)), max(trees.hosts_at_once(topology), 2)
-    inside = near.round(slices * (local - 1) / min(local, slices), size / slices)
+    inside = turns * near.round(slices * (local - 1) / min(local, slices), size / slices)
     across, left = 0.0, hosts
     while left > 1:
         fan = min(left, at_once)

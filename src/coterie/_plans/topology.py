@@ -21,13 +21,13 @@ class Topology:
     """The same on every rank of a group.
 
     `hosts` has each host's ranks in order, and is ordered by their first. `shared` says that
-    ranks on one host talk through shared memory, and `crowded` that they outnumber its cores.
+    ranks on one host talk through shared memory. `ranks_per_core` is that of the fullest host.
     `domains` has an entry for each rank, or none if they would tell no host's ranks apart.
     """
 
     hosts: tuple[Host, ...]
     shared: bool = True
-    crowded: bool = False
+    ranks_per_core: int = 1
     domains: tuple[Domain, ...] = ()
 
     @classmethod
@@ -35,7 +35,7 @@ class Topology:
         cls,
         labels: Iterable[Hashable],
         shared: bool = True,
-        crowded: bool = False,
+        ranks_per_core: int = 1,
         domains: Sequence[Domain] = (),
     ) -> Topology:
         """From a label for each rank's host."""
@@ -46,11 +46,15 @@ class Topology:
             domains[rank] == domains[host[0]] for host in hosts.values() for rank in host
         ):
             domains = ()
-        return cls(tuple(map(tuple, hosts.values())), shared, crowded, tuple(domains))
+        return cls(tuple(map(tuple, hosts.values())), shared, ranks_per_core, tuple(domains))
 
     @cached_property
     def size(self) -> int:
         return sum(map(len, self.hosts))
+
+    @property
+    def crowded(self) -> bool:
+        return self.ranks_per_core > 1
 
     @property
     def is_flat(self) -> bool:

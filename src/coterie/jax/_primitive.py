@@ -71,7 +71,7 @@ def _results(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
         if call.out_counts:
             shape[call.concat_axis] = sum(call.out_counts)
         results = [operands[0].update(shape=tuple(shape))]
-    return results, {_runtime.EFFECT}
+    return results, set(_runtime.EFFECTS)
 
 
 @primitive.def_impl  # type: ignore[untyped-decorator]

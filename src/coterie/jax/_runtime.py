@@ -28,11 +28,19 @@ class _Calls(effects.Effect):  # type: ignore[misc]
         return "Coterie"
 
 
-EFFECT = _Calls()
-"""One for all groups, since ranks that took two groups' calls in other orders would hang."""
 
+class _OrderedCalls(_Calls):
+    pass
+
+
+EFFECT = _OrderedCalls()
+"""One for all groups, since ranks that took two groups' calls in other orders would hang."""
+# A function that is compiled ahead of time loses its token on its second run, unless it also has an
+# effect that is not ordered.
+EFFECTS = frozenset([EFFECT, _Calls()])
+
+effects.ordered_effects.add_type(_OrderedCalls)
 for _kinds in (
-    effects.ordered_effects,
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
