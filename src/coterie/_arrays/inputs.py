@@ -151,7 +151,8 @@ def wrap(array: NDArray, name: str, kind: int) -> Any:
         jax = sys.modules.get("jax") or importlib.import_module("jax")
         if not _jax_keeps(jax, array.dtype, jax.config.jax_enable_x64):
             return array
-        return jax.device_put(array, _jax_host(jax))
+        # device_put takes three times as long, and jnp.asarray compiles for each new shape.
+        return jax.make_array_from_callback(array.shape, _jax_host(jax), lambda _: array)
     # astype would widen strings of no length, and so make any amount of memory from no data.
     if kind is Kind.SWAPPED and array.dtype.names is None and array.itemsize:
         return array.astype(array.dtype.newbyteorder())
