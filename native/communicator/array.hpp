@@ -56,6 +56,8 @@ bool are_tangled(std::span<Region> regions);
 namespace descriptor {
 
 constexpr char kDense = 'A', kSparse = 'S', kObject = 'O';
+// In the origin of an array that is still on its GPU, whose data only says how to get it.
+constexpr char kOffer = 0x40;
 
 void append(Descriptors& into, std::uint8_t origin, char mark, const DType& dtype,
             std::span<const std::int64_t> shape);

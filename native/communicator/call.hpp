@@ -30,7 +30,8 @@ struct Call {
   std::int64_t tag = 0, by = 0;
   int axis = 0, concat_axis = 0;
   bool any_tag = false, exclusive = false, periodic = false, synchronous = false;
-  bool loose = false;  // `out` may be longer than the rows that arrive
+  // `out` may be longer than the rows that arrive. A receive then takes the bytes of any array.
+  bool loose = false;
 
   // A reduction needs `out` on each rank that gets a result. Without it, any other call finds
   // memory for what arrives. The calls on objects take their pickles as arrays of bytes.

@@ -197,6 +197,27 @@ bool Communicator::run(MessageRequest& request, Caller& caller) {
   return undo(request, nullptr), false;
 }
 
+void Communicator::poll(MessageRequest& probe) {
+  Lock lock;
+  Use use(*this, lock);
+  probe.membership = membership_.get();
+  membership_->record(probe, true);
+  lock.unlock();
+  Messages& messages = world_->messages();
+  messages.submit(probe);
+  const auto look = [&] {
+    // Other ranks could send for ever what the probe doesn't ask for.
+    for (int most = 256; most > 0 && !probe.is_done(); --most) {
+      if (messages.advance() == Progress::kStalled) break;
+    }
+    if (!probe.is_done()) messages.supervise(os::now());
+  };
+  or_else(look, [&](const char*) { messages.cancel(probe); });
+  // A program that polls in a loop must not keep the core from the rank that it waits for.
+  if (messages.cancel(probe) && !world_->patience().spin) os::yield();
+  hand_over(probe, false);
+}
+
 bool Communicator::start(MessageRequest& request, Caller& caller) {
   Lock lock;
   Use use(*this, lock);
@@ -269,6 +290,20 @@ bool Communicator::drive(Task& task, Caller& caller, Nanos& waited, Message* com
 
 void Communicator::hurry(const Task& task) {
   if (const Use use(*this); use && !task.is_done()) hand_over(task, true);
+}
+
+void Communicator::advance(const Task& task) {
+  const Use use(*this);
+  if (!use) return;
+  Engine& engine = task.action() == Action::kCollective ? static_cast<Engine&>(*collectives_)
+                                                        : world_->messages();
+  if (engine.drivers > 0) return;
+  bool moved = false;
+  for (int most = task.is_large ? 1 : 8; most > 0 && !task.is_done(); --most) {
+    if (engine.advance() == Progress::kStalled) break;
+    moved = true;
+  }
+  if (moved) hand_over(task, false);
 }
 
 // Leaves to the service thread whatever is still to do in the task's engine.

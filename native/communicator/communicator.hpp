@@ -60,6 +60,8 @@ class Communicator {
   // a message's call then has not happened, and a collective has failed its group.
   bool run(CollectiveRequest& request, Caller& caller);
   bool run(MessageRequest& request, Caller& caller);
+  // Runs a probe on what has come so far. If it finds nothing, it is cancelled.
+  void poll(MessageRequest& probe);
   // These return at once, and the service thread goes on with it. The second returns false, with
   // the request cancelled, if the caller has broken off.
   void start(CollectiveRequest& request);
@@ -71,6 +73,8 @@ class Communicator {
   bool wait(Task& task, Caller& caller);
   // For a caller that will look for its end and not wait: has the service thread see to it now.
   void hurry(const Task& task);
+  // Takes a few steps of a collective or a message, as far as they need no waiting.
+  void advance(const Task& task);
   // For each tick of a wait. Gives, once and in due time, the ranks that the task waits for.
   std::optional<std::vector<Blame>> overdue_warning(const Task& task, WaitWarning& warning,
                                                     Nanos waited);

@@ -16,6 +16,8 @@ void MessageRequest::prepare(int ranks) {
     if (sends) words = text();  // The summary would be that of its bytes.
   } else if (call.kind == Kind::kSendObject || call.kind == Kind::kRecvObject) {
     descriptor::append_object(descriptor);
+  } else if (call.loose && !sends) {
+    may_be_shorter = true;
   } else if (array) {
     descriptor::append(descriptor, array);
     summary.set_array(array.dtype, array.shape);
@@ -32,6 +34,26 @@ void MessageRequest::prepare(int ranks) {
 std::string MessageRequest::text() const {
   if (!words.empty()) return words;
   return in_words(summary, call.kind == Kind::kSend ? descriptor::in_words(descriptor) : "");
+}
+
+bool MessageRequest::expects(std::string_view other) const {
+  if (!may_be_shorter) return Message::expects(other);
+  return other.size() > 2 && other[1] == descriptor::kDense && !(other[0] & descriptor::kOffer);
+}
+
+void MessageRequest::finish_loose() {
+  if (arrived_size > size) [[unlikely]] {
+    throw BadArgument(BadArgument::kValue,
+                      "the message from rank " + std::to_string(member) + " with tag " +
+                          std::to_string(tag) + " is " + descriptor::in_words(arrived) + ", of " +
+                          std::to_string(arrived_size) + " bytes, but the buffer has room for " +
+                          std::to_string(size) + ". The message is dropped.");
+  }
+  if (arrived_size == size || call.out.is_dense()) return;
+  // A strided array is unpacked as a whole, so the rest of it must be what it was.
+  std::byte* const whole = staging.copy_of(call.out);
+  copy_bytes(whole, data, arrived_size);
+  call.out.unpack(whole);
 }
 
 void MessageRequest::check_fit() const {

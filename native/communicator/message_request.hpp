@@ -16,14 +16,17 @@ class MessageRequest final : public Message {
   std::string text() const override;
   // Once it has succeeded. Throws BadArgument if the message that a receive found doesn't suit it.
   void check_fit() const;
+  // Ends a loose receive that has succeeded. Throws BadArgument if its message was too long.
+  void finish_loose();
 
   Call call;
   Staging staging;
 
  private:
   void complete() override {
-    if (!own) staging.finish();
+    if (!own && arrived_size == size) staging.finish();
   }
+  bool expects(std::string_view other) const override;
 };
 
 }  // namespace coterie

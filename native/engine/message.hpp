@@ -16,7 +16,7 @@ struct Message : Task, List<Message>::Link {
 
   // A receive takes what has its own descriptor, but for the first byte. With none it takes
   // anything but an object, whose descriptor has only two.
-  bool expects(std::string_view other) const {
+  virtual bool expects(std::string_view other) const {
     if (descriptor.empty()) return other.size() > 2;
     return !other.empty() && other.substr(1) == std::string_view(descriptor).substr(1);
   }
@@ -26,6 +26,7 @@ struct Message : Task, List<Message>::Link {
   Descriptors descriptor;
   std::byte* data = nullptr;  // what is sent, or the room for what is received
   std::size_t size = 0;
+  bool may_be_shorter = false;  // what is received need not fill the room
   bool is_synchronous = false;  // the send ends only once a receive has matched it
   // A send that a signal may yet interrupt stops short of the step that delivers it, and says so
   // in `awaits_commit`. Its caller looks for signals, and then has the engine commit it.

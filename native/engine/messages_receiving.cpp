@@ -175,7 +175,9 @@ bool Messages::match(Message& receive, Envelope& envelope, const std::byte* data
   receive.arrived_size = envelope.size;
   if (probes || receive.unfit) return finish(receive), false;
 
-  if (!receive.data || receive.size != envelope.size) {
+  const bool fits =
+      receive.may_be_shorter ? envelope.size <= receive.size : envelope.size == receive.size;
+  if (!receive.data || !fits) {
     receive.own = envelope.data ? std::move(envelope.data) : os::allocate(envelope.size);
   }
   std::byte* const into = receive.received();

@@ -14,7 +14,7 @@ enum Slot : std::uint8_t {
   kPeer,
   kCounts,  // or an exchange's sources
   kLayout,
-  kFlag,  // exclusive, periodic or synchronous
+  kFlag,  // exclusive, periodic, synchronous or poll
   kAxis,
   kConcatAxis,
   kWithCounts,  // or with the source

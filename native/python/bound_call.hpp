@@ -26,6 +26,7 @@ class BoundCall : public Pending {
   bool is_cancelled() override { return task().is_done() && task().cancelled; }
   bool wait(Nanos patience) override { return group().await(group_, task(), patience); }
   void hurry() override { group().core->hurry(task()); }
+  void advance() override { group().core->advance(task()); }
   bool warn(WaitWarning& warning, Nanos waited) override {
     return group().warn(group_, task(), warning, waited);
   }
@@ -138,7 +139,7 @@ class BoundMessage final : public BoundCall {
 
   Target target_;
   std::byte* arrived_ = nullptr;  // in `memory_`
-  bool with_source_ = false, with_tag_ = false;
+  bool with_source_ = false, with_tag_ = false, polls_ = false;
 };
 
 // A call that Python has prepared. It is made once.

@@ -142,6 +142,7 @@ COTERIE_HOT bool BoundCollective::bind_reduction(const Arguments& arguments,
                                                  const Planner& planner) {
   CollectiveCall& call = request.call;
   PyObject* const x = arguments[kInput];
+  if (arguments[kOp] && Py_TYPE(arguments[kOp])->tp_call && !operands.converts) return false;
   call.op = arguments.op();
   call.exclusive = arguments.flag(kFlag, "exclusive");
   if (arguments[kLayout] && !operands.converts) {

@@ -32,7 +32,14 @@ COTERIE_HOT bool BoundMessage::bind(Kind kind, const Arguments& arguments, const
   call.kind = kind;
   set_descriptor(call);
   const bool is_send = action_of(kind) == Action::kSend;
-  if (kind == kSend && !operands.read(arguments[kInput], call.in, {"x"})) return false;
+  PyObject* const given = arguments[kInput];
+  if (kind == kSend && PyBytes_CheckExact(given)) {
+    operands.read_bytes(nb::borrow(given), call.in);
+  } else if (kind == kSend && !operands.read(given, call.in, {"x"})) {
+    return false;
+  }
+  call.loose = kind == kRecv && given;  // It is recv_into.
+  if (call.loose && !operands.read_out(given, call.out, target_, {"buffer"})) return false;
   if (!arguments.is_none(kOutput) &&
       !operands.read_out(arguments[kOutput], call.out, target_, {"out"}))
     return false;
@@ -41,7 +48,10 @@ COTERIE_HOT bool BoundMessage::bind(Kind kind, const Arguments& arguments, const
                                          : arguments.rank("src", planner.size);
   call.any_tag = !is_send && (arguments[kNumber] ? arguments[kNumber] == Py_None : kind == kProbe);
   if (!call.any_tag) call.tag = arguments.integer("tag", 0);
-  call.synchronous = arguments.flag(kFlag, "synchronous");
+  call.synchronous = is_send && arguments.flag(kFlag, "synchronous");
+  polls_ = kind == kProbe && arguments.flag(kFlag, "poll");
+  require(!polls_ || !arguments[kAsync] || !is_true(arguments[kAsync]),
+          "a poll returns at once, and can't have async_op=True");
   with_source_ = arguments.flag(kWithCounts, "return_source");
   with_tag_ = arguments.flag(kWithTag, "return_tag");
   if (kind == kSendObject)
@@ -54,7 +64,10 @@ COTERIE_HOT nb::object BoundMessage::run(Group& group, nb::handle self) {
   const bool is_send = sends(), is_interruptible = is_main_thread();
   if (is_send) heed_signals();
   request.needs_commit = is_send && is_interruptible;
-  {
+  if (polls_) {
+    group.core->poll(request);
+    if (request.cancelled) return nb::none();
+  } else {
     Waiter waiter(group, self, request, &operands);
     const bool finished = group.core->run(request, waiter);
     waiter.resume();
@@ -89,6 +102,11 @@ nb::object BoundMessage::make_result(nb::handle self) {
   nb::object result = nb::none();
   if (request.call.kind == kProbe) {
     result = envelope();
+  } else if (request.call.loose) {
+    request.check_fit();
+    request.finish_loose();
+    result_in(target_, request.call.out);  // A tensor may have moved meanwhile.
+    result = nb::make_tuple(request.member, request.tag, request.arrived_size);
   } else if (!sends()) {
     request.check_fit();
     result = value(self);

@@ -140,6 +140,12 @@ void hurry(Work& work) {
   if (!std::exchange(work.is_hurried, true)) work.pending->hurry();
 }
 
+// A caller that polls moves the call along itself, sooner than the service thread would wake.
+bool test(Work& work) {
+  if (!work.pending->is_done()) work.pending->advance();
+  return poll(work, true) || (hurry(work), false);
+}
+
 // For when its waiter goes away. Returns false if the call has to be seen to its end.
 bool withdraw(Work& work) {
   const Settling settling(work);
@@ -231,8 +237,8 @@ PyMethodDef methods[] = {
      "wait($self, /, timeout=None)\n--\n\n"
      "The call's result, or its error, every time that it is asked for.\n\n"
      "`timeout` bounds this wait only: the call goes on until its own deadline."},
-    {"done", method<[](Work& work) { return poll(work, true) || (hurry(work), false); }>,
-     METH_NOARGS, "done($self, /)\n--\n\nWhether the call has finished, failed or been cancelled."},
+    {"done", method<test>, METH_NOARGS,
+     "done($self, /)\n--\n\nWhether the call has finished, failed or been cancelled."},
     {"cancel", method<[](Work& work) {
        return work.pending->is_cancelled() || (!work.pending->is_done() && work.pending->cancel());
      }>,

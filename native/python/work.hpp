@@ -18,6 +18,7 @@ class Pending {
   virtual bool cancel() = 0;
   virtual bool wait(Nanos patience) = 0;
   virtual void hurry() = 0;
+  virtual void advance() {}
   virtual bool warn(WaitWarning& warning, Nanos waited) = 0;
   virtual nb::object result() = 0;
   virtual bool withdraw() = 0;

@@ -28,6 +28,8 @@ class PeerLostError(CoterieError):
 
     __module__ = "coterie"
 
+    _has_finished = False  # They all closed the group, with no error.
+
     def __init__(
         self,
         message: str,

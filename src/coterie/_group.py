@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 from coterie import _cuda, _gpu, _native, _sparse
 from coterie import _rma as one_sided
 from coterie._arrays import checks, shared
-from coterie._calls import moves, reductions
+from coterie._calls import functions, moves, reductions
 from coterie._calls.prepared import Prepared, prepare
 from coterie._errors import ClosedError, CoterieError, DeadlineError
 from coterie._recovery import group as recovery
@@ -50,6 +50,11 @@ def _collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
 def _message(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
     """The same for a call that has no place in the order of the collectives."""
     return _named_after(function, _native.method(function, function.__name__, False))
+
+
+def _receive(function: Callable[P, Prepared]) -> Callable[P, Any]:
+    """The same for another form of `recv`."""
+    return _named_after(function, _native.method(function, "recv", False))
 
 
 def _python_collective(function: Callable[P, Prepared | Start]) -> Callable[P, Any]:
@@ -138,13 +143,19 @@ class Group(_native.Group):
     def all_reduce(
         self,
         x: Any,
-        op: str = "sum",
+        op: str | functions.Function = "sum",
         *,
         out: Any = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Prepared | Start:
-        """The reduction of all ranks' `x`, on every rank."""
+        """The reduction of all ranks' `x`, on every rank.
+
+        Here and in `reduce` and `scan`, `op` may be a function of two values. It is applied from
+        the left in rank order, and `x` is then any picklable value.
+        """
+        if callable(op):
+            return functions.reduction(self._planner, "all_reduce", x, op, out)
         if _sparse.is_sparse(x):
             return _sparse.reducing.all_reduce(self._planner, x, op, out)
         if _cuda.involves(x, out):
@@ -170,7 +181,7 @@ class Group(_native.Group):
     def reduce(
         self,
         x: Any,
-        op: str = "sum",
+        op: str | functions.Function = "sum",
         *,
         root: int = 0,
         out: Any = None,
@@ -178,6 +189,8 @@ class Group(_native.Group):
         async_op: bool = False,
     ) -> Prepared | Start:
         """The reduction on `root`, and None elsewhere."""
+        if callable(op):
+            return functions.reduction(self._planner, "reduce", x, op, out, root=root)
         if _sparse.is_sparse(x):
             return _sparse.reducing.reduce(self._planner, x, op, root, out)
         if _cuda.involves(x, out):
@@ -212,7 +225,7 @@ class Group(_native.Group):
     def scan(
         self,
         x: Any,
-        op: str = "sum",
+        op: str | functions.Function = "sum",
         *,
         exclusive: bool = False,
         out: Any = None,
@@ -223,6 +236,8 @@ class Group(_native.Group):
 
         If `exclusive`, this rank's `x` is left out, and rank 0 gets None.
         """
+        if callable(op):
+            return functions.reduction(self._planner, "scan", x, op, out, exclusive=exclusive)
         if _cuda.involves(x, out):
             return _gpu.reductions.scan(self, x, op, exclusive, out)
         return reductions.reduction(self._planner, "scan", x, op, out, exclusive=exclusive)
@@ -481,17 +496,37 @@ class Group(_native.Group):
         extras: dict[str, Any] = {"return_source": return_source, "return_tag": return_tag}
         return prepare(self._planner, "recv", src=src, tag=tag, out=out, **extras)
 
+    @_receive
+    def recv_into(
+        self,
+        buffer: Any,
+        src: int | None = None,
+        *,
+        tag: int | None = 0,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Prepared:
+        """Write the bytes of the next array to the start of `buffer`, whatever their dtypes.
+
+        Returns (source, tag, nbytes). A message that is too long is dropped, and raises ValueError.
+        """
+        return prepare(self._planner, "recv", buffer=moves.as_room(buffer), src=src, tag=tag)
+
     @_message
     def probe(
         self,
         src: int | None = None,
         *,
         tag: int | None = None,
+        poll: bool = False,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Prepared:
-        """Wait for a message, and return its Envelope without receiving it."""
-        return prepare(self._planner, "probe", src=src, tag=tag)
+        """Wait for a message, and return its Envelope without receiving it.
+
+        With `poll` it doesn't wait, and returns None if there is no such message yet.
+        """
+        return prepare(self._planner, "probe", src=src, tag=tag, poll=poll)
 
     @_message
     def send_object(
@@ -575,13 +610,24 @@ class Group(_native.Group):
 
     # New groups.
 
-    def subgroup(self, ranks: Sequence[int]) -> Self:
-        """A group of `ranks`, numbered in that order. Only they call this, and it doesn't wait."""
+    def subgroup(
+        self, ranks: Sequence[int], *, name: str | None = None, timeout: float | None = None
+    ) -> Self:
+        """A group of `ranks`, numbered in that order. Only they call this, and it doesn't wait.
+
+        All of them pass the same `name`, which errors show. `timeout` is for the new group's calls.
+        """
         members = checks.ranks(ranks, "ranks", self.size)
         if self.rank not in members:
             raise ValueError(f"only members call subgroup, and rank {self.rank} is not in {ranks}")
-        label = f"subgroup{members}"
-        return self._child(tuple(members), label, None, self._next_serial(label))
+        if timeout is not None:
+            _native.check_timeout(timeout)
+        label = f"subgroup{members}{name or ''}"
+        return self._child(tuple(members), label, name, self._next_serial(label), timeout)
+
+    def local_group(self) -> Self:
+        """The subgroup of the ranks on this host, numbered by `local_rank`."""
+        return self.subgroup(self._planner.topology.host_of(self.rank))
 
     def mesh(self, **axes: int) -> dict[str, Self]:
         """This rank's group along each axis of a grid, in which the last axis varies fastest.
@@ -730,19 +776,24 @@ class Group(_native.Group):
         return next(self._serials.get(label) or self._serials.setdefault(label, itertools.count()))
 
     def _child(
-        self, members: tuple[int, ...], label: str, name: str | None = None, serial: int = 0
+        self,
+        members: tuple[int, ...],
+        label: str,
+        name: str | None = None,
+        serial: int = 0,
+        timeout: float | None = None,
     ) -> Self:
         """A new group. `label` and `serial` tell it from this one's others of the same members."""
-        layout = self._layouts.get((members, label))
+        layout = self._layouts.get((members, label, timeout))
         if layout is None:
             if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
                 self._layouts.clear()
-            layout = self._layouts[members, label] = Layout(
+            layout = self._layouts[members, label, timeout] = Layout(
                 self._directory,
                 [self._ranks[member] for member in members],
                 digest(f"{self._identity}/{label}/{members}"),
                 name or child_name(self._name, members),
-                self._timeout,
+                self._timeout if timeout is None else float(timeout),
                 dataclasses.replace(self._history, rank_info=None),
             )
         return type(self)(self, layout, serial)

@@ -25,6 +25,12 @@ def spread(planner: Planner, call: str, x: object, **options: Any) -> Prepared:
     return prepare(planner, call, x=x, numbers=(flags, None), **options)
 
 
+def as_room(buffer: object) -> NDArray:
+    """The memory of recv_into's buffer, with elements that nothing would convert."""
+    view = Output(buffer, "buffer").view
+    return view.view(f"V{view.itemsize}")
+
+
 def shift(planner: Planner, x: object, by: object, periodic: object, out: object) -> Prepared:
     step = checks.integer(by, "by")
     if abs(step) >= 2**63:  # The core takes 64 bits, and this goes just as far.

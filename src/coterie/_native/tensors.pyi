@@ -31,4 +31,3 @@ def introduce(
     /,
 ) -> None:
     """From now on the binding reads these two types, if DLPack's table is one it knows."""
-

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 from coterie import _native
@@ -41,6 +42,9 @@ class _Process:
 
 
 _process = _Process()
+
+last_calls: list[Callable[[], object]] = []
+"""What a layer still has to do in its groups, when a process ends with no error."""
 
 
 def add_world(timeout: float) -> None:
@@ -77,6 +81,8 @@ def close_groups(error: BaseException | None) -> None:
     timeout = _process.timeout or 0
     # Callbacks may make calls, but the other ranks must hear of an error at once.
     in_time = bool(words) or finish_callbacks(timeout)
+    while last_calls and not words:
+        last_calls.pop()()
     for group in reversed(_process.living()):
         try:
             group._close(words)

@@ -119,7 +119,11 @@ def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) ->
     lines = [f"{blame} {fate(blame)}" for blame in blames[:_MOST_LISTED]]
     ranks = [blame.rank for blame in blames]
     message = f"{where} needs {name_ranks(ranks)}\n  " + "\n  ".join(lines)
-    return PeerLostError(message, sorted(ranks), first.host, first.pid, first.text or None)
+    lost = PeerLostError(message, sorted(ranks), first.host, first.pid, first.text or None)
+    lost._has_finished = all(
+        blame.cause in (Cause.LEFT, Cause.VANISHED) and not blame.text for blame in blames
+    )
+    return lost
 
 
 def closed(group: str, forked: bool) -> ClosedError:

@@ -11,8 +11,8 @@ def get(name: str, default: str = "") -> str:
     return os.environ.get(name, "").strip() or default
 
 
-def default_timeout() -> float:
-    text = get("COTERIE_TIMEOUT", "600")
+def default_timeout(otherwise: str = "600") -> float:
+    text = get("COTERIE_TIMEOUT", otherwise)
     try:
         seconds = float(text)
     except ValueError:

@@ -33,6 +33,9 @@ def run(
     trace: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a timeline of all ranks' calls.")
     ] = None,
+    mpi4py: Annotated[
+        bool, typer.Option("--mpi4py", help="Make `from mpi4py import MPI` give coterie.mpi's.")
+    ] = False,
 ) -> None:
     """Run a script on several ranks. If one fails, say which and stop the rest."""
     if math.isnan(grace):
@@ -46,6 +49,8 @@ def run(
         raise typer.BadParameter(f"it is more than the {ranks} ranks", param_hint="--min-ranks")
     budget = RestartBudget.of(ranks, max_restarts, min_ranks)
     arguments = ["-m" if module else "--", script, *(args or [])]
+    if mpi4py:
+        arguments = ["-m", "coterie.mpi", *arguments]
     tracer = None if trace is None else _tracer(trace)
     raise typer.Exit(
         run_script(arguments, ranks, bind=bind, grace=grace, budget=budget, tracer=tracer)

@@ -1,0 +1,43 @@
+"""mpi4py's ways of writing a buffer, as views that a Group takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+class Layout:
+    """Where the numbers of one item of a datatype lie. All but `shape` count bytes.
+
+    `extent` reaches to the next item, and `span` to the end of this one's last number. There is no
+    `shape` if the numbers lie end to end.
+    """
+
+    def __init__(
+        self,
+        dtype: np.dtype[Any],
+        extent: int,
+        span: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        /,
+    ) -> None: ...
+
+def items_of(
+    memory: np.ndarray[Any, Any], layout: Layout, count: int, offset: int, as_bytes: bool, /
+) -> np.ndarray[Any, Any] | None:
+    """A view of `count` items, from `offset` bytes on, or None if they don't fit.
+
+    It is a vector, unless the layout has gaps.
+    """
+
+def reader(
+    datatype: type,
+    rest: Callable[[Any, bool, bool], np.ndarray[Any, Any]],
+    writes: bool,
+    as_bytes: bool,
+    /,
+) -> Callable[[Any], np.ndarray[Any, Any]]:
+    """A function that gives such a view of a buffer, or else `rest(buffer, writes, as_bytes)`.
+
+    An instance of `datatype` has its Layout, or None, in `_state.layout`.
+    """

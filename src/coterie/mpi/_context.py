@@ -1,0 +1,145 @@
+"""What a communicator refers to: a Group, and what MPI's habits add to it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from coterie._arrays.inputs import NDArray
+from coterie._errors import DeadlineError
+from coterie._group import Group
+from coterie._work import Work
+from coterie.mpi import _constants as c
+from coterie.mpi._errhandlers import Handler
+from coterie.mpi._errors import FAILURES, MpiError, has_finished, translated
+from coterie.mpi._pickle import Pickle, SignedPickle
+
+# Open MPI buffers any number of messages up to these sizes, within a host and between hosts.
+EAGER_ON_A_HOST, EAGER_BETWEEN_HOSTS = 4 << 10, 64 << 10
+# Such a send waits this long for credit, so that a quick sender keeps pace with its receiver.
+_STALL = 0.01
+
+contexts: dict[weakref.ref[Context], None] = {}
+sends: dict[weakref.ref[Work], int] = {}
+"""The non-blocking sends, with their destinations in the world. One that is under way can't be collected."""
+
+
+class Context:
+    name = ""
+    is_predefined = False
+    grid: Any = None  # If it is Cartesian.
+    attached: Any = None  # By Attach_buffer.
+    _private: Group | None = None
+
+    def __init__(
+        self, group: Group, eager: int, pickle: Pickle | SignedPickle, handler: Handler
+    ) -> None:
+        self.group, self.rank, self.size = group, group.rank, group.size
+        self.eager, self.pickle, self.handler = eager, pickle, handler
+        self.attributes: dict[int, Any] = {}
+        self.backlog: dict[int, Work] = {}  # The last buffered send to each rank that is behind.
+        contexts[weakref.ref(self, contexts.pop)] = None
+
+    def child(self, group: Group) -> Context:
+        return Context(group, self.eager, self.pickle, self.handler)
+
+    def dup(self) -> Context:
+        return self.child(self.group.subgroup(range(self.size), name=self.name or None))
+
+    @functools.cached_property
+    def ranks(self) -> list[int]:
+        return self.group.ranks
+
+    @property
+    def private(self) -> Group:
+        """For the layer's own messages, which no receive of the program's may match."""
+        if self._private is None:
+            self._private = self.group.subgroup(range(self.size), name="a reduction")
+        return self._private
+
+    def release(self) -> None:
+        """Its group closes once the calls that are under way have ended, as MPI has it."""
+        self.group, self._private, self.backlog = _FREED, None, {}
+
+    def error(self, code: int, message: str) -> MpiError:
+        error = MpiError(code, message)
+        self.handler(self, error)
+        return error
+
+    def failure(self, cause: Exception) -> MpiError:
+        """For one of FAILURES."""
+        error = translated(cause)
+        return self.error(*error.args)
+
+    def is_root(self, root: int) -> bool:
+        if not 0 <= root < self.size:
+            raise self.error(c.ERR_ROOT, f"root is {root}, but ranks are 0 to {self.size - 1}")
+        return root == self.rank
+
+    def is_nobody(self, rank: int, tag: int, lowest: int) -> bool:
+        """Checks a message's other end. `lowest` is -1 for a receive, which has wildcards."""
+        if tag < lowest:
+            raise self.error(c.ERR_TAG, f"the tag is {tag}, and may not be negative")
+        if not lowest <= rank < self.size and rank != c.PROC_NULL:
+            raise self.error(c.ERR_RANK, f"the rank is {rank}, but ranks are 0 to {self.size - 1}")
+        return rank == c.PROC_NULL
+
+    def load(self, taken: tuple[NDArray, int, int], status: Any) -> Any:
+        """The object in a message, given with its source and tag."""
+        data, source, tag = taken
+        if status is not None:
+            status._reset(source, tag, data.nbytes)
+        return self.pickle.loads(data) if data.size else None
+
+    # The sends take a checked rank and tag. The signs turn a bool into the int that a Group wants.
+
+    def send_small(self, data: NDArray | bytes, dest: int, tag: int) -> None:
+        """Send up to `eager` bytes, and return whether or not anything receives them."""
+        if not self.backlog or not self._is_behind(dest):
+            try:
+                return self.group.send(data, +dest, tag=+tag, timeout=_STALL)  # type: ignore[no-any-return]
+            except DeadlineError:
+                pass  # The message has been withdrawn.
+            except FAILURES as error:
+                if has_finished(error):
+                    return None
+                raise self.failure(error) from error
+        self.backlog[dest] = self.send_copy(data, dest, tag)
+
+    def _is_behind(self, dest: int) -> bool:
+        work = self.backlog.get(dest)
+        if work is not None and work.done():
+            self.backlog.pop(dest, None)
+        return dest in self.backlog
+
+    def send(self, data: NDArray | bytes, dest: int, tag: int, synchronous: bool = False) -> None:
+        try:
+            self.group.send(data, +dest, tag=+tag, synchronous=synchronous)
+        except FAILURES as error:
+            raise self.failure(error) from error
+
+    def start_send(
+        self, data: NDArray | bytes, dest: int, tag: int, synchronous: bool = False
+    ) -> Work:
+        try:
+            work: Work = self.group.send(
+                data, +dest, tag=+tag, synchronous=synchronous, async_op=True
+            )
+        except FAILURES as error:
+            raise self.failure(error) from error
+        sends[weakref.ref(work, sends.pop)] = self.ranks[dest]
+        return work
+
+    def send_copy(self, data: NDArray | bytes, dest: int, tag: int) -> Work:
+        return self.start_send(data.copy() if isinstance(data, np.ndarray) else data, dest, tag)
+
+
+class _Freed:
+    def __getattr__(self, name: str) -> Any:
+        raise MpiError(c.ERR_COMM, "this communicator has been freed, or MPI has been finalized")
+
+
+_FREED: Any = _Freed()
