@@ -36,8 +36,8 @@ def _need(module: str) -> None:
         raise UnavailableError(f"{module} is not installed in this environment")
 
 
-def _coterie(python: str, job: Job, tcp: bool) -> None:
-    command = [python, "-m", "coterie", "run", "-n", str(job.size)]
+def _coterie(python: str, job: Job, tcp: bool, options: Iterable[str] = ()) -> None:
+    command = [python, "-m", "coterie", "run", *options, "-n", str(job.size)]
     job.launch(command, {"COTERIE_TRANSPORT": "tcp" if tcp else "shm"})
 
 
@@ -85,11 +85,19 @@ BASELINE = "baseline"
 """The build that `--baseline` names. It competes wherever Coterie does."""
 EARLIER = "ea14fb5"
 """The revision that the targets of `layered` are set against."""
+LAYER = "layer"
+"""Coterie, running what was written for mpi4py."""
 
 _COTERIE, _MPI = "ranks.with_coterie:Coterie", "ranks.with_mpi:Mpi"
 CONTENDERS = {
     "coterie": Contender(
         "Coterie", _COTERIE, partial(_need, "coterie"), partial(_coterie, sys.executable)
+    ),
+    LAYER: Contender(
+        "coterie.mpi",
+        _MPI,
+        partial(_need, "coterie"),
+        partial(_coterie, sys.executable, options=["--mpi4py"]),
     ),
     EARLIER: _other_build(f"Coterie at {EARLIER}", Revision(EARLIER)),
     "openmpi": Contender("Open MPI", _MPI, partial(install_mpi, "openmpi"), _open_mpi),

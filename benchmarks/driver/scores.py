@@ -12,12 +12,13 @@ from driver.targets import ratio
 
 @dataclass(frozen=True)
 class Scores:
-    """Coterie is `each` times as fast as the fastest peer in every case, and `mean` overall."""
+    """`subject` is `each` times as fast as the fastest peer in every case, and `mean` overall."""
 
     cases: Collection[str]
     peers: Sequence[str]
-    each: float
+    each: float | None
     mean: float | None = None
+    subject: str = "coterie"
 
     def report(self, result: Result, rows: Mapping[str, Samples], unit: str) -> None:
         result.table = self._table(rows, unit)
@@ -26,8 +27,10 @@ class Scores:
 
     def judge(self, rows: Mapping[str, Samples]) -> list[Verdict]:
         """A case can miss its target in any run, but only a full run can meet the targets."""
-        known = _ratios(rows, self.peers)
-        complete = all({"coterie", *self.peers} <= rows.get(case, {}).keys() for case in self.cases)
+        if self.each is None:
+            return []
+        known, needed = self._ratios(rows, self.peers), {self.subject, *self.peers}
+        complete = all(needed <= rows.get(case, {}).keys() for case in self.cases)
         left_out = "" if complete else "; some cases or contenders left out"
         short = [case for case in known if known[case] < self.each]
         measured = "no ratio"
@@ -66,13 +69,12 @@ class Scores:
             ]
             columns.append([CONTENDERS[name].label, *cells, ""])
         for label, peers in ((self._against, self.peers), ("the baseline", [BASELINE])):
-            if ratios := _ratios(rows, peers):
+            if ratios := self._ratios(rows, peers):
                 cells = [times(ratios[case]) if case in ratios else "-" for case in rows]
                 mean = statistics.geometric_mean(ratios.values())
                 columns.append([f"against {label}", *cells, times(mean)])
         return [list(line) for line in zip(*columns, strict=True)]
 
-
-def _ratios(rows: Mapping[str, Samples], peers: Sequence[str]) -> dict[str, float]:
-    ratios = {case: ratio(row, "coterie", peers) for case, row in rows.items()}
-    return {case: value for case, value in ratios.items() if value is not None}
+    def _ratios(self, rows: Mapping[str, Samples], peers: Sequence[str]) -> dict[str, float]:
+        ratios = {case: ratio(row, self.subject, peers) for case, row in rows.items()}
+        return {case: value for case, value in ratios.items() if value is not None}

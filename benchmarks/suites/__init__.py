@@ -30,6 +30,8 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
     **dense.SWEEPS,
     "everyday": everyday.measure,
     "programs": programs.measure,
+    "mpi_everyday": everyday.measure_mpi_layer,
+    "mpi_programs": programs.measure_layer,
     "layered": everyday.measure_layered,
     "matching": matching.measure,
     "memory": memory.measure,
@@ -50,6 +52,8 @@ SUITES: dict[str, Callable[[Settings], Result]] = {
 CASES: dict[str, Collection[str]] = {
     "everyday": EVERYDAY,
     "programs": PROGRAMS,
+    "mpi_everyday": EVERYDAY,
+    "mpi_programs": PROGRAMS,
     "layered": LAYERED,
     "matching": matching.CASES,
     "torch_calls": torch_backend.SMALL,
@@ -59,7 +63,7 @@ CASES: dict[str, Collection[str]] = {
 
 PEERS: dict[str, Sequence[str]] = {
     **{name: suite.contenders for name, suite in SUITES.items() if isinstance(suite, Sweep)},
-    **dict.fromkeys(("everyday", "programs", "windows"), MPIS),
+    **dict.fromkeys(("everyday", "programs", "mpi_everyday", "mpi_programs", "windows"), MPIS),
     "layered": [EARLIER],
     "encrypted": ["openmpi"],
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from driver.contenders import EARLIER, MPIS, started
+from driver.contenders import EARLIER, LAYER, MPIS, started
 from driver.job import PATIENCE, JobError
 from driver.report import Result, progress
 from driver.rounds import Pace, Samples, interleave
@@ -14,7 +14,7 @@ from ranks.everyday import EVERYDAY, LAYERED, Entry
 def _measure(title: str, cases: Mapping[str, Entry], scores: Scores, settings: Settings) -> Result:
     result = Result(title)
     chosen = settings.choose(cases)
-    names = settings.available(("coterie", *scores.peers), result.notes)
+    names = settings.available((scores.subject, *scores.peers), result.notes)
     rows: dict[str, Samples] = {}
     with started(names, 2, "ranks.everyday.timer:CaseTimer") as jobs:
         for case in chosen:
@@ -34,6 +34,11 @@ def _measure(title: str, cases: Mapping[str, Entry], scores: Scores, settings: S
 def measure(settings: Settings) -> Result:
     scores = Scores(EVERYDAY, MPIS, each=0.95, mean=2)
     return _measure("Everyday calls, 2 ranks", EVERYDAY, scores, settings)
+
+
+def measure_mpi_layer(settings: Settings) -> Result:
+    scores = Scores(EVERYDAY, MPIS, each=None, subject=LAYER)
+    return _measure("Everyday calls written for mpi4py, 2 ranks", EVERYDAY, scores, settings)
 
 
 def measure_layered(settings: Settings) -> Result:

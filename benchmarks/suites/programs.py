@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from driver.contenders import MPIS, started
+from driver.contenders import LAYER, MPIS, started
 from driver.job import Job, JobError, TooSlowError
 from driver.report import Result, progress
 from driver.rounds import Samples, interleave
@@ -16,6 +16,7 @@ from driver.sweep import PEER_LIMIT_SECONDS
 from ranks.programs import PROGRAMS
 
 SCORES = Scores(PROGRAMS, MPIS, each=0.95, mean=1.3)
+LAYER_SCORES = Scores(PROGRAMS, MPIS, each=0.9, mean=1.15, subject=LAYER)
 
 NOMINAL_SECONDS = 0.02
 """In rounds of this length a program takes its `STEPS`, and in others proportionally many."""
@@ -64,10 +65,14 @@ def _measure(jobs: dict[str, Job], program: str, settings: Settings, notes: list
     return interleave({name: partial(run, name) for name in jobs}, settings.rounds)
 
 
-def measure(settings: Settings) -> Result:
-    result = Result(f"Whole programs, {settings.ranks} rank{'s' * (settings.ranks > 1)}")
+def measure_layer(settings: Settings) -> Result:
+    return measure(settings, LAYER_SCORES, "Whole programs written for mpi4py")
+
+
+def measure(settings: Settings, scores: Scores = SCORES, title: str = "Whole programs") -> Result:
+    result = Result(f"{title}, {settings.ranks} rank{'s' * (settings.ranks > 1)}")
     chosen = settings.choose(PROGRAMS)
-    names = settings.available(("coterie", *MPIS), result.notes)
+    names = settings.available((scores.subject, *MPIS), result.notes)
     rows: dict[str, Samples] = {}
     with started(names, settings.ranks, "ranks.programs.timer:ProgramTimer") as jobs:
         for job in jobs.values():
@@ -77,5 +82,5 @@ def measure(settings: Settings) -> Result:
             rows[program] = _measure(jobs, program, settings, result.notes)
     if alone := [program for program, row in rows.items() if len(row) < 2]:
         result.notes.append(f"With one contender, no answers were compared: {', '.join(alone)}.")
-    SCORES.report(result, rows, "ms")
+    scores.report(result, rows, "ms")
     return result

@@ -10,7 +10,7 @@ namespace coterie {
 namespace {
 
 // Where the numbers of one item of a datatype lie. It has no `strides` if they lie end to end.
-struct Layout {
+struct ItemLayout {
   nb::object dtype;
   npy_intp extent, span;  // in bytes: to the next item, and to the end of this one's last number
   std::vector<npy_intp> shape, strides;
@@ -46,7 +46,7 @@ nb::object vector_of(nb::handle memory, PyArray_Descr* dtype, npy_intp length, n
 }
 
 // Gives null if the items don't fit the memory.
-nb::object items_of(nb::handle memory, const Layout& layout, npy_intp count, npy_intp offset,
+nb::object items_of(nb::handle memory, const ItemLayout& layout, npy_intp count, npy_intp offset,
                     bool as_bytes) {
   const npy_intp room = npy_intp(size_of(memory)) - offset;
   if (count == 0) offset = 0;
@@ -84,7 +84,7 @@ nb::object read(PyObject* given, PyObject* datatype_class, bool writes, bool as_
   const nb::object state = checked(PyObject_GetAttr(items[length - 1], state_name));
   const nb::object found = checked(PyObject_GetAttr(state.ptr(), layout_name));
   if (found.is_none()) return {};
-  const Layout& layout = nb::cast<const Layout&>(found);
+  const ItemLayout& layout = nb::cast<const ItemLayout&>(found);
   const npy_intp size = size_of(items[0]);
   int overflow;
   const npy_intp count = length == 3 ? PyLong_AsLongAndOverflow(items[1], &overflow)
@@ -110,16 +110,16 @@ const Submodule submodule("buffers", [](nb::module_& module) {
   byte_dtype = PyArray_DescrFromType(NPY_UINT8);
   state_name = PyUnicode_InternFromString("_state");
   layout_name = PyUnicode_InternFromString("layout");
-  nb::class_<Layout>(module, "Layout")
-      .def("__init__", [](Layout* self, nb::object dtype, npy_intp extent, npy_intp span,
+  nb::class_<ItemLayout>(module, "ItemLayout")
+      .def("__init__", [](ItemLayout* self, nb::object dtype, npy_intp extent, npy_intp span,
                           std::vector<npy_intp> shape, std::vector<npy_intp> strides) {
         if (!PyArray_DescrCheck(dtype.ptr()) || !PyDataType_ELSIZE(descr_of(dtype)) ||
             shape.size() != strides.size()) {
           throw nb::type_error("not a dtype, or not a stride for each axis");
         }
-        new (self) Layout{std::move(dtype), extent, span, std::move(shape), std::move(strides)};
+        new (self) ItemLayout{std::move(dtype), extent, span, std::move(shape), std::move(strides)};
       });
-  module.def("items_of", [](nb::handle memory, const Layout& layout, npy_intp count,
+  module.def("items_of", [](nb::handle memory, const ItemLayout& layout, npy_intp count,
                             npy_intp offset, bool as_bytes) {
     if (!is_memory(memory.ptr(), false)) throw nb::type_error("not a contiguous array");
     nb::object view = items_of(memory, layout, count, offset, as_bytes);

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-class Layout:
+class ItemLayout:
     """Where the numbers of one item of a datatype lie. All but `shape` count bytes.
 
     `extent` reaches to the next item, and `span` to the end of this one's last number. There is no
@@ -23,7 +23,7 @@ class Layout:
     ) -> None: ...
 
 def items_of(
-    memory: np.ndarray[Any, Any], layout: Layout, count: int, offset: int, as_bytes: bool, /
+    memory: np.ndarray[Any, Any], layout: ItemLayout, count: int, offset: int, as_bytes: bool, /
 ) -> np.ndarray[Any, Any] | None:
     """A view of `count` items, from `offset` bytes on, or None if they don't fit.
 
@@ -39,5 +39,5 @@ def reader(
 ) -> Callable[[Any], np.ndarray[Any, Any]]:
     """A function that gives such a view of a buffer, or else `rest(buffer, writes, as_bytes)`.
 
-    An instance of `datatype` has its Layout, or None, in `_state.layout`.
+    An instance of `datatype` has its ItemLayout, or None, in `_state.layout`.
     """

@@ -31,3 +31,4 @@ def introduce(
     /,
 ) -> None:
     """From now on the binding reads these two types, if DLPack's table is one it knows."""
+

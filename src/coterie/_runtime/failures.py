@@ -120,9 +120,7 @@ def explain(finding: Finding, blames: Sequence[Blame], group: str, rank: int) ->
     ranks = [blame.rank for blame in blames]
     message = f"{where} needs {name_ranks(ranks)}\n  " + "\n  ".join(lines)
     lost = PeerLostError(message, sorted(ranks), first.host, first.pid, first.text or None)
-    lost._has_finished = all(
-        blame.cause in (Cause.LEFT, Cause.VANISHED) and not blame.text for blame in blames
-    )
+    lost._has_finished = all(blame.cause == Cause.LEFT and not blame.text for blame in blames)
     return lost
 
 

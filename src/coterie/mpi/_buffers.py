@@ -42,7 +42,8 @@ def parse(spec: Any, writes: bool, varies: bool = False) -> tuple[NDArray, Any, 
 
     If it `varies`, those two may be sequences, and only a tuple stands for both.
     """
-    count = displacement = datatype = None
+    count: Any = None
+    displacement = datatype = None
     if isinstance(spec, (list, tuple)):
         if len(spec) == 2:
             spec, count = spec
@@ -54,9 +55,9 @@ def parse(spec: Any, writes: bool, varies: bool = False) -> tuple[NDArray, Any, 
             spec, count, displacement, datatype = spec
         else:
             raise ValueError("a buffer is written with 2 to 4 items")
-        if displacement is None and isinstance(count, tuple if varies else (list, tuple)):
-            if len(count) == 2 or not varies:
-                count, displacement = count
+        is_pair = isinstance(count, tuple if varies else (list, tuple)) and len(count) == 2
+        if is_pair and displacement is None:
+            count, displacement = count
     memory = memory_of(spec, writes)
     datatype = _datatype_of(memory.dtype) if datatype is None else as_datatype(datatype)
     return memory, count, displacement, datatype

@@ -24,7 +24,7 @@ _STALL = 0.01
 
 contexts: dict[weakref.ref[Context], None] = {}
 sends: dict[weakref.ref[Work], int] = {}
-"""The non-blocking sends, with their destinations in the world. One that is under way can't be collected."""
+"""The non-blocking sends, and their ranks in the world. One that is under way stays alive."""
 
 
 class Context:
@@ -47,7 +47,7 @@ class Context:
         return Context(group, self.eager, self.pickle, self.handler)
 
     def dup(self) -> Context:
-        return self.child(self.group.subgroup(range(self.size), name=self.name or None))
+        return self.child(self.group.subgroup(range(self.size)))
 
     @functools.cached_property
     def ranks(self) -> list[int]:
@@ -100,12 +100,13 @@ class Context:
         """Send up to `eager` bytes, and return whether or not anything receives them."""
         if not self.backlog or not self._is_behind(dest):
             try:
-                return self.group.send(data, +dest, tag=+tag, timeout=_STALL)  # type: ignore[no-any-return]
+                self.group.send(data, +dest, tag=+tag, timeout=_STALL)
+                return
             except DeadlineError:
                 pass  # The message has been withdrawn.
             except FAILURES as error:
                 if has_finished(error):
-                    return None
+                    return
                 raise self.failure(error) from error
         self.backlog[dest] = self.send_copy(data, dest, tag)
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from coterie._native.buffers import Layout
+from coterie._native.buffers import ItemLayout
 from coterie.mpi import _constants as c
 from coterie.mpi._errors import FOR_DATATYPES, MpiError, refuse_methods, unsupported
 from coterie.mpi._handles import PREDEFINED, Named, Null, predefine
@@ -27,7 +27,7 @@ class Item:
     pair: np.dtype[Any] | None = None  # The fields in `base`, for MINLOC and MAXLOC.
     combiner: int = c.COMBINER_NAMED
     name: str = ""
-    layout: Layout | None = None  # Once it is committed.
+    layout: ItemLayout | None = None  # Once it is committed.
     attributes: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Item:
 
     def commit(self) -> None:
         gaps = ((), ()) if self.is_dense or not self.numbers else (self.shape, self.strides)
-        self.layout = Layout(self.base, self.extent, self.extent, *gaps)
+        self.layout = ItemLayout(self.base, self.extent, self.extent, *gaps)
 
 
 class Datatype(Named):

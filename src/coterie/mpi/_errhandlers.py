@@ -58,8 +58,8 @@ class Communicating(Named):
         return Errhandler._of(self._state.handler)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
-        if not errhandler or not self:
-            raise MpiError(c.ERR_ARG, "the error handler, or what it is for, is null")
+        if not errhandler or not self.Get_errhandler():
+            raise MpiError(c.ERR_ARG, "the error handler is null")
         self._state.handler = errhandler._state
 
     def Call_errhandler(self, errorcode: int) -> None:

@@ -27,7 +27,7 @@ class Exposure:
     name = ""
 
     def __init__(self, parent: Context, memory: NDArray, unit: int, flavor: int) -> None:
-        # Fences have a group of their own, which a rank leaves when it finishes. It goes on serving.
+        # Fences have a group of their own, which a rank that finishes leaves while it still serves.
         self.context, self.handler = parent.dup(), parent.handler
         self.memory, self.flavor = memory, flavor
         self.attributes: dict[int, Any] = {}
@@ -47,8 +47,9 @@ class Exposure:
 
     def close(self) -> None:
         self.context.group.barrier()
-        for window in (self.bytes, self.locks, *self._numbers.values()):
+        for window in (self.bytes, *self._numbers.values()):
             window.close()
+        self.locks.close()
         self._group.close()
         self.context.release()
         del served[self]
@@ -80,7 +81,7 @@ class Exposure:
                 return window.accumulate(x, rank, index, operator.kernel)
             if len(x) == 1 and operator is SUM._state:
                 return window.fetch_add(x, rank, index)
-            if len(x) == 1 or not (op == REPLACE or op == NO_OP):
+            if len(x) == 1 or op not in (REPLACE, NO_OP):
                 combine, old = operator.combiner(spec), window.get(np.empty_like(x), rank, index)
                 for i in range(len(x)):
                     _update_element(window, rank, index + i, old[i : i + 1], x[i : i + 1], combine)

@@ -117,4 +117,7 @@ def exchange(
         result = context.group.exchange(blocks, list(coming), async_op=background)
     except FAILURES as error:
         raise context.failure(error) from error
-    return started(context, result, place) if background else place(result, None)
+    if background:
+        return started(context, result, place)
+    place(result, None)
+    return None

@@ -17,6 +17,8 @@ _HOST_DEVICES = (1, 3, 11)  # DLPack's numbers for plain memory, and that pinned
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _READ_ONLY = 1
 
+_markers: dict[type, Any] = {}
+
 
 class _Marker:
     """A constant that stands where a buffer would."""
@@ -25,9 +27,8 @@ class _Marker:
     _name, _address = "", 0
 
     def __new__(cls) -> Self:
-        if "_only" not in vars(cls):
-            cls._only = super().__new__(cls)  # type: ignore[attr-defined]
-        return cls._only  # type: ignore[attr-defined, no-any-return]
+        only: Self = _markers.setdefault(cls, super().__new__(cls))
+        return only
 
     def __int__(self) -> int:
         return self._address

@@ -186,7 +186,7 @@ class Messages(Communicating):
     ) -> bool:
         context = self._state
         if not (-1 <= source < context.size and tag >= -1) and context.is_nobody(source, tag, -1):
-            return _describe(_FROM_NOBODY, status) is None
+            return Messages.Iprobe(self, source, tag, status)
         try:
             found = context.group.probe(
                 None if source < 0 else +source, tag=None if tag < 0 else +tag

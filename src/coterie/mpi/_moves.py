@@ -177,7 +177,8 @@ def _gather(
         raise context.failure(error) from error
     if background:
         return started(context, result, functools.partial(_place, context, blocks))
-    return _place(context, blocks, result, None)
+    _place(context, blocks, result, None)
+    return None
 
 
 def _all_to_all(
@@ -198,7 +199,8 @@ def _all_to_all(
         raise context.failure(error) from error
     if background:
         return started(context, result, functools.partial(_place, context, blocks))
-    return _place(context, blocks, result, None)
+    _place(context, blocks, result, None)
+    return None
 
 
 def _place(context: Context, blocks: Blocks | None, result: Any, status: object) -> None:

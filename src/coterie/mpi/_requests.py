@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from coterie._errors import PeerLostError
 from coterie._work import Work, wait_any
@@ -125,7 +125,6 @@ class Request(Handle):
     # The Work, its communicator, its Finish if any, and whether it receives.
     _active: tuple[Any, Context, Finish | None, bool] | None = None
     _start: Callable[[], Request] | None = None  # If it is persistent.
-    _accepts: ClassVar[Callable[[Any], bool]] = staticmethod(lambda other: True)
 
     def __new__(cls, request: Request | None = None) -> Self:
         made = object.__new__(cls)
@@ -136,6 +135,10 @@ class Request(Handle):
                 )
             made._active, made._start = request._active, request._start
         return made
+
+    @staticmethod
+    def _accepts(other: Request) -> bool:
+        return True
 
     def _identity(self) -> object:
         return self._start or self._active or self._null
@@ -300,7 +303,9 @@ class Request(Handle):
 
 
 class Prequest(Request):
-    _accepts = staticmethod(lambda other: other._start is not None)
+    @staticmethod
+    def _accepts(other: Request) -> bool:
+        return other._start is not None
 
     def Start(self) -> None:
         if self._start is None or self._active is not None:
@@ -314,7 +319,9 @@ class Prequest(Request):
 
 
 class Grequest(Request):
-    _accepts = staticmethod(lambda other: False)
+    @staticmethod
+    def _accepts(other: Request) -> bool:
+        return False
 
 
 refuse_methods(Prequest, "Pready Pready_range Pready_list Parrived", "send each part on its own")

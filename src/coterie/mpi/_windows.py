@@ -125,7 +125,9 @@ class Win(Communicating):
         if len(given) > 3:
             raise ValueError("a target is written with 3 items at most")
         _, datatype, count, _ = located(origin, False)
-        displacement, count, datatype = *given, *(0, count, datatype)[len(given) :]
+        whole: list[Any] = [0, count, datatype]
+        whole[: len(given)] = given
+        displacement, count, datatype = whole
         return self._state.offset(rank, displacement), operator.index(count), as_datatype(datatype)
 
     def _transfer(self, writes: bool, view: NDArray, origin: Any, rank: int, target: Any) -> None:
