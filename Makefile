@@ -20,6 +20,7 @@ requirements = $(BIN)/python -c \
 	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
 
 .PHONY: demo test test-slow test-native test-rdma test-gpu test-torch test-aarch64 test-install
+.PHONY: test-mpi4py
 .PHONY: check-agreement soak asan tsan fuzz lint bench clean
 .DELETE_ON_ERROR:
 
@@ -43,6 +44,9 @@ test-torch: $(VENV)/installed $(VENV)/test.txt
 	$(BIN)/coterie build
 	$(PYTEST) tests/backend
 	tools/test-torch $(abspath $(BIN))/python $(or $(TORCHES),2.8 2.14.1 headers:2.15.0 headers:2.16.0)
+
+test-mpi4py: $(VENV)/installed $(VENV)/test.txt
+	tools/test-mpi4py $(abspath $(BIN))/python $(PROJECTS)
 
 test-aarch64: $(VENV)/build.txt
 	tools/test-aarch64 $(BIN)/python

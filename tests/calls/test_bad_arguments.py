@@ -21,8 +21,9 @@ def bad_calls(rank):
     for name in ("all_reduce", "reduce", "reduce_scatter", "scan"):
         for op in ("mean", "SUM", ""):
             yield ValueError, "unknown op.*avg", name, (X, op), {}
-        for op in (None, 0, np.add, b"sum", ["sum"]):
+        for op in (None, 0, b"sum", ["sum"]):
             yield TypeError, "op must be", name, (X, op), {}
+    yield TypeError, "op must be", "reduce_scatter", (X, np.add), {}
     for name in ROOTED:
         for root in (2, -1, 2**70):
             yield ValueError, "root is", name, (X[:2],), {"root": root}

@@ -81,8 +81,8 @@ def close_groups(error: BaseException | None) -> None:
     timeout = _process.timeout or 0
     # Callbacks may make calls, but the other ranks must hear of an error at once.
     in_time = bool(words) or finish_callbacks(timeout)
-    while last_calls and not words:
-        last_calls.pop()()
+    if not words:
+        _make_last_calls()
     for group in reversed(_process.living()):
         try:
             group._close(words)
@@ -93,6 +93,11 @@ def close_groups(error: BaseException | None) -> None:
     failures += [delivery.error(*left[:2]) for left in _native.finish_deliveries()]
     if failures:
         raise failures[0]
+
+
+def _make_last_calls() -> None:
+    while last_calls:
+        last_calls.pop()()
 
 
 def _uncaught_error() -> BaseException | None:
@@ -108,6 +113,8 @@ def _flush() -> None:
     """Leaves the groups open, since the child's other threads and its handlers may yet use them."""
     is_failing, timeout = bool(last_words(sys.exception())), _process.timeout or 0
     finish_callbacks(min(timeout, _CALLBACKS_AFTER_ERROR) if is_failing else timeout)
+    if not is_failing:
+        _make_last_calls()
     left = [group._deliver(is_failing) for group in _process.living()]
     if sum(map(delivery.report, left + _native.finish_deliveries())):
         sys.exit(1)

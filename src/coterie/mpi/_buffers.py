@@ -157,7 +157,9 @@ def typed_blocks(spec: Any, size: int, writes: bool) -> Blocks:
     if not isinstance(spec, list | tuple) or not 2 <= len(spec) <= 4:
         raise ValueError("a buffer is written with 2 to 4 items")
     given, *places, datatypes = spec
-    counts, offsets = places[0] if len(places) == 1 else places or ([1] * size, [0] * size)
+    counts, offsets = places[0] if len(places) == 1 else places or (None, None)
+    if counts is None and offsets is None:
+        counts, offsets = [1] * size, [0] * size
     memory = memory_of(given, writes)
     blocks = zip(datatypes, integers(counts, size), integers(offsets, size), strict=True)
     views = [items(memory, as_datatype(each), count, at, True) for each, count, at in blocks]

@@ -32,6 +32,16 @@ from coterie.mpi._requests import Prequest, Request, persistent, started
 
 
 class Comm(Objects):
+    def __new__(cls, comm: Comm | None = None, *_: object, **__: object) -> Self:
+        made = super().__new__(cls, comm)
+        if comm and not made._suits_its_class():
+            raise TypeError(f"this communicator is no {cls.__name__}")
+        return made
+
+    def _suits_its_class(self) -> bool:
+        is_missing = isinstance(self, Intercomm | Graphcomm | Distgraphcomm)
+        return not is_missing and (self.is_topo or not isinstance(self, Topocomm))
+
     def Get_rank(self) -> int:
         return self._state.rank
 

@@ -39,6 +39,9 @@ class Item:
             for axis, (length, stride) in enumerate(steps)
         )
 
+    def duplicate(self) -> Item:
+        return dataclasses.replace(self, combiner=c.COMBINER_DUP, name="", attributes={})
+
     def commit(self) -> None:
         gaps = ((), ()) if self.is_dense or not self.numbers else (self.shape, self.strides)
         self.layout = ItemLayout(self.base, self.extent, self.extent, *gaps)
@@ -97,8 +100,7 @@ class Datatype(Named):
         return BY_CODE[code]
 
     def Dup(self) -> Self:
-        item = dataclasses.replace(self._state, combiner=c.COMBINER_DUP, name="", attributes={})
-        copy = self._of(item)
+        copy = self._of(self._state.duplicate())
         self._copy_attributes(copy)
         return copy
 

@@ -133,10 +133,11 @@ class Named(Handle):
         return c.KEYVAL_INVALID
 
     def Get_attr(self, keyval: int) -> Any:
+        attributes = self._state.attributes
         if 0 <= keyval <= c.WIN_MODEL:
             return self._predefined_attributes().get(keyval)
         _keyval(keyval)
-        return self._state.attributes.get(keyval)
+        return attributes.get(keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         self.Delete_attr(keyval)

@@ -63,12 +63,13 @@ def memory_of(value: Any, writes: bool) -> NDArray:
     array = value if type(value) is np.ndarray else _array_of(value)
     if array.dtype.hasobject:
         raise TypeError("an array of Python objects is no buffer; use the lower-case calls")
-    if not array.flags.forc:
-        raise ValueError("ndarray is not contiguous; pass a copy, or describe it by Create_vector")
-    if writes and not array.flags.writeable:
-        error = ValueError if isinstance(value, np.ndarray) else BufferError
+    flags = array.flags
+    if flags.forc and (flags.writeable or not writes):
+        return array
+    error = ValueError if isinstance(value, np.ndarray) else BufferError  # As in mpi4py.
+    if flags.forc:
         raise error("the buffer is read-only, and this call writes to it")
-    return array
+    raise error("the buffer is not contiguous; pass a copy, or describe it by Create_vector")
 
 
 def bytes_of(value: Any, writes: bool) -> NDArray:
@@ -130,7 +131,12 @@ class _Tensor(ctypes.Structure):
 
 
 class _VersionedTensor(ctypes.Structure):
-    _fields_ = (("head", ctypes.c_uint64 * 3), ("flags", ctypes.c_uint64), ("tensor", _Tensor))
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("owner", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
 
 
 def _capsule_function(name: str, result: Any, *more: Any) -> Any:
@@ -152,6 +158,8 @@ def _from_dlpack(value: Any) -> NDArray:
     name, read_only = _name_of(capsule), False
     if name == b"dltensor_versioned":
         versioned = _VersionedTensor.from_address(_pointer_of(capsule, name))
+        if versioned.version[0] != 1:
+            raise BufferError(f"DLPack {versioned.version[0]} is not known here")
         tensor, read_only = versioned.tensor, bool(versioned.flags & _READ_ONLY)
     else:
         tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
@@ -219,6 +227,16 @@ class buffer(np.ndarray[Any, Any]):
 
     def __bool__(self) -> bool:
         return self.size > 0
+
+    def __eq__(self, other: Any) -> Any:
+        """Whether another buffer has the same bytes."""
+        try:
+            return self.data == bytes_of(other, False).data and other is not None
+        except TypeError:
+            return NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        return not self == other
 
     def __getitem__(self, item: Any) -> Any:
         found = super().__getitem__(item)

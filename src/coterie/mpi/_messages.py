@@ -108,7 +108,12 @@ class Messages(Communicating):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        context, sending = self._state, None
+        context, sending, found = self._state, None, _FROM_NOBODY
+        # A bad argument must show before anything is sent.
+        receives = (-1 <= source < context.size and recvtag >= -1) or not (
+            source == PROC_NULL or context.is_nobody(source, recvtag, -1)
+        )
+        room = writable(recvbuf) if receives else None
         if dest != PROC_NULL:
             if not (0 <= dest < context.size and sendtag >= 0):
                 context.is_nobody(dest, sendtag, 0)
@@ -117,8 +122,15 @@ class Messages(Communicating):
                 context.send_small(data, dest, sendtag)
             else:
                 sending = started(context, context.start_send(data, dest, sendtag))
-        if source != PROC_NULL or status is not None:
-            Messages.Recv(self, recvbuf, source, recvtag, status)
+        if receives:
+            try:
+                found = context.group.recv_into(
+                    room, None if source < 0 else +source, tag=None if recvtag < 0 else +recvtag
+                )
+            except FAILURES as error:
+                raise context.failure(error) from error
+        if status is not None:
+            status._reset(*found)
         if sending is not None:
             sending.wait()
 

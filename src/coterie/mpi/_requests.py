@@ -13,7 +13,7 @@ from coterie._work import Work, wait_any
 from coterie.mpi import _constants as c
 from coterie.mpi._context import Context
 from coterie.mpi._datatypes import BYTE, Datatype
-from coterie.mpi._errors import FAILURES, MpiError, has_finished, refuse_methods
+from coterie.mpi._errors import FAILURES, FOR_C, MpiError, has_finished, refuse_methods
 from coterie.mpi._handles import Handle, Null, predefine
 
 # A wait for any of several requests polls for this long, since it is slow to wake from a sleep.
@@ -324,6 +324,7 @@ class Grequest(Request):
         return False
 
 
+refuse_methods(Status, "tomemory py2f f2py", FOR_C)
 refuse_methods(Prequest, "Pready Pready_range Pready_list Parrived", "send each part on its own")
 refuse_methods(Grequest, "Start Complete complete", "use concurrent.futures.Future")
 REQUEST_NULL = predefine("REQUEST_NULL", Request())

@@ -130,9 +130,25 @@ class Win(Communicating):
         displacement, count, datatype = whole
         return self._state.offset(rank, displacement), operator.index(count), as_datatype(datatype)
 
-    def _transfer(self, writes: bool, view: NDArray, origin: Any, rank: int, target: Any) -> None:
+    def _transfer(self, writes: bool, origin: Any, rank: int, target: Any) -> None:
+        state = self._state
+        view = readable_bytes(origin) if writes else writable_bytes(origin)
+        is_plain = view.ndim == 1 and (target is None or type(target) is int)
+        place = None if is_plain else self._locate(origin, rank, target)
+        try:
+            if place is not None:
+                self._transfer_items(writes, view, +rank, *place)
+            elif writes:
+                state.bytes.put(view, +rank, state.offset(rank, target or 0))
+            else:
+                state.bytes.get(view, +rank, state.offset(rank, target or 0))
+        except FAILURES as error:
+            raise state.failure(error) from error
+
+    def _transfer_items(
+        self, writes: bool, view: NDArray, rank: int, offset: int, count: int, datatype: Datatype
+    ) -> None:
         """For a target that is more than a displacement, or an origin with gaps."""
-        offset, count, datatype = self._locate(origin, rank, target)
         item, window = datatype._state, self._state.bytes
         length = min(view.size, count * item.nbytes)
         if length < (view.size if writes else count * item.nbytes):
@@ -153,28 +169,12 @@ class Win(Communicating):
             view[...] = data.reshape(view.shape)
 
     def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        if target_rank == PROC_NULL:
-            return
-        state, view = self._state, readable_bytes(origin)
-        try:
-            if view.ndim == 1 and (target is None or type(target) is int):
-                state.bytes.put(view, +target_rank, state.offset(target_rank, target or 0))
-            else:
-                self._transfer(True, view, origin, +target_rank, target)
-        except FAILURES as error:
-            raise state.failure(error) from error
+        if target_rank != PROC_NULL:
+            self._transfer(True, origin, target_rank, target)
 
     def Get(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        if target_rank == PROC_NULL:
-            return
-        state, view = self._state, writable_bytes(origin)
-        try:
-            if view.ndim == 1 and (target is None or type(target) is int):
-                state.bytes.get(view, +target_rank, state.offset(target_rank, target or 0))
-            else:
-                self._transfer(False, view, origin, +target_rank, target)
-        except FAILURES as error:
-            raise state.failure(error) from error
+        if target_rank != PROC_NULL:
+            self._transfer(False, origin, target_rank, target)
 
     def _update(self, origin: Any, result: Any, rank: int, target: Any, op: Op) -> None:
         if rank == PROC_NULL:
@@ -212,7 +212,7 @@ class Win(Communicating):
         if target_rank == PROC_NULL:
             return
         state, out = self._state, writable(result)
-        x = out if op._state is NO_OP._state else readable(origin)
+        x = out if origin is None and op == NO_OP else readable(origin)
         if len(x) != 1 or len(out) != 1 or x.dtype != out.dtype:
             raise ValueError("the origin and the result must be one element each, of one datatype")
         offset = state.offset(target_rank, target_disp)
