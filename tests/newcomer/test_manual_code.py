@@ -20,6 +20,7 @@ def run(code, **names):
 
 COLLECTIVES = """
 assert total.tolist() == [6] * 4 and x.tolist() == mean.tolist() == [3] * 4
+assert lowest == [0, 0.5, 1]
 assert len(rows) == 6 and config == {"lr": 0.1}
 assert above is None if world.rank == 0 else (above == world.rank - 1).all()
 assert below is None if world.rank == 3 else (below == world.rank + 1).all()

@@ -14,7 +14,7 @@ import coterie
 import coterie.iter
 from coterie._tools.cli import app
 
-MODULES = ["coterie", "coterie.iter", "coterie.torch", "coterie.train"]
+MODULES = ["coterie", "coterie.iter", "coterie.mpi", "coterie.torch", "coterie.train"]
 # Their constructors are not public.
 MADE_BY_CALLS = {"Batch", "Group", "ParallelIterator", "Publication", "Window", "Work"}
 # Set by a constructor, so their class doesn't show them.
@@ -42,6 +42,8 @@ def call_of(name, function):
 
 
 def entries_of(name, value):
+    if name in ("MPI", "rc"):  # Their own names are mpi4py's.
+        return [name]
     if not inspect.isclass(value):
         return [call_of(name, value)]
     if issubclass(value, Exception | enum.Enum | tuple):
@@ -59,7 +61,7 @@ def entries_of(name, value):
 
 def names_of(module):
     module = importlib.import_module(module)
-    return [entry for name in module.__all__ for entry in entries_of(name, getattr(module, name))]
+    return [entry for name in module.__all__ for entry in entries_of(name, getattr(module, name, None))]
 
 
 def commands():
@@ -95,7 +97,7 @@ def test_no_other_module_is_public():
     found = pkgutil.iter_modules(coterie.__path__, "coterie.")
     assert ["coterie", *sorted(info.name for info in found if "._" not in info.name)] == MODULES
     inside = [ROOT.glob(f"src/{module.replace('.', '/')}/[!_]*.py") for module in MODULES]
-    assert [path for paths in inside for path in paths] == []
+    assert [path.name for paths in inside for path in paths] == ["MPI.py"]
 
 
 def test_what_needs_no_import_of_its_own():
