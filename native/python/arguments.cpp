@@ -83,6 +83,10 @@ std::optional<std::int64_t> plain_integer(PyObject* value) {
   return overflow ? std::nullopt : std::optional(number);
 }
 
+bool plain_integers(PyObject* values, SmallVector<std::int64_t, 4>& into) {
+  return read_integers(values, into, INT64_MAX);
+}
+
 Slot slot_named(PyObject* name) {
   static PyObject* const slots = [] {
     nb::dict all;

@@ -53,6 +53,8 @@ struct Arguments : std::array<PyObject*, kSlots> {
 
 // One of Python's or NumPy's integers, if it fits.
 std::optional<std::int64_t> plain_integer(PyObject* value);
+// A list, a tuple or a vector of such, if none is negative.
+bool plain_integers(PyObject* values, SmallVector<std::int64_t, 4>& into);
 // Distinct ranks, from any iterable.
 void read_ranks(PyObject* values, const char* name, int size, SmallVector<int, 4>& into);
 // A list with an entry for each rank.

@@ -49,7 +49,7 @@ def test_a_mismatch_raises_with_coteries_message():
         differs("barrier", lambda c: c.Bcast(x) if c.rank else c.Ibarrier().Wait())
         differs("uint8", lambda c: c.Bcast(x[: c.rank + 1]))
         differs(r"op=MPI\.MAX", lambda c: c.allreduce(1, (MPI.SUM, MPI.MAX)[c.rank]))
-        differs(r"allgather\(\)", lambda c: c.allreduce("a") if c.rank else c.allgather("a"))
+        differs("all_gather_object", lambda c: c.allreduce("a") if c.rank else c.allgather("a"))
         differs("root=1", lambda c: c.reduce(1, root=c.rank))
         differs("to one reduction", lambda c: c.Allreduce(None, np.zeros(c.rank + 1, "g")))
         # The lengths add up, but each block is in the wrong place.

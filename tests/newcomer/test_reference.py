@@ -61,7 +61,9 @@ def entries_of(name, value):
 
 def names_of(module):
     module = importlib.import_module(module)
-    return [entry for name in module.__all__ for entry in entries_of(name, getattr(module, name, None))]
+    return [
+        entry for name in module.__all__ for entry in entries_of(name, getattr(module, name, None))
+    ]
 
 
 def commands():

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_Blocks = tuple[Any, list[int], Sequence[np.ndarray[Any, Any]]]
+
 class ItemLayout:
     """Where the numbers of one item of a datatype lie. All but `shape` count bytes.
 
@@ -41,3 +43,11 @@ def reader(
 
     An instance of `datatype` has its ItemLayout, or None, in `_state.layout`.
     """
+
+def block_reader(
+    datatype: type, rest: Callable[[Any, int, bool], _Blocks], varies: bool, /
+) -> Callable[[Any, int, bool], _Blocks]:
+    """The same for a buffer with a block for each rank: `read(buffer, blocks, writes)`."""
+
+class Exporter:
+    """Gives a subclass the buffer protocol through its `__buffer__`, as Python 3.12 does itself."""

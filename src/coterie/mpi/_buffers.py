@@ -45,18 +45,18 @@ def parse(spec: Any, writes: bool, varies: bool = False) -> tuple[NDArray, Any, 
     count: Any = None
     displacement = datatype = None
     if isinstance(spec, (list, tuple)):
-        if len(spec) == 2:
-            spec, count = spec
+        given = spec
+        if len(given) == 2:
+            spec, count = given
             if isinstance(count, (Datatype, str)):
                 count, datatype = None, count
-        elif len(spec) == 3:
-            spec, count, datatype = spec
-        elif len(spec) == 4:
-            spec, count, displacement, datatype = spec
+        elif len(given) == 3:
+            spec, count, datatype = given
+        elif len(given) == 4:
+            spec, count, displacement, datatype = given
         else:
             raise ValueError("a buffer is written with 2 to 4 items")
-        is_pair = isinstance(count, tuple if varies else (list, tuple)) and len(count) == 2
-        if is_pair and displacement is None:
+        if len(given) < 4 and isinstance(count, tuple if varies else (list, tuple)):
             count, displacement = count
     memory = memory_of(spec, writes)
     datatype = _datatype_of(memory.dtype) if datatype is None else as_datatype(datatype)
@@ -113,16 +113,13 @@ readable_bytes = buffers.reader(Datatype, _read, False, True)
 writable_bytes = buffers.reader(Datatype, _read, True, True)
 
 
-def equal_blocks(spec: Any, size: int, writes: bool) -> Blocks:
+def _equal_blocks(spec: Any, size: int, writes: bool) -> Blocks:
     """A count, if there is one, is that of one block."""
-    if type(spec) is np.ndarray and spec.size % size == 0:
-        data = writable_bytes(spec) if writes else readable_bytes(spec)
-        return data, [len(data) // size] * size, ()
     memory, datatype, count, offset = located(spec, writes, size)
     return _blocks(memory, datatype, [count] * size, None, offset)
 
 
-def varying_blocks(spec: Any, size: int, writes: bool) -> Blocks:
+def _varying_blocks(spec: Any, size: int, writes: bool) -> Blocks:
     """For the calls that end in v. Without counts, it is cut as evenly as it can be."""
     memory, counts, starts, datatype = parse(spec, writes, varies=True)
     if counts is None:
@@ -134,6 +131,10 @@ def varying_blocks(spec: Any, size: int, writes: bool) -> Blocks:
         stride = None if np.iterable(starts) else operator.index(starts)
         starts = integers(starts, size) if stride is None else [stride * i for i in range(size)]
     return _blocks(memory, datatype, counts, starts, 0)
+
+
+equal_blocks = buffers.block_reader(Datatype, _equal_blocks, False)
+varying_blocks = buffers.block_reader(Datatype, _varying_blocks, True)
 
 
 def _blocks(

@@ -4,27 +4,38 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from coterie import _native
 from coterie._arrays.inputs import NDArray
 from coterie._errors import DeadlineError
 from coterie._group import Group
+from coterie._native import shortcuts
 from coterie._work import Work
 from coterie.mpi import _constants as c
 from coterie.mpi._errhandlers import Handler
 from coterie.mpi._errors import FAILURES, MpiError, has_finished, translated
 from coterie.mpi._pickle import Pickle, SignedPickle
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 # Open MPI buffers any number of messages up to these sizes, within a host and between hosts.
 EAGER_ON_A_HOST, EAGER_BETWEEN_HOSTS = 4 << 10, 64 << 10
 # Such a send waits this long for credit, so that a quick sender keeps pace with its receiver.
-_STALL = 0.01
+STALL = 0.01
 
 contexts: dict[weakref.ref[Context], None] = {}
 sends: dict[weakref.ref[Work], int] = {}
 """The non-blocking sends, and their ranks in the world. One that is under way stays alive."""
+
+
+def shortcut(function: F) -> F:
+    """native/python/shortcuts.cpp makes this call for ordinary arguments, as `function` would."""
+    method = shortcuts.for_mpi(_native.method(function, None, False), function.__name__)
+    return cast(F, functools.update_wrapper(method, function))
 
 
 class Context:
@@ -100,7 +111,7 @@ class Context:
         """Send up to `eager` bytes, and return whether or not anything receives them."""
         if not self.backlog or not self._is_behind(dest):
             try:
-                self.group.send(data, +dest, tag=+tag, timeout=_STALL)
+                self.group.send(data, +dest, tag=+tag, timeout=STALL)
                 return
             except DeadlineError:
                 pass  # The message has been withdrawn.

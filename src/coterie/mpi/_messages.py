@@ -14,7 +14,7 @@ from typing import Any
 from coterie.mpi import _constants as c
 from coterie.mpi._buffers import NOTHING, Resolved, readable, writable
 from coterie.mpi._constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from coterie.mpi._context import Context
+from coterie.mpi._context import Context, shortcut
 from coterie.mpi._errhandlers import Communicating
 from coterie.mpi._errors import FAILURES, has_finished
 from coterie.mpi._handles import Null
@@ -30,9 +30,10 @@ class Messages(Communicating):
 
     # Buffers.
 
+    @shortcut
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
         context = self._state
-        if (0 <= dest < context.size and tag >= 0) or not context.is_nobody(dest, tag, 0):
+        if not context.is_nobody(dest, tag, 0):
             data = readable(buf)
             if data.nbytes <= context.eager:
                 context.send_small(data, dest, tag)
@@ -69,23 +70,11 @@ class Messages(Communicating):
 
     Rsend, Irsend = Send, Isend
 
+    @shortcut
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        context = self._state
-        if (-1 <= source < context.size and tag >= -1) or not context.is_nobody(source, tag, -1):
-            room = writable(buf)
-            try:
-                found = context.group.recv_into(
-                    room, None if source < 0 else +source, tag=None if tag < 0 else +tag
-                )
-            except FAILURES as error:
-                raise context.failure(error) from error
-        else:
-            found = _FROM_NOBODY
-        if status is not None:
-            status.source, status.tag, status.count = found
-            status.cancelled = False
+        Messages.Sendrecv(self, None, PROC_NULL, 0, buf, source, tag, status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         context = self._state
@@ -98,6 +87,7 @@ class Messages(Communicating):
             raise context.failure(error) from error
         return started(context, work, _describe, True)
 
+    @shortcut
     def Sendrecv(
         self,
         sendbuf: Any,
@@ -110,27 +100,21 @@ class Messages(Communicating):
     ) -> None:
         context, sending, found = self._state, None, _FROM_NOBODY
         # A bad argument must show before anything is sent.
-        receives = (-1 <= source < context.size and recvtag >= -1) or not (
-            source == PROC_NULL or context.is_nobody(source, recvtag, -1)
-        )
-        room = writable(recvbuf) if receives else None
-        if dest != PROC_NULL:
-            if not (0 <= dest < context.size and sendtag >= 0):
-                context.is_nobody(dest, sendtag, 0)
+        room = None if context.is_nobody(source, recvtag, -1) else writable(recvbuf)
+        if not context.is_nobody(dest, sendtag, 0):
             data = readable(sendbuf)
             if data.nbytes <= context.eager:
                 context.send_small(data, dest, sendtag)
             else:
                 sending = started(context, context.start_send(data, dest, sendtag))
-        if receives:
+        if room is not None:
             try:
                 found = context.group.recv_into(
                     room, None if source < 0 else +source, tag=None if recvtag < 0 else +recvtag
                 )
             except FAILURES as error:
                 raise context.failure(error) from error
-        if status is not None:
-            status._reset(*found)
+        _describe(found, status)
         if sending is not None:
             sending.wait()
 
@@ -193,40 +177,16 @@ class Messages(Communicating):
 
     # Probes.
 
+    @shortcut
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        context = self._state
-        if not (-1 <= source < context.size and tag >= -1) and context.is_nobody(source, tag, -1):
-            return Messages.Iprobe(self, source, tag, status)
-        try:
-            found = context.group.probe(
-                None if source < 0 else +source, tag=None if tag < 0 else +tag
-            )
-        except FAILURES as error:
-            raise context.failure(error) from error
-        if status is not None:
-            status.source, status.tag = found
-            status.count, status.cancelled = found.nbytes, False
-        return True
+        return _probe(self._state, source, tag, status, False)
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        context, found = self._state, _FROM_NOBODY
-        if not context.is_nobody(source, tag, -1):
-            src = None if source < 0 else +source
-            try:
-                envelope = context.group.probe(src, tag=None if tag < 0 else +tag, poll=True)
-            except FAILURES as error:
-                if has_finished(error):
-                    return False
-                raise context.failure(error) from error
-            if envelope is None:
-                return False
-            found = envelope.source, envelope.tag, envelope.nbytes
-        _describe(found, status)
-        return True
+        return _probe(self._state, source, tag, status, True)
 
     def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -325,6 +285,23 @@ class Messages(Communicating):
 def _describe(found: tuple[int, int, int], status: Status | None) -> None:
     if status is not None:
         status._reset(*found)
+
+
+def _probe(context: Context, source: int, tag: int, status: Status | None, poll: bool) -> bool:
+    if context.is_nobody(source, tag, -1):
+        _describe(_FROM_NOBODY, status)
+        return True
+    try:
+        found = context.group.probe(
+            None if source < 0 else +source, tag=None if tag < 0 else +tag, poll=poll
+        )
+    except FAILURES as error:
+        if poll and has_finished(error):
+            return False
+        raise context.failure(error) from error
+    if found is not None:
+        _describe((found.source, found.tag, found.nbytes), status)
+    return found is not None
 
 
 def _take(context: Context, source: int, tag: int, background: bool = False) -> Any:

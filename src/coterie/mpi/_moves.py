@@ -22,7 +22,7 @@ from coterie.mpi._buffers import (
     views_of,
     writable_bytes,
 )
-from coterie.mpi._context import Context
+from coterie.mpi._context import Context, shortcut
 from coterie.mpi._errors import FAILURES
 from coterie.mpi._memory import IN_PLACE
 from coterie.mpi._messages import Messages
@@ -49,9 +49,11 @@ class Moves(Messages):
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         _gather(self._state, varying_blocks, sendbuf, recvbuf, root, False)
 
+    @shortcut
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
         _gather(self._state, equal_blocks, sendbuf, recvbuf, None, False)
 
+    @shortcut
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
         _gather(self._state, varying_blocks, sendbuf, recvbuf, None, False)
 
@@ -61,9 +63,11 @@ class Moves(Messages):
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         _scatter(self._state, varying_blocks, sendbuf, recvbuf, root, False)
 
+    @shortcut
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
         _all_to_all(self._state, equal_blocks, sendbuf, recvbuf, False)
 
+    @shortcut
     def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
         _all_to_all(self._state, varying_blocks, sendbuf, recvbuf, False)
 
@@ -176,8 +180,8 @@ def _gather(
     except FAILURES as error:
         raise context.failure(error) from error
     if background:
-        return started(context, result, functools.partial(_place, context, blocks))
-    _place(context, blocks, result, None)
+        return started(context, result, functools.partial(place, context, blocks))
+    place(context, blocks, result, None)
     return None
 
 
@@ -198,12 +202,12 @@ def _all_to_all(
     except FAILURES as error:
         raise context.failure(error) from error
     if background:
-        return started(context, result, functools.partial(_place, context, blocks))
-    _place(context, blocks, result, None)
+        return started(context, result, functools.partial(place, context, blocks))
+    place(context, blocks, result, None)
     return None
 
 
-def _place(context: Context, blocks: Blocks | None, result: Any, status: object) -> None:
+def place(context: Context, blocks: Blocks | None, result: Any, status: object) -> None:
     """Checks the blocks that have arrived, and gets them to their places if they are not there."""
     if blocks is None:
         return

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from coterie._arrays.inputs import NDArray
 from coterie._errors import CoterieError
 from coterie._runtime.failures import mismatch
-from coterie.mpi._context import Context
+from coterie.mpi._context import Context, shortcut
 from coterie.mpi._ops import NAMES, SUM, Binary, Op
 from coterie.mpi._pickle import pickle
 from coterie.mpi._reductions import Reductions
@@ -20,13 +21,30 @@ _LONGEST_AS_BYTES = 64 << 10
 # A reduction gathers pickles of up to this many bytes in all. Longer ones go from rank to rank.
 _MOST_GATHERED = 1 << 20
 
-# What is gathered goes with a label, since these calls are all one to a Group. From its low bits
-# up, a label has the form of the value, the call, the op's number and the root.
-_AS_IT_IS, _PICKLED, _WITHHELD, _FORM = range(4)
-_CALLS = "allgather", "allreduce", "reduce", "scan", "exscan"
-_ALLGATHER, _ALLREDUCE, _REDUCE, _SCAN, _EXSCAN = range(0, 20, 4)
-_OP, _ROOT = 32, 1024
-_NUMBERS = frozenset({int, float, bool})
+# A reduction first gathers a header from each rank, which is a label and a value. From its low end
+# up, the label has the value's form, the call, the op's number and the root. Here the form is 0,
+# and the value is the length of a pickle. With the shortcut's other forms it is the number itself,
+# and if all ranks have passed such numbers, no more is sent.
+_CALLS = "allreduce", "reduce", "scan", "exscan"
+_FORMS, _OPS = 8, 32
+
+
+class _Label(NamedTuple):
+    call: str
+    op: int = 0
+    root: int = 0
+
+    @classmethod
+    def read(cls, number: int) -> _Label:
+        rest, call = divmod(number // _FORMS, len(_CALLS))
+        return cls(_CALLS[call], rest % _OPS, rest // _OPS)
+
+    def __int__(self) -> int:
+        return ((self.root * _OPS + self.op) * len(_CALLS) + _CALLS.index(self.call)) * _FORMS
+
+    def __str__(self) -> str:
+        root = f", root={self.root}" if self.call == "reduce" else ""
+        return f"{self.call}(op={NAMES[self.op]}{root})"
 
 
 class Objects(Reductions):
@@ -57,29 +75,28 @@ class Objects(Reductions):
 
     def allgather(self, sendobj: Any) -> list[Any]:
         context = self._state
-        label = _ALLGATHER + _PICKLED
         try:
-            entries = context.group.all_gather_object((label, _dump(sendobj)))
+            found = context.group.all_gather_object(_dump(sendobj))
         except CoterieError as error:
             raise context.failure(error) from error
-        for theirs, _ in entries:
-            if theirs != label:
-                _check_labels(context, entries)
-        return [pickle.loads(data) for _, data in entries]
+        return [*map(pickle.loads, found)]
 
+    @shortcut
     def allreduce(self, sendobj: Any, op: Op = SUM) -> Any:
-        return _reduce(self._state, sendobj, op, _ALLREDUCE, self._state.size)
+        return _reduce(self._state, "allreduce", sendobj, op)
 
+    @shortcut
     def reduce(self, sendobj: Any, op: Op = SUM, root: int = 0) -> Any:
-        context = self._state
-        count = context.size if context.is_root(root) else 0
-        return _reduce(context, sendobj, op, _REDUCE + int(root) * _ROOT, count)
+        self._state.is_root(root)
+        return _reduce(self._state, "reduce", sendobj, op, int(root))
 
+    @shortcut
     def scan(self, sendobj: Any, op: Op = SUM) -> Any:
-        return _reduce(self._state, sendobj, op, _SCAN, self._state.rank + 1)
+        return _reduce(self._state, "scan", sendobj, op)
 
+    @shortcut
     def exscan(self, sendobj: Any, op: Op = SUM) -> Any:
-        return _reduce(self._state, sendobj, op, _EXSCAN, self._state.rank)
+        return _reduce(self._state, "exscan", sendobj, op)
 
 
 def _call(context: Context, method: Any, *arguments: Any, **options: Any) -> Any:
@@ -101,49 +118,40 @@ def _dump_each(objs: Iterable[Any] | None, size: int) -> list[Any]:
     return dumped
 
 
-def _reduce(context: Context, obj: Any, op: Any, label: int, count: int) -> Any:
-    """The reduction over the first `count` ranks, or None for none. `op` may be any function."""
-    if isinstance(op, Op):
-        function, label = op._state.on_objects, label + op._state.number * _OP
-    else:
-        function = op
-    sent = obj
-    if type(obj) not in _NUMBERS:
-        pickled = _dump(obj)
-        is_long = context.size > 2 and len(pickled) * context.size > _MOST_GATHERED
-        label, sent = (label + _WITHHELD, None) if is_long else (label + _PICKLED, pickled)
-    try:
-        entries = context.group.all_gather_object((label, sent))
-    except CoterieError as error:
+def _reduce(context: Context, call: str, obj: Any, op: Any, root: int = 0) -> Any:
+    """`op` may be any function."""
+    function, number = (op._state.on_objects, op._state.number) if isinstance(op, Op) else (op, 0)
+    data = _dump(obj)
+    header = np.array([int(_Label(call, number, root)), len(data)], np.int64)
+    headers = _call(context, context.group.all_gather, header)
+    return reduce_pickles(context, headers, obj, function, data)
+
+
+def reduce_pickles(
+    context: Context, headers: NDArray, obj: Any, function: Binary, data: Any = None
+) -> Any:
+    """The rest of a reduction, once the headers have come. `data` is the pickle of `obj`."""
+    words, group, rank = headers.tolist(), context.group, context.rank
+    labels, values = words[::2], words[1::2]
+    if min(labels) // _FORMS != max(labels) // _FORMS:
+        calls = {rank: str(_Label.read(label)) for rank, label in enumerate(labels)}
+        error = mismatch(f"a reduction in {context.name or 'a communicator'}", calls)
         raise context.failure(error) from error
-    values = [value for theirs, value in entries if theirs == label]
-    if label & _FORM or len(values) < context.size:
-        _check_labels(context, entries)
-        if any(theirs & _FORM == _WITHHELD for theirs, _ in entries):
-            own = obj if label & _FORM == _AS_IT_IS else pickle.loads(pickled)
-            return _call(context, _reduce_by_messages, context, own, function, label)
-        values = [
-            pickle.loads(each) if theirs & _FORM else each for theirs, each in entries[:count]
-        ]
-    return functools.reduce(function, values[:count]) if count else None
+    label, data = _Label.read(labels[0]), _dump(obj) if data is None else data
+    length = sum(value for each, value in zip(labels, values, strict=True) if each % _FORMS == 0)
+    if length > _MOST_GATHERED and context.size > 2:
+        return _call(context, _reduce_by_messages, context, pickle.loads(data), function, label)
+    if label.call == "reduce":
+        found = _call(context, group.gather_object, data, root=label.root)
+    else:
+        count = {"scan": rank + 1, "exscan": rank}.get(label.call)
+        found = _call(context, group.all_gather_object, data)[:count]
+    return functools.reduce(function, map(pickle.loads, found)) if found else None
 
 
-def _check_labels(context: Context, entries: list[tuple[int, Any]]) -> None:
-    if len({label & ~_FORM for label, _ in entries}) == 1:
-        return
-    calls = {}
-    for rank, (label, _) in enumerate(entries):
-        call = label % _OP & ~_FORM
-        op = "" if call == _ALLGATHER else f"op={NAMES[label % _ROOT // _OP]}"
-        root = f", root={label // _ROOT}" if call == _REDUCE else ""
-        calls[rank] = f"{_CALLS[call // 4]}({op}{root})"
-    error = mismatch(f"a call of {context.name or 'a communicator'}", calls)
-    raise context.failure(error) from error
-
-
-def _reduce_by_messages(context: Context, total: Any, function: Binary, label: int) -> Any:
+def _reduce_by_messages(context: Context, total: Any, function: Binary, label: _Label) -> Any:
     """No rank holds more than two values at a time. A scan is a chain, and the others a tree."""
-    group, rank, call = context.private, context.rank, label % _OP & ~_FORM
+    group, rank, call, root = context.private, context.rank, label.call, label.root
 
     def send(value: Any, dest: int) -> None:
         group.send_object(_dump(value), dest)
@@ -151,12 +159,12 @@ def _reduce_by_messages(context: Context, total: Any, function: Binary, label: i
     def receive(source: int) -> Any:
         return pickle.loads(group.recv_object(source))
 
-    if call in (_SCAN, _EXSCAN):
+    if call in ("scan", "exscan"):
         data = group.recv_object(rank - 1) if rank else None
         total = function(pickle.loads(data), total) if rank else total
         if rank + 1 < context.size:
             send(total, rank + 1)
-        return total if call == _SCAN else pickle.loads(data) if rank else None
+        return total if call == "scan" else pickle.loads(data) if rank else None
     step = 1
     while rank % (2 * step) == 0 and step < context.size:
         if rank + step < context.size:
@@ -164,9 +172,8 @@ def _reduce_by_messages(context: Context, total: Any, function: Binary, label: i
         step *= 2
     if rank:
         send(total, rank - step)
-    if call == _ALLREDUCE:
+    if call == "allreduce":
         return pickle.loads(group.broadcast_object(None if rank else _dump(total)))
-    root = label // _ROOT
     if rank == 0 and root:
         send(total, root)
     return None if rank != root else receive(0) if root else total

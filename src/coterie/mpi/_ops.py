@@ -20,7 +20,7 @@ from coterie.mpi._memory import buffer
 
 Binary = Callable[[Any, Any], Any]
 
-NAMES = ["a function of Op.Create"]
+NAMES = ["a function"]
 """By `Operator.number`."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from coterie._arrays.inputs import NDArray
 from coterie._errors import CoterieError
 from coterie.mpi._buffers import integers, items, located, readable, writable
-from coterie.mpi._context import Context
+from coterie.mpi._context import Context, shortcut
 from coterie.mpi._memory import IN_PLACE
 from coterie.mpi._moves import Moves
 from coterie.mpi._ops import SUM, Op
@@ -16,17 +16,9 @@ from coterie.mpi._requests import Request, started
 
 
 class Reductions(Moves):
+    @shortcut
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        # This is `_reduce`, written out for the call that programs make most.
-        out, operator = writable(recvbuf), op._state
-        x = out if sendbuf is IN_PLACE or sendbuf is None else readable(sendbuf)
-        if x.dtype not in operator.dtypes:
-            _reduce(self._state, "all_reduce", sendbuf, recvbuf, op, False)
-            return
-        try:
-            self._state.group.all_reduce(x, operator.kernel, out=out)
-        except (CoterieError, TypeError) as error:
-            raise _failure(self._state, error) from error
+        _reduce(self._state, "all_reduce", sendbuf, recvbuf, op, False)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
         _reduce(self._state, "reduce", sendbuf, recvbuf, op, False, root=+root)
@@ -66,11 +58,6 @@ class Reductions(Moves):
         return _reduce_varying_blocks(self._state, sendbuf, recvbuf, recvcounts, op, True)
 
 
-def _failure(context: Context, error: Exception) -> Exception:
-    """A TypeError is for two buffers of different dtypes, which to mpi4py is a ValueError."""
-    return ValueError(str(error)) if isinstance(error, TypeError) else context.failure(error)
-
-
 def _reduce(
     context: Context, call: str, sendbuf: Any, recvbuf: Any, op: Op, background: bool, **more: Any
 ) -> Request | None:
@@ -80,11 +67,13 @@ def _reduce(
         if sendbuf is IN_PLACE or sendbuf is None:
             sendbuf = recvbuf
     x, operator = readable(sendbuf), op._state
+    if out is not None and (out.dtype != x.dtype or out.shape != x.shape):
+        raise ValueError(f"the buffers differ: {x.dtype}[{x.size}] and {out.dtype}[{out.size}]")
     how = operator.kernel if x.dtype in operator.dtypes else operator.combiner(sendbuf)
     try:
         result = getattr(context.group, call)(x, how, out=out, async_op=background, **more)
-    except (CoterieError, TypeError) as error:
-        raise _failure(context, error) from error
+    except CoterieError as error:
+        raise context.failure(error) from error
     return started(context, result) if background else None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from coterie._arrays.inputs import NDArray
 from coterie._errors import CoterieError
+from coterie._native.buffers import Exporter
 from coterie.mpi import _constants as c
 from coterie.mpi._buffers import located, readable, readable_bytes, writable, writable_bytes
 from coterie.mpi._comm import Comm
@@ -39,7 +40,7 @@ def _translating(state: Any) -> Iterator[None]:
         raise state.failure(error) from error
 
 
-class Win(Communicating):
+class Win(Communicating, Exporter):
     _null = Null("MPI_WIN_NULL", c.ERR_WIN)
     _state: Exposure
 

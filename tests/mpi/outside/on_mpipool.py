@@ -1,12 +1,11 @@
-"""mpipool's two interfaces, with closures, large results and errors."""
+"""mpipool's two interfaces, with lambdas, large results and errors."""
 
 import numpy as np
 from mpipool import MPIExecutor, MPIPool
 
 with MPIExecutor() as executor:
     executor.workers_exit()
-    offset = 5
-    assert list(executor.map(lambda n: n + offset, range(100))) == list(range(5, 105))
+    assert list(executor.map(lambda n: n + 5, range(100))) == list(range(5, 105))
     assert executor.submit(np.ones, 1_000_000).result().sum() == 1_000_000
     assert isinstance(executor.submit(divmod, 1, 0).exception(), ZeroDivisionError)
     print("MPIExecutor passed")

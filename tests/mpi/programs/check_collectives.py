@@ -45,7 +45,8 @@ def check_equal_blocks(call):
 @both_forms
 def check_varying_blocks(call):
     own, counts = np.full(rank, rank), np.arange(size)
-    for starts, expected in ((None, [1, 2, 2, -1, -1]), ([0, 4, 1], [-1, 2, 2, -1, 1])):
+    packed = [1, 2, 2, -1, -1]
+    for starts, expected in ((None, packed), ([0, 0, 1], packed), ([0, 4, 1], [-1, 2, 2, -1, 1])):
         room = np.full(5, -1)
         call("Allgatherv", own, [room, (counts, starts)])
         same(room, expected)
@@ -58,6 +59,9 @@ def check_varying_blocks(call):
     room = np.full(size * 3, -1)
     call("Alltoallv", [np.arange(3) + 10 * rank, counts], [room, (rank, 3)])
     block = [[], [0], [1, 2]][rank]
+    joined = np.zeros(3 * rank, int)
+    call("Alltoallv", [np.arange(3) + 10 * rank, counts, MPI.LONG], [joined, [rank] * 3])
+    same(joined, [n + 10 * r for r in range(3) for n in block])
     same(room.reshape(3, 3), [[n + 10 * r for n in block] + [-1] * (3 - rank) for r in range(3)])
 
 
@@ -148,6 +152,13 @@ def check_reductions_of_objects_are_pythons_and_in_rank_order():
         assert comm.reduce(words[rank], root=1) == ("".join(words) if rank == 1 else None)
         assert comm.scan(words[rank]) == "".join(words[: rank + 1])
         assert comm.exscan(words[rank]) == ("".join(words[:rank]) or None)
+    for numbers in ([1, 0.5, True], [np.float64(1), 2, 3], [1, np.int64(2), 3], [1, 2**70, -0.5]):
+        totals = list(itertools.accumulate(numbers))
+        found = [call(numbers[rank]) for call in (comm.allreduce, comm.scan, comm.exscan)]
+        found.append(comm.reduce(numbers[rank], root=2))
+        expected = [totals[2], totals[rank], [None, *totals][rank], [None, None, totals[2]][rank]]
+        assert repr(found) == repr(expected)
+    assert comm.allreduce(2**62) == 3 * 2**62 and comm.allreduce(rank == 1, MPI.MAX) is True
     assert comm.allreduce([rank]) == [0, 1, 2] and comm.allreduce(2**70) == 3 * 2**70
     assert comm.allreduce({rank}, MPI.BOR) == {0, 1, 2} and comm.allreduce(rank, MPI.LAND) is False
     same(comm.allreduce(np.ones(2) if rank else 0), [2, 2])

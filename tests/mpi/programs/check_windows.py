@@ -21,7 +21,7 @@ def check_fences():
 
 def check_locks_exclude_and_atomics_count():
     win = MPI.Win.Allocate(32, 1, comm=comm)
-    memory = np.frombuffer(win.tomemory(), np.int64)
+    memory = np.frombuffer(win, np.int64)
     memory[:] = 0
     comm.Barrier()
     one, old, tickets = np.ones(1, np.int64), np.zeros(1, np.int64), []
