@@ -43,12 +43,8 @@ PyObject* keywords(Names... names) {
   return PyTuple_Pack(sizeof...(names), interned(names)...);
 }
 
-// Below all ranks and tags, unless it is a plain int.
-long number(PyObject* value) {
-  int overflow = 1;
-  const long found = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : 0;
-  return overflow ? kNobody - 1 : found;
-}
+// Below all ranks and tags, unless it is a plain integer.
+long number(PyObject* value) { return plain_integer(value).value_or(kNobody - 1); }
 
 PyObject* or_none(PyObject* value) { return number(value) == kAnyone ? Py_None : value; }
 

@@ -122,9 +122,10 @@ class Context:
         self.backlog[dest] = self.send_copy(data, dest, tag)
 
     def _is_behind(self, dest: int) -> bool:
-        work = self.backlog.get(dest)
-        if work is not None and work.done():
-            self.backlog.pop(dest, None)
+        # The oldest too, or one that is sent nothing more would keep all sends off the shortcut.
+        for rank in (dest, *list(self.backlog)[:1]):
+            if (work := self.backlog.get(rank)) is not None and work.done():
+                self.backlog.pop(rank, None)
         return dest in self.backlog
 
     def send(self, data: NDArray | bytes, dest: int, tag: int, synchronous: bool = False) -> None:

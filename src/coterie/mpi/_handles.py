@@ -13,6 +13,7 @@ H = TypeVar("H", bound="Handle")
 
 PREDEFINED: dict[str, Any] = {}
 """By their names in the module MPI."""
+_names: dict[int, list[str]] = {}  # By the ids of their states, which live for ever.
 
 
 class Null:
@@ -64,10 +65,8 @@ class Handle:
         return _restore, (name, None if PREDEFINED[name] is self else type(self))
 
     def _predefined_name(self) -> str | None:
-        names = [name for name, each in PREDEFINED.items() if each == self]
-        return next(
-            (name for name in names if PREDEFINED[name] is self), names[0] if names else None
-        )
+        names = _names.get(id(self._identity()), [])
+        return next((name for name in names if PREDEFINED[name] is self), next(iter(names), None))
 
     def Free(self) -> None:
         if not self or self._predefined_name():
@@ -90,6 +89,7 @@ for _name in ("py2f", "f2py", "toint", "fromint", "fromhandle"):
 
 def predefine(name: str, handle: H) -> H:
     PREDEFINED[name] = handle
+    _names.setdefault(id(handle._identity()), []).append(name)
     return handle
 
 
