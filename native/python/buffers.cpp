@@ -78,7 +78,9 @@ struct Spec {
       if (nb::handle(items[length - 1]).type().ptr() == datatype_class) {
         const nb::object state = checked(PyObject_GetAttr(items[--length], state_name));
         owner = checked(PyObject_GetAttr(state.ptr(), layout_name));
-        if (!nb::try_cast(owner, layout, false) || !layout) return false;
+        static const nb::handle layout_class = nb::type<ItemLayout>();
+        if (!owner.type().is(layout_class)) return false;
+        layout = nb::inst_ptr<ItemLayout>(owner);
       } else if (length > 2) {
         return false;
       }

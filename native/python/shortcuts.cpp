@@ -2,6 +2,9 @@
 //
 // For ordinary arguments each does what its Python function would, through the same public methods
 // of a Group. Given any others it does nothing, and returns null to have that function called.
+#include <Python.h>
+#include <structmember.h>
+
 #include <bit>
 
 #include "python/arrays.hpp"
@@ -28,19 +31,66 @@ constinit Hook readable(kBuffers, "readable"), writable(kBuffers, "writable"),
     readable_bytes(kBuffers, "readable_bytes"), equal_blocks(kBuffers, "equal_blocks"),
     varying_blocks(kBuffers, "varying_blocks");
 
-PyObject* interned(const char* name) { return PyUnicode_InternFromString(name); }
+// An entry of a class's __slots__. It is reached by its offset, as the interpreter would, since the
+// look-ups by name came to as much as a small call itself.
+class Field {
+ public:
+  constexpr Field(const char* module, const char* owner, const char* name)
+      : owner_(module, owner), name_(name) {}
 
-nb::object attribute(nb::handle object, PyObject* name) {
-  return checked(PyObject_GetAttr(object.ptr(), name));
-}
+  nb::object get(nb::handle object) {
+    PyObject** const place = in(object);
+    return place && *place ? nb::borrow(*place) : nb::getattr(object, name_);
+  }
+  void set(nb::handle object, nb::handle value) {
+    PyObject** const place = in(object);
+    if (!place) return nb::setattr(object, name_, value);
+    nb::steal(std::exchange(*place, value.inc_ref().ptr()));
+  }
+
+ private:
+  // Null if the object is of another class.
+  PyObject** in(nb::handle object) {
+    const nb::handle owner = owner_.get();
+    if (!offset_) [[unlikely]] {
+      const nb::object member = owner.attr(name_);
+      if (Py_TYPE(member.ptr()) != &PyMemberDescr_Type) throw std::logic_error("not a slot");
+      offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+    }
+    if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(owner.ptr())))
+      return nullptr;
+    return reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  }
+
+  Hook owner_;
+  const char* name_;
+  Py_ssize_t offset_ = 0;
+};
+
+constexpr char kContext[] = "coterie.mpi._context", kOperators[] = "coterie.mpi._ops",
+               kRequests[] = "coterie.mpi._requests";
+constinit Field state("coterie.mpi._handles", "Handle", "_state"),
+    group_of(kContext, "Context", "group"), eager(kContext, "Context", "eager"),
+    backlog(kContext, "Context", "backlog"), op_number(kOperators, "Operator", "number"),
+    on_objects(kOperators, "Operator", "on_objects"), kernel(kOperators, "Operator", "kernel"),
+    dtypes(kOperators, "Operator", "dtypes"),
+    status_fields[] = {{kRequests, "Status", "source"},
+                       {kRequests, "Status", "tag"},
+                       {kRequests, "Status", "count"},
+                       {kRequests, "Status", "cancelled"}};
+
+// A method of Group, and the names of the last arguments that it is called with.
+struct GroupCall {
+  template <class... Names>
+  explicit GroupCall(nb::handle group, const char* name, Names... keywords)
+      : method(nb::getattr(group.type(), name).release().ptr()),
+        names(PyTuple_Pack(sizeof...(keywords), PyUnicode_InternFromString(keywords)...)) {}
+
+  PyObject *const method, *const names;
+};
 
 nb::object view_of(PyObject* buffer, Hook& reader) {
   return checked(PyObject_CallOneArg(reader.get().ptr(), buffer));
-}
-
-template <class... Names>
-PyObject* keywords(Names... names) {
-  return PyTuple_Pack(sizeof...(names), interned(names)...);
 }
 
 // Below all ranks and tags, unless it is a plain integer.
@@ -50,8 +100,7 @@ PyObject* or_none(PyObject* value) { return number(value) == kAnyone ? Py_None :
 
 struct Comm {
   explicit Comm(nb::handle self) {
-    static PyObject *const state = interned("_state"), *const name = interned("group");
-    context = attribute(self, state), group = attribute(context, name);
+    context = state.get(self), group = group_of.get(context);
     static const nb::handle group_class = nb::type<Group>();
     if (!PyObject_TypeCheck(group.ptr(), reinterpret_cast<PyTypeObject*>(group_class.ptr())))
       return;
@@ -66,16 +115,16 @@ struct Comm {
     return kAnyone <= number(source) && number(source) < size && number(tag) >= kAnyone;
   }
 
-  // The last of the arguments have the `names`. Gives null if the method has raised.
+  // Gives null if the method has raised.
   template <class... Values>
-  nb::object try_call(PyObject* method, PyObject* names, Values... values) const {
+  nb::object try_call(const GroupCall& what, Values... values) const {
     PyObject* const all[] = {group.ptr(), values...};
-    const std::size_t positional = std::size(all) - PyTuple_GET_SIZE(names);
-    return nb::steal(PyObject_VectorcallMethod(method, all, positional, names));
+    const std::size_t positional = std::size(all) - PyTuple_GET_SIZE(what.names);
+    return nb::steal(PyObject_Vectorcall(what.method, all, positional, what.names));
   }
   template <class... Values>
-  nb::object call(PyObject* method, PyObject* names, Values... values) const {
-    nb::object result = try_call(method, names, values...);
+  nb::object call(const GroupCall& what, Values... values) const {
+    nb::object result = try_call(what, values...);
     if (!result) raise_translated();
     return result;
   }
@@ -96,15 +145,14 @@ struct Comm {
 
 // Returns false, with nothing sent, for a message that is not small or can't leave soon.
 bool send_small(const Comm& comm, PyObject* buffer, PyObject* dest, PyObject* tag) {
-  static PyObject *const eager = interned("eager"), *const backlog = interned("backlog"),
-                         *const send = interned("send"), *const names = keywords("tag", "timeout");
+  static const GroupCall send(comm.group, "send", "tag", "timeout");
   if (!comm.can_send(dest, tag)) return false;
   const nb::object data = view_of(buffer, readable);
-  if (long(size_of(data)) > number(attribute(comm.context, eager).ptr()) ||
-      is_true(attribute(comm.context, backlog))) {
+  if (long(size_of(data)) > number(eager.get(comm.context).ptr()) ||
+      is_true(backlog.get(comm.context))) {
     return false;
   }
-  if (comm.try_call(send, names, data.ptr(), dest, tag, stall.get().ptr())) return true;
+  if (comm.try_call(send, data.ptr(), dest, tag, stall.get().ptr())) return true;
   nb::python_error error;
   if (!error.matches(failures.get())) throw error;
   return false;
@@ -112,18 +160,15 @@ bool send_small(const Comm& comm, PyObject* buffer, PyObject* dest, PyObject* ta
 
 // `found` is a tuple or an Envelope, either of which starts with the source, the tag and the size.
 nb::object describe(PyObject* status, nb::handle found) {
-  static PyObject* const names = keywords("source", "tag", "count", "cancelled");
-  for (int i = 0; status != Py_None && i < 4; ++i) {
-    PyObject* const value = i < 3 ? PyStructSequence_GET_ITEM(found.ptr(), i) : Py_False;
-    if (PyObject_SetAttr(status, PyTuple_GET_ITEM(names, i), value)) throw nb::python_error();
-  }
+  for (int i = 0; status != Py_None && i < 4; ++i)
+    status_fields[i].set(status, i < 3 ? PyStructSequence_GET_ITEM(found.ptr(), i) : Py_False);
   return nb::none();
 }
 
 nb::object receive(const Comm& comm, nb::handle room, PyObject* source, PyObject* tag,
                    PyObject* status) {
-  static PyObject *const recv_into = interned("recv_into"), *const names = keywords("tag");
-  return describe(status, comm.call(recv_into, names, room.ptr(), or_none(source), or_none(tag)));
+  static const GroupCall recv_into(comm.group, "recv_into", "tag");
+  return describe(status, comm.call(recv_into, room.ptr(), or_none(source), or_none(tag)));
 }
 
 nb::object send(const Comm& comm, const Arguments& given) {
@@ -150,10 +195,10 @@ nb::object sendrecv(const Comm& comm, const Arguments& given) {
 }
 
 nb::object probe(const Comm& comm, const Arguments& given) {
-  static PyObject *const method = interned("probe"), *const names = keywords("tag");
+  static const GroupCall method(comm.group, "probe", "tag");
   const auto [source, tag, status] = std::tuple(given[0], given[1], given[2]);
   if (!comm.can_receive(source, tag)) return {};
-  describe(status, comm.call(method, names, or_none(source), or_none(tag)));
+  describe(status, comm.call(method, or_none(source), or_none(tag)));
   return nb::bool_(true);
 }
 
@@ -163,22 +208,20 @@ bool is_in_place(PyObject* buffer) { return buffer == Py_None || in_place.get().
 
 // Null unless it is an Op.
 nb::object operator_of(nb::handle op) {
-  static PyObject* const state = interned("_state");
-  return op.type().is(op_class.get()) ? attribute(op, state) : nb::object();
+  return op.type().is(op_class.get()) ? state.get(op) : nb::object();
 }
 
 nb::object all_reduce(const Comm& comm, const Arguments& given) {
-  static PyObject *const dtypes = interned("dtypes"), *const kernel = interned("kernel"),
-                         *const method = interned("all_reduce"), *const names = keywords("out");
+  static const GroupCall method(comm.group, "all_reduce", "out");
   const nb::object out = view_of(given[1], writable), op = operator_of(given[2]);
   const nb::object x = is_in_place(given[0]) ? out : view_of(given[0], readable);
   if (!op) return {};
   PyArray_Descr* const dtype = PyArray_DESCR(as_array(x));
   if (dtype != PyArray_DESCR(as_array(out)) || !PyArray_SAMESHAPE(as_array(x), as_array(out)) ||
-      PySet_Contains(attribute(op, dtypes).ptr(), reinterpret_cast<PyObject*>(dtype)) != 1) {
+      PySet_Contains(dtypes.get(op).ptr(), reinterpret_cast<PyObject*>(dtype)) != 1) {
     return {};
   }
-  comm.call(method, names, x.ptr(), attribute(op, kernel).ptr(), out.ptr());
+  comm.call(method, x.ptr(), kernel.get(op).ptr(), out.ptr());
   return nb::none();
 }
 
@@ -201,24 +244,22 @@ nb::object finish(const Comm& comm, const Blocks& room, nb::handle result) {
 
 template <bool kVaries>
 nb::object all_gather(const Comm& comm, const Arguments& given) {
-  static PyObject *const method = interned("all_gather"), *const names =
-                                                              keywords("out", "return_counts");
+  static const GroupCall method(comm.group, "all_gather", "out", "return_counts");
   if (is_in_place(given[0])) return {};
   const nb::object data = view_of(given[0], readable_bytes);
   if (PyArray_NDIM(as_array(data)) > 1) return {};
   const Blocks room(given[1], comm.size, true, kVaries);
-  return finish(comm, room, comm.call(method, names, data.ptr(), room.data, Py_True));
+  return finish(comm, room, comm.call(method, data.ptr(), room.data, Py_True));
 }
 
 template <bool kVaries>
 nb::object all_to_all(const Comm& comm, const Arguments& given) {
-  static PyObject *const method = interned("all_to_all"), *const names = keywords("counts", "out",
-                                                                                  "return_counts");
+  static const GroupCall method(comm.group, "all_to_all", "counts", "out", "return_counts");
   if (is_in_place(given[0])) return {};
   const Blocks sent(given[0], comm.size, false, kVaries);
   if (sent.data == Py_None) return {};
   const Blocks room(given[1], comm.size, true, kVaries);
-  return finish(comm, room, comm.call(method, names, sent.data, sent.lengths, room.data, Py_True));
+  return finish(comm, room, comm.call(method, sent.data, sent.lengths, room.data, Py_True));
 }
 
 // Reductions of objects, as coterie/mpi/_objects.py describes them. A number travels in its header.
@@ -257,25 +298,22 @@ nb::object number_in(Header header) {
 
 template <Reduction kReduction>
 nb::object reduce_number(const Comm& comm, const Arguments& given) {
-  static PyObject *const method = interned("all_gather"), *const names = keywords("out"),
-                         *const number_name = interned("number"),
-                         *const on_objects = interned("on_objects");
+  static const GroupCall method(comm.group, "all_gather", "out");
   const nb::object op = operator_of(given[1]);
   const long root = kReduction == kReduce ? number(given[2]) : 0;
   Header own = header_of(given[0]);
   if (!op || own.label == kPickle || root < 0 || root >= comm.size) return {};
   const std::int64_t label =
-      ((root * kOps + number(attribute(op, number_name).ptr())) * kReductions + kReduction) *
-      kForms;
+      ((root * kOps + number(op_number.get(op).ptr())) * kReductions + kReduction) * kForms;
   own.label += label;
 
   const npy_intp one = 2, all = 2 * comm.size;
   const nb::object sent = checked(PyArray_SimpleNew(1, &one, NPY_INT64)),
                    gathered = checked(PyArray_SimpleNew(1, &all, NPY_INT64));
   std::memcpy(data_of(sent), &own, sizeof own);
-  comm.call(method, names, sent.ptr(), gathered.ptr());
+  comm.call(method, sent.ptr(), gathered.ptr());
   const std::span headers(reinterpret_cast<const Header*>(data_of(gathered)), comm.size);
-  const nb::object function = attribute(op, on_objects);
+  const nb::object function = on_objects.get(op);
   for (const Header& each : headers) {
     if (each.label <= label + kPickle || each.label > label + kInt64)
       return reduce_pickles(comm.context, gathered, nb::handle(given[0]), function);

@@ -39,6 +39,8 @@ def shortcut(function: F) -> F:
 
 
 class Context:
+    __slots__ = ("__dict__", "__weakref__", "backlog", "eager", "group")  # For the shortcuts.
+
     name = ""
     is_predefined = False
     grid: Any = None  # If it is Cartesian.

@@ -31,6 +31,8 @@ class Null:
 class Handle:
     """A reference to a `_state`. `Class(handle)` makes another, and `Class()` a null one."""
 
+    __slots__ = ("_state",)  # For the shortcuts.
+
     _null: ClassVar[Null]
     _state: Any
 

@@ -44,7 +44,7 @@ _job = _Job()
 class _Unjoined(Context):
     """Becomes a Context at its first use."""
 
-    is_predefined = True
+    __slots__ = ()
 
     def __init__(self, name: str) -> None:
         self.name, self.is_predefined = name, True

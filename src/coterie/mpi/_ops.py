@@ -24,7 +24,7 @@ NAMES = ["a function"]
 """By `Operator.number`."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Operator:
     """Its functions take the lower rank's operand first."""
 
