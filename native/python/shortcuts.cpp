@@ -22,6 +22,7 @@ namespace {
 constexpr long kAnyone = -1, kNobody = -2;  // ANY_SOURCE and ANY_TAG; PROC_NULL
 
 constinit Hook failures("coterie.mpi._errors", "FAILURES"),
+    has_finished("coterie.mpi._errors", "has_finished"),
     in_place("coterie.mpi._memory", "IN_PLACE"), stall("coterie.mpi._context", "STALL"),
     op_class("coterie.mpi._ops", "Op"), place("coterie.mpi._moves", "place"),
     reduce_pickles("coterie.mpi._objects", "reduce_pickles");
@@ -125,11 +126,18 @@ struct Comm {
   template <class... Values>
   nb::object call(const GroupCall& what, Values... values) const {
     nb::object result = try_call(what, values...);
-    if (!result) raise_translated();
+    if (!result) raise_translated(nb::python_error());
     return result;
   }
-  [[noreturn, gnu::noinline]] void raise_translated() const {
-    nb::python_error cause;
+  // Gives null if the senders have finished. A thread may yet send, and Python sees to that.
+  template <class... Values>
+  nb::object wait_for_message(const GroupCall& what, Values... values) const {
+    if (nb::object result = try_call(what, values...)) return result;
+    const nb::python_error cause;
+    if (!is_true(has_finished(cause.value()))) raise_translated(cause);
+    return {};
+  }
+  [[noreturn, gnu::noinline]] void raise_translated(const nb::python_error& cause) const {
     if (!cause.matches(failures.get())) throw cause;
     const nb::object error = context.attr("failure")(cause.value());
     PyException_SetCause(error.ptr(), cause.value().inc_ref().ptr());
@@ -165,24 +173,22 @@ nb::object describe(PyObject* status, nb::handle found) {
   return nb::none();
 }
 
-nb::object receive(const Comm& comm, nb::handle room, PyObject* source, PyObject* tag,
-                   PyObject* status) {
-  static const GroupCall recv_into(comm.group, "recv_into", "tag");
-  return describe(status, comm.call(recv_into, room.ptr(), or_none(source), or_none(tag)));
-}
-
 nb::object send(const Comm& comm, const Arguments& given) {
   const auto [buffer, dest, tag] = std::tuple(given[0], given[1], given[2]);
   return send_small(comm, buffer, dest, tag) ? nb::none() : nb::object();
 }
 
 nb::object recv(const Comm& comm, const Arguments& given) {
+  static const GroupCall method(comm.group, "recv_into", "tag");
   const auto [buffer, source, tag, status] = std::tuple(given[0], given[1], given[2], given[3]);
   if (!comm.can_receive(source, tag)) return {};
-  return receive(comm, view_of(buffer, writable), source, tag, status);
+  const nb::object room = view_of(buffer, writable);
+  const nb::object found = comm.wait_for_message(method, room.ptr(), or_none(source), or_none(tag));
+  return found ? describe(status, found) : found;
 }
 
 nb::object sendrecv(const Comm& comm, const Arguments& given) {
+  static const GroupCall method(comm.group, "recv_into", "tag");
   const auto [sent, dest, send_tag] = std::tuple(given[0], given[1], given[2]);
   const auto [taken, source, tag, status] = std::tuple(given[3], given[4], given[5], given[6]);
   nb::object room;
@@ -191,20 +197,28 @@ nb::object sendrecv(const Comm& comm, const Arguments& given) {
     room = view_of(taken, writable);
   }
   if (number(dest) != kNobody && !send_small(comm, sent, dest, send_tag)) return {};
-  return room ? receive(comm, room, source, tag, status) : nb::none();
+  if (!room) return nb::none();
+  return describe(status, comm.call(method, room.ptr(), or_none(source), or_none(tag)));
 }
 
 nb::object probe(const Comm& comm, const Arguments& given) {
   static const GroupCall method(comm.group, "probe", "tag");
   const auto [source, tag, status] = std::tuple(given[0], given[1], given[2]);
   if (!comm.can_receive(source, tag)) return {};
-  describe(status, comm.call(method, or_none(source), or_none(tag)));
+  const nb::object found = comm.wait_for_message(method, or_none(source), or_none(tag));
+  if (!found) return {};
+  describe(status, found);
   return nb::bool_(true);
 }
 
 // Collectives on buffers.
 
-bool is_in_place(PyObject* buffer) { return buffer == Py_None || in_place.get().is(buffer); }
+// As in coterie/mpi/_buffers.py.
+bool is_in_place(PyObject* buffer) {
+  if ((PyList_Check(buffer) || PyTuple_Check(buffer)) && PySequence_Fast_GET_SIZE(buffer) > 0)
+    return in_place.get().is(PySequence_Fast_GET_ITEM(buffer, 0));
+  return buffer == Py_None || in_place.get().is(buffer);
+}
 
 // Null unless it is an Op.
 nb::object operator_of(nb::handle op) {

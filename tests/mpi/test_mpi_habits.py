@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import pickle
+import threading
 import types
 
 import numpy as np
@@ -52,6 +53,8 @@ def test_a_mismatch_raises_with_coteries_message():
         differs("all_gather_object", lambda c: c.allreduce("a") if c.rank else c.allgather("a"))
         differs("root=1", lambda c: c.reduce(1, root=c.rank))
         differs("to one reduction", lambda c: c.Allreduce(None, np.zeros(c.rank + 1, "g")))
+        blocks = [np.zeros(4), [2, 2]]
+        assert_error(MPI, MPI.ERR_TRUNCATE, "16 bytes", comm.Scatterv, blocks, np.zeros(1))
         # The lengths add up, but each block is in the wrong place.
         own, room = np.zeros(1 + comm.rank), [np.zeros(3), [2, 1]]
         differs("rank 0 sent 8 bytes, but rank . expected 16", lambda c: c.Allgatherv(own, room))
@@ -109,6 +112,48 @@ def test_a_rank_that_has_finished_fails_only_what_would_hang():
         assert_error(MPI, MPI.ERR_COMM, "finalized", comm.Barrier)
 
     SHM.run(job, 3)
+
+
+def test_a_listener_outlasts_the_other_ranks_while_a_thread_may_send():
+    @with_mpi
+    def job(MPI, comm):
+        if comm.rank == 1:
+            return MPI.Finalize()
+        assert_error(MPI, MPI.ERR_PROC_FAILED, "rank 1", comm.recv, None, 1)
+        status = MPI.Status()
+        for tag, receive in enumerate(
+            [
+                lambda: comm.recv(status=status),
+                lambda: comm.Recv(bytearray(99), status=status),
+                lambda: comm.Probe(status=status) and comm.recv(),
+            ]
+        ):
+            sender = threading.Timer(0.05, comm.send, ("stop", 0, tag))
+            sender.start()
+            receive()
+            sender.join()
+            assert (status.source, status.tag) == (0, tag)
+        assert_error(MPI, MPI.ERR_PROC_FAILED, "rank 1", comm.Recv, bytearray(1))
+        MPI.Finalize()
+
+    SHM.run(job, 2)
+
+
+def test_a_listener_that_is_left_behind_ends_without_a_word(jobs):
+    source = """
+        import threading
+        from coterie.mpi import MPI
+
+        comm = MPI.COMM_WORLD
+        threading.Thread(target=comm.recv, daemon=True).start()
+        comm.Barrier()
+        time.sleep(0.2 * comm.rank)
+        say(comm.rank)
+    """
+    program = jobs.program(source)
+    jobs.run(*COTERIE_RUN, 2, program.path)
+    assert sorted(program.said()) == [[0], [1]]
+    assert "Traceback" not in (jobs.folder / "output0").read_text()
 
 
 def test_at_its_end_a_rank_stays_for_its_sends_and_windows(jobs):

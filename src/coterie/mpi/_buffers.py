@@ -18,7 +18,7 @@ from coterie._native import buffers
 from coterie.mpi import _constants as c
 from coterie.mpi._datatypes import BY_CODE, Datatype, as_datatype, from_numpy_dtype
 from coterie.mpi._errors import MpiError
-from coterie.mpi._memory import memory_of
+from coterie.mpi._memory import IN_PLACE, address_of, memory_of
 
 Blocks = tuple[Any, list[int], Sequence[NDArray]]
 """A buffer with a block for each rank: its bytes, and how many of them each block has.
@@ -35,6 +35,13 @@ class Resolved:
 
     def __init__(self, view: NDArray) -> None:
         self.view = view
+
+
+def is_in_place(spec: Any) -> bool:
+    """IN_PLACE may be written with a count and a datatype, which mean nothing."""
+    if isinstance(spec, (list, tuple)) and spec:
+        return spec[0] is IN_PLACE
+    return spec is IN_PLACE or spec is None
 
 
 def parse(spec: Any, writes: bool, varies: bool = False) -> tuple[NDArray, Any, Any, Datatype]:
@@ -74,12 +81,26 @@ def items(memory: NDArray, datatype: Datatype, count: int, offset: int, as_bytes
     if (layout := datatype._state.layout) is None:
         raise MpiError(c.ERR_TYPE, "the datatype has not been committed")
     view = buffers.items_of(memory, layout, operator.index(count), offset, as_bytes)
+    if (
+        view is None
+        and not datatype._state.is_dense
+        and (whole := _whole_array(memory)) is not None
+    ):
+        # A column is often named by its first row, as in `[grid[0, 1:], 1, column]`.
+        start = offset + address_of(memory) - address_of(whole)
+        view = buffers.items_of(whole, layout, operator.index(count), start, as_bytes)
     if view is None:
         raise ValueError(
             f"{count} items of {datatype.extent} bytes, from byte {offset} on, don't fit a buffer "
             f"of {memory.nbytes} bytes"
         )
     return view
+
+
+def _whole_array(view: NDArray) -> NDArray | None:
+    base = view.base
+    is_plain = type(base) is np.ndarray and base.flags.forc and not base.dtype.hasobject
+    return base if is_plain and view.size else None
 
 
 def _count_in(nbytes: int, datatype: Datatype, blocks: int = 1) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,9 +13,10 @@ import numpy as np
 
 from coterie import _native
 from coterie._arrays.inputs import NDArray
-from coterie._errors import DeadlineError
+from coterie._errors import ClosedError, DeadlineError
 from coterie._group import Group
 from coterie._native import shortcuts
+from coterie._system import settings
 from coterie._work import Work
 from coterie.mpi import _constants as c
 from coterie.mpi._errhandlers import Handler
@@ -26,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 EAGER_ON_A_HOST, EAGER_BETWEEN_HOSTS = 4 << 10, 64 << 10
 # Such a send waits this long for credit, so that a quick sender keeps pace with its receiver.
 STALL = 0.01
+_NAP = 0.002
 
 contexts: dict[weakref.ref[Context], None] = {}
 sends: dict[weakref.ref[Work], int] = {}
@@ -84,8 +88,25 @@ class Context:
 
     def failure(self, cause: Exception) -> MpiError:
         """For one of FAILURES."""
-        error = translated(cause)
-        return self.error(*error.args)
+        is_the_end = has_finished(cause) or isinstance(cause, ClosedError)
+        if is_the_end and threading.current_thread().daemon and not _other_threads():
+            raise SystemExit  # A listener that the program has left behind ends without a word.
+        return self.error(*translated(cause).args)
+
+    def hears_from_itself(self, source: int, tag: int, cause: Exception) -> bool:
+        """For a wait that has failed. Once all other ranks have finished, a thread may yet send."""
+        if source != c.ANY_SOURCE or not has_finished(cause):
+            return False
+        deadline = time.monotonic() + settings.default_timeout("inf")
+        while True:
+            may_send, group = _other_threads() and time.monotonic() < deadline, self.group
+            if group is not _FREED and group.probe(
+                self.rank, tag=None if tag < 0 else int(tag), poll=True
+            ):
+                return True
+            if not may_send:
+                return False
+            time.sleep(_NAP)
 
     def is_root(self, root: int) -> bool:
         if not 0 <= root < self.size:
@@ -107,13 +128,13 @@ class Context:
             status._reset(source, tag, data.nbytes)
         return self.pickle.loads(data) if data.size else None
 
-    # The sends take a checked rank and tag. The signs turn a bool into the int that a Group wants.
+    # The sends take a checked rank and tag. As in mpi4py, those may be bools or floats.
 
     def send_small(self, data: NDArray | bytes, dest: int, tag: int) -> None:
         """Send up to `eager` bytes, and return whether or not anything receives them."""
         if not self.backlog or not self._is_behind(dest):
             try:
-                self.group.send(data, +dest, tag=+tag, timeout=STALL)
+                self.group.send(data, int(dest), tag=int(tag), timeout=STALL)
                 return
             except DeadlineError:
                 pass  # The message has been withdrawn.
@@ -132,7 +153,7 @@ class Context:
 
     def send(self, data: NDArray | bytes, dest: int, tag: int, synchronous: bool = False) -> None:
         try:
-            self.group.send(data, +dest, tag=+tag, synchronous=synchronous)
+            self.group.send(data, int(dest), tag=int(tag), synchronous=synchronous)
         except FAILURES as error:
             raise self.failure(error) from error
 
@@ -141,15 +162,21 @@ class Context:
     ) -> Work:
         try:
             work: Work = self.group.send(
-                data, +dest, tag=+tag, synchronous=synchronous, async_op=True
+                data, int(dest), tag=int(tag), synchronous=synchronous, async_op=True
             )
         except FAILURES as error:
             raise self.failure(error) from error
-        sends[weakref.ref(work, sends.pop)] = self.ranks[dest]
+        sends[weakref.ref(work, sends.pop)] = self.ranks[int(dest)]
         return work
 
     def send_copy(self, data: NDArray | bytes, dest: int, tag: int) -> Work:
         return self.start_send(data.copy() if isinstance(data, np.ndarray) else data, dest, tag)
+
+
+def _other_threads() -> bool:
+    """Whether any runs that the process will wait for."""
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    return any(each.is_alive() and not each.daemon for each in others)
 
 
 class _Freed:

@@ -104,6 +104,8 @@ class Datatype(Named):
         self._copy_attributes(copy)
         return copy
 
+    Create_dup = Dup
+
     def Create_contiguous(self, count: int) -> Self:
         made = self._repeated(1, count, 0, c.COMBINER_CONTIGUOUS)
         if (numpy := self._state.numpy) is not None:
@@ -134,9 +136,21 @@ class Datatype(Named):
             self._delete_attributes()
         super().Free()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_named:
+            return super().__reduce__()
+        return _committed, (
+            type(self),
+            dataclasses.replace(self._state, layout=None, attributes={}),
+        )
+
     def Pack_size(self, count: int, comm: object) -> int:
         """Programs ask this to size the buffer for Bsend."""
         return count * self._state.nbytes
+
+
+def _committed(cls: type[Datatype], item: Item) -> Datatype:
+    return cls._of(item).Commit()
 
 
 refuse_methods(
@@ -144,7 +158,7 @@ refuse_methods(
     "Create_hvector Create_indexed Create_hindexed Create_indexed_block Create_hindexed_block "
     "Create_struct Create_subarray Create_darray Create_resized Create_f90_integer Create_f90_real "
     "Create_f90_complex Get_value_index Get_envelope Get_contents decode Pack Unpack Pack_external "
-    "Unpack_external Pack_external_size",
+    "Unpack_external Pack_external_size Resized",
     FOR_DATATYPES,
 )
 

@@ -14,6 +14,7 @@ from coterie.mpi._context import Context
 from coterie.mpi._errors import MpiError, translated
 from coterie.mpi._job import served
 from coterie.mpi._locks import Locks
+from coterie.mpi._memory import address_of
 from coterie.mpi._ops import NO_OP, REPLACE, SUM, Op
 from coterie.mpi._requests import Request
 
@@ -36,7 +37,7 @@ class Exposure:
         self.targets: list[int] = []  # Since Start.
         self.completions: list[Request] = []  # Of the origins, since Post.
         self._group = group = parent.group.subgroup(range(parent.size), name="a window")
-        is_aligned = not memory.size or memory.__array_interface__["data"][0] % 8 == 0
+        is_aligned = not memory.size or address_of(memory) % 8 == 0
         self.units, aligned = zip(*group.all_gather_object((unit, is_aligned)), strict=True)
         self.bytes, self.locks = group.window(memory), Locks(group)
         self._numbers = {

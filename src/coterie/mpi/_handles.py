@@ -28,6 +28,10 @@ class Null:
         raise MpiError(self._code, f"this is {self._name}, or it has been freed")
 
 
+class _NoHandleError(NotImplementedError, AttributeError):
+    """`hasattr` and debuggers, which read every attribute, pass over this one."""
+
+
 class Handle:
     """A reference to a `_state`. `Class(handle)` makes another, and `Class()` a null one."""
 
@@ -82,7 +86,7 @@ class Handle:
 
     @property
     def handle(self) -> NoReturn:
-        raise unsupported(f"MPI.{type(self).__name__}.handle", FOR_C)
+        raise _NoHandleError(*unsupported(f"MPI.{type(self).__name__}.handle", FOR_C).args)
 
 
 for _name in ("py2f", "f2py", "toint", "fromint", "fromhandle"):

@@ -78,7 +78,7 @@ def _join() -> None:
         everyone, key = range(world.size), world._directory.signing_key
         is_one_host = world.local_size == world.size
         eager = _context.EAGER_ON_A_HOST if is_one_host else _context.EAGER_BETWEEN_HOSTS
-        handler = (ERRORS_ARE_FATAL if rc.errors == "fatal" else ERRORS_RETURN)._state
+        handler = (ERRORS_RETURN if rc.errors == "exception" else ERRORS_ARE_FATAL)._state
         _job.farewell = world.subgroup(everyone, name="the end of MPI", timeout=timeout)
         _job.last = world.subgroup(everyone, name="MPI_Finalize", timeout=timeout)
         for context, ranks in ((COMM_SELF._state, [world.rank]), (COMM_WORLD._state, everyone)):
@@ -91,6 +91,7 @@ def _join() -> None:
 
 def start_at_import() -> None:
     """Join now, unless this process may be meant for a world that it doesn't know of yet."""
+    rc._read_environment()
     if not rc.initialize:
         return
     _job.is_initialized, _job.main_thread = True, threading.current_thread()

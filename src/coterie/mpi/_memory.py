@@ -72,6 +72,10 @@ def memory_of(value: Any, writes: bool) -> NDArray:
     raise error("the buffer is not contiguous; pass a copy, or describe it by Create_vector")
 
 
+def address_of(array: NDArray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
 def bytes_of(value: Any, writes: bool) -> NDArray:
     return memory_of(value, writes).ravel("K").view(np.uint8)
 
@@ -220,7 +224,7 @@ class buffer(np.ndarray[Any, Any]):
             raise ValueError("the address is null, or the length is negative")
         return buffer(_array_at(None, address, readonly, "|u1", (nbytes,)))
 
-    address = property(lambda self: self.__array_interface__["data"][0])
+    address = property(address_of)
     obj = property(lambda self: self.base)
     readonly = property(lambda self: not self.flags.writeable)
     format = property(lambda self: "B")

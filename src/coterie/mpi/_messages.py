@@ -1,7 +1,6 @@
 """A communicator's messages, of buffers and of objects.
 
-Both travel as arrays, so either kind of call matches the other. In a Group's arguments, `+` turns a
-bool into an int, and None stands for the wildcards, which are -1.
+Both travel as arrays, so either kind of call matches the other.
 """
 
 from __future__ import annotations
@@ -74,15 +73,17 @@ class Messages(Communicating):
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        Messages.Sendrecv(self, None, PROC_NULL, 0, buf, source, tag, status)
+        context = self._state
+        room = None if context.is_nobody(source, tag, -1) else writable(buf)
+        _describe(_receive(context, room, source, tag), status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         context = self._state
         if not (-1 <= source < context.size and tag >= -1) and context.is_nobody(source, tag, -1):
             return ended(context, _describe, _FROM_NOBODY)
-        room, src = writable(buf), None if source < 0 else +source
+        room, src = writable(buf), _or_none(source)
         try:
-            work = context.group.recv_into(room, src, tag=None if tag < 0 else +tag, async_op=True)
+            work = context.group.recv_into(room, src, tag=_or_none(tag), async_op=True)
         except FAILURES as error:
             raise context.failure(error) from error
         return started(context, work, _describe, True)
@@ -98,7 +99,7 @@ class Messages(Communicating):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        context, sending, found = self._state, None, _FROM_NOBODY
+        context, sending = self._state, None
         # A bad argument must show before anything is sent.
         room = None if context.is_nobody(source, recvtag, -1) else writable(recvbuf)
         if not context.is_nobody(dest, sendtag, 0):
@@ -107,14 +108,7 @@ class Messages(Communicating):
                 context.send_small(data, dest, sendtag)
             else:
                 sending = started(context, context.start_send(data, dest, sendtag))
-        if room is not None:
-            try:
-                found = context.group.recv_into(
-                    room, None if source < 0 else +source, tag=None if recvtag < 0 else +recvtag
-                )
-            except FAILURES as error:
-                raise context.failure(error) from error
-        _describe(found, status)
+        _describe(_receive(context, room, source, recvtag), status)
         if sending is not None:
             sending.wait()
 
@@ -282,9 +276,26 @@ class Messages(Communicating):
         return self._state.load(taken, status)
 
 
+def _or_none(number: int) -> int | None:
+    """A checked source or tag for a Group, to which None is the wildcard."""
+    return None if number < 0 else int(number)
+
+
 def _describe(found: tuple[int, int, int], status: Status | None) -> None:
     if status is not None:
         status._reset(*found)
+
+
+def _receive(context: Context, room: Any, source: int, tag: int) -> Any:
+    """The source, the tag and the size of what has come. `room` is None for PROC_NULL."""
+    if room is None:
+        return _FROM_NOBODY
+    try:
+        return context.group.recv_into(room, _or_none(source), tag=_or_none(tag))
+    except FAILURES as error:
+        if context.hears_from_itself(source, tag, error):
+            return _receive(context, room, context.rank, tag)
+        raise context.failure(error) from error
 
 
 def _probe(context: Context, source: int, tag: int, status: Status | None, poll: bool) -> bool:
@@ -292,12 +303,12 @@ def _probe(context: Context, source: int, tag: int, status: Status | None, poll:
         _describe(_FROM_NOBODY, status)
         return True
     try:
-        found = context.group.probe(
-            None if source < 0 else +source, tag=None if tag < 0 else +tag, poll=poll
-        )
+        found = context.group.probe(_or_none(source), tag=_or_none(tag), poll=poll)
     except FAILURES as error:
         if poll and has_finished(error):
             return False
+        if context.hears_from_itself(source, tag, error):
+            return _probe(context, context.rank, tag, status, poll)
         raise context.failure(error) from error
     if found is not None:
         _describe((found.source, found.tag, found.nbytes), status)
@@ -310,11 +321,13 @@ def _take(context: Context, source: int, tag: int, background: bool = False) -> 
         return NOTHING, PROC_NULL, ANY_TAG
     try:
         return context.group.recv(
-            None if source < 0 else +source,
-            tag=None if tag < 0 else +tag,
+            _or_none(source),
+            tag=_or_none(tag),
             return_source=True,
             return_tag=True,
             async_op=background,
         )
     except FAILURES as error:
+        if context.hears_from_itself(source, tag, error):
+            return _take(context, context.rank, tag, background)
         raise context.failure(error) from error

@@ -14,6 +14,7 @@ from coterie.mpi import _constants as c
 from coterie.mpi._buffers import (
     Blocks,
     equal_blocks,
+    is_in_place,
     pack,
     readable_bytes,
     typed_blocks,
@@ -24,7 +25,6 @@ from coterie.mpi._buffers import (
 )
 from coterie.mpi._context import Context, shortcut
 from coterie.mpi._errors import FAILURES
-from coterie.mpi._memory import IN_PLACE
 from coterie.mpi._messages import Messages
 from coterie.mpi._requests import Request, started
 
@@ -117,7 +117,7 @@ def _broadcast(context: Context, buf: Any, root: int, background: bool) -> Reque
     data = view if view.ndim == 1 else pack([view])
     out = data if data.flags.writeable else None
     try:
-        result = context.group.broadcast(data, root=+root, out=out, async_op=background)
+        result = context.group.broadcast(data, root=int(root), out=out, async_op=background)
     except FAILURES as error:
         raise context.failure(error) from error
     return _unpacked(context, result, () if gives or data is view else [view], background)
@@ -132,17 +132,32 @@ def _scatter(
     if gives:
         data, lengths, views = reader(sendbuf, context.size, False)
         data = pack(views) if data is None else data
-    if not gives or not (recvbuf is IN_PLACE or recvbuf is None):
+    if not gives or not is_in_place(recvbuf):
         out = writable_bytes(recvbuf)
         if out.ndim > 1:
             out, gaps = pack([out]), [out]
+    # Only the root knows the counts, so programs give Scatterv room for the longest block.
+    room = out if reader is varying_blocks and not gaps else None
+    group, root = context.group, int(root)
     try:
-        result = context.group.scatter(
-            data, root=+root, counts=lengths, out=out, async_op=background
-        )
+        if reader is varying_blocks and not background:  # One small round more saves a copy.
+            (length,) = group.scatter(lengths, root=root)
+            if room is not None and length <= room.size:
+                out, room = room[:length], None
+        out = out if room is None else None
+        result = group.scatter(data, root=root, counts=lengths, out=out, async_op=background)
     except FAILURES as error:
         raise context.failure(error) from error
+    if room is not None:
+        fill = functools.partial(_fill, context, root, room)
+        return started(context, result, fill) if background else fill(result, None)
     return _unpacked(context, result, gaps, background)
+
+
+def _fill(context: Context, root: int, room: NDArray, data: NDArray, status: object) -> None:
+    if data.size > room.size:
+        raise misfit(context, root, data.size, room.size)
+    room[: data.size] = data
 
 
 def _unpacked(
@@ -163,7 +178,7 @@ def _gather(
     blocks = None
     if root is None or context.is_root(root):
         blocks = reader(recvbuf, context.size, True)
-    if blocks is not None and (sendbuf is IN_PLACE or sendbuf is None):
+    if blocks is not None and is_in_place(sendbuf):
         data = views_of(blocks)[context.rank]
     else:
         data = readable_bytes(sendbuf)
@@ -175,7 +190,7 @@ def _gather(
             result = group.all_gather(data, out=out, return_counts=True, async_op=background)
         else:
             result = group.gather(
-                data, root=+root, out=out, return_counts=True, async_op=background
+                data, root=int(root), out=out, return_counts=True, async_op=background
             )
     except FAILURES as error:
         raise context.failure(error) from error
@@ -189,7 +204,7 @@ def _all_to_all(
     context: Context, reader: Reader, sendbuf: Any, recvbuf: Any, background: bool
 ) -> Request | None:
     blocks = reader(recvbuf, context.size, True)
-    in_place = sendbuf is IN_PLACE or sendbuf is None
+    in_place = is_in_place(sendbuf)
     data, lengths, views = blocks if in_place else reader(sendbuf, context.size, False)
     try:
         result = context.group.all_to_all(

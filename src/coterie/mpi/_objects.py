@@ -52,7 +52,7 @@ class Objects(Reductions):
         context = self._state
         data = _dump(obj) if context.is_root(root) else None
         try:
-            data = context.group.broadcast_object(data, root=+root)
+            data = context.group.broadcast_object(data, root=int(root))
         except CoterieError as error:
             raise context.failure(error) from error
         return pickle.loads(data)
@@ -60,13 +60,13 @@ class Objects(Reductions):
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
         context = self._state
         gathers = context.is_root(root)
-        found = _call(context, context.group.gather_object, _dump(sendobj), root=+root)
+        found = _call(context, context.group.gather_object, _dump(sendobj), root=int(root))
         return [*map(pickle.loads, found)] if gathers else None
 
     def scatter(self, sendobj: Iterable[Any] | None, root: int = 0) -> Any:
         context = self._state
         given = _dump_each(sendobj, context.size) if context.is_root(root) else None
-        return pickle.loads(_call(context, context.group.scatter_object, given, root=+root))
+        return pickle.loads(_call(context, context.group.scatter_object, given, root=int(root)))
 
     def alltoall(self, sendobj: Iterable[Any] | None) -> list[Any]:
         context = self._state

@@ -34,6 +34,7 @@ class Operator:
     kernel: str = ""  # Coterie's op.
     dtypes: frozenset[np.dtype[Any]] = frozenset()  # Those that it takes.
     is_commutative: bool = True
+    function: Any = None  # That of Op.Create.
 
     def combiner(self, spec: Any) -> Binary:
         """A function of two vectors like that in the buffer `spec`. It leaves them alone."""
@@ -72,7 +73,13 @@ class Op(Handle):
         def on_objects(left: Any, right: Any) -> Any:
             return function(left, right, None)
 
-        return cls._of(Operator(0, on_objects, on_arrays, is_commutative=bool(commute)))
+        state = Operator(0, on_objects, on_arrays, is_commutative=bool(commute), function=function)
+        return cls._of(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_predefined:
+            return super().__reduce__()
+        return type(self).Create, (self._state.function, self._state.is_commutative)
 
     def __call__(self, x: Any, y: Any, /) -> Any:
         if not self:

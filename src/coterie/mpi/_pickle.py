@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import os
 import pickle as standard
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -72,7 +73,12 @@ class Pickle:
         return self._loads(data, buffers=buffers)
 
 
-pickle = Pickle()
+def _setting(name: str) -> int | None:
+    text = os.environ.get(f"MPI4PY_PICKLE_{name}")
+    return int(text) if text else None
+
+
+pickle = Pickle(protocol=_setting("PROTOCOL"), threshold=_setting("THRESHOLD"))
 
 
 class SignedPickle:

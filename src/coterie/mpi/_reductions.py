@@ -7,9 +7,8 @@ from typing import Any
 
 from coterie._arrays.inputs import NDArray
 from coterie._errors import CoterieError
-from coterie.mpi._buffers import integers, items, located, readable, writable
+from coterie.mpi._buffers import integers, is_in_place, items, located, readable, writable
 from coterie.mpi._context import Context, shortcut
-from coterie.mpi._memory import IN_PLACE
 from coterie.mpi._moves import Moves
 from coterie.mpi._ops import SUM, Op
 from coterie.mpi._requests import Request, started
@@ -21,7 +20,7 @@ class Reductions(Moves):
         _reduce(self._state, "all_reduce", sendbuf, recvbuf, op, False)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
-        _reduce(self._state, "reduce", sendbuf, recvbuf, op, False, root=+root)
+        _reduce(self._state, "reduce", sendbuf, recvbuf, op, False, root=int(root))
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
         _reduce(self._state, "scan", sendbuf, recvbuf, op, False)
@@ -41,7 +40,7 @@ class Reductions(Moves):
         return _reduce(self._state, "all_reduce", sendbuf, recvbuf, op, True)
 
     def Ireduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Any:
-        return _reduce(self._state, "reduce", sendbuf, recvbuf, op, True, root=+root)
+        return _reduce(self._state, "reduce", sendbuf, recvbuf, op, True, root=int(root))
 
     def Iscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Any:
         return _reduce(self._state, "scan", sendbuf, recvbuf, op, True)
@@ -64,7 +63,7 @@ def _reduce(
     out: NDArray | None = None
     if call != "reduce" or context.is_root(more["root"]):
         out = writable(recvbuf)
-        if sendbuf is IN_PLACE or sendbuf is None:
+        if is_in_place(sendbuf):
             sendbuf = recvbuf
     x, operator = readable(sendbuf), op._state
     if out is not None and (out.dtype != x.dtype or out.shape != x.shape):
@@ -80,7 +79,7 @@ def _reduce(
 def _reduce_equal_blocks(
     context: Context, sendbuf: Any, recvbuf: Any, op: Op, background: bool
 ) -> Request | None:
-    in_place = sendbuf is IN_PLACE or sendbuf is None
+    in_place = is_in_place(sendbuf)
     memory, datatype, count, offset = located(recvbuf if in_place else sendbuf, False, context.size)
     whole = [memory, count * context.size, offset // (datatype.extent or 1), datatype]
     counts = [count] * context.size
@@ -90,7 +89,7 @@ def _reduce_equal_blocks(
 def _reduce_varying_blocks(
     context: Context, sendbuf: Any, recvbuf: Any, counts: Any, op: Op, background: bool
 ) -> Request | None:
-    if sendbuf is IN_PLACE or sendbuf is None:
+    if is_in_place(sendbuf):
         sendbuf, recvbuf = recvbuf, None
     elif counts is None:
         try:

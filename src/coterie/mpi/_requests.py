@@ -226,7 +226,11 @@ class Request(Handle):
 
     @classmethod
     def Waitall(cls, requests: Sequence[Request], statuses: Any = None) -> bool:
-        Request.waitall(requests, statuses)
+        if statuses is not None:
+            Request.waitall(requests, statuses)
+            return True
+        for request in requests:
+            Request.wait(request)
         return True
 
     @classmethod

@@ -138,11 +138,11 @@ class Win(Communicating, Exporter):
         place = None if is_plain else self._locate(origin, rank, target)
         try:
             if place is not None:
-                self._transfer_items(writes, view, +rank, *place)
+                self._transfer_items(writes, view, int(rank), *place)
             elif writes:
-                state.bytes.put(view, +rank, state.offset(rank, target or 0))
+                state.bytes.put(view, int(rank), state.offset(rank, target or 0))
             else:
-                state.bytes.get(view, +rank, state.offset(rank, target or 0))
+                state.bytes.get(view, int(rank), state.offset(rank, target or 0))
         except FAILURES as error:
             raise state.failure(error) from error
 
@@ -193,7 +193,7 @@ class Win(Communicating, Exporter):
         if out is not None and (out.dtype != x.dtype or out.size < len(x)):
             raise state.error(c.ERR_TYPE, "the result's datatype or count doesn't suit the origin")
         try:
-            old = state.update(x, origin, +rank, offset, op, out is not None) if len(x) else x
+            old = state.update(x, origin, int(rank), offset, op, out is not None) if len(x) else x
         except FAILURES as error:
             raise state.failure(error) from error
         if out is not None:
@@ -218,7 +218,7 @@ class Win(Communicating, Exporter):
             raise ValueError("the origin and the result must be one element each, of one datatype")
         offset = state.offset(target_rank, target_disp)
         try:
-            out[...] = state.update(x, result, +target_rank, offset, op, True)
+            out[...] = state.update(x, result, int(target_rank), offset, op, True)
         except FAILURES as error:
             raise state.failure(error) from error
 
@@ -237,7 +237,7 @@ class Win(Communicating, Exporter):
             raise ValueError("the three buffers must be one element each, of one datatype")
         offset = state.offset(target_rank, target_disp)
         try:
-            out[...] = state.compare_and_swap(expected, new, +target_rank, offset)
+            out[...] = state.compare_and_swap(expected, new, int(target_rank), offset)
         except FAILURES as error:
             raise state.failure(error) from error
 
@@ -279,7 +279,7 @@ class Win(Communicating, Exporter):
             raise state.error(c.ERR_RMA_SYNC, f"this rank has locked rank {rank} already")
         if not assertion & c.MODE_NOCHECK:
             with _translating(state):
-                state.locks.lock(+rank, exclusive)
+                state.locks.lock(int(rank), exclusive)
         state.held[rank] = None if assertion & c.MODE_NOCHECK else exclusive
 
     def Unlock(self, rank: int) -> None:
@@ -290,7 +290,7 @@ class Win(Communicating, Exporter):
             raise state.error(c.ERR_RMA_SYNC, f"this rank has not locked rank {rank}")
         if (exclusive := state.held.pop(rank)) is not None:
             with _translating(state):
-                state.locks.unlock(+rank, exclusive)
+                state.locks.unlock(int(rank), exclusive)
 
     def Lock_all(self, assertion: int = 0) -> None:
         for rank in range(self.group_size):

@@ -167,3 +167,18 @@ def check_reductions_of_objects_are_pythons_and_in_rank_order():
     op = MPI.Op.Create(lambda a, b, datatype: [*a, datatype, *b])
     assert comm.allreduce([rank], op) == [0, None, 1, None, 2]
     op.Free()
+
+
+@both_forms
+def check_in_place_with_a_datatype(call):
+    total, ranks = np.ones(2), np.full(size, rank)
+    call("Allreduce", [MPI.IN_PLACE, MPI.DOUBLE], total)
+    call("Allgather", (MPI.IN_PLACE, 0, MPI.BYTE), ranks)
+    same(total, [3, 3]), same(ranks, [0, 1, 2])
+
+
+@both_forms
+def check_scatterv_into_room_for_the_longest_block(call):
+    room = np.full(3, -1)
+    call("Scatterv", [np.arange(6), [2, 1, 3]], room)
+    same(room, [[0, 1, -1], [2, -1, -1], [3, 4, 5]][rank])

@@ -1,11 +1,13 @@
 import copy
 import importlib.metadata
+import inspect
 import pickle
 import threading
 
 import mpi4py
 import numpy as np
 from common import MPI, after, before, comm, raises, rank, same, size
+from mpi4py import run
 from mpi4py.util import dtlib, pkl5
 
 
@@ -24,6 +26,23 @@ def check_what_libraries_ask_at_import():
     info = MPI.Info.Create({"key": "value"})
     assert dict(info) == {"key": "value"} and not MPI.INFO_NULL
     info.Free()
+
+
+def first(left, right, datatype):
+    return left
+
+
+def check_made_ops_and_datatypes_are_pickled():
+    op, vector = comm.bcast((MPI.Op.Create(first), MPI.INT.Create_vector(2, 1, 3)))
+    assert comm.allreduce(rank + 1, op) == 1 and (vector.size, vector.extent) == (8, 16)
+    assert "Allreduce" in dict(inspect.getmembers(comm)) and callable(run.set_abort_status)
+
+
+def check_a_window_is_a_buffer():
+    win = MPI.Win.Allocate(8, comm=comm)
+    np.frombuffer(win, "d")[0] = 1.5
+    assert np.frombuffer(win.tomemory(), "d")[0] == 1.5
+    win.Free()
 
 
 def check_null_and_self():

@@ -182,3 +182,15 @@ def check_another_pickler():
     assert comm.sendrecv("a", after, source=before) == comm.bcast("a") == "'A'"
     MPI.pickle.__init__()
     assert MPI.pickle.loads(MPI.pickle.dumps([1])) == [1]
+
+
+def check_a_column_named_by_its_first_row():
+    grid = np.arange(6.0).reshape(2, 3) + 10 * rank
+    column = MPI.DOUBLE.Create_vector(2, 1, 3).Commit()
+    comm.Sendrecv([grid[0, 1:], 1, column], after, recvbuf=[grid[0, 2:], 1, column], source=before)
+    same(grid[:, 2], [10 * before + 1, 10 * before + 4])
+
+
+def check_ranks_that_are_floats():
+    comm.issend(rank, after / 1, 1.0).Free()
+    assert comm.recv(source=before / 1, tag=1.0) == before and comm.bcast(rank, 4 / 2) == 2
