@@ -139,12 +139,20 @@ def test_a_listener_outlasts_the_other_ranks_while_a_thread_may_send():
     SHM.run(job, 2)
 
 
-def test_a_listener_that_is_left_behind_ends_without_a_word(jobs):
+def test_what_is_left_behind_at_exit_ends_without_a_word(jobs):
     source = """
         import threading
         from coterie.mpi import MPI
 
         comm = MPI.COMM_WORLD
+
+        class Owner:
+            def __del__(self):
+                self.win.Free(), self.comm.Free()
+                print("freed")
+
+        owner = Owner()
+        owner.comm, owner.win = comm.Dup(), MPI.Win.Allocate(8, comm=comm)
         threading.Thread(target=comm.recv, daemon=True).start()
         comm.Barrier()
         time.sleep(0.2 * comm.rank)
@@ -153,7 +161,8 @@ def test_a_listener_that_is_left_behind_ends_without_a_word(jobs):
     program = jobs.program(source)
     jobs.run(*COTERIE_RUN, 2, program.path)
     assert sorted(program.said()) == [[0], [1]]
-    assert "Traceback" not in (jobs.folder / "output0").read_text()
+    output = (jobs.folder / "output0").read_text()
+    assert output.count("freed") == 2 and "Traceback" not in output
 
 
 def test_at_its_end_a_rank_stays_for_its_sends_and_windows(jobs):

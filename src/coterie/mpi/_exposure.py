@@ -12,7 +12,7 @@ from coterie._arrays.inputs import NDArray
 from coterie.mpi import _constants as c
 from coterie.mpi._context import Context
 from coterie.mpi._errors import MpiError, translated
-from coterie.mpi._job import served
+from coterie.mpi._job import Is_finalized, served
 from coterie.mpi._locks import Locks
 from coterie.mpi._memory import address_of
 from coterie.mpi._ops import NO_OP, REPLACE, SUM, Op
@@ -47,7 +47,9 @@ class Exposure:
         served[self] = group.ranks
 
     def close(self) -> None:
-        self.context.group.barrier()
+        # At exit this rank has stayed for the others already, and a `__del__` may come after that.
+        if not Is_finalized():
+            self.context.group.barrier()
         for window in (self.bytes, *self._numbers.values()):
             window.close()
         self.locks.close()
