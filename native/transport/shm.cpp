@@ -83,12 +83,14 @@ std::byte* Outbox::reserve(std::size_t size) {
     offset = 0;
   }
   if (start_ + size - tail_ > ring_bytes_) {
-    tail_ = head_;
+    // While it waits for room, only the slowest reader is polled.
+    if (held_since_ && *held_since_ == refresh(slowest_)) return nullptr;
+    tail_ = head_, held_since_.reset();
     for (std::size_t reader = 0; reader < queues_.size(); ++reader) {
       const Queue& queue = queues_[reader];
       if (queue.released == queue.posted || all_released(reader)) continue;
       const std::uint64_t held = holds_[reader * depth_ + (queue.released & (depth_ - 1))];
-      if (held < tail_) tail_ = held, slowest_ = reader;
+      if (held < tail_) tail_ = held, slowest_ = reader, held_since_ = queue.released;
     }
     if (start_ + size - tail_ > ring_bytes_) return nullptr;
   }

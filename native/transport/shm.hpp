@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "kernels/copy.hpp"
@@ -169,6 +170,7 @@ class Outbox {
   // For each slot, the head when it was posted: it and later slots use nothing before that.
   std::vector<std::uint64_t> holds_;
   std::size_t slowest_ = 0;
+  std::optional<std::uint32_t> held_since_;  // what that one had released when it set the tail
 };
 
 }  // namespace coterie::shm

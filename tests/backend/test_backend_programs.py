@@ -18,12 +18,12 @@ def jobs(jobs):
     return jobs
 
 
-def torchrun(jobs, *arguments):
-    """What two ranks print."""
+def torchrun(jobs, *arguments, ranks=2):
+    """What the ranks print."""
     with reserved_port() as port:
-        place = ["--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2"]
+        place = ["--master-addr=127.0.0.1", f"--master-port={port}", f"--nproc-per-node={ranks}"]
         jobs.run(*TORCHRUN, *place, *arguments)
-    return (jobs.folder / "output0").read_text()
+    return max(jobs.folder.glob("output*")).read_text()
 
 
 def test_importing_torch_registers_the_backend_and_changes_nothing_else(jobs):
@@ -121,6 +121,22 @@ say(torch.distributed.get_backend(), weights.tolist())
         (name, said[backend]), other = program.said()
         assert [name, said[backend]] == other and name == backend
     assert said["coterie"] == said["gloo"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_tensor_parallel_decoding_gives_gloos_text(jobs, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    if not hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"):
+        pytest.skip("needs the example's model, which a run of the example downloads")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    texts = []
+    for backend in ("coterie", "gloo"):
+        options = f"--backend={backend}", "--tokens=4", "--rounds=1"
+        printed = torchrun(jobs, ROOT / "examples/tensor_parallel_decoding.py", *options, ranks=3)
+        texts.append(re.search("The three primary colours are .+", printed)[0])
+        assert f"ms a token on {backend}" in printed
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.slow
