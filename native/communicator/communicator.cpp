@@ -95,7 +95,7 @@ Communicator::Communicator(std::shared_ptr<World> world, std::uint64_t id, std::
   {
     std::lock_guard lock(control.mutex);
     membership_ = std::make_shared<Membership>(control.health(id), ranks, control.rank());
-    membership_->health->members = std::move(ranks);
+    control.set_members(*membership_->health, std::move(ranks));
   }
   try {
     collectives_ = std::make_shared<Collectives>(world_->channels(), membership_, planner_->needs,

@@ -51,18 +51,9 @@ void World::serve() {
     if (ready == 0 && timeout > 0) ready = control_.poller().wait(tags, 0);
     std::unique_lock lock(control_.mutex);
     try {
-      for (const std::uint64_t tag : std::span(tags, ready)) {
-        if (tag == ControlPlane::kEventTag) {
-          os::clear_event(*control_.doorbell().event());
-        } else if (tag < Connections::kFirstTag) {
-          control_.doorbell().ring(tag);
-        } else {
-          control_.connections().on_ready(tag);
-        }
-      }
-      next = control_.connections().tend(os::now());
+      next = control_.serve(std::span(tags, ready));
       lock.unlock();
-      if (control_.take_drain_request()) engage_messages();
+      if (control_.has_new_drain_request()) engage_messages();
       next = std::min(next, drive_engines());
     } catch (const std::exception&) {
       // Out of memory or of watches. The calls that this holds up still have their deadlines.

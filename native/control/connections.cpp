@@ -15,26 +15,18 @@ constexpr Nanos kRetryAfter = 10 * kMillisecond;
 // A write, and the wake of the peer's thread, would cost more than all else in closing a group.
 constexpr Nanos kGathering = 4 * kMillisecond;
 constexpr int kLeastBurst = 64;
-// Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
-constexpr Nanos kShortageLasts = 500 * kMillisecond;
 
 std::string words_for(int error) { return std::generic_category().message(error); }
 
-os::SharedFd try_to_make_spare() {
-  try {
-    return os::make_event();
-  } catch (const std::system_error&) {
-    return nullptr;
-  }
-}
-
 }  // namespace
 
-Connections::Connections(Owner& owner, os::Poller& poller, int rank, const tls::Key& key,
+Connections::Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares, LocalLinks& local_links, int rank, const tls::Key& key,
                          std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
                          verbs::Fabric fabric)
     : owner_(owner),
       poller_(poller),
+      spares_(spares),
+      local_links_(local_links),
       rank_(rank),
       key_(key),
       fabric_(std::move(fabric)),
@@ -52,23 +44,8 @@ void Connections::listen(bool listening) {
   }
 }
 
-void Connections::note_shortage() {
-  if (std::exchange(short_until_, os::now() + kShortageLasts)) return;
-  owner_.on_shortage();
-  owner_.on_chore();
-}
-
-void Connections::with_spare_descriptor(const std::function<void()>& take) {
-  if (std::exchange(spare_, nullptr)) owner_.on_chore();
-  try {
-    take();
-  } catch (const std::system_error& error) {
-    if (os::is_shortage(error.code().value())) note_shortage();
-    throw;
-  }
-}
-
 void Connections::send(int rank, const Frame& frame, bool may_wait) {
+  if (!frame.passed().empty()) return local_links_.pass(rank, frame);
   Peer& peer = peers_[rank];
   if (may_wait) {
     const Nanos now = os::now();
@@ -94,17 +71,18 @@ void Connections::link(int peer) {
   dial_stream(peer, kControl);
 }
 
+os::Transfer Connections::write(int rank, os::Bytes bytes) {
+  if (peers_[rank].address.is_unix()) return {local_links_.write(rank, bytes)};
+  const Connection& link = connections_.at(peers_[rank].writing);
+  return link.session ? link.session->write(link.socket, bytes) : os::write(link.socket, bytes);
+}
+
 void Connections::flush(int rank) {
   Peer& peer = peers_[rank];
-  const auto link = connections_.find(peer.writing);
-  if (link == connections_.end()) return;
+  if (!peer.address.is_unix() && !connections_.contains(peer.writing)) return;
   while (!peer.unsent.empty()) {
     const Frame& frame = peer.unsent.front();
-    const os::Fd& socket = link->second.socket;
-    const os::Bytes rest = frame.bytes().subspan(peer.sent);
-    const auto passed = peer.sent == 0 ? frame.passed() : std::span<const os::SharedFd>();
-    const os::Transfer transfer = link->second.session ? link->second.session->write(socket, rest)
-                                                       : os::write(socket, rest, {}, passed);
+    const os::Transfer transfer = write(rank, frame.bytes().subspan(peer.sent));
     if (transfer.ended) return give_up(rank);  // the reading side will learn why
     if ((peer.sent += transfer.bytes) < frame.bytes().size()) {
       if (!std::exchange(congested_, true)) owner_.on_chore();
@@ -117,6 +95,7 @@ void Connections::flush(int rank) {
 
 void Connections::on_ready(std::uint64_t tag) {
   if (tag - kFirstTag < listeners_.size()) return accept(listeners_[tag - kFirstTag]);
+  if (tag == LocalLinks::kTag) return local_links_.receive();
   if (tag == kDeviceTag) return fabric_.device->read_events();
   const auto found = connections_.find(tag);
   if (found == connections_.end()) return;
@@ -137,21 +116,13 @@ Nanos Connections::tend(Nanos now) {
     drop(strangers_.front());
   }
   if (deaf_until_ && deaf_until_ <= now) deaf_until_ = 0, listen(true);
-  std::erase_if(postponed_, [&](const auto& link) {
-    const auto [tag, until] = link;
-    if (until <= now) poller_.watch(connections_.at(tag).socket, os::Poller::kRead, tag);
-    return until <= now;
-  });
-  // Before dialing, since a link would keep the descriptor for good.
-  if (!spare_) spare_ = try_to_make_spare();
-  if (short_until_ && short_until_ <= now) short_until_ = 0, owner_.on_shortage();
   for (const Dial& dial : std::exchange(dials_, {})) {
     dial.not_before <= now ? start(dial, now) : dials_.push_back(dial);
   }
   if (gathers_until_ <= now) send_gathered();
   if (std::exchange(congested_, false)) {
     for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
-      if (!has_unsent(peer)) continue;
+      if (peers_[peer].unsent.empty()) continue;
       congested_ = true;  // first, so that a flush that falls short doesn't announce a new chore
       flush(peer);
     }
@@ -159,9 +130,9 @@ Nanos Connections::tend(Nanos now) {
   for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
   if (!probing_.empty()) return now + kMillisecond;
   if (gathers_until_) return gathers_until_;
-  if (congested_ || short_until_ || deaf_until_ || !postponed_.empty() || !dials_.empty())
+  if (congested_ || deaf_until_ || !dials_.empty())
     return now + kRetryAfter;
-  return strangers_.empty() && spare_ ? kNever : now + kSecond;
+  return strangers_.empty() ? kNever : now + kSecond;
 }
 
 void Connections::accept(const os::Fd& listener) {
@@ -171,7 +142,7 @@ void Connections::accept(const os::Fd& listener) {
     if (!os::is_shortage(errno)) return;
     deaf_until_ = os::now() + kRetryAfter;
     listen(false);
-    return note_shortage();
+    return spares_.note_shortage();
   }
   if (!os::may_be_same_user(socket)) return;
   if (strangers_.size() >= kMostStrangers + peers_.size()) drop(strangers_.front());
@@ -211,7 +182,7 @@ std::string Connections::name_of_link(int peer) const {
 
 void Connections::retry(Dial dial, int error, Nanos now) {
   // Neither a shortage here nor a full queue there says anything about that rank's health.
-  if (os::is_shortage(error)) note_shortage();
+  if (os::is_shortage(error)) spares_.note_shortage();
   const bool waits = os::is_shortage(error) || error == EAGAIN;
   // A hang-up in the handshake: the rank may only be short of room for strangers.
   const bool passing = error == 0 || error == ECONNRESET || error == EPIPE;
@@ -299,36 +270,14 @@ void Connections::hand_over(std::uint64_t tag, Connection& connection) {
 bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
   tls::Session* const session = connection.session.get();
   std::byte buffer[16384];
-  os::Transfer transfer;
-  const auto read = [&] {
-    transfer = session ? session->read(connection.socket, buffer)
-                       : os::read(connection.socket, buffer, connection.passed);
-  };
-  try {
-    read();
-  } catch (const std::system_error&) {
-    try {
-      with_spare_descriptor(read);
-    } catch (const std::system_error&) {
-      // The frame stays in the socket, and would wake the poller over and over.
-      poller_.forget(connection.socket);
-      postponed_.emplace(tag, os::now() + kRetryAfter);
-      return false;
-    }
-  }
+  const os::Transfer transfer =
+      session ? session->read(connection.socket, buffer) : os::read(connection.socket, buffer);
   connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
   std::string trouble;
   try {
-    std::string_view rest = connection.input;
-    for (Frame::Length length; rest.size() >= sizeof length;) {
-      std::memcpy(&length, rest.data(), sizeof length);
-      if (length > Frame::kLongest) throw BadFrame();
-      if (rest.size() < sizeof length + length) break;
-      owner_.on_frame(connection.peer, Fields(rest.substr(sizeof length, length)),
-                      connection.passed);
-      rest.remove_prefix(sizeof length + length);
-    }
-    connection.input.erase(0, connection.input.size() - rest.size());
+    std::deque<os::Fd> none;
+    take_frames(connection.input,
+                [&](Fields fields) { owner_.on_frame(connection.peer, fields, none); });
     if (!transfer.ended)
       return session && (transfer.bytes == sizeof buffer || !session->refusal().empty());
     if (transfer.error && transfer.error != ECONNRESET) trouble = words_for(transfer.error);
@@ -360,7 +309,6 @@ void Connections::drop(std::uint64_t tag) {
   if (entry.mapped().socket) poller_.forget(entry.mapped().socket);
   std::erase(strangers_, tag);
   probing_.erase(tag);
-  postponed_.erase(tag);
 }
 
 }  // namespace coterie

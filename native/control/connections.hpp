@@ -1,7 +1,8 @@
 // A rank's connections: it dials and accepts them, and carries control frames on them.
 //
 // Each begins with a TLS handshake, under a key that is this world's alone. A control link over TCP
-// stays encrypted, and so does a channel's stream unless its address is trusted.
+// stays encrypted, and so does a channel's stream unless its address is trusted. Frames to a rank
+// on this host need no connection, and go through local_links.hpp.
 #pragma once
 
 #include <deque>
@@ -10,7 +11,7 @@
 #include <set>
 #include <vector>
 
-#include "control/frame.hpp"
+#include "control/local_links.hpp"
 #include "control/status_server.hpp"
 #include "transport/verbs/upgrade.hpp"
 
@@ -25,15 +26,12 @@ class Connections {
   // Poller tags from here up are the connection manager's.
   static constexpr std::uint64_t kFirstTag = std::uint64_t{1} << 32;
 
-  class Owner {
+  class Owner : public LocalLinks::Owner {
    public:
-    virtual void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) = 0;
     // A proven connection that is for a channel's data and not for control frames.
     virtual void on_stream(int peer, std::uint64_t channel,
                            std::unique_ptr<ByteStream> byte_stream) = 0;
     virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
-    // This process has begun or ceased to be held up for want of descriptors.
-    virtual void on_shortage() = 0;
     // `tend` has work that it didn't have when it was last called.
     virtual void on_chore() = 0;
 
@@ -41,7 +39,7 @@ class Connections {
     ~Owner() = default;
   };
 
-  Connections(Owner& owner, os::Poller& poller, int rank, const tls::Key& key,
+  Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares, LocalLinks& local_links, int rank, const tls::Key& key,
               std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
               verbs::Fabric fabric);
 
@@ -54,7 +52,7 @@ class Connections {
   void link(int peer);
   bool is_linked(int peer) const { return peers_[peer].links > 0; }
   bool is_open(int peer) const { return peers_[peer].proven > 0; }
-  bool has_unsent(int peer) const { return !peers_[peer].unsent.empty(); }
+  bool has_unsent(int peer) const { return !peers_[peer].unsent.empty() || local_links_.has_unpassed(peer); }
   void dial_stream(int peer, std::uint64_t channel) {
     dials_.push_back({peer, channel}), owner_.on_chore();
   }
@@ -65,10 +63,6 @@ class Connections {
   void report_trouble(int peer, std::string_view trouble, Ending ending = Ending::kUnreachable) {
     owner_.on_ending(peer, ending, std::string(trouble));
   }
-
-  // Calls `take`, which has failed for want of a descriptor that it needs only for a moment, with
-  // one that was kept for this. If it throws all the same, the shortage is made known.
-  void with_spare_descriptor(const std::function<void()>& take);
 
   void on_ready(std::uint64_t tag);
   // Dials, retries and drops strangers. Returns when it wants to be called again.
@@ -98,7 +92,6 @@ class Connections {
     int peer = -1;                 // once it is proven
     std::optional<Answer> answer;  // to an inquirer, who stays a stranger
     std::string input;
-    std::deque<os::Fd> passed;
     std::uint64_t channel = kControl;
     std::unique_ptr<verbs::Upgrade> upgrade;
   };
@@ -124,14 +117,16 @@ class Connections {
   void upgrade(std::uint64_t tag, Connection& connection);
   void hand_over(std::uint64_t tag, Connection& connection);
   bool read_frames(std::uint64_t tag, Connection& connection);
+  os::Transfer write(int peer, os::Bytes bytes);
   void flush(int peer);
   void drop(std::uint64_t tag);
   std::uint64_t add(Connection connection);
   void listen(bool listening);
-  void note_shortage();
 
   Owner& owner_;
   os::Poller& poller_;
+  SpareDescriptors& spares_;
+  LocalLinks& local_links_;
   const int rank_;
   const tls::Key key_;
   const verbs::Fabric fabric_;
@@ -145,10 +140,6 @@ class Connections {
   bool congested_ = false;           // some peer has frames that its socket didn't take
   Nanos gathers_until_ = 0;          // frames that may wait
   Nanos deaf_until_ = 0;
-  os::SharedFd spare_ = os::make_event();
-  Nanos short_until_ = 0;  // while not 0, descriptors count as used up
-  // Links whose next frame has descriptors that don't fit, and when to read each again.
-  std::map<std::uint64_t, Nanos> postponed_;
 };
 
 }  // namespace coterie

@@ -9,6 +9,8 @@ namespace {
 // members learn of one when they wait for that rank, or when its process ends.
 constexpr std::size_t kMostToldOfLeaving = 32;
 constexpr std::size_t kMostForgotten = 4096;
+// In a group of up to so many, whoever finds a failure links to all, and the others to none.
+constexpr std::size_t kMostToldDirectly = 8;
 
 os::Fd take(std::deque<os::Fd>& passed) {
   if (passed.empty()) throw BadFrame();
@@ -33,19 +35,49 @@ Frame gone_frame(const Blame& end) {
 
 ControlPlane::ControlPlane(int rank, const tls::Key& key, std::vector<os::Address> addresses,
                            std::vector<os::Fd> listeners, verbs::Fabric fabric)
-    : rank_(rank), peers_(addresses.size()) {
+    : rank_(rank),
+      peers_(addresses.size()),
+      spares_(std::in_place, [this] { record_shortages(rank_, peers_[rank_].shortages + 1); },
+              [this] { wake_service(); }),
+      local_links_(*this, poller_, *spares_, rank, key, addresses, listeners) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
-  connections_.emplace(static_cast<Owner&>(*this), poller_, rank, key, std::move(addresses),
+  connections_.emplace(static_cast<Owner&>(*this), poller_, *spares_, local_links_, rank, key, std::move(addresses),
                        std::move(listeners), std::move(fabric));
-  poller_.watch(*doorbell_.event(), os::Poller::kRead, kEventTag);
+  poller_.watch(local_links_.event(), os::Poller::kRead, kEventTag);
 
   Frame hello(Topic::kHello);
-  hello.pass(doorbell_.segment()).pass(doorbell_.event()).pass(Arena::get().segment());
+  hello.pass(local_links_.own_descriptor()).pass(Arena::get().segment());
   for (int i = 0; i < size(); ++i) {
     spans_hosts_ |= !peers_[i].local;
-    if (peers_[i].local) tell(i, hello, i < rank);
+    if (peers_[i].local) tell(i, hello, false);
   }
   link_to_next();
+  watch_next_local();
+}
+
+Nanos ControlPlane::serve(std::span<const std::uint64_t> tags) {
+  for (const std::uint64_t tag : tags) {
+    if (tag == kEventTag) {
+      os::clear_event(local_links_.event());
+    } else if (tag < Connections::kFirstTag) {
+      doorbell().ring(tag);
+    } else {
+      connections_->on_ready(tag);
+    }
+  }
+  const Nanos now = os::now();
+  // The spares come first, since a link would keep a free descriptor for good.
+  const Nanos spares = spares_->tend(now), connections = connections_->tend(now);
+  return std::min({spares, connections, local_links_.tend(now)});
+}
+
+void ControlPlane::set_members(GroupHealth& health, std::vector<int> members) {
+  health.members = std::move(members);
+  // What came before could not be passed on.
+  if (health.failure) spread(health, failure_frame(health), false);
+  if (health.agreement.summons && !health.agreement.evicted) {
+    spread(health, summons_frame(health), false);
+  }
 }
 
 std::shared_ptr<GroupHealth> ControlPlane::health(std::uint64_t group) {
@@ -72,20 +104,43 @@ bool ControlPlane::has_closed(std::uint64_t group) const {
 
 void ControlPlane::tell(int peer, const Frame& frame, bool dial, bool may_wait) {
   if (peer == rank_ || peers_[peer].end || !connections_) return;
-  if (dial) connections_->link(peer);
+  if (dial && !peers_[peer].local) connections_->link(peer);
   if (peers_[peer].local || connections_->is_linked(peer))
     connections_->send(peer, frame, may_wait);
 }
 
-void ControlPlane::tell_members(const GroupHealth& health, const Frame& frame, bool dial) {
+void ControlPlane::tell_members(const GroupHealth& health, const Frame& frame) {
   for (const int member : health.members) {
-    if (!health.departures.contains(member)) tell(member, frame, dial);
+    if (!health.departures.contains(member)) tell(member, frame, false);
   }
+}
+
+// Those that lie 1, 2, 4 and so on places ahead, among the members that are still there.
+std::vector<int> ControlPlane::fingers(const GroupHealth& health, bool first_hand) const {
+  std::vector<int> members = health.members;
+  if (members.empty()) return {};
+  std::ranges::rotate(members, std::ranges::find(members, rank_));
+  std::erase_if(members, [&](int member) {
+    return member == rank_ || peers_[member].end || health.departures.contains(member);
+  });
+  if (health.members.size() <= kMostToldDirectly) return first_hand ? members : std::vector<int>();
+  std::erase_if(members, [&](int member) { return health.missed.contains(member); });
+  std::vector<int> found;
+  for (std::size_t ahead = 1; ahead <= members.size(); ahead *= 2) found.push_back(members[ahead - 1]);
+  return found;
+}
+
+void ControlPlane::spread(const GroupHealth& health, const Frame& frame, bool first_hand) {
+  if (!connections_) return;
+  for (const int member : fingers(health, first_hand)) {
+    if (!peers_[member].local) connections_->link(member);
+  }
+  tell_members(health, frame);
 }
 
 void ControlPlane::announce() {
   news_.fetch_add(1, std::memory_order_release);
-  doorbell_.ring(Doorbell::kEveryChannel);
+  doorbell().ring(Doorbell::kEveryChannel);
 }
 
 void ControlPlane::share_outbox(std::uint64_t channel, int peer, std::size_t reader,
@@ -105,6 +160,11 @@ void ControlPlane::request_drain(int peer) {
   if (connections_ && !connections_->has_unsent(peer)) tell(peer, Frame(Topic::kDrain), true);
 }
 
+std::vector<int> ControlPlane::take_drain_requests() {
+  has_drain_requests_ = false;
+  return std::exchange(drain_requests_, {});
+}
+
 void ControlPlane::quit(int peer, std::uint64_t window, Cause cause, const std::string& why,
                         bool dial) {
   tell(peer, Frame(Topic::kQuit).number(window).choice(cause).text(why), dial);
@@ -115,6 +175,7 @@ Frame ControlPlane::report(const GroupHealth& health, const CurrentCall& current
   Frame frame(Topic::kReport);
   frame.number(health.id).number(asking).number(answering);
   current.write(frame.number(health.issued).number(health.completed));
+  frame.number(health.agreement.entered);
   return frame;
 }
 
@@ -128,7 +189,7 @@ void ControlPlane::ask(GroupHealth& health, int member, Nanos now) {
 
 void ControlPlane::refuse(GroupHealth& health, std::uint64_t call, const std::string& text) {
   health.note_refusal(call, rank_, text);
-  tell_members(health, report(health, {call, 0, 0, text}, 0, 0), false);
+  tell_members(health, report(health, {call, 0, 0, text}, 0, 0));
 }
 
 void ControlPlane::adopt(GroupHealth& health, Failure failure, bool first_hand) {
@@ -143,7 +204,7 @@ void ControlPlane::adopt(GroupHealth& health, Failure failure, bool first_hand) 
   if (aborts) health.ending = health.failure;
   health.broken_from = health.failure->call;
   // Passing it on puts the cause ahead of this rank's own exit on every link.
-  tell_members(health, failure_frame(health), first_hand);
+  spread(health, failure_frame(health), first_hand);
   announce();
 }
 
@@ -200,22 +261,20 @@ bool ControlPlane::has_unsent() const {
 }
 
 void ControlPlane::hang_up() {
+  local_links_.hang_up();  // first, so that a rank that sees a link end finds its socket gone too
   connections_.reset();
+  spares_.reset();
   groups_.clear();
-  for (Peer& peer : peers_) peer.doorbell.reset(), peer.arena.reset();
+  for (Peer& peer : peers_) peer.arena.reset();
 }
 
 void ControlPlane::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed) {
   Peer& peer = peers_[rank];
   switch (fields.choice(Topic::kShortage)) {
-    case Topic::kHello: {
-      if (peer.doorbell) throw BadFrame();
-      auto segment = std::make_shared<os::Fd>(take(passed));
-      peer.doorbell = std::make_unique<Doorbell>(segment, std::make_shared<os::Fd>(take(passed)));
-      peer.doorbell->drop_segment();
+    case Topic::kHello:
+      local_links_.on_hello(rank, take(passed));
       peer.arena = std::make_unique<ArenaView>(take(passed));
       return announce();
-    }
     case Topic::kOutbox: {
       const os::Fd segment = take(passed);
       if (const auto channel = health_unless_closed(fields.number())) {
@@ -228,8 +287,8 @@ void ControlPlane::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed)
         request_stream(*channel, rank);
       return;
     case Topic::kDrain:
-      peer.wants_drain = true;
-      drain_requested_ = true;
+      drain_requests_.push_back(rank);
+      has_drain_requests_ = true, has_new_drain_request_ = true;
       return announce();
     case Topic::kReport:
       if (const auto group = health_unless_forgotten(fields.number())) {
@@ -248,7 +307,7 @@ void ControlPlane::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed)
       return;
     case Topic::kAgreement:
       if (const auto group = health_unless_closed(fields.number())) {
-        hear_agreement(*group, rank, fields, size());
+        hear_agreement(*this, *group, rank, fields);
       }
       return announce();
     case Topic::kGoodbye:
@@ -260,7 +319,7 @@ void ControlPlane::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed)
     case Topic::kGone: {
       const Blame end = Blame::read(fields, size(), Cause::kLeft);
       // Hearsay could overtake that rank's own last frames, so it counts only without a link.
-      if (end.rank != rank_ && !connections_->is_open(end.rank)) record_end(end);
+      if (!peers_[end.rank].local && !connections_->is_open(end.rank)) record_end(end);
       return;
     }
     case Topic::kShortage: {
@@ -275,12 +334,14 @@ void ControlPlane::on_report(int peer, GroupHealth& health, Fields& fields) {
   const Nanos asking = fields.number(), answering = fields.number();
   const std::uint64_t issued = fields.number(), completed = fields.number();
   const CurrentCall current = CurrentCall::read(fields);
+  const std::uint64_t entered = fields.number();
   if (health.closed) {
     if (asking) tell_departure(health, peer, false, false);
     return;
   }
   Report& latest = health.reports[peer];
   if (answering) latest.answered = answering, latest.issued = issued, latest.completed = completed;
+  latest.entered = entered;
   if (current.signature) {
     latest.current = current;
   } else if (current.call != kNoCall) {
@@ -296,7 +357,7 @@ void ControlPlane::on_report(int peer, GroupHealth& health, Fields& fields) {
     }
   }
   news_.fetch_add(1, std::memory_order_release);
-  doorbell_.ring(Doorbell::bit_of(health.id));
+  doorbell().ring(Doorbell::bit_of(health.id));
 }
 
 // It comes a second time if a question from this rank crossed the first.
@@ -316,6 +377,21 @@ void ControlPlane::on_stream(int peer, std::uint64_t id, std::unique_ptr<ByteStr
 }
 
 void ControlPlane::on_ending(int rank, Ending ending, const std::string& detail) {
+  if (!peers_[rank].local) return record_end(rank, ending, detail);
+  local_links_.on_link_end(rank, ending == Ending::kHungUp);
+}
+
+void ControlPlane::on_local_end(int rank, const std::string& trouble) {
+  record_end(rank, trouble.empty() ? Ending::kHungUp : Ending::kUnreachable, trouble);
+  watch_next_local();
+}
+
+void ControlPlane::watch_next_local() {
+  const int next = local_links_.next_living();
+  if (next != rank_ && !leaving_) connections_->link(next);
+}
+
+void ControlPlane::record_end(int rank, Ending ending, const std::string& detail) {
   Peer& peer = peers_[rank];
   if (ending == Ending::kAltered) peer.was_altered = true, peer.end.reset();
   if (peer.goodbye && !peer.was_altered) return record_end({rank, Cause::kLeft, *peer.goodbye});
@@ -332,9 +408,9 @@ void ControlPlane::record_end(Blame end) {
   const bool knows_more = peer.end && peer.end->cause == Cause::kVanished &&
                           (end.cause == Cause::kDied || end.cause == Cause::kLeft);
   if (peer.end && !knows_more) return;
+  if (!peer.ended_at) ended_.push_back(end.rank);
   if (!peer.end) peer.ended_at = os::now();
   peer.end = end;
-  has_any_ended_ = true;
   connections_->give_up(end.rank);
   // A rank that this one can't reach may be fine for the others.
   if (end.cause != Cause::kUnreachable && next_ >= 0) tell(next_, gone_frame(end), false);
@@ -369,7 +445,7 @@ void ControlPlane::link_to_next() {
   if (!spans_hosts_ || leaving_ || (next_ >= 0 && !peers_[next_].end)) return;
   next_ = (rank_ + 1) % size();
   while (peers_[next_].end) next_ = (next_ + 1) % size();
-  if (next_ != rank_) connections_->link(next_);
+  if (!peers_[next_].local) connections_->link(next_);
   for (const Peer& peer : peers_) {  // what its predecessor may not have passed on
     if (peer.end && peer.end->cause != Cause::kUnreachable) {
       tell(next_, gone_frame(*peer.end), false);

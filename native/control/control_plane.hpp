@@ -9,7 +9,6 @@
 #include "control/connections.hpp"
 #include "control/health.hpp"
 #include "transport/arena.hpp"
-#include "transport/doorbell.hpp"
 
 namespace coterie {
 
@@ -32,11 +31,8 @@ class ControlPlane : Connections::Owner {
     bool was_altered = false;  // its data was, which counts for more than any leaving of its own
     std::optional<std::string> goodbye;
     std::uint64_t shortages = 0;  // how often it has run out of descriptors or recovered
-    // For a local peer, set once by its hello.
-    std::unique_ptr<Doorbell> doorbell;
-    std::unique_ptr<ArenaView> arena;
+    std::unique_ptr<ArenaView> arena;  // for a local peer, set once by its hello
     std::atomic<std::uint64_t> messages_sent = 0;
-    std::atomic<bool> wants_drain = false;
   };
 
   // A rank has stopped using a window of this one.
@@ -52,12 +48,15 @@ class ControlPlane : Connections::Owner {
 
   int rank() const { return rank_; }
   int size() const { return peers_.size(); }
-  const Doorbell& doorbell() const { return doorbell_; }
+  const Doorbell& doorbell() const { return local_links_.own().doorbell(); }
+  LocalLinks& local_links() { return local_links_; }
   os::Poller& poller() { return poller_; }
   // Changes whenever something arrives that a channel or a stuck call should look at.
   std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
-  void wake_service() const { os::raise_event(*doorbell_.event()); }
-  bool take_drain_request() { return drain_requested_.exchange(false); }
+  void wake_service() const { os::raise_event(local_links_.event()); }
+  // Whether one has come since the last call, and whether `take_drain_requests` has any.
+  bool has_new_drain_request() { return has_new_drain_request_.exchange(false); }
+  bool has_drain_requests() const { return has_drain_requests_.load(std::memory_order_relaxed); }
   // Only `local` and the atomics may be used without the lock.
   Peer& peer(int rank) { return peers_[rank]; }
 
@@ -65,20 +64,32 @@ class ControlPlane : Connections::Owner {
   std::mutex mutex;
 
   Connections& connections() { return *connections_; }
+  SpareDescriptors& spare_descriptors() { return *spares_; }
+  // Reads what has come, and returns when to tend it again. `tags` are the poller's.
+  Nanos serve(std::span<const std::uint64_t> tags);
   std::shared_ptr<GroupHealth> health(std::uint64_t group);
   bool has_closed(std::uint64_t group) const;
-  bool has_any_ended() const { return has_any_ended_; }
+  bool has_any_ended() const { return !ended_.empty(); }
+  // The ranks that have ended, in the order in which this one heard of it.
+  const std::vector<int>& ended() const { return ended_; }
+  // For a group that this rank has just made.
+  void set_members(GroupHealth& health, std::vector<int> members);
 
   void tell(int peer, const Frame& frame, bool dial, bool may_wait = false);
   void share_outbox(std::uint64_t channel, int peer, std::size_t reader, os::SharedFd segment);
   void request_stream(GroupHealth& channel, int peer);
   void request_drain(int peer);
+  std::vector<int> take_drain_requests();
   void quit(int peer, std::uint64_t window, Cause cause, const std::string& why, bool dial);
   std::vector<Quit> take_quits() { return std::exchange(quits_, {}); }
   // Tells a member where this rank stands, and asks the same, unless a question is still open.
   void ask(GroupHealth& health, int member, Nanos now);
   void refuse(GroupHealth& health, std::uint64_t call, const std::string& text);
-  // Records a failure that this rank found, and tells every member.
+  // The members that this rank links to, so that news reaches all, even past frozen ones.
+  std::vector<int> fingers(const GroupHealth& health, bool first_hand) const;
+  // Tells those, and the members that it reaches anyway. Each that takes it for news does the same.
+  void spread(const GroupHealth& health, const Frame& frame, bool first_hand);
+  // Records a failure that this rank found, and spreads it.
   void fail(GroupHealth& health, Failure failure) { adopt(health, std::move(failure), true); }
   // `for_good` if it is this rank's last group, and so a goodbye follows.
   void leave(GroupHealth& health, const std::string& error, bool for_good);
@@ -96,7 +107,7 @@ class ControlPlane : Connections::Owner {
   void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) override;
   void on_stream(int peer, std::uint64_t channel, std::unique_ptr<ByteStream> byte_stream) override;
   void on_ending(int peer, Ending ending, const std::string& detail) override;
-  void on_shortage() override { record_shortages(rank_, peers_[rank_].shortages + 1); }
+  void on_local_end(int peer, const std::string& trouble) override;
   void on_chore() override { wake_service(); }
   void on_report(int peer, GroupHealth& health, Fields& fields);
   void on_departure(int peer, GroupHealth& health, Fields& fields);
@@ -105,14 +116,16 @@ class ControlPlane : Connections::Owner {
   std::shared_ptr<GroupHealth> health_unless_forgotten(std::uint64_t group);
   std::shared_ptr<GroupHealth> health_unless_closed(std::uint64_t group);
 
-  void tell_members(const GroupHealth& health, const Frame& frame, bool dial);
+  void tell_members(const GroupHealth& health, const Frame& frame);
   void tell_departure(const GroupHealth& health, int peer, bool dial, bool may_wait);
   Frame report(const GroupHealth& health, const CurrentCall& current, Nanos asking,
                Nanos answering) const;
   void adopt(GroupHealth& health, Failure failure, bool first_hand);
+  void record_end(int peer, Ending ending, const std::string& detail);
   void record_end(Blame end);
   void record_shortages(int rank, std::uint64_t count);
   void link_to_next();
+  void watch_next_local();
   void forget_if_over(const GroupHealth& health);
   void announce();
 
@@ -120,10 +133,11 @@ class ControlPlane : Connections::Owner {
   std::vector<Peer> peers_;
   bool spans_hosts_ = false;
   bool leaving_ = false;
-  bool has_any_ended_ = false;
+  std::vector<int> ended_;
   int next_ = -1;  // the living rank that this one passes news of deaths to
-  Doorbell doorbell_;
   os::Poller poller_;
+  std::optional<SpareDescriptors> spares_;
+  LocalLinks local_links_;
   std::optional<Connections> connections_;
   std::map<std::uint64_t, std::shared_ptr<GroupHealth>> groups_;
   // The latest groups whose health records have ended. Their frames, messages and streams may yet
@@ -132,7 +146,8 @@ class ControlPlane : Connections::Owner {
   std::unordered_set<std::uint64_t> is_forgotten_;
   std::vector<Quit> quits_;
   std::atomic<std::uint64_t> news_ = 1;
-  std::atomic<bool> drain_requested_ = false;
+  std::vector<int> drain_requests_;
+  std::atomic<bool> has_drain_requests_ = false, has_new_drain_request_ = false;
 };
 
 }  // namespace coterie

@@ -12,7 +12,7 @@
 namespace coterie {
 
 enum class Topic : std::uint8_t {
-  kHello,      // to a rank on this host: descriptors of my doorbell and arena
+  kHello,      // to a rank on this host: descriptors of my segment and arena
   kOutbox,     // channel, reader: the descriptor of my outbox
   kDial,       // channel: please open the TCP stream, which is the lower rank's to do
   kDrain,      // my messages to you have filled their channel
@@ -103,5 +103,19 @@ class Fields {
 
   std::string_view rest_;
 };
+
+// Gives the Fields of each whole frame that `input` begins with, and takes those off it.
+template <class Visit>
+void take_frames(std::string& input, Visit visit) {
+  std::string_view rest = input;
+  for (Frame::Length length; rest.size() >= sizeof length;) {
+    std::memcpy(&length, rest.data(), sizeof length);
+    if (length > Frame::kLongest) throw BadFrame();
+    if (rest.size() < sizeof length + length) break;
+    visit(Fields(rest.substr(sizeof length, length)));
+    rest.remove_prefix(sizeof length + length);
+  }
+  input.erase(0, input.size() - rest.size());
+}
 
 }  // namespace coterie

@@ -73,6 +73,7 @@ struct Report {
   CurrentCall current;
   std::uint64_t issued = 0;     // how many collectives it had made when it last answered
   std::uint64_t completed = 0;  // and how many it had finished
+  std::uint64_t entered = 0;    // and the last agreement that it had come to
   Nanos asked = 0;              // when this rank last asked,
   Nanos answered = 0;           // and which asking it last answered
 };

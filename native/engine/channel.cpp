@@ -40,7 +40,7 @@ void Channel::open() {
   } catch (const std::system_error& error) {
     if (!os::is_shortage(error.code().value())) throw;
     lock.lock();
-    control_.connections().with_spare_descriptor([&] { make_outbox(); });
+    control_.spare_descriptors().lend_to([&] { make_outbox(); });
   }
   const os::SharedFd segment = outbox_->take_descriptor();
   for (const int member : readers_) {
@@ -52,6 +52,7 @@ void Channel::open() {
     }
     route.inbox = shm::Inbox(outbox_->segment(), route.reader);
     route.pair_buffers.add_theirs(route.inbox.pair_buffers(), capacity_.pair_buffer_bytes);
+    route.segment = &control_.local_links().own();
     route.doorbell = &control_.doorbell();
   }
 }
@@ -62,7 +63,9 @@ void Channel::attach(int member) {
   const std::uint64_t news = control_.news();
   if (std::exchange(route.news, news) == news) return;
   std::lock_guard lock(control_.mutex);
-  route.doorbell = control_.peer(route.rank).doorbell.get();
+  if (route.local && (route.segment = control_.local_links().segment(route.rank))) {
+    route.doorbell = &route.segment->doorbell();
+  }
   route.arena = control_.peer(route.rank).arena.get();
   const auto entry = health_->endpoints.extract(route.rank);
   if (!entry) return;

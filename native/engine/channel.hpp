@@ -52,8 +52,16 @@ class Channel {
   // channel also expects to write soon to each member that it has heard from. It must be open.
   void be_eager(bool eager) { polls_ = eager ? 32 : 1; }
   // For a channel whose ends are different engines: what rings here, and what at the other end.
-  void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, bell_ = theirs; }
+  void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, post_bell_ = bell_ = theirs; }
+  // For a caller that rings by itself after each `post`.
+  void mute_posts() { post_bell_ = 0; }
   bool is_local(int member) const { return routes_[member].local; }
+  // A local member's, once there has been room for it or a message from it.
+  const shm::RankSegment& segment(int member) const { return *routes_[member].segment; }
+  bool has_inbox(int member) const { return static_cast<bool>(routes_[member].inbox); }
+  bool has_pair_buffer(int member, std::size_t size) const {
+    return routes_[member].pair_buffers.next(size);
+  }
 
   // Room for a message to all of `to`. Nothing is used up until `post`.
   Room reserve(std::span<const int> to, std::size_t size) {
@@ -150,7 +158,6 @@ class Channel {
   // which gets the same pair buffer.
   void release(int member) {
     Route& route = routes_[member];
-    ++route.received;
     if (!route.local) return release_stream(member);
     traffic_[member].received += route.slot->header.size;
     if (route.slot->header.location == Location::kPairBuffer) route.pair_buffers.take(place(route));
@@ -175,7 +182,6 @@ class Channel {
   int awaited() const { return awaited_; }
   // Grows when bytes move within a message.
   std::uint64_t activity() const { return activity_; }
-  std::uint64_t received(int member) const { return routes_[member].received; }
   // A member that has sent something in a collective has entered it, even if it no longer answers.
   void note_heard(int member, std::uint64_t call) { routes_[member].heard_in = call; }
   bool has_heard(int member, std::uint64_t call) const { return routes_[member].heard_in == call; }
@@ -193,7 +199,6 @@ class Channel {
     const shm::Slot* slot = nullptr;
     const Doorbell* doorbell = nullptr;
     std::size_t reader = 0;  // the member's place in this rank's outbox
-    std::uint64_t received = 0;
     std::uint64_t heard_in = kNoCall;
     bool local = false;
     bool on_loan = false;
@@ -203,6 +208,7 @@ class Channel {
     bool reported = false;
     int rank = 0;
     shm::PairBuffers pair_buffers;
+    const shm::RankSegment* segment = nullptr;
     ArenaView* arena = nullptr;
     os::Mapping mapping;
     std::unique_ptr<tcp::Stream> stream;
@@ -219,8 +225,8 @@ class Channel {
   void post_local(int member, const Header& header, const void* trailer, std::size_t length) {
     const Route& route = routes_[member];
     outbox_->post(route.reader, header, trailer, length);
-    if (route.doorbell->has_sleeper(bell_)) [[unlikely]]
-      route.doorbell->ring(bell_);
+    if (route.doorbell->has_sleeper(post_bell_)) [[unlikely]]
+      route.doorbell->ring(post_bell_);
   }
   void make_outbox();
   void attach(int member);
@@ -238,7 +244,7 @@ class Channel {
   ControlPlane& control_;
   const std::shared_ptr<GroupHealth> health_;
   const Capacity capacity_;
-  std::uint32_t bell_, own_bell_ = bell_;
+  std::uint32_t bell_, own_bell_ = bell_, post_bell_ = bell_;
   PeerTraffic* const traffic_;
   std::vector<Route> routes_;
   std::vector<int> readers_;

@@ -105,7 +105,9 @@ std::vector<Blame> Diagnosis::losses(const Task& task, const Executor::Symptoms&
   }
   // A rank that ended without a word may have completed this call, but only if all had entered it.
   // Then whoever still needs it will find that out, and say so.
-  call_roll(since, now);
+  // Every rank that waits asks a few, so one that has not entered is asked by some rank.
+  for (const int rank : control_.fingers(health_, true)) ask_unless_answered(rank, since, now);
+  for (const auto& [rank, report] : health_.reports) ask_unless_answered(rank, since, now);
   look_again(now + kSoon);
   // Silence shows nothing after a clean exit: at a job's end on a crowded host it is common.
   const bool late = is_death(gone.front()) && now >= std::max(since, stalled_since_) + kPatience;
@@ -124,13 +126,16 @@ std::optional<Failure> Diagnosis::overdue(const Task& task, Nanos now) {
 
 bool Diagnosis::call_roll(Nanos since, Nanos now) {
   bool complete = true;
-  for (const int rank : membership_.ranks) {
-    if (rank == control_.rank() || absence(control_, health_, rank)) continue;
-    if (health_.reports[rank].answered >= since) continue;
-    control_.ask(health_, rank, now);
-    complete = false;
-  }
+  for (const int rank : membership_.ranks) complete &= ask_unless_answered(rank, since, now);
   return complete;
+}
+
+// Returns whether there is no need to.
+bool Diagnosis::ask_unless_answered(int rank, Nanos since, Nanos now) {
+  if (rank == control_.rank() || absence(control_, health_, rank)) return true;
+  if (health_.reports[rank].answered >= since) return true;
+  control_.ask(health_, rank, now);
+  return false;
 }
 
 // The members that have not said that they made the call.

@@ -28,6 +28,7 @@ class Diagnosis {
   std::vector<Blame> absentees(const Task& task, Nanos since) const;
 
  private:
+  bool ask_unless_answered(int rank, Nanos since, Nanos now);
   std::vector<Blame> unaccounted(const Task& task, Nanos since) const;
   std::vector<Blame> follow_waits(int first, const Task& task, Nanos since) const;
   int awaited_by(int rank, Nanos since) const;

@@ -4,29 +4,15 @@
 #include <bit>
 
 namespace coterie {
-namespace {
-
-// With more ranks on a host, a pair buffer has left the cache by the time that it is used again.
-constexpr int kMostWithPairBuffers = 8;
-
-std::size_t share(std::size_t total, std::size_t ways, std::size_t least, std::size_t most) {
-  return std::clamp(std::bit_floor(total / ways), least, most);
-}
-
-}  // namespace
 
 Messages::Messages(ControlPlane& control)
-    : Engine(Doorbell::bit_of(kMessageChannel)), control_(control) {
-  const std::size_t ring = share(8 << 20, control.size(), 256 << 10, 1 << 20);
-  chunk_ = std::min<std::size_t>(ring / 4, 128 << 10);
-  credit_ = share(8 << 20, control.size(), 256 << 10, 4 << 20);
-  int local = 0;
-  for (int rank = 0; rank < control.size(); ++rank) local += control.peer(rank).local;
-  const std::shared_ptr<GroupHealth> health = control.health(kMessageChannel);
+    : Engine(Doorbell::bit_of(kMessageChannel)),
+      control_(control),
+      credit_(std::clamp(std::bit_floor((8u << 20) / control.size()), 256u << 10, 4u << 20)),
+      channels_(control, PairChannels::kMessages),
+      active_(control.size()) {
   for (int rank = 0; rank < control.size(); ++rank) {
-    const bool has_pair_buffers = rank != control.rank() && local <= kMostWithPairBuffers;
-    const Channel::Capacity capacity{kDepth, ring, has_pair_buffers ? chunk_ : 0};
-    peers_.push_back(std::make_unique<Peer>(control, health, rank, capacity));
+    peers_.push_back(std::make_unique<Peer>(channels_, rank));
   }
 }
 
@@ -91,8 +77,9 @@ Progress Messages::advance() {
   std::lock_guard lock(mutex_);
   try {
     bool moved = false;
-    for (const auto& peer : peers_) moved |= exchange(*peer);
-    if (!moved) return Progress::kStalled;
+    find_work();
+    active_.for_each([&](int rank) { moved |= exchange(*peers_[rank]); });
+    if (!moved) return update_idle(), Progress::kStalled;
   } catch (const std::exception& error) {
     fail_all(error.what());
     return Progress::kStalled;
@@ -102,17 +89,29 @@ Progress Messages::advance() {
   return Progress::kMoved;
 }
 
+void Messages::find_work() {
+  if (peers_.empty()) return;  // the world has ended
+  if (control_.has_drain_requests()) [[unlikely]] {
+    std::lock_guard lock(control_.mutex);
+    for (const int rank : control_.take_drain_requests()) engage(rank).draining = true;
+  }
+  if (listening_to_all_) channels_.find_senders([&](int rank) { engage(rank).may_have_sent = true; });
+}
+
 // Takes a step each way, and returns whether anything moved.
 bool Messages::exchange(Peer& peer) {
   // Only a synchronous send puts a rank's channel to itself to use.
-  if (peer.rank == control_.rank() && !peer.channel.is_open()) return false;
+  if (peer.rank == control_.rank() && !peer.channel.is_open()) {
+    return peer.draining = peer.may_have_sent = false;
+  }
   const std::uint64_t activity = peer.channel.activity();
-  std::atomic<bool>& asked = control_.peer(peer.rank).wants_drain;
-  if (asked.load(std::memory_order_relaxed)) peer.draining = asked.exchange(false);
   bool moved = false;
   if (listens_to(peer)) {
     moved = receive_one(peer);
-    peer.draining &= moved || peer.channel.activity() != activity;
+    if (!moved && peer.channel.activity() == activity) {
+      peer.draining = false;
+      peer.may_have_sent &= !peer.channel.is_quiet();
+    }
   }
   moved |= send_some(peer);
   return moved || peer.channel.activity() != activity;
@@ -167,23 +166,32 @@ void Messages::wake_waiters() {
 }
 
 void Messages::update_idle() {
-  const auto is_busy = [](const auto& peer) {
-    return peer->stuck || (peer->filling && !peer->silent) || !peer->notes.empty();
-  };
-  idle_.store(under_way_ == 0 && std::ranges::none_of(peers_, is_busy), std::memory_order_release);
+  bool is_busy = under_way_ > 0;
+  active_.retain([&](int rank) {
+    const Peer& peer = *peers_[rank];
+    is_busy |= peer.stuck || (peer.filling && !peer.silent) || !peer.notes.empty();
+    return peer.listeners || peer.may_have_sent || peer.draining || peer.stuck || peer.filling ||
+           peer.has_more() || !peer.unaccepted.empty() || !peer.receiving.empty() ||
+           !peer.uncommitted.empty();
+  });
+  idle_.store(!is_busy, std::memory_order_release);
 }
 
 void Messages::arm() {
   std::lock_guard lock(mutex_);
-  for (const auto& peer : peers_) arm(*peer, listens_to(*peer));
+  find_work();
+  active_.for_each([&](int rank) { arm(*peers_[rank], listens_to(*peers_[rank])); });
 }
 
 void Messages::arm(Peer& peer, bool listens) {
-  if (peer.stuck || listens) peer.channel.arm(listens ? 0 : -1, peer.stuck);
-  if (peer.stuck && !std::exchange(peer.nudged, true)) {
-    std::lock_guard control_lock(control_.mutex);
-    control_.request_drain(peer.rank);
-  }
+  if (peer.stuck || listens) peer.channel.arm(listens, peer.stuck);
+  if (!peer.stuck || std::exchange(peer.nudged, true)) return;
+  std::lock_guard control_lock(control_.mutex);
+  control_.request_drain(peer.rank);
+  if (!peer.channel.is_short_of_pool() || os::now() < asks_holders_at_) return;
+  // Messages that nobody has asked for yet have filled the pool. Their receivers have credit for them.
+  asks_holders_at_ = os::now() + 10 * kMillisecond;
+  for (const int rank : channels_.holders()) remind(rank, os::now());
 }
 
 Messages::Piece::Owned Messages::Piece::make(std::uint64_t group, const Header& header,

@@ -13,6 +13,7 @@
 #include <mutex>
 
 #include "engine/message.hpp"
+#include "engine/pair_channel.hpp"
 
 namespace coterie {
 
@@ -57,7 +58,7 @@ class Messages final : public Engine {
  private:
   friend class MultiplexedChannel;
 
-  static constexpr std::size_t kDepth = 256;
+  static constexpr std::size_t kDepth = PairChannel::kMostSlots;
 
   // What a message on a channel is. That is its header's `flags`, and these are its other fields:
   enum Packet : std::uint32_t {
@@ -133,17 +134,14 @@ class Messages final : public Engine {
   using GroupInbound = std::unordered_map<int, Inbound>;
 
   struct Peer {
-    Peer(ControlPlane& control, std::shared_ptr<GroupHealth> health, int number,
-         Channel::Capacity capacity)
-        : rank(number), channel(control, std::move(health), {number}, capacity, &traffic) {}
+    Peer(PairChannels& channels, int number) : rank(number), channel(channels, number) {}
 
     bool has_more() const {
       return !notes.empty() || !pieces.empty() || !unsent.empty() || !sending.empty();
     }
 
     const int rank;
-    PeerTraffic traffic;
-    Channel channel;
+    PairChannel channel;
     List<Message> unsent, unaccepted, sending, uncommitted, receiving;
     // By their transfers' numbers.
     std::unordered_map<std::uint64_t, Message*> sends, receives;
@@ -156,6 +154,7 @@ class Messages final : public Engine {
     std::size_t listeners = 0;  // unmatched receives that name it
     std::size_t filling = 0;    // envelopes whose data is on its way
     bool draining = false;
+    bool may_have_sent = false;  // and a receive from anyone has yet to find its channel empty
     bool stuck = false;  // on a full channel
     bool nudged = false;
     bool starved = false;  // a small message waits for credit
@@ -176,10 +175,13 @@ class Messages final : public Engine {
   // messages.cpp
   std::unique_lock<std::mutex> enter();
   SharedFailure obstacle(Message& message);
+  // Whoever may give a peer work gets it from here, so that the others need no look.
+  Peer& engage(int rank) { return active_.insert(rank), *peers_[rank]; }
+  void find_work();
   bool exchange(Peer& peer);
   // The count of unmatched receives that name a rank, or for -1 anyone.
   std::size_t& listeners(int rank) {
-    return rank < 0 ? listening_to_all_ : peers_[rank]->listeners;
+    return rank < 0 ? listening_to_all_ : engage(rank).listeners;
   }
   bool listens_to(const Peer& peer) const;
   void listen(Message& receive);
@@ -229,10 +231,12 @@ class Messages final : public Engine {
   SharedFailure lost(const Message& message, std::vector<Blame> blames);
 
   ControlPlane& control_;
-  std::size_t chunk_, credit_;
+  const std::size_t credit_;
   std::mutex mutex_;
   std::atomic<int> knocking_ = 0;
+  PairChannels channels_;
   std::vector<std::unique_ptr<Peer>> peers_;
+  RankSet active_;  // has all peers with something under way. Only `update_idle` takes any out.
   MatchQueue<Envelope> unexpected_;  // that nothing has matched. It owns them.
   MatchQueue<Message> posted_;       // receives and probes that have matched nothing
   std::unordered_map<std::uint64_t, GroupInbound> inbound_;
@@ -241,6 +245,7 @@ class Messages final : public Engine {
   std::size_t under_way_ = 0;
   std::atomic<bool> idle_ = true;
   Nanos next_look_ = kNever, rests_until_ = 0;
+  Nanos asks_holders_at_ = 0;
   std::uint64_t news_ = 0;
   std::pair<std::uint64_t, std::uint64_t> open_group_;  // one that was, and the news at that time
 };

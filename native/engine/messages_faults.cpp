@@ -18,12 +18,13 @@ template <class Visit>
 void Messages::for_each_message(Visit visit) {
   const auto visit_list = [&](const List<Message>& list) { list.for_each(visit); };
   visit_list(posted_.all());  // first, since dropping any other can move one of these on
-  for (const auto& peer : peers_) {
+  active_.for_each([&](int rank) {
+    const Peer* const peer = peers_[rank].get();
     for (const List<Message>* list :
          {&peer->receiving, &peer->unsent, &peer->unaccepted, &peer->sending, &peer->uncommitted}) {
       visit_list(*list);
     }
-  }
+  });
 }
 
 SharedFailure Messages::given_up(const Message& message, const std::string& why) const {
@@ -32,7 +33,7 @@ SharedFailure Messages::given_up(const Message& message, const std::string& why)
 
 void Messages::drop(Message& message, SharedFailure failure) {
   if (message.rank >= 0) {
-    Peer& peer = *peers_[message.rank];
+    Peer& peer = engage(message.rank);
     if (message.announced) {
       peer.notes.push_back({0, kRetract, message.transfer, message.price});
     } else if (message.list == &peer.uncommitted && peer.rank == control_.rank()) {
@@ -63,7 +64,7 @@ void Messages::salvage(Message& receive, SharedFailure failure) {
       envelope.data = os::allocate(envelope.size);
       // A stream may have put some of the next chunk in place already.
       copy_bytes(envelope.data.get(), receive.data,
-                 std::min(envelope.moved + chunk_, envelope.size));
+                 std::min(envelope.moved + peers_[receive.rank]->channel.chunk(), envelope.size));
     }
   } catch (const std::bad_alloc&) {
     failure = given_up(receive, "it ran out of memory, and its message is lost");
@@ -123,7 +124,7 @@ std::vector<std::pair<int, std::int64_t>> Messages::waiting(const Membership& gr
 
 void Messages::fail_all(const std::string& why) {
   for_each_message([&](Message& message) { drop(message, given_up(message, why)); });
-  for (const auto& peer : peers_) peer->draining = false;
+  active_.for_each([&](int rank) { peers_[rank]->draining = false; });
   update_idle();
 }
 
@@ -168,7 +169,7 @@ void Messages::forget(const Membership& group) {
   std::lock_guard control_lock(control_.mutex);
   for (const int rank : group.ranks) {
     // Its messages that are still in a channel hold credit too.
-    peers_[rank]->draining = true;
+    engage(rank).draining = true;
     // The program knows that it is lost, or has gone on without it.
     if (health.missed.contains(rank) && !health.departures.contains(rank)) {
       peers_[rank]->expects_delivery = false;
@@ -193,12 +194,14 @@ void Messages::shut() {
   const auto lock = enter();
   unexpected_.all().for_each([&](Envelope& envelope) { discard(envelope); });
   inbound_.clear();
+  active_.retain([](int) { return false; });
   peers_.clear();
   update_idle();
 }
 
 Nanos Messages::supervise(Nanos now) {
   std::lock_guard lock(mutex_);
+  if (peers_.empty()) return kNever;
   const std::uint64_t news = control_.news();
   if (std::exchange(news_, news) == news && now < next_look_) return next_look_;
   next_look_ = now + kBetweenLooks;
@@ -218,14 +221,17 @@ Nanos Messages::supervise(Nanos now) {
     next_look_ = std::min(next_look_, message.deadline);
   });
   std::unique_lock control_lock(control_.mutex);
-  for (const auto& each : peers_) {
-    Peer& peer = *each;
+  active_.for_each([&](int rank) {
+    Peer& peer = *peers_[rank];
     peer.nudged = false;
     if ((peer.starved &= !peer.unaccepted.empty())) {
       remind(peer.rank, now);
       next_look_ = std::min(next_look_, std::max(peer.reminder.due, rests_until_));
     }
-    if (control_.peer(peer.rank).end) peer.notes.clear(), peer.pieces.clear(), peer.stuck = false;
+  });
+  for (const int rank : control_.ended()) {
+    Peer& peer = *peers_[rank];
+    peer.notes.clear(), peer.pieces.clear(), peer.channel.give_up(), peer.stuck = false;
   }
   control_lock.unlock();
   update_idle();
@@ -234,9 +240,16 @@ Nanos Messages::supervise(Nanos now) {
 
 // Reads what waits in the channels, so that no receive fails while its message is there.
 void Messages::collect_last_words(Nanos now) {
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+  find_work();
+  if (listening_to_all_) {
+    std::lock_guard control_lock(control_.mutex);
+    for (const int rank : control_.ended()) {
+      if (!peers_[rank]->silent) engage(rank);
+    }
+  }
+  active_.for_each([&](int rank) {
     Peer& peer = *peers_[rank];
-    if (rank == control_.rank() || !listens_to(peer)) continue;
+    if (rank == control_.rank() || !listens_to(peer)) return;
     std::unique_lock control_lock(control_.mutex);
     const bool ended = control_.peer(rank).end.has_value();
     const Nanos ago = now - control_.peer(rank).ended_at;
@@ -244,9 +257,9 @@ void Messages::collect_last_words(Nanos now) {
     std::size_t most = 2 * kDepth;  // a living rank could send for ever
     for (; most > 0 && listens_to(peer) && receive_one(peer); --most) count_move();
     const bool emptied = most > 0 && listens_to(peer);
-    peer.silent |= ended && emptied && ago >= peer.channel.quiet_after(0);
+    peer.silent |= ended && emptied && ago >= peer.channel.quiet_after();
     if (ended && !peer.silent) next_look_ = now + 10 * kMillisecond;
-  }
+  });
 }
 
 // How a rank left, once all that it sent before has been read. Needs the control plane's lock.
@@ -255,7 +268,7 @@ std::optional<Blame> Messages::silenced(const GroupHealth& health, int rank) {
   if (!end) return {};
   const auto left = health.departures.find(rank);
   const bool read = left != health.departures.end() && !control_.peer(rank).was_altered
-                        ? peers_[rank]->channel.received(0) >= left->second.messages
+                        ? peers_[rank]->channel.received() >= left->second.messages
                         : end->cause == Cause::kUnreachable;
   if (read || peers_[rank]->silent) return end;
   next_look_ = std::min(next_look_, os::now() + 10 * kMillisecond);

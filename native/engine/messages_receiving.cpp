@@ -4,11 +4,11 @@
 namespace coterie {
 
 bool Messages::receive_one(Peer& peer) {
-  const Header* const next = peer.channel.header(0);
+  const Header* const next = peer.channel.header();
   if (!next) return false;
   const Header header = *next;
   if (header.flags == kData) return receive_data(peer, header);
-  const std::byte* const payload = peer.channel.payload(0);
+  const std::byte* const payload = peer.channel.payload();
   if (!payload) return false;
   switch (header.flags) {
     case kWhole:
@@ -33,7 +33,7 @@ bool Messages::receive_one(Peer& peer) {
     case kConsumed:
       on_collective(peer, header, payload);
   }
-  peer.channel.release(0);
+  peer.channel.release();
   return true;
 }
 
@@ -54,7 +54,7 @@ bool Messages::receive_data(Peer& peer, const Header& header) {
   };
   if (receive) aim(receive->received(), receive->arrived_size, receive->moved);
   if (envelope) aim(envelope->data.get(), envelope->size, envelope->moved);
-  const std::byte* const payload = peer.channel.payload(0, into);
+  const std::byte* const payload = peer.channel.payload(into);
   if (!payload) return false;
 
   if (into && payload != into) copy_bytes(into, payload, header.size);
@@ -66,7 +66,7 @@ bool Messages::receive_data(Peer& peer, const Header& header) {
     repay(peer.rank, header.total);
   }
   if (receive && (receive->moved += header.size) == receive->arrived_size) finish(*receive);
-  peer.channel.release(0);
+  peer.channel.release();
   return true;
 }
 
@@ -125,7 +125,7 @@ void Messages::on_collective(Peer& peer, const Header& header, const std::byte* 
     inbound.pieces.push_back(*Piece::make(0, inner, payload + sizeof inner).release());
   }
   // Whoever waits for it may be asleep, on a socket that this thread has just emptied.
-  if (!peer.channel.is_local(0)) wake_waiters();
+  if (!peer.channel.is_local()) wake_waiters();
 }
 
 // `data` is what there is of it so far. The envelope is moved from if it has to wait.
@@ -144,7 +144,7 @@ void Messages::arrive(Envelope& envelope, const std::byte* data) {
     copy_bytes(envelope.data.get(), data, envelope.size);
   }
   Envelope& kept = *new Envelope(std::move(envelope));
-  Peer& peer = *peers_[kept.from()];
+  Peer& peer = engage(kept.from());
   peer.filling += kept.is_filling();
   unexpected_.insert(kept);
   if (kept.transfer) peer.envelopes.emplace(kept.transfer, &kept);
@@ -156,7 +156,7 @@ void Messages::search(Message& receive) {
 }
 
 void Messages::discard(Envelope& envelope) {
-  Peer& peer = *peers_[envelope.from()];
+  Peer& peer = engage(envelope.from());
   if (envelope.transfer) peer.envelopes.erase(envelope.transfer);
   peer.filling -= envelope.is_filling();
   unexpected_.erase(envelope);
@@ -184,20 +184,20 @@ bool Messages::match(Message& receive, Envelope& envelope, const std::byte* data
     repay(envelope.from(), envelope.price);
     return finish(receive), true;
   }
-  Peer& peer = *peers_[envelope.from()];
+  Peer& peer = engage(envelope.from());
   peer.receives.emplace(envelope.transfer, &receive);
   move_to(peer.receiving, receive);
   receive.rank = peer.rank, receive.transfer = envelope.transfer, receive.moved = envelope.moved;
   if (!envelope.is_accepted) {
     peer.notes.push_back({.flags = kAccept, .signature = envelope.transfer});
   } else if (data && into != data) {
-    copy_bytes(into, data, std::min(envelope.moved + chunk_, envelope.size));  // as in salvage
+    copy_bytes(into, data, std::min(envelope.moved + peer.channel.chunk(), envelope.size));  // as in salvage
   }
   return true;
 }
 
 void Messages::repay(int rank, std::size_t price) {
-  Peer& peer = *peers_[rank];
+  Peer& peer = engage(rank);
   if ((peer.owed += price) < credit_ / 4) return;
   peer.notes.push_back({.flags = kCredit, .total = std::exchange(peer.owed, 0)});
 }

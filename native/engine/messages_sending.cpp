@@ -6,8 +6,6 @@
 namespace coterie {
 namespace {
 
-constexpr int kPeer[] = {0};  // a peer's channel has one member
-
 // A larger eager message to a rank on this host travels in chunks, so that the receiver copies one
 // out while the sender copies the next in.
 constexpr std::size_t kLargestWhole = 24 << 10, kEagerChunk = 16 << 10;
@@ -17,7 +15,7 @@ constexpr std::size_t kLargestWhole = 24 << 10, kEagerChunk = 16 << 10;
 void Messages::begin_send(Message& send) {
   // The caller has just looked for signals, so what can leave at once needs no commit.
   const bool needs_commit = std::exchange(send.needs_commit, false);
-  Peer& peer = *peers_[send.rank];
+  Peer& peer = engage(send.rank);
   const bool to_self = send.rank == control_.rank();
   if (to_self && !send.is_synchronous) return send_to_self(send, needs_commit);
   peer.expects_delivery = true;
@@ -39,7 +37,7 @@ void Messages::send_to_self(Message& send, bool needs_commit) {
     return finish(send);
   }
   // A signal can come during the copying. So the data counts as on its way until the commit.
-  Peer& self = *peers_[send.rank];
+  Peer& self = engage(send.rank);
   envelope.transfer = send.transfer = ++self.transfers;
   envelope.is_accepted = true;
   envelope.data = os::allocate(send.size);
@@ -65,7 +63,7 @@ void Messages::commit(Message& send) {
   const auto lock = enter();
   send.awaits_commit = false;
   if (send.is_done()) return;
-  Peer& peer = *peers_[send.rank];
+  Peer& peer = engage(send.rank);
   if (send.rank == control_.rank() && !send.is_synchronous) {
     if (Message* const receive = find(peer.receives, send.transfer)) finish(*receive);
     if (Envelope* const envelope = find(peer.envelopes, send.transfer)) {
@@ -88,8 +86,7 @@ void Messages::commit(Message& send) {
 
 // A rank that is out of descriptors holds its messages up until that passes.
 bool Messages::open(Peer& peer) try {
-  if (!peer.channel.is_open()) [[unlikely]]
-    peer.channel.open();
+  peer.channel.open();
   return true;
 } catch (const std::system_error& error) {
   if (!os::is_shortage(error.code().value())) throw;
@@ -108,14 +105,14 @@ bool Messages::send_some(Peer& peer) {
 }
 
 void Messages::post(Peer& peer, const Header& header, const std::byte* payload) {
-  peer.channel.post(kPeer, header, payload);
+  peer.channel.post(header, payload);
   std::atomic<std::uint64_t>& count = control_.peer(peer.rank).messages_sent;
   count.store(count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
 
 bool Messages::send_next(Peer& peer) {
   if (!peer.notes.empty()) {
-    const Channel::Room room = peer.channel.reserve(kPeer, 0);
+    const Channel::Room room = peer.channel.reserve(0);
     if (!room.data) return false;
     post(peer, peer.notes.front(), room.data);
     return peer.notes.pop_front(), true;
@@ -129,7 +126,7 @@ bool Messages::send_next(Peer& peer) {
 bool Messages::send_piece(Peer& peer, std::uint64_t group, const Header& header,
                           const std::byte* payload) {
   const std::uint32_t size = sizeof header + header.size;
-  const Channel::Room room = peer.channel.reserve(kPeer, size);
+  const Channel::Room room = peer.channel.reserve(size);
   if (!room.data) return false;
   std::memcpy(room.data, &header, sizeof header);
   copy_bytes(room.data + sizeof header, payload, header.size);
@@ -139,10 +136,11 @@ bool Messages::send_piece(Peer& peer, std::uint64_t group, const Header& header,
 
 bool Messages::send_data(Peer& peer) {
   Message& send = *peer.sending.front();
-  const std::size_t most = send.price && peer.channel.is_local(0) ? kEagerChunk : chunk_;
+  std::size_t most = peer.channel.fair_chunk();
+  if (send.price && peer.channel.is_local()) most = std::min(most, kEagerChunk);
   const std::uint32_t size = std::min(most, send.size - send.moved);
   const bool is_last = send.moved + size == send.size;
-  const Channel::Room room = peer.channel.reserve(kPeer, size);
+  const Channel::Room room = peer.channel.reserve(size);
   if (!room.data || (is_last && holds_back(peer, send))) return false;
   const std::byte* data = send.data + send.moved;
   if (room.needed) peer.channel.fill(room, std::exchange(data, room.data), size);
@@ -163,12 +161,12 @@ bool Messages::send_envelope(Peer& peer) {
     }
   }
   const bool is_eager = is_small && peer.spent + price <= credit_;
-  const bool is_whole = is_eager && (send.size <= kLargestWhole || !peer.channel.is_local(0));
+  const bool is_whole = is_eager && (send.size <= kLargestWhole || !peer.channel.is_local());
   const Transfer transfer{peer.transfers + 1, send.size};
   const os::Bytes rest =
       is_whole ? os::Bytes(send.data, send.size) : std::as_bytes(std::span(&transfer, 1));
   const std::uint32_t size = descriptor.size() + rest.size();
-  const Channel::Room room = peer.channel.reserve(kPeer, size);
+  const Channel::Room room = peer.channel.reserve(size);
   if (!room.data || (is_whole && holds_back(peer, send))) return false;
 
   if (!is_whole) peer.sends.emplace(send.transfer = ++peer.transfers, &send);

@@ -151,12 +151,12 @@ void MultiplexedChannel::revoke() {
 
 bool MultiplexedChannel::is_cut(int member) const {
   const auto lock = messages_.enter();
-  return peer_of(member).channel.is_cut(0);
+  return peer_of(member).channel.is_cut();
 }
 
 Nanos MultiplexedChannel::quiet_after(int member) const {
   const auto lock = messages_.enter();
-  return peer_of(member).channel.quiet_after(0);
+  return peer_of(member).channel.quiet_after();
 }
 
 void MultiplexedChannel::arm() {
@@ -167,7 +167,7 @@ void MultiplexedChannel::arm() {
     Messages::Peer& peer = peer_of(member);
     peer.nudged &= !nudges;
     messages_.arm(peer, true);
-    if (unsettled && !peer.stuck && !peer.channel.settled()) peer.channel.arm(0, true);
+    if (unsettled && !peer.stuck && !peer.channel.settled()) peer.channel.arm(true, true);
   };
   for (const int member : unsettled_) {
     if (member == awaited_ || peer_of(member).stuck) arm(member, true);

@@ -65,7 +65,7 @@ class MultiplexedChannel {
   };
 
   Route& route_to(int member);
-  Messages::Peer& peer_of(int member) const { return *messages_.peers_[group_.ranks[member]]; }
+  Messages::Peer& peer_of(int member) const { return messages_.engage(group_.ranks[member]); }
   Messages::Inbound& inbound_from(int member) const {
     return messages_.inbound_[group_.health->id][group_.ranks[member]];
   }

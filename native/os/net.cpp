@@ -27,9 +27,35 @@ void set(const Fd& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
-Fd connect_to(const sockaddr* address, socklen_t length) {
-  Fd fd = Fd::open(
-      [&] { return socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+int get(const Fd& socket, int option) {
+  int value = 0;
+  socklen_t length = sizeof value;
+  getsockopt(socket.get(), SOL_SOCKET, option, &value, &length);
+  return value;
+}
+
+int type_of(SocketKind kind) {
+  return kind == SocketKind::kStream   ? SOCK_STREAM
+         : kind == SocketKind::kPacket ? SOCK_SEQPACKET
+                                       : SOCK_DGRAM;
+}
+
+Fd open_socket(int family, SocketKind kind) {
+  return Fd::open([&] { return socket(family, type_of(kind) | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+struct AbstractName {
+  explicit AbstractName(const std::string& name)
+      : length(offsetof(sockaddr_un, sun_path) + 1 +
+               name.copy(address.sun_path + 1, sizeof address.sun_path - 1)) {}
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const socklen_t length;
+};
+
+Fd connect_to(const sockaddr* address, socklen_t length, SocketKind kind) {
+  Fd fd = open_socket(address->sa_family, kind);
   if (!fd) return fd;
   set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   if (connect(fd.get(), address, length) == 0 || errno == EINPROGRESS) return fd;
@@ -48,12 +74,19 @@ Transfer outcome(ssize_t result) {
 
 }  // namespace
 
-Fd dial(const Address& address) {
+Fd take_socket(std::vector<Fd>& sockets, SocketKind kind) {
+  const auto found =
+      std::ranges::find(sockets, type_of(kind), [](const Fd& each) { return get(each, SO_TYPE); });
+  if (found == sockets.end()) return {};
+  Fd socket = std::move(*found);
+  sockets.erase(found);
+  return socket;
+}
+
+Fd dial(const Address& address, SocketKind kind) {
   if (address.is_unix()) {
-    sockaddr_un name{.sun_family = AF_UNIX};
-    const std::size_t length = address.host.copy(name.sun_path + 1, sizeof name.sun_path - 1);
-    return connect_to(reinterpret_cast<sockaddr*>(&name),
-                      offsetof(sockaddr_un, sun_path) + 1 + length);
+    const AbstractName name(address.host);
+    return connect_to(name.get(), name.length, kind);
   }
   const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -62,7 +95,7 @@ Fd dial(const Address& address) {
     return {};
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  return connect_to(found->ai_addr, found->ai_addrlen);
+  return connect_to(found->ai_addr, found->ai_addrlen, kind);
 }
 
 Fd accept(const Fd& listener) {
@@ -72,12 +105,30 @@ Fd accept(const Fd& listener) {
   return fd;
 }
 
-bool is_unix(const Fd& socket) {
-  int family = 0;
-  socklen_t length = sizeof family;
-  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
-  return family == AF_UNIX;
+void refuse_more(const Fd& socket) { shutdown(socket.get(), SHUT_RD); }
+
+Fd datagram_socket() { return open_socket(AF_UNIX, SocketKind::kDatagram); }
+
+// A full queue at the other end will do. But what stopped processes have not read also counts
+// against the sending socket, so long before that is full a new one sends instead.
+void wake(const Fd& from, const std::string& name) {
+  constexpr std::size_t kMostUnread = 64 << 10;
+  const Fd fresh = unacknowledged(from) > kMostUnread ? datagram_socket() : Fd();
+  const AbstractName to(name);
+  sendto((fresh ? fresh : from).get(), "", 0, MSG_DONTWAIT | MSG_NOSIGNAL, to.get(), to.length);
 }
+
+void clear_wakes(const Fd& socket) {
+  mmsghdr discarded[16] = {};
+  recvmmsg(socket.get(), discarded, std::size(discarded), MSG_DONTWAIT, nullptr);
+}
+
+bool is_bound(const Fd& probe, const std::string& name) {
+  const AbstractName to(name);
+  return connect(probe.get(), to.get(), to.length) == 0 || errno != ECONNREFUSED;
+}
+
+bool is_unix(const Fd& socket) { return get(socket, SO_DOMAIN) == AF_UNIX; }
 
 bool may_be_same_user(const Fd& socket) {
   if (!is_unix(socket)) return true;

@@ -1,10 +1,11 @@
-// Stream sockets, none of which ever blocks.
+// Sockets, none of which ever blocks.
 #pragma once
 
 #include <cerrno>
 #include <deque>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "os/os.hpp"
 
@@ -21,10 +22,26 @@ struct Address {
 // Whether an errno says that this process, or the whole system, has no descriptor left.
 inline bool is_shortage(int error) { return error == EMFILE || error == ENFILE; }
 
+// The last two are for Unix sockets. A packet socket has connections, and keeps writes apart.
+enum class SocketKind { kStream, kPacket, kDatagram };
+// Takes the first of that kind out of `sockets`. The result is empty if there is none.
+Fd take_socket(std::vector<Fd>& sockets, SocketKind kind);
+
 // Starts to connect. The result is empty, with errno set, if that has failed already.
-Fd dial(const Address& address);
+Fd dial(const Address& address, SocketKind kind = SocketKind::kStream);
 // The next waiting connection. The result is empty, with errno set, if there is none.
 Fd accept(const Fd& listener);
+
+// What the other end of a Unix socket has written can still be read, and its next write fails.
+void refuse_more(const Fd& socket);
+
+// An unbound Unix socket. The result is empty, with errno set, if there is no descriptor.
+Fd datagram_socket();
+// Makes the datagram socket of that abstract name readable, if there is one.
+void wake(const Fd& from, const std::string& name);
+void clear_wakes(const Fd& socket);
+// Whether there is one, which doesn't notice. `probe` must have no other use.
+bool is_bound(const Fd& probe, const std::string& name);
 
 bool is_unix(const Fd& socket);
 // False for a Unix socket whose other end belongs to another user.

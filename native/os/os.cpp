@@ -177,6 +177,15 @@ Mapping::Mapping(const Fd& segment, std::size_t offset, std::size_t size) {
   size_ = size;
 }
 
+Mapping Mapping::resized(std::size_t size) const {
+  void* data = mremap(data_, 0, size, MREMAP_MAYMOVE);
+  if (data == MAP_FAILED) fail("mapping shared memory");
+  Mapping mapping;
+  mapping.data_ = static_cast<std::byte*>(data);
+  mapping.size_ = size;
+  return mapping;
+}
+
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);

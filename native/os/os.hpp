@@ -131,6 +131,9 @@ class Mapping {
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
+  // Another mapping that starts where this one does. It needs no descriptor.
+  Mapping resized(std::size_t size) const;
+
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
   // Fills the page table now rather than by one fault for each page.
@@ -154,7 +157,7 @@ void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, std::u
                 Nanos deadline);
 void futex_wake(std::atomic<std::uint32_t>& word, std::uint32_t bits);
 
-// A flag that a Poller can wait for, and that other processes can raise.
+// A flag that a Poller can wait for.
 SharedFd make_event();
 void raise_event(const Fd& event);
 void clear_event(const Fd& event);

@@ -21,9 +21,6 @@ struct Sitting {
         health(*membership.health),
         lock(control.mutex) {}
 
-  Frame frame(Agreement::Matter matter) const {
-    return Frame(Topic::kAgreement).number(health.id).choice(matter);
-  }
   std::vector<Blame> absences() const {
     std::vector<Blame> ends;
     for (const int rank : membership.ranks) {
@@ -45,19 +42,41 @@ struct Sitting {
   std::unique_lock<std::mutex> lock;
 };
 
-void post(Owner owner, const Members& members, const nb::bytes& note) {
+void post(Owner owner, const Members& members, std::uint64_t number, const nb::bytes& note) {
   Sitting sitting(owner);
-  sitting.tell(members, sitting.frame(Agreement::Matter::kNote).text({note.c_str(), note.size()}));
+  Frame frame = agreement_frame(sitting.health, Agreement::Matter::kNote);
+  sitting.tell(members, frame.number(number).text({note.c_str(), note.size()}));
 }
 
-void summon(Owner owner, const Members& members, const std::string& why) {
+bool has_left_for(Owner owner, const Members& members) {
   Sitting sitting(owner);
-  Failure failure{Failure::Kind::kLost, sitting.health.completed, sitting.absences()};
-  if (failure.blames.empty())
-    failure.blames.push_back({sitting.control.rank(), Cause::kGaveUp, why});
-  Frame frame = sitting.frame(Agreement::Matter::kSummons);
-  failure.write(frame.number(sitting.health.agreement.entered));
-  sitting.tell(members, frame);
+  return std::ranges::none_of(members, [&](int member) {
+    return sitting.control.connections().has_unsent(sitting.membership.ranks.at(member));
+  });
+}
+
+void conclude(Owner owner, const Members& members, std::uint64_t number, const nb::bytes& note) {
+  Sitting sitting(owner);
+  Agreement& agreement = sitting.health.agreement;
+  agreement.concluded = number, agreement.decision.assign(note.c_str(), note.size());
+  Frame frame = agreement_frame(sitting.health, Agreement::Matter::kDecision);
+  sitting.tell(members, frame.number(number).text(agreement.decision));
+  for (Agreement::Note& unread : std::exchange(agreement.notes, {})) {
+    take_note(sitting.control, sitting.health, std::move(unread));
+  }
+}
+
+void summon(Owner owner, const std::string& why) {
+  Sitting sitting(owner);
+  Agreement& agreement = sitting.health.agreement;
+  if (agreement.summoned_to < agreement.entered) {
+    Failure failure{Failure::Kind::kLost, sitting.health.completed, sitting.absences()};
+    if (failure.blames.empty())
+      failure.blames.push_back({sitting.control.rank(), Cause::kGaveUp, why});
+    agreement.summons = std::make_shared<Failure>(std::move(failure));
+    agreement.summoned_to = agreement.entered;
+  }
+  if (!agreement.evicted) sitting.control.spread(sitting.health, summons_frame(sitting.health), true);
 }
 
 void evict(Owner owner, const Members& members) {
@@ -67,7 +86,7 @@ void evict(Owner owner, const Members& members) {
     const int rank = sitting.membership.ranks.at(member);
     const Blame blame = absence(sitting.control, sitting.health, rank)
                             .value_or(Blame{rank, Cause::kUnreachable, "it was left out"});
-    Frame frame = sitting.frame(Agreement::Matter::kEviction);
+    Frame frame = agreement_frame(sitting.health, Agreement::Matter::kEviction);
     Failure{Failure::Kind::kLost, 0, {blame}}.write(frame);
     sitting.tell({member}, frame);
     sitting.health.missed.insert(rank);
@@ -97,9 +116,9 @@ nb::tuple collect(Owner owner) {
 
   owner.p->raise_for(owner.h, ending);
   nb::list heard;
-  for (const auto& [rank, note] : notes) {
+  for (const auto& [rank, number, is_decision, text] : notes) {
     const int member = sitting.membership.member_of(rank);
-    heard.append(nb::make_tuple(member, nb::bytes(note.data(), note.size())));
+    heard.append(nb::make_tuple(member, number, nb::bytes(text.data(), text.size())));
   }
   return nb::make_tuple(news, heard, to_python(ends), broken);
 }
@@ -129,8 +148,9 @@ nb::tuple sound_out(Owner owner, int member) {
   sitting.control.ask(sitting.health, rank, os::now());
   const Nanos answered = sitting.health.reports[rank].answered;
   const bool ahead = sitting.health.reports[rank].issued > sitting.health.issued;
+  const bool has_come = sitting.health.reports[rank].entered >= sitting.health.agreement.entered;
   sitting.lock.unlock();
-  return nb::make_tuple(answered, ahead);
+  return nb::make_tuple(answered, ahead, has_come);
 }
 
 const Submodule agreement("agreement", [](nb::module_& module) {
@@ -138,6 +158,8 @@ const Submodule agreement("agreement", [](nb::module_& module) {
     Sitting(owner).health.agreement.entered = number;
   });
   module.def("post", post);
+  module.def("has_left_for", has_left_for);
+  module.def("conclude", conclude);
   module.def("summon", summon);
   module.def("evict", evict);
   module.def("is_evicted", is_evicted);

@@ -156,6 +156,7 @@ class MappedExposure final : public Exposure {
     if (text.size() != sizeof key) return nullptr;
     std::memcpy(&key, text.data(), sizeof key);
     std::lock_guard lock(control_.mutex);
+    if (!control_.peer(rank).arena) control_.local_links().receive();  // its hello may be waiting
     ArenaView* const arena = control_.peer(rank).arena.get();
     return arena ? std::make_unique<MappedQueue>(*arena, key, depth_) : nullptr;
   }

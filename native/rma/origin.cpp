@@ -40,8 +40,8 @@ Cause cause_of(QueueError::Kind kind) {
 }  // namespace
 
 Origin::Origin(ControlPlane& control, Target& target)
-    : Endpoint(control, Doorbell::kOrigin), target_(target) {
-  for (int rank = 0; rank < control.size(); ++rank) peers_.emplace_back(control, rank);
+    : Endpoint(control, Doorbell::kOrigin), target_(target), channels_(control, PairChannels::kOrigin), busy_(control.size()) {
+  for (int rank = 0; rank < control.size(); ++rank) peers_.emplace_back(channels_, rank);
 }
 
 void Origin::submit(const std::shared_ptr<Window>& window, int member,
@@ -60,6 +60,7 @@ void Origin::submit(const std::shared_ptr<Window>& window, int member,
   if (route.failure) return finish(*transfer, route.failure);
 
   Peer& peer = peers_[rank];
+  busy_.insert(rank);
   if (!route.flow_control) {
     std::unique_ptr<Queue> served = std::make_unique<SelfQueue>(target_, *window);
     if (rank != control_.rank()) {
@@ -92,9 +93,9 @@ bool Origin::apply(Window& window, int member, const Request& request) {
 Progress Origin::advance() {
   const auto lock = acquire_last();
   bool moved = false;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+  busy_.for_each([&](int rank) {
     if (peers_[rank].is_busy()) moved |= advance_peer(rank);
-  }
+  });
   update_idle();
   if (!moved) return Progress::kStalled;
   count_move();
@@ -194,32 +195,35 @@ void Origin::fail_route(int rank, const Window& window, Window::Route& route,
 
 void Origin::arm() {
   const auto lock = acquire_last();
-  for (Peer& peer : peers_) {
+  busy_.for_each([&](int rank) {
+    Peer& peer = peers_[rank];
     if (peer.is_busy()) peer.channel.arm(true), peer.channel.wake_if_unread(0);
     for (const ActiveRoute& entry : peer.active) entry.route->flow_control->arm(bell);
-  }
+  });
 }
 
 Nanos Origin::supervise(Nanos now) {
   const auto lock = acquire_last();
+  if (peers_.empty()) return kNever;  // the world has ended
   const std::uint64_t news = control_.news();
   if (std::exchange(news_, news) != news || now >= next_look_) {
     next_look_ = now + kTick;
-    for (int rank = 0; rank < std::ssize(peers_); ++rank) supervise_routes(rank, now);
+    busy_.for_each([&](int rank) { supervise_routes(rank, now); });
     for (const auto& [key, fetch] : std::map(fetches_)) supervise_fetch(*fetch, now);
     std::lock_guard control_lock(control_.mutex);
-    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-      if ((peers_[rank].ended = control_.peer(rank).end.has_value())) peers_[rank].outgoing.clear();
+    for (const int rank : control_.ended()) {
+      Peer& peer = peers_[rank];
+      peer.ended = true, peer.outgoing.clear(), peer.channel.give_up();
     }
     update_idle();
   }
-  for (const Peer& peer : peers_) {
-    for (const ActiveRoute& entry : peer.active) {
-      if (entry.route->flow_control->must_poll())
-        return std::min(next_look_, now + 100 * kMicrosecond);
+  bool must_poll = false;
+  busy_.for_each([&](int rank) {
+    for (const ActiveRoute& entry : peers_[rank].active) {
+      must_poll |= entry.route->flow_control->must_poll();
     }
-  }
-  return next_look_;
+  });
+  return must_poll ? std::min(next_look_, now + 100 * kMicrosecond) : next_look_;
 }
 
 void Origin::supervise_routes(int rank, Nanos now) {
@@ -248,7 +252,8 @@ void Origin::supervise_routes(int rank, Nanos now) {
 }
 
 void Origin::update_idle() {
-  idle_.store(std::ranges::none_of(peers_, &Peer::is_busy), std::memory_order_release);
+  busy_.retain([&](int rank) { return !peers_.empty() && peers_[rank].is_busy(); });
+  idle_.store(busy_.empty(), std::memory_order_release);
 }
 
 void Origin::abandon(Operation& call, const std::string& why) {

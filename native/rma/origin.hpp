@@ -69,7 +69,7 @@ class Origin final : public Endpoint {
     std::string name;
   };
   struct Peer {
-    Peer(ControlPlane& control, int rank) : channel(control, rank, true) {}
+    Peer(PairChannels& channels, int rank) : channel(channels, rank) {}
     bool is_busy() const {
       return !active.empty() || !items.empty() || !outgoing.empty() ||
              (!ended && channel.is_stuck());
@@ -102,7 +102,9 @@ class Origin final : public Endpoint {
   void supervise_fetch(Fetch& fetch, Nanos now);
 
   Target& target_;
+  PairChannels channels_;
   std::deque<Peer> peers_;
+  RankSet busy_;  // has all peers that are. Only `update_idle` takes any out.
   std::map<Fetch*, std::shared_ptr<Fetch>> fetches_;
   std::uint32_t tickets_ = kFirstCount;
   std::atomic<bool> idle_ = true;

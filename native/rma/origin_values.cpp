@@ -48,6 +48,7 @@ void Origin::submit(std::shared_ptr<Fetch> fetch) {
 }
 
 void Origin::enqueue(int rank, Header header, std::string name) {
+  busy_.insert(rank);
   if (rank == control_.rank()) return target_.handle_own(header, name);
   header.size = name.size();
   Peer& peer = peers_[rank];

@@ -4,9 +4,9 @@
 
 namespace coterie::rma {
 
-Target::Target(ControlPlane& control) : Endpoint(control, Doorbell::kTarget) {
+Target::Target(ControlPlane& control) : Endpoint(control, Doorbell::kTarget), channels_(control, PairChannels::kTarget), active_(control.size()) {
   for (int rank = 0; rank < control.size(); ++rank) {
-    peers_.emplace_back(control, rank);
+    peers_.emplace_back(channels_, rank);
     has_remote_peer_ |= !control.peer(rank).local;
   }
 }
@@ -19,21 +19,34 @@ void Target::catch_up() {
 Progress Target::advance() {
   const auto lock = acquire_last();
   bool moved = false, stuck = false;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+  find_work();
+  active_.for_each([&](int rank) {
     if (news_ != control_.news()) take_news();
-    if (rank == control_.rank() || peers_[rank].ended) continue;
+    if (rank == control_.rank() || peers_[rank].ended) return;
     try {
       moved |= serve(rank);
       stuck |= peers_[rank].channel.is_stuck();
     } catch (const std::exception&) {
       stuck = true;  // out of memory or descriptors, perhaps only for now; origins have deadlines
     }
-  }
+  });
+  active_.retain([&](int rank) {
+    const Peer& peer = peers_[rank];
+    return rank != control_.rank() && !peer.ended &&
+           (peer.may_have_sent || peer.channel.is_stuck() || !peer.sending.empty() ||
+            !peer.retracting.empty());
+  });
   finish_waits();
   busy_ = moved || stuck || !waits_.empty();
   if (!moved) return Progress::kStalled;
   count_move();
   return Progress::kMoved;
+}
+
+void Target::find_work() {
+  if (peers_.empty()) return;  // the world has ended
+  if (news_ != control_.news()) take_news();
+  channels_.find_senders([&](int rank) { peers_[rank].may_have_sent = true, active_.insert(rank); });
 }
 
 void Target::take_news() {
@@ -51,15 +64,16 @@ void Target::take_news() {
       }
       waits_changed_ = true;
     }
-    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-      if (!peers_[rank].ended && control_.peer(rank).end) ended.push_back(rank);
-    }
+    if (!peers_.empty()) ended.assign(control_.ended().begin() + ends_seen_, control_.ended().end());
+    ends_seen_ += ended.size();
   }
   for (const int rank : ended) {
     drain(rank);
     Peer& peer = peers_[rank];
     peer.ended = true;
     while (!peer.fetches.empty()) end_fetch(rank, peer.fetches.begin()->first, false);
+    std::lock_guard lock(control_.mutex);
+    peer.channel.give_up();
   }
 }
 
@@ -75,6 +89,7 @@ bool Target::receive(int rank) {
   Peer& peer = peers_[rank];
   peer.blocked = false;
   const Header* const next = peer.channel.header();
+  peer.may_have_sent = next || (peer.may_have_sent && !peer.channel.is_quiet());
   if (!next) return false;
   const Header header = *next;
   if (const std::uint32_t kind = header.flags & ~kWantsReply; kind == kChain || kind == kStore) {
@@ -92,6 +107,7 @@ bool Target::receive(int rank) {
 void Target::drain(int rank) {
   if (rank == control_.rank() || peers_[rank].ended) return;
   RmaChannel& channel = peers_[rank].channel;
+  active_.insert(rank);
   try {
     for (std::size_t most = 256 * RmaChannel::kDepth; most > 0; --most) {
       const std::uint64_t activity = channel.activity();
@@ -105,9 +121,10 @@ void Target::drain(int rank) {
 
 void Target::arm() {
   const auto lock = acquire_last();
-  for (Peer& peer : peers_) {
-    if (!peer.ended) peer.channel.arm(!peer.blocked);
-  }
+  find_work();
+  active_.for_each([&](int rank) {
+    if (Peer& peer = peers_[rank]; !peer.ended) peer.channel.arm(!peer.blocked);
+  });
 }
 
 void Target::submit(std::shared_ptr<TargetWait> wait) {
@@ -215,6 +232,7 @@ bool Target::delivered() {
 
 void Target::shut() {
   const auto lock = acquire();
+  active_.retain([](int) { return false; });
   peers_.clear();
 }
 

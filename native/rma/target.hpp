@@ -86,17 +86,19 @@ class Target final : public Endpoint {
     std::size_t part = 0, moved = 0;     // how far it has been sent
   };
   struct Peer {
-    Peer(ControlPlane& control, int rank) : channel(control, rank, false) {}
+    Peer(PairChannels& channels, int rank) : channel(channels, rank) {}
 
     RmaChannel channel;
     std::map<std::uint32_t, FetchRequest> fetches;  // by ticket
     std::deque<std::uint32_t> sending, retracting;
     bool blocked = false;  // the next request has no room for its reply
+    bool may_have_sent = false;  // its channel has yet to be found empty
     bool ended = false;
   };
 
   // target.cpp
   void take_news();
+  void find_work();
   bool serve(int rank);
   bool receive(int rank);
   void drain(int rank);
@@ -118,7 +120,10 @@ class Target final : public Endpoint {
   void retire(Publication& publication, Publication::State state);
   bool send_value(Peer& peer);
 
+  PairChannels channels_;
   std::deque<Peer> peers_;
+  RankSet active_;  // has all peers with something under way
+  std::size_t ends_seen_ = 0;
   std::map<std::uint64_t, std::shared_ptr<Window>> windows_;
   std::map<Name, std::shared_ptr<Publication>> publications_;
   std::multimap<Name, std::pair<int, std::uint32_t>> waiting_;  // ranks and tickets, oldest first

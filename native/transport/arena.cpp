@@ -81,7 +81,8 @@ std::byte* Arena::allocate(std::size_t size) {
   if (size > os::memory_size()) throw std::bad_alloc();
   size = round_up(std::max<std::size_t>(size, 1), os::page_size());
   std::unique_lock lock(mutex_);
-  const std::uint64_t offset = take(size);
+  const std::uint64_t offset = free_.find(size).value();
+  free_.take(offset, size);
   lock.unlock();
   try {
     os::reserve(*segment_, offset, size);
@@ -182,31 +183,9 @@ Arena::Block* Arena::find(const std::byte* data, std::size_t size) {
   return data + size <= block.mapping.data() + block.mapping.size() ? &block : nullptr;
 }
 
-std::uint64_t Arena::take(std::size_t size) {
-  const auto hole = std::ranges::find_if(holes_, [&](auto& each) { return each.second >= size; });
-  if (hole == holes_.end()) return std::exchange(end_, end_ + size);
-  const auto [offset, length] = *hole;
-  holes_.erase(hole);
-  if (length > size) holes_[offset + size] = length - size;
-  return offset;
-}
-
 void Arena::give_back(std::uint64_t offset, std::size_t size) {
   os::discard(*segment_, offset, size);
-  if (const auto next = holes_.extract(offset + size)) size += next.mapped();
-  if (auto after = holes_.lower_bound(offset); after != holes_.begin()) {
-    const auto [start, length] = *std::prev(after);
-    if (start + length == offset) {
-      holes_.erase(start);
-      offset = start;
-      size += length;
-    }
-  }
-  if (offset + size == end_) {
-    end_ = offset;
-  } else {
-    holes_[offset] = size;
-  }
+  free_.give_back(offset, size);
 }
 
 const os::Mapping& ArenaView::grow(std::size_t size) {
@@ -214,7 +193,7 @@ const os::Mapping& ArenaView::grow(std::size_t size) {
   std::lock_guard lock(mutex_);
   if (mappings_.empty() || mappings_.back()->size() < size) {
     const std::size_t length = std::bit_ceil(std::max(size, kLeast));
-    mappings_.push_back(std::make_unique<os::Mapping>(segment_, 0, length));
+    mappings_.push_back(std::make_unique<os::Mapping>(first_page_.resized(length)));
     latest_.store(mappings_.back().get(), std::memory_order_release);
   }
   return *mappings_.back();

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "os/free_list.hpp"
 #include "os/pages.hpp"
 
 namespace coterie {
@@ -58,23 +59,21 @@ class Arena {
   void expire_snapshots();
   bool make_private(Block& block, std::size_t first_page, std::size_t end_page);
   Block* find(const std::byte* data, std::size_t size);
-  std::uint64_t take(std::size_t size);
   void give_back(std::uint64_t offset, std::size_t size);
 
   const unsigned born_ = os::fork_count;
   const os::SharedFd segment_ = os::make_segment(0);
   std::mutex mutex_;
   std::map<const std::byte*, Block> blocks_;
-  std::map<std::uint64_t, std::size_t> holes_;
+  FreeList free_{std::uint64_t{1} << 62};
   std::map<const void*, Lease> leases_;
-  std::uint64_t end_ = 0;
   Nanos snapshots_expire_ = 0;  // or 0 if none are kept
 };
 
 // A peer's arena, mapped as far as it has been needed. Any thread may use it.
 class ArenaView {
  public:
-  explicit ArenaView(os::Fd segment) : segment_(std::move(segment)) {}
+  explicit ArenaView(const os::Fd& segment) : first_page_(segment, 0, os::page_size()) {}
 
   std::byte* at(std::uint64_t offset, std::size_t size) {
     const os::Mapping* mapping = latest_.load(std::memory_order_acquire);
@@ -85,7 +84,7 @@ class ArenaView {
  private:
   const os::Mapping& grow(std::size_t size);
 
-  const os::Fd segment_;
+  const os::Mapping first_page_;  // stands in for the descriptor
   std::atomic<const os::Mapping*> latest_ = nullptr;
   std::mutex mutex_;
   // Smaller ones stay, since another thread may be using them.

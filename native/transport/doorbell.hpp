@@ -19,15 +19,13 @@ class Doorbell {
   static constexpr std::uint32_t kOrigin = 2, kTarget = 4;
   static std::uint32_t bit_of(std::uint64_t channel) { return channel ? 8u << channel % 29 : 1u; }
 
-  Doorbell() : Doorbell(os::make_segment(sizeof(Page)), os::make_event()) {
-    page().rings = kFirstCount;
-  }
-  Doorbell(os::SharedFd segment, os::SharedFd event)
-      : mapping_(*segment, 0, sizeof(Page)), segment_(segment), event_(event) {}
+  // `memory` is a zeroed cache line that both sides have mapped.
+  Doorbell(std::byte* memory, std::function<void()> wake_service)
+      : memory_(memory), wake_service_(std::move(wake_service)) {}
+  // For its owner, before any other rank has it.
+  void start() const { page().rings = kFirstCount; }
 
-  const os::SharedFd& segment() const { return segment_; }
-  const os::SharedFd& event() const { return event_; }
-  void drop_segment() { segment_.reset(); }
+  void wake_service() const { wake_service_(); }
 
   bool has_sleeper(std::uint32_t channels) const {
     return page().sleepers.load(std::memory_order_relaxed) & both(channels);
@@ -39,7 +37,7 @@ class Doorbell {
       ++page().rings;
       os::futex_wake(page().rings, channels);
     }
-    if (woken >> 32) os::raise_event(*event_);
+    if (woken >> 32) wake_service();
   }
 
   // Returns the ticket for `sleep`. It is read first, so any ring that clears the bit changes it.
@@ -51,7 +49,7 @@ class Doorbell {
   void sleep(std::uint32_t ticket, std::uint32_t channels, Nanos deadline) const {
     os::futex_wait(page().rings, ticket, channels, deadline);
   }
-  // The service thread sleeps on the event instead, together with its sockets.
+  // The service thread sleeps on its sockets instead.
   void arm_service(std::uint32_t channels) const {
     page().sleepers |= std::uint64_t{channels} << 32;
   }
@@ -65,11 +63,10 @@ class Doorbell {
   static std::uint64_t both(std::uint32_t channels) {
     return std::uint64_t{channels} << 32 | channels;
   }
-  Page& page() const { return *reinterpret_cast<Page*>(mapping_.data()); }
+  Page& page() const { return *reinterpret_cast<Page*>(memory_); }
 
-  os::Mapping mapping_;
-  os::SharedFd segment_;
-  os::SharedFd event_;
+  std::byte* const memory_;
+  const std::function<void()> wake_service_;
 };
 
 }  // namespace coterie

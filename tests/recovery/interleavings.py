@@ -4,7 +4,7 @@
 
 It explores `View.next_message` and `View.recipients`, which are the code that runs. A state has the
 messages that each rank has sent, and the decision if any rank has made one. In a step, a rank looks
-at any one message of each other rank, or none, and suspects whom it likes. That covers every delay,
+at any one message that each other rank has sent it, or none, and suspects whom it likes. That covers every delay,
 cut link and freeze, and more: a real rank never goes back to an older message. It may also learn
 that a rank has exited, before or after that rank's last message had been sent its way.
 
@@ -14,6 +14,7 @@ also get to a decision, whoever crashes next, and all be in it.
 Two things keep the states few. A crash that nobody has seen is only slowness, so a state has just
 the facts that its steps depended on, and one with more facts than its like is skipped. And a
 decided message is not kept, since it is checked that whoever reads one does nothing but copy it.
+A rank that has decided answers any message with that, so each must write to those that it awaits.
 """
 
 import collections
@@ -57,7 +58,7 @@ class Explorer:
     def __init__(self, size, view=View, accurate=False):
         self.size, self.view, self.accurate = size, view, accurate
         self.histories = [()]  # A state refers to them by their place here.
-        for name in ("extended", "order", "sights", "steps", "moves", "check_copying"):
+        for name in ("extended", "order", "sent_to", "sights", "steps", "moves", "check_copying"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def run(self):
@@ -104,10 +105,15 @@ class Explorer:
     def order(self, rank, message):
         return self.view(rank, [None] * self.size, set(), set()).recipients(message)
 
+    def sent_to(self, me, rank, history):
+        return (None, *(each for each in self.histories[history] if me in self.order(rank, each)))
+
     def sights(self, me, rank, history, facts):
         """What `me` may know of `rank`: each a message, a standing, and the facts that it takes."""
-        *older, latest = messages = (None, *self.histories[history])
-        is_last = latest is not None and self.order(rank, latest)[-1] == me
+        *older, latest = messages = self.sent_to(me, rank, history)
+        # Only a rank's very last message can be cut short.
+        may_be_cut = latest is not None and latest is self.last(history)
+        is_last = may_be_cut and self.order(rank, latest)[-1] == me
         readable = dict.fromkeys(older, 0)
         if not (is_last and facts & CUT):
             readable[latest] = SENT * is_last
@@ -115,7 +121,7 @@ class Explorer:
         found += [(message, SUSPECTED, n | DEAD * self.accurate) for message, n in readable.items()]
         if latest in readable:
             found.append((latest, EXITED, DEAD | readable[latest]))
-        if latest is not None and not facts & SENT:
+        if may_be_cut and not facts & SENT:
             found.append((messages[-2], EXITED, DEAD | CUT))
         return frozenset(
             (message, standing, about(rank, needs)) for message, standing, needs in found
@@ -137,8 +143,12 @@ class Explorer:
         """The next message, or None if it stays the same."""
         suspects = {rank for rank, (_, standing) in enumerate(sights) if standing != TRUSTED}
         exited = {rank for rank, (_, standing) in enumerate(sights) if standing == EXITED}
-        message = self.view(me, [n for n, _ in sights], suspects, exited).next_message(flags_of(me))
-        return None if message == sights[me][0] else message
+        view = self.view(me, [n for n, _ in sights], suspects, exited)
+        if (message := view.next_message(flags_of(me))) != sights[me][0]:
+            return message
+        if not set(view.awaited()) <= set(self.order(me, message)):
+            raise ViolationError(f"rank {me} awaits a rank that it has not sent {message}")
+        return None
 
     def check_copying(self, me, own, decider, standing):
         sights = [(None, TRUSTED)] * self.size
@@ -173,15 +183,17 @@ class Explorer:
     def fates(self, rank, history, facts):
         """None if it lives, or else the ranks that its last message doesn't reach."""
         order = self.order(rank, self.last(history)) if history and not facts & SENT else []
-        cuts = [order[count:] for count in range(1, len(order))]
+        cuts = [order[count:] for count in range(len(order))]
         return [None] * (not facts & DEAD) + [[]] * (not facts & CUT) + cuts
 
     def all_read(self, me, sent, missed, dead):
         return tuple(
             (self.last(history), TRUSTED)
+            if rank == me
+            else (self.sent_to(me, rank, history)[-1], TRUSTED)
             if lost is None
-            else ((None, *self.histories[history])[-1 - (me in lost)], dead)
-            for history, lost in zip(sent, missed, strict=True)
+            else (self.sent_to(me, rank, history)[-1 - (me in lost)], dead)
+            for rank, (history, lost) in enumerate(zip(sent, missed, strict=True))
         )
 
     def fail(self, what, sent, facts):

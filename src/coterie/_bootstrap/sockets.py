@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import socket
+from collections.abc import Iterator
 
 from coterie._system import network, settings
 
@@ -113,6 +114,20 @@ def listen_unix(name: str | None = None, *, tag: str = "") -> tuple[socket.socke
     """
     name = name or rank_prefix(tag) + secrets.token_hex(16)[len(tag) :]
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
+
+
+def local_sockets(name: str) -> Iterator[socket.socket]:
+    """Those at which the ranks of its host wake a rank, and pass it their segments."""
+    for suffix, kind in ("wake", socket.SOCK_DGRAM), ("segments", socket.SOCK_SEQPACKET):
+        sock = socket.socket(socket.AF_UNIX, kind)
+        try:
+            sock.bind(f"\0{name}-{suffix}")
+            if kind == socket.SOCK_SEQPACKET:
+                sock.listen(BACKLOG)
+        except BaseException:
+            sock.close()
+            raise
+        yield sock
 
 
 def rank_prefix(tag: str = "") -> str:

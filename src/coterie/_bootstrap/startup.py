@@ -41,7 +41,7 @@ def start(
     files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * info.size)
     with contextlib.ExitStack() as stack:
         unix, name = sockets.listen_unix(tag=children.tag)
-        listeners = [stack.enter_context(unix)]
+        listeners = [stack.enter_context(unix), *map(stack.enter_context, sockets.local_sockets(name))]
         rendezvous = (RendezvousClient if info.rank else RendezvousServer)(info, secret, timeout)
         stack.callback(rendezvous.close)
 
@@ -63,7 +63,7 @@ def start(
         if not directory.shared or any(directory.hosts):
             reached = rendezvous.all_gather(rendezvous.own_address(), str)
             listeners.append(stack.enter_context(_listen(_address(directory, reached, chosen))))
-            address, port = listeners[1].getsockname()[:2]
+            address, port = listeners[-1].getsockname()[:2]
             fabric, obstacle = _open_fabric(directory, address, timeout)
             stack.callback(fabric.drop)
             found = rendezvous.all_gather((address, port, obstacle), tuple[str, int, str])

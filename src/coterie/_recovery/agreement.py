@@ -1,7 +1,7 @@
 """How ranks agree on who is left, as a pure function: no clocks, no sockets.
 
 It is Paxos in which each rank may lead once, in rank order. A rank's whole state is its `Message`,
-which it sends to all the others whenever it changes.
+which it sends whenever it changes: a leader to all, and any other rank to its leader.
 
 1. A rank follows the lowest rank that it doesn't suspect, and never goes back to a lower one.
 2. A leader waits until those that it doesn't suspect follow it. If they are a quorum it votes: as
@@ -11,9 +11,14 @@ which it sends to all the others whenever it changes.
 Suspicion may be wrong. It costs the suspect its place, and never gives two decisions.
 
 A quorum is more than half of the ranks that are not known to have exited. Ranks differ in whom they
-know that of, so two quorums need not meet. Two rules close the gap. A message goes to its sender's
-leader last, so any other rank reads a message that a leader has counted before it learns of that
-sender's exit. And a leader gets no credit for the exit of a rank that had gone on to a later one.
+know that of, so two quorums need not meet. These rules close the gap.
+
+- A leader names as *witnesses* the later ranks that may not vote, and could yet lead. A vote counts
+  only if it went to each of those first, so they read it before they learn of the voter's exit.
+- A rank also tells the earlier leaders when it goes on to a later one, and they get no credit for
+  its exit. A leader says that it leads before it votes.
+
+So a rank that neither votes nor has exited costs one more message from each voter.
 """
 
 from __future__ import annotations
@@ -35,6 +40,7 @@ class Message(NamedTuple):
     ballot: int = -1  # The leader whose `vote` this is.
     vote: Outcome | None = None
     decided: bool = False
+    witnesses: tuple[int, ...] = ()  # As the leader of `ballot` named them.
 
 
 class View(NamedTuple):
@@ -52,7 +58,8 @@ class View(NamedTuple):
 
     def next_message(self, flags: int) -> Message:
         """This rank's message after one step. If it has changed, send it before taking another."""
-        own = self.messages[self.me] or Message(flags)
+        last = self.messages[self.me]
+        own = last or Message(flags)
         if own.decided:
             return own
         for message in self.messages:
@@ -63,18 +70,25 @@ class View(NamedTuple):
         if leader != self.me:
             lead = self.messages[leader]
             if lead is not None and lead.ballot == leader:
-                return own._replace(ballot=leader, vote=lead.vote)
+                named = max(lead.witnesses, own.witnesses if own.ballot == leader else (), key=len)
+                return own._replace(ballot=leader, vote=lead.vote, witnesses=named)
+        elif own != last and self.me > 0:
+            return own
         elif own.ballot == self.me:
-            return own._replace(decided=self.is_quorum(self.voters()))
+            if self.is_quorum(self.voters()):
+                return own._replace(decided=True)
+            return own._replace(witnesses=self.witnesses(own.witnesses))
         elif not self.awaited() and self.is_quorum(followers := self.followers()):
             vote = self.earlier_vote() or self.fresh_vote(followers, own.flags)
-            return own._replace(ballot=self.me, vote=vote)
+            return own._replace(ballot=self.me, vote=vote, witnesses=self.witnesses(()))
         return own
 
     def recipients(self, message: Message) -> list[int]:
         """The order in which to send `message`."""
-        others = (rank for rank in range(len(self.messages)) if rank != self.me)
-        return sorted(others, key=lambda rank: rank == message.leader)
+        if message.leader == self.me:
+            return [rank for rank in range(len(self.messages)) if rank != self.me]
+        first = {*range(message.leader), *message.witnesses} - {self.me, message.leader}
+        return [*sorted(first), message.leader]
 
     def leader(self) -> int:
         own = self.messages[self.me]
@@ -88,11 +102,14 @@ class View(NamedTuple):
         if (leader := self.leader()) != self.me:
             return [leader]
         own = self.messages[self.me]
-        voted = own is not None and own.ballot == self.me
+        if own is None or own.ballot != self.me:
+            return [r for r, message in self._later() if not message or message.leader < self.me]
+        vote = self.me, own.witnesses
         return [
             rank
             for rank, message in self._later()
-            if message is None or (message.ballot if voted else message.leader) < self.me
+            if not message
+            or (message.leader <= self.me and (message.ballot, message.witnesses) != vote)
         ]
 
     def followers(self) -> list[int]:
@@ -102,10 +119,20 @@ class View(NamedTuple):
         ]
 
     def voters(self) -> list[int]:
+        """Those whose votes went to every later rank that may know of none."""
+        unheard = set(self._unheard())
         return [
             self.me,
-            *(r for r, message in self._later() if message and message.ballot == self.me),
+            *(
+                rank
+                for rank, message in self._later()
+                if message and message.ballot == self.me and unheard.issubset(message.witnesses)
+            ),
         ]
+
+    def witnesses(self, named: Collection[int]) -> tuple[int, ...]:
+        lost = (rank for rank in self._unheard() if not self.trusts(rank) or self._went_on(rank))
+        return tuple(sorted({*named, *lost}))
 
     def is_quorum(self, ranks: Collection[int]) -> bool:
         if self.min_size is not None:
@@ -113,8 +140,10 @@ class View(NamedTuple):
         return 2 * len(ranks) > len(self.messages) - self.credited_exits()
 
     def credited_exits(self) -> int:
-        last_messages = (self.messages[rank] for rank in self.exited)
-        return sum(message is None or message.leader <= self.me for message in last_messages)
+        return sum(map(self.is_credited, self.exited))
+
+    def is_credited(self, rank: int) -> bool:
+        return rank in self.exited and not self._went_on(rank)
 
     def earlier_vote(self) -> Outcome | None:
         latest = max(filter(None, self.messages), key=operator.attrgetter("ballot"), default=None)
@@ -124,6 +153,20 @@ class View(NamedTuple):
         absent = tuple(sorted(set(range(len(self.messages))).difference(followers)))
         flags = (message.flags for rank in followers if (message := self.messages[rank]))
         return Outcome(absent, functools.reduce(operator.and_, flags, own_flags))
+
+    def _went_on(self, rank: int) -> bool:
+        message = self.messages[rank]
+        return message is not None and message.leader > self.me
+
+    def _unheard(self) -> list[int]:
+        """The later ranks that have not voted with this one, and may have led or may yet."""
+        return [
+            rank
+            for rank, message in enumerate(self.messages)
+            if rank > self.me
+            and not (message and message.ballot == self.me)
+            and not self.is_credited(rank)
+        ]
 
     def _later(self) -> list[tuple[int, Message | None]]:
         """The trusted ranks that could follow this one, with their messages."""

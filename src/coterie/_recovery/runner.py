@@ -1,14 +1,21 @@
-"""Runs the protocol of `agreement.py` for a group: carries messages, and detects failures."""
+"""Runs the protocol of `agreement.py` for a group: carries messages, and detects failures.
+
+A rank watches only its leader, so that an agreement needs no link between two other ranks. If that
+one is missing it watches the next ones too. The first rank that is not missing, the *chair*,
+watches all: it alone can tell whether a quorum would be left without the missing. If there is none
+it raises an alarm, and then each rank looks for itself.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 import socket
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -32,6 +39,8 @@ _LONGEST_GAP = 0.25
 _DRAIN_SECONDS = 0.5
 # If nothing has failed, busy ranks get this long before a shrink fails their calls.
 _FORCE_AFTER = 1.0
+# Long enough for a rank that runs to answer, even on a new link and a crowded host.
+_ANSWER_SECONDS = 0.5
 
 
 class AgreementRequest(NamedTuple):
@@ -50,9 +59,9 @@ class AgreementRequest(NamedTuple):
 
 
 class _Envelope(msgspec.Struct, array_like=True):
-    number: int
     message: Message
-    overdue: bool
+    overdue: bool  # Its sender's timeout has passed, or one that made it take the lead.
+    alarm: bool
 
 
 _decoder = msgspec.msgpack.Decoder(_Envelope)
@@ -64,6 +73,7 @@ class _Progress:
 
     messages: dict[int, Message] = dataclasses.field(default_factory=dict)
     overdue: set[int] = dataclasses.field(default_factory=set)  # Ranks whose timeout has passed.
+    alarms: set[int] = dataclasses.field(default_factory=set)  # Chairs that have found no quorum.
     forced: bool = False  # This rank's request had `force` set.
 
 
@@ -101,10 +111,13 @@ class _Attempt:
         self.progress = agreements.progress[agreements.number]
         self.gone: dict[int, failures.Blame] = {}
         self.given_up: set[int] = set()
-        self.summoned: set[int] = set()
-        # Each rank's latest answer, and its time.
+        self.laggards: set[int] = set()  # They have followed this rank, but don't vote.
+        self.come: set[int] = set()  # As their answers say.
+        self.told_overdue: set[int] = set()
+        # Each watched rank's latest answer, and its time.
         self.last_answers: dict[int, tuple[int, float]] = {}
-        self.has_failure = self.warned = False
+        self.unanswered: set[int] = set()  # They have not yet had the time to, nor cause to write.
+        self.has_failure = self.has_summoned = self.warned = False
         self.now = self.changed = 0.0
         self.hopeless_since = math.inf
 
@@ -118,6 +131,7 @@ class _Attempt:
             )
         self.progress.forced = self.request.force
         self.progress.overdue.discard(self.group.rank)
+        self.progress.alarms.discard(self.group.rank)
         clock, next_look = time.monotonic(), _FIRST_LOOK
         resend = self.group.rank in self.progress.messages  # An interrupt may have cut that short.
         while True:
@@ -141,12 +155,12 @@ class _Attempt:
 
     def _collect(self) -> int:
         version, envelopes, ends, broken = native.collect(self.group)
-        for sender, data in envelopes:
-            envelope = _decoder.decode(data)
-            if envelope.number >= self.agreements.number:
-                progress = self.agreements.progress[envelope.number]
+        for sender, number, data in envelopes:
+            if number >= self.agreements.number:
+                envelope, progress = _decoder.decode(data), self.agreements.progress[number]
                 progress.messages[sender] = envelope.message
                 (progress.overdue.add if envelope.overdue else progress.overdue.discard)(sender)
+                (progress.alarms.add if envelope.alarm else progress.alarms.discard)(sender)
                 self.changed = self.now
         if len(ends) > len(self.gone):
             self.gone = {blame.rank: blame for blame in reports.blames(self.group, ends)}
@@ -161,7 +175,9 @@ class _Attempt:
 
     def _view(self) -> View:
         messages = [self.progress.messages.get(rank) for rank in range(self.group.size)]
-        suspects = self.agreements.absent.union(self.gone, self.given_up, self.agreements.exited)
+        suspects = self.agreements.absent.union(
+            self.gone, self.given_up, self.laggards, self.agreements.exited
+        )
         return View(
             self.group.rank, messages, suspects, self.agreements.exited, self.request.min_size
         )
@@ -169,18 +185,40 @@ class _Attempt:
     def _post(self, view: View, message: Message) -> None:
         self.progress.messages[view.me] = message
         self.changed = self.now
-        self._send(view, message, self.agreements.absent)
+        ranks = view.recipients(message)
+        if message.leader != view.me and (witnesses := set(message.witnesses) & set(ranks[:-1])):
+            # The link to a witness may be new, and the leader must not get the vote before it.
+            self._send(view, ranks[:-1])
+            end = time.monotonic() + _ANSWER_SECONDS / 2
+            while not native.has_left_for(self.group, sorted(witnesses)) and time.monotonic() < end:
+                time.sleep(0.002)
+            ranks = ranks[-1:]
+        self._send(view, ranks)
 
-    def _send(self, view: View, message: Message, but: Collection[int]) -> None:
-        envelope = _Envelope(self.agreements.number, message, view.me in self.progress.overdue)
-        ranks = [rank for rank in view.recipients(message) if rank not in but]
-        native.post(self.group, ranks, msgspec.msgpack.encode(envelope))
+    def _send(self, view: View, ranks: Iterable[int]) -> None:
+        """Send this rank's latest message. More ranks than need it may always have it."""
+        progress, me = self.progress, view.me
+        took_over = progress.messages[me].leader == me and any(r < me for r in self.given_up)
+        overdue = me in progress.overdue or (took_over and bool(progress.overdue))
+        envelope = _Envelope(progress.messages[me], overdue, me in progress.alarms)
+        members = [rank for rank in ranks if rank != me and rank not in self.agreements.absent]
+        native.post(self.group, members, self.agreements.number, msgspec.msgpack.encode(envelope))
 
     def _conclude(self, view: View, message: Message) -> Outcome:
         assert message.vote is not None
         agreements, absent = self.agreements, frozenset(message.vote.absent)
         native.evict(self.group, sorted(absent - agreements.absent - {view.me}))
-        self._send(view, message, absent)
+        # Whoever waits for this rank follows it, or has written to it, or will.
+        writers = self.progress.messages
+        waiting = [
+            rank
+            for rank in range(self.group.size)
+            if (not writers[rank].decided if rank in writers else message.leader == view.me)
+            and rank != view.me
+            and rank not in absent
+        ]
+        decision = msgspec.msgpack.encode(_Envelope(message, False, False))
+        native.conclude(self.group, waiting, agreements.number, decision)
         agreements.absent, agreements.number = absent, agreements.number + 1
         del agreements.progress[agreements.number - 1]
         return message.vote
@@ -188,58 +226,130 @@ class _Attempt:
     def _check_peers(self, view: View) -> None:
         """Summon the late ranks, suspect those that time out, and raise if no quorum is left."""
         self._confirm_exits()
-        trusted = {rank for rank in range(self.group.size) if view.trusts(rank)}
-        late = trusted - self.progress.messages.keys()
-        silences = {rank: self._silence(rank) for rank in late.union(view.awaited())}
-        if late:
-            native.heed_ancestors(self.group, self.request.call)
-            self._summon(late)
-        overdue = self.now - self.request.timeout
-        if overdue >= 0 and view.me not in self.progress.overdue:
-            self.progress.overdue.add(view.me)
-            self._post(view, self.progress.messages[view.me])
+        self.unanswered = {
+            rank for rank in self.unanswered if self.now - self.last_answers[rank][1] < _ANSWER_SECONDS
+        }
+        progress, overdue = self.progress, self.now - self.request.timeout
+        if overdue >= 0:
+            progress.overdue.add(view.me)
+        trusted = {rank for rank in range(self.group.size) if view.trusts(rank)} | self.laggards
+        silences, sees_all = self._watch(view, trusted, overdue)
+        late = {rank for rank in silences if self._is_late(rank)}
+        self._fetch_late(view, late, sees_all)
+        if overdue >= 0:
+            lower = (rank for rank in silences if rank < view.me)
+            untold = {*view.recipients(progress.messages[view.me]), *lower} - self.told_overdue
+            self.told_overdue |= untold
+            self._send(view, sorted(untold))
 
-        lost = set(late) if self.progress.overdue else set()
+        lost = late - self.unanswered if progress.overdue else set()
         impatient = self.request.force or self.now >= self.request.silent_timeout
-        if self.has_failure or impatient or self.progress.overdue:
+        if self.has_failure or impatient or progress.overdue:
             lost |= {rank for rank, silence in silences.items() if silence >= SILENCE}
         # Some rank is there but doesn't go on, as after an interrupt.
         if stuck := min(overdue, self.now - self.changed) >= 2 * SILENCE:
-            lost.update(view.awaited())
-        # Without a quorum nothing is gained by suspecting them, and they may yet come.
-        if lost and view.is_quorum(trusted - lost):
-            self.given_up |= lost
-            self.changed = self.now
-        elif not view.is_quorum(trusted):
+            lost.update(view.awaited(), self.laggards)
+        self._follow_chair(view, trusted, lost)
+        self._name_laggards(view)
+        if not view.is_quorum(trusted):
+            self._raise_alarm(view)
             self.hopeless_since = min(self.hopeless_since, self.now)
             if self.now >= self.hopeless_since + _DRAIN_SECONDS:
                 raise self._give_up(view, trusted, set())
-        elif stuck or (lost and overdue >= _DRAIN_SECONDS):
-            raise self._give_up(view, trusted, lost)
+        elif sees_all and not self.unanswered and (stuck or lost):
+            # Without a quorum nothing is gained by suspecting them, and they may yet come.
+            if lost and view.is_quorum(trusted - lost):
+                self.given_up |= lost
+                self.laggards -= lost
+                self.changed = self.now
+            elif stuck or overdue >= _DRAIN_SECONDS:
+                raise self._give_up(view, trusted, lost)
+            else:
+                self._raise_alarm(view)
         if self.now >= WARN_AFTER and self.request.timeout < math.inf and not self.warned:
             self.warned = True
             self.group._warn(self.request.call, self.now, self._hold_ups(late or view.awaited()))
 
-    def _silence(self, rank: int) -> float:
+    def _watch(
+        self, view: View, trusted: set[int], overdue: float
+    ) -> tuple[dict[int, float], bool]:
+        """Sound ranks out. Returns how long each has been silent, and whether it looked at all."""
+        lower = [rank for rank in sorted(trusted) if view.leader() <= rank < view.me]
+
+        def is_missing(rank: int) -> bool:
+            if rank not in self.last_answers:
+                return False
+            is_silent = self.now - self.last_answers[rank][1] >= min(_ANSWER_SECONDS, SILENCE)
+            is_late = self._is_late(rank) and rank not in self.unanswered
+            return is_silent or (is_late and bool(self.progress.overdue))
+
+        missing = len(list(itertools.takewhile(is_missing, lower)))
+        sees_all = missing == len(lower) or bool(self.progress.alarms) or overdue >= SILENCE
+        # A whole host may be missing, so the number doubles.
+        ranks = {*lower[: 2 * missing + 1], *(r for r in lower if r < self._claimant(view))}
+        if sees_all:
+            ranks |= {*view.awaited(), *filter(self._is_late, trusted)}
+        return {rank: self._silence(view, rank) for rank in ranks}, sees_all
+
+    def _is_late(self, rank: int) -> bool:
+        return rank not in self.progress.messages and rank not in self.come
+
+    def _silence(self, view: View, rank: int) -> float:
         """For how long that rank's service thread has not answered."""
-        answer, ahead = native.sound_out(self.group, rank)
-        if rank not in self.last_answers or self.last_answers[rank][0] != answer:
+        answer, ahead, has_come = native.sound_out(self.group, rank)
+        if rank not in self.last_answers:
             self.last_answers[rank] = answer, self.now
+            if view.leader() not in (view.me, rank) or self.given_up:
+                self.unanswered.add(rank)
+        elif self.last_answers[rank][0] != answer:
+            self.last_answers[rank] = answer, self.now
+            self.unanswered.discard(rank)
+        if has_come:
+            self.come.add(rank)
         # It waits for this rank in a collective, which came before this call in its order.
-        self.has_failure |= ahead and rank not in self.progress.messages
+        self.has_failure |= ahead and self._is_late(rank)
         return self.now - self.last_answers[rank][1]
 
-    def _summon(self, late: set[int]) -> None:
-        if self.has_failure or (self.request.force and self.now >= _FORCE_AFTER):
-            why = f"it has gone on to {self.request.call}"
-            native.summon(self.group, sorted(late - self.summoned), why)
-            self.summoned |= late
+    def _fetch_late(self, view: View, late: set[int], sees_all: bool) -> None:
+        # A leader votes as soon as all have come.
+        may_be_late = not sees_all and self.progress.messages[view.me].ballot != view.leader()
+        if late or (may_be_late and self.now >= _ANSWER_SECONDS):
+            native.heed_ancestors(self.group, self.request.call)
+        must_come = self.has_failure or (self.request.force and self.now >= _FORCE_AFTER)
+        if (late or may_be_late) and must_come and not self.has_summoned:
+            self.has_summoned = True
+            native.summon(self.group, f"it has gone on to {self.request.call}")
+
+    def _claimant(self, view: View) -> int:
+        """The last rank before this one that has said that it leads, or 0."""
+        messages = self.progress.messages.items()
+        return max((r for r, each in messages if each.leader == r < view.me and view.trusts(r)), default=0)
+
+    def _follow_chair(self, view: View, trusted: set[int], lost: set[int]) -> None:
+        """A chair takes the lead only if a quorum is left, so this rank need not look."""
+        skipped = {rank for rank in trusted if view.leader() <= rank < self._claimant(view)}
+        if skipped and skipped <= lost:
+            self.given_up |= skipped
+            self.changed = self.now
+
+    def _name_laggards(self, view: View) -> None:
+        """Once this rank has voted, a suspect loses no place, and only becomes a witness."""
+        has_voted = self.progress.messages[view.me].ballot == view.me
+        if has_voted and self.now >= self.changed + _ANSWER_SECONDS:
+            silent = {r for r in view.awaited() if (m := view.messages[r]) is None or m.ballot != view.me}
+            if view.is_quorum([r for r in range(self.group.size) if view.trusts(r) and r not in silent]):
+                self.laggards |= silent
+
+    def _raise_alarm(self, view: View) -> None:
+        if not self.progress.alarms:
+            self.progress.alarms.add(view.me)
+            self._send(view, range(self.group.size))
 
     def _hold_ups(self, ranks: Collection[int]) -> failures.Found:
         def cause(rank: int) -> Cause:
             if self.now - self.last_answers.get(rank, (0, self.now))[1] >= _DRAIN_SECONDS / 2:
                 return Cause.SILENT
-            return Cause.SLOW if rank in self.progress.messages else Cause.ABSENT
+            return Cause.ABSENT if self._is_late(rank) else Cause.SLOW
 
         return [(self.group._ranks[rank], cause(rank), "") for rank in sorted(ranks)]
 
@@ -247,7 +357,8 @@ class _Attempt:
         request, group = self.request, self.group
         # Withdraw this rank's timeout, so that the others don't evict anyone because of it.
         self.progress.overdue.discard(view.me)
-        self._post(view, self.progress.messages[view.me])
+        self._raise_alarm(view)
+        self._send(view, sorted(self.told_overdue))
         need = f"min_size is {request.min_size}"
         if request.min_size is None:
             need = f"it takes more than half of the {group.size - len(view.exited)} ranks "
