@@ -8,6 +8,7 @@ import struct
 
 _CONNECTED, _LISTENING = "01", "0A"
 _ACCEPTS_CONNECTIONS = 0x10000
+_STREAM = "0001"
 
 
 def descriptors(pid="self"):
@@ -30,9 +31,9 @@ def tcp_connections(pid="self"):
 
 
 def unix_listeners(pid="self"):
-    """Their addresses, for those in the abstract namespace."""
+    """Their addresses, for those in the abstract namespace that take streams."""
     rows = _rows(pid, "unix", 6)
-    accepting = [row[7] for row in rows if int(row[3], 16) & _ACCEPTS_CONNECTIONS]
+    accepting = [row[7] for row in rows if int(row[3], 16) & _ACCEPTS_CONNECTIONS and row[4] == _STREAM]
     return ["\0" + name[1:] for name in accepting if name.startswith("@")]
 
 

@@ -64,6 +64,15 @@ class Job:
             )
         self._launched.append(process)
 
+    def wait(self) -> None:
+        """Wait for the end of ranks that were started with `arguments` of their own."""
+        try:
+            failed = any([process.wait(PATIENCE) for process in self._launched])
+        except subprocess.TimeoutExpired:
+            raise TooSlowError(f"{self.name} took over {PATIENCE:g} s") from None
+        if failed:
+            raise JobError(f"{self.name} failed:\n{self._log.read_text(errors='replace')[-4000:]}")
+
     def ask(self, method: str, limit: float = PATIENCE, **parameters: object) -> list[Any]:
         """Call a method on every rank and return the replies, in no particular order."""
         deadline = time.monotonic() + limit

@@ -1,16 +1,17 @@
-"""How long `import coterie` and `spawn` take, each in a fresh interpreter."""
+"""How long `import coterie` and `spawn` take, each in a fresh interpreter, and a large empty job."""
 
 import os
 import statistics
 import subprocess
 import tempfile
+import time
 from functools import partial
 
 from driver import baseline
-from driver.contenders import CONTENDERS
-from driver.job import PATIENCE, JobError
+from driver.contenders import CONTENDERS, MPIS
+from driver.job import PATIENCE, Job, JobError
 from driver.report import Outcome, Result, Verdict, figure
-from driver.rounds import interleave
+from driver.rounds import interleave, speedup
 from driver.settings import Settings
 
 IMPORT = """
@@ -41,6 +42,35 @@ PROGRAMS: dict[str, tuple[str, float | None]] = {
     "the same, then `init()` of one rank": (INIT, None),
     "`spawn` of 4 ranks, one all_reduce and exit": (SPAWN, 1.0),
 }
+
+
+LARGE = 48
+EMPTY_JOB = "import numpy, coterie; coterie.init().barrier()"
+EMPTY_MPI_JOB = "import numpy; from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
+
+
+def _time_job(name: str) -> float:
+    contender = CONTENDERS[name]
+    with Job(contender.label, LARGE) as job, tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(EMPTY_MPI_JOB if name in MPIS else EMPTY_JOB, file=file, flush=True)
+        job.arguments = [file.name]
+        start = time.perf_counter()
+        contender.launch(job, False)
+        job.wait()
+        return time.perf_counter() - start
+
+
+def _compare_jobs(settings: Settings, result: Result) -> None:
+    names = settings.available(["coterie", *MPIS], result.notes)
+    seconds = interleave({name: partial(_time_job, name) for name in names}, settings.rounds)
+    result.data["large job"] = seconds
+    for name, times in seconds.items():
+        row = f"an empty job of {LARGE} ranks, from launch to end: {CONTENDERS[name].label}"
+        result.table.append([row, figure(statistics.median(times) * 1e3), figure(max(times) * 1e3)])
+    if ratios := [speedup(seconds["coterie"], seconds[name]) for name in MPIS if name in seconds]:
+        target = f"a job of {LARGE} ranks starts and ends no slower than under mpiexec"
+        outcome: Outcome = "met" if min(ratios) >= 1 else "missed"
+        result.verdicts.append(Verdict(target, f"{min(ratios):.2f} times as fast", outcome))
 
 
 def _time(build: str, program: str, cache: str) -> float:
@@ -74,4 +104,6 @@ def measure(settings: Settings) -> Result:
             Verdict(f"{name} within {limit * 1e3:,.0f} ms", f"{figure(median * 1e3)} ms", outcome)
         )
     result.notes += baseline.comparison(seconds)
+    if any(name in settings.contenders for name in MPIS):
+        _compare_jobs(settings, result)
     return result

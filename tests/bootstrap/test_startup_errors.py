@@ -264,7 +264,7 @@ def test_a_rank_0_that_is_out_of_descriptors_says_so(job):
         with contextlib.suppress(OSError):
             while True:
                 hoard.append(os.dup(0))
-        for fd in hoard[:3]:  # For its two listeners and its selector.
+        for fd in hoard[:5]:  # For its four sockets and its selector.
             os.close(fd)
         coterie.init(**options)
 

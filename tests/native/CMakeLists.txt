@@ -43,5 +43,5 @@ if(SANITIZER STREQUAL address)
 else()
   add_program(threads threads.cpp)
   # Python's headers, which are precompiled into every file, turn mmap into mmap64.
-  target_link_options(threads PRIVATE -Wl,--wrap=mmap64,--wrap=munmap,--wrap=__tsan_atomic32_store)
+  target_link_options(threads PRIVATE -Wl,--wrap=mmap64,--wrap=mremap,--wrap=munmap,--wrap=__tsan_atomic32_store)
 endif()

@@ -37,6 +37,8 @@ void* __wrap_mmap64(void* at, std::size_t size, int access, int flags, int fd, o
   return start + offset;
 }
 
+void* __wrap_mremap(void* start, std::size_t, std::size_t, int) { return start; }
+
 int __wrap_munmap(void*, std::size_t) { return 0; }
 
 void __wrap___tsan_atomic32_store(void* at, int value, int order) {
@@ -178,13 +180,13 @@ class Rank {
   std::shared_ptr<rma::Window> windows_[2];
 };
 
-os::Fd listen_at(const std::string& name) {
-  os::Fd fd = os::Fd::adopt(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
+os::Fd bind_to(const std::string& name, int type) {
+  os::Fd fd = os::Fd::adopt(socket(AF_UNIX, type | SOCK_NONBLOCK, 0));
   sockaddr_un address{AF_UNIX};
   const socklen_t size = offsetof(sockaddr_un, sun_path) + 1 + name.size();
   name.copy(address.sun_path + 1, name.size());
   CHECK(bind(fd.get(), reinterpret_cast<sockaddr*>(&address), size) == 0);
-  CHECK(listen(fd.get(), kRanks) == 0);
+  CHECK(type == SOCK_DGRAM || listen(fd.get(), 64) == 0);
   return fd;
 }
 
@@ -196,7 +198,9 @@ int main(int count, char** arguments) {
   std::vector<os::Fd> listeners[kRanks];
   for (int rank = 0; rank < kRanks; ++rank) {
     addresses.push_back({"coterie-" + std::to_string(getpid()) + "-" + std::to_string(rank)});
-    listeners[rank].push_back(listen_at(addresses.back().host));
+    listeners[rank].push_back(bind_to(addresses.back().host, SOCK_STREAM));
+    listeners[rank].push_back(bind_to(addresses.back().host + "-wake", SOCK_DGRAM));
+    listeners[rank].push_back(bind_to(addresses.back().host + "-segments", SOCK_SEQPACKET));
   }
   std::deque<Rank> ranks;
   for (int rank = 0; rank < kRanks; ++rank) {

@@ -15,6 +15,11 @@ Two things keep the states few. A crash that nobody has seen is only slowness, s
 the facts that its steps depended on, and one with more facts than its like is skipped. And a
 decided message is not kept, since it is checked that whoever reads one does nothing but copy it.
 A rank that has decided answers any message with that, so each must write to those that it awaits.
+
+With wrong suspicion a leader may name any witnesses, in any order, which would multiply the states.
+So there a vote may have gone to any ranks, and to which is again a fact: the leader can count it as
+told to a rank, or that rank can learn of the voter's exit without it, but not both. Any rank may
+also read any message there, as when a timeout has passed.
 """
 
 import collections
@@ -28,6 +33,8 @@ from coterie._recovery.agreement import Message, Outcome, View
 TRUSTED, SUSPECTED, EXITED = range(3)
 # Facts about one rank. It has crashed; its last message has gone to all; that message never will.
 DEAD, SENT, CUT = 1, 2, 4
+MOST_RANKS = 5
+FACT_BITS = 3 + 2 * MOST_RANKS**2
 
 
 class ViolationError(AssertionError):
@@ -35,11 +42,16 @@ class ViolationError(AssertionError):
 
 
 def about(rank, facts):
-    return facts << 3 * rank
+    return facts << FACT_BITS * rank
 
 
 def of(rank, facts):
-    return facts >> 3 * rank & 7
+    return facts >> FACT_BITS * rank & (1 << FACT_BITS) - 1
+
+
+def told(ballot, witness):
+    """The fact that a rank's vote went to that witness. The next bit says that it did not."""
+    return 8 << 2 * (ballot * MOST_RANKS + witness)
 
 
 def flags_of(rank):
@@ -57,6 +69,11 @@ class Explorer:
 
     def __init__(self, size, view=View, accurate=False):
         self.size, self.view, self.accurate = size, view, accurate
+        ranks = range(size)
+        self.relevant = [
+            DEAD | SENT | CUT | sum({told(r, me) for r in ranks} | {told(me, r) << 1 for r in ranks})
+            for me in ranks
+        ]
         self.histories = [()]  # A state refers to them by their place here.
         for name in ("extended", "order", "sent_to", "sights", "steps", "moves", "check_copying"):
             setattr(self, name, functools.cache(getattr(self, name)))
@@ -84,7 +101,8 @@ class Explorer:
             if of(me, facts) & DEAD:
                 continue
             others = (r for r in range(self.size) if r != me)
-            sights = tuple(self.sights(me, r, sent[r], of(r, facts)) for r in others)
+            mask = self.relevant[me]
+            sights = tuple(self.sights(me, r, sent[r], of(r, facts) & mask) for r in others)
             for message, needs in self.steps(me, self.last(sent[me]), (), sights):
                 after = (facts | needs) & ~about(me, SENT)
                 if not message.decided:
@@ -110,22 +128,47 @@ class Explorer:
 
     def sights(self, me, rank, history, facts):
         """What `me` may know of `rank`: each a message, a standing, and the facts that it takes."""
-        *older, latest = messages = self.sent_to(me, rank, history)
-        # Only a rank's very last message can be cut short.
-        may_be_cut = latest is not None and latest is self.last(history)
-        is_last = may_be_cut and self.order(rank, latest)[-1] == me
-        readable = dict.fromkeys(older, 0)
-        if not (is_last and facts & CUT):
-            readable[latest] = SENT * is_last
+        everything = (None, *self.histories[history])
+        latest = everything[-1]
+        is_last = latest is not None and self.order(rank, latest)[-1] == me
+        readable = dict.fromkeys(self.sent_to(me, rank, history) if self.accurate else everything, 0)
+        if is_last:
+            readable[latest] = SENT
+            if facts & CUT:
+                del readable[latest]
         found = [(message, TRUSTED, needs) for message, needs in readable.items()]
         found += [(message, SUSPECTED, n | DEAD * self.accurate) for message, n in readable.items()]
-        if latest in readable:
-            found.append((latest, EXITED, DEAD | readable[latest]))
-        if may_be_cut and not facts & SENT:
-            found.append((messages[-2], EXITED, DEAD | CUT))
+        # It reads the last message that came its way. The very last may have been cut short.
+        for messages, needs in (everything, DEAD), (everything[:-1] * (not facts & SENT), DEAD | CUT):
+            for message in reversed(messages):
+                if message in readable:
+                    found.append((message, EXITED, needs | readable[message]))
+                if message is None or (more := self.missing(me, rank, message, facts)) is None:
+                    break
+                needs |= more
         return frozenset(
-            (message, standing, about(rank, needs)) for message, standing, needs in found
+            (seen, standing, about(rank, needs | more))
+            for message, standing, needs in found
+            for seen, more in self.with_witnesses(me, rank, message, facts)
         )
+
+    def missing(self, me, rank, message, facts):
+        """The facts that it takes for `me` not to get a message that was sent whole, or None."""
+        if me in self.order(rank, message):
+            return None
+        if self.accurate or message.ballot != message.leader:
+            return 0
+        return None if facts & told(message.ballot, me) else told(message.ballot, me) << 1
+
+    def with_witnesses(self, me, rank, message, facts):
+        """What a leader may read of a vote for it."""
+        yield message, 0
+        if self.accurate or message is None or message.ballot != me:
+            return
+        able = [r for r in range(me + 1, self.size) if r != rank and not facts & told(me, r) << 1]
+        for count in range(1, len(able) + 1):
+            for named in itertools.combinations(able, count):
+                yield message._replace(witnesses=named), sum(told(me, r) for r in named)
 
     def steps(self, me, own, chosen, rest):
         """Each new message that `me` can come to, with the facts that it takes."""
@@ -144,7 +187,12 @@ class Explorer:
         suspects = {rank for rank, (_, standing) in enumerate(sights) if standing != TRUSTED}
         exited = {rank for rank, (_, standing) in enumerate(sights) if standing == EXITED}
         view = self.view(me, [n for n, _ in sights], suspects, exited)
-        if (message := view.next_message(flags_of(me))) != sights[me][0]:
+        message = view.next_message(flags_of(me))
+        if not set(message.witnesses) - {me} <= set(self.order(me, message)):
+            raise ViolationError(f"rank {me} doesn't tell the witnesses of {message}")
+        if not self.accurate:
+            message = message._replace(witnesses=())
+        if message != sights[me][0]:
             return message
         if not set(view.awaited()) <= set(self.order(me, message)):
             raise ViolationError(f"rank {me} awaits a rank that it has not sent {message}")

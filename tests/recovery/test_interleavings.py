@@ -57,6 +57,11 @@ class WaitsForNobody(View):
         return []
 
 
+class NamesNoWitness(View):
+    def witnesses(self, named):
+        return ()
+
+
 class IgnoresFlags(View):
     def fresh_vote(self, followers, own_flags):
         return super().fresh_vote(followers, own_flags)._replace(flags=own_flags)
@@ -73,6 +78,7 @@ class IgnoresFlags(View):
         pytest.param(GoesBackToALowerLeader, False, "two decisions", marks=pytest.mark.slow),
         (DecidesOnItsOwnVote, False, "two decisions"),
         (WaitsForNobody, True, "a living rank left out"),
+        (NamesNoWitness, True, "a deadlock"),
         (IgnoresFlags, True, "flags that are not the members'"),
     ],
 )
@@ -81,7 +87,9 @@ def test_a_broken_variant_is_rejected(variant, accurate, fault):
         Explorer(3, variant, accurate).run()
 
 
-# The two rules about exits matter only from five ranks on, where two quorums can miss each other.
+class CountsVotesThatWitnessesLack(View):
+    def voters(self):
+        return [self.me, *(r for r, each in self._later() if each and each.ballot == self.me)]
 
 
 class TellsItsLeaderFirst(View):
@@ -90,8 +98,11 @@ class TellsItsLeaderFirst(View):
 
 
 class CreditsEveryExit(View):
-    def credited_exits(self):
-        return len(self.exited)
+    def is_credited(self, rank):
+        return rank in self.exited
+
+
+# The rules about exits matter only from five ranks on, where two quorums can miss each other.
 
 
 def decisions(view, script):
@@ -118,7 +129,13 @@ VOTERS_CRASH = [
     (0, [3, 4], [], 4),
     *[(rank, [], [], 1) for rank in (1, 2)],
     (0, [3, 4], [], 4),
-    *[(rank, [0], [1, 2], 4) for rank in (4, 3, 4, 3)],
+    *[(rank, [0], [1, 2], 4) for rank in (4, 3, 3, 4, 3)],
+]
+# The same, but ranks 3 and 4 had followed rank 0, which therefore names no witness at first.
+FOLLOWERS_GO_ON = [
+    *[(rank, [], [], 4) for rank in (1, 2, 3, 4, 0, 1, 2)],
+    (0, [3, 4], [], 0),
+    *[(rank, [0], [1, 2], 4) for rank in (4, 3, 3, 4, 3)],
 ]
 # Ranks 3 and 4 vote with rank 2 and crash, and ranks 0 and 1 hear of that but not from rank 2.
 DEFECTORS_CRASH = [
@@ -126,14 +143,18 @@ DEFECTORS_CRASH = [
     (0, [2, 3, 4], [], 4),
     *[(rank, [0, 1], [], 4) for rank in (3, 4)],
     (0, [2], [3, 4], 4),
-    *[(rank, [0, 1], [], 4) for rank in (2, 3, 4, 2)],
+    *[(rank, [0, 1], [], 4) for rank in (2, 2, 3, 4, 2)],
     *[(rank, [2], [3, 4], 4) for rank in (1, 0)],
 ]
 
 
 @pytest.mark.parametrize(
     ("variant", "script"),
-    [(TellsItsLeaderFirst, VOTERS_CRASH), (CreditsEveryExit, DEFECTORS_CRASH)],
+    [
+        (TellsItsLeaderFirst, VOTERS_CRASH),
+        (CountsVotesThatWitnessesLack, FOLLOWERS_GO_ON),
+        (CreditsEveryExit, DEFECTORS_CRASH),
+    ],
 )
 def test_sides_that_know_of_different_exits_form_one_group(variant, script):
     assert len(decisions(View, script)) == 1

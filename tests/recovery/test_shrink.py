@@ -1,5 +1,6 @@
 """shrink and agree, among ranks that die, freeze, hang and leave."""
 
+import functools
 import os
 import random
 import signal
@@ -74,15 +75,16 @@ def test_a_sound_group_agrees_and_shrinks_and_stays_sound(layout):
 
 def die_at(message, recipients):
     """Die after sending that message of this process to so many ranks."""
-    post, count = runner.native.post, iter(range(100))
+    count = iter(range(100))
 
-    def cut_short(group, ranks, data):
+    def cut_short(send, group, ranks, *rest):
         fatal = next(count) == message
-        post(group, ranks[:recipients] if fatal else ranks, data)
+        send(group, ranks[:recipients] if fatal else ranks, *rest)
         if fatal:
             die()
 
-    runner.native.post = cut_short
+    for name in "post", "conclude":
+        setattr(runner.native, name, functools.partial(cut_short, getattr(runner.native, name)))
 
 
 @pytest.mark.parametrize("seed", range(6))

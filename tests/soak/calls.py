@@ -1,8 +1,11 @@
 """Random calls of every kind. All ranks draw the same ones, and each checks what it gets."""
 
+import collections
+import contextlib
 import random
 
 import numpy as np
+from soak.messages import interrupted_collectives, numbered_messages
 
 import coterie
 
@@ -25,6 +28,7 @@ class Caller:
         self.group, self.rank, self.size = group, group.rank, group.size
         self.draw, self.limit, self.lent = random.Random(seed), {"timeout": timeout}, lent
         self.pending, self.text = [], ""
+        self.faults = collections.Counter()  # Calls that were broken off.
 
     def run(self, count, kinds=None):
         for _ in range(count):
@@ -37,6 +41,7 @@ class Caller:
         for work, expected, text in self.pending:
             self.text = text
             self.check(work.wait(), expected)
+        self.pending.clear()
 
     def input(self, rank, length=None):
         start = self.starts[rank]
@@ -146,6 +151,22 @@ def subgroup(c):
             c.check(group.all_reduce(c.input(c.rank), **c.limit), sum(map(c.input, members)))
 
 
+def many_groups(c):
+    """More than can have channels of their own, each with a call under way."""
+    length, pending = min(c.length, 5_000), []
+    with contextlib.ExitStack() as stack:
+        for _ in range(c.draw.choice([5, 20, 40])):
+            members = c.draw.sample(range(c.size), c.draw.randint(1, c.size))
+            make = c.draw.choice([np.empty, c.group.empty])
+            if c.rank in members:
+                group, x = stack.enter_context(c.group.subgroup(members)), make(length, c.dtype)
+                x[:] = c.input(c.rank, length)
+                works = [group.all_reduce(x, async_op=True, **c.limit) for _ in range(2)]
+                pending += [(work, sum(c.input(r, length) for r in members)) for work in works]
+        for work, expected in pending:
+            c.check(work.wait(), expected)
+
+
 def window(c):
     """The array has three parts: one that a rank puts, one that all add to, and a counter."""
     n, ahead, behind = c.length // 2 + 1, (c.rank + 1) % c.size, (c.rank - 1) % c.size
@@ -185,7 +206,11 @@ KINDS = [
     sparse_all_reduce,
     gather_rows,
     send_and_recv,
+    numbered_messages,
     subgroup,
+    many_groups,
     window,
     publish_and_fetch,
 ]
+# For the rounds in which calls are broken off.
+FOCUSES = {"interrupt": [numbered_messages, interrupted_collectives], "cancel": [numbered_messages]}

@@ -29,8 +29,13 @@ LAYOUTS = {
     "shm": ("auto", ["aaa", "aaaa", "aaaaa"]),
     "tcp": ("tcp", ["abc", "abcd", "abacd"]),
     "mixed": ("auto", ["aab", "abac", "abacb", "abacac"]),
+    # From nine ranks on, news spreads from rank to rank.
+    "large": ("auto", ["a" * 10, "aabbccddee", "abcabcabca"]),
+    "torch": ("auto", ["aaa", "aaaa", "abac"]),
 }
-FAULTS = {"kill": 10, "pause": 3, "freeze": 4, "blip": 1, "partition": 3}
+FAULTS = {"kill": 12, "pause": 3, "freeze": 3, "blip": 1, "partition": 2, "interrupt": 3, "cancel": 1}
+# The ranks count these themselves, since only a call that was broken off is one.
+_MANY_TO_A_ROUND = ("interrupt", "cancel")
 _NEED_A_NETWORK = ("blip", "partition")
 PATIENCE = 45
 _PORT = 29500
@@ -94,11 +99,11 @@ class Job(contextlib.ExitStack):
                 self._note(f"round {number}: {kind}")
                 getattr(self, f"_{kind}")(f"{self.seed}.{number}")
                 self._settle()
-                self.counts[kind] += 1
+                self.counts[kind] += kind not in _MANY_TO_A_ROUND
                 self.harmed, self.errors = set(), set()
             self._order(None, self.living.values())
             self._until("the end", lambda: not self.living)
-        return self.counts
+        return +self.counts
 
     def possible_faults(self):
         return [kind for kind in FAULTS if self.hosts or kind not in _NEED_A_NETWORK]
@@ -149,6 +154,18 @@ class Job(contextlib.ExitStack):
         self._await_exclusion(self.harmed)
         self.hosts[name].mend()
 
+    def _interrupt(self, seed):
+        self._begin(Round(seed, focus="interrupt"), set())
+        for _ in range(150):
+            self._any_process().signal(signal.SIGINT)
+            self._listen(self.draw.uniform(0, 0.003))
+        self._order(CALM, self.living.values())
+
+    def _cancel(self, seed):
+        self._begin(Round(seed, focus="cancel"), set())
+        self._listen(0.3)
+        self._order(CALM, self.living.values())
+
     def _begin(self, round, errors):
         self.round, self.errors = round, errors
         self._order(round, self.living.values())
@@ -181,7 +198,9 @@ class Job(contextlib.ExitStack):
     # Processes.
 
     def _meet(self):
-        self.hosts, names = {}, sorted(set(self.places))
+        self.hosts, names, self.extra = {}, sorted(set(self.places)), []
+        if self.layout == "torch":
+            self.extra = [importlib.import_module("soak.with_torch").through_torch]
         if len(names) > 1:
             with contextlib.suppress(pytest.skip.Exception):
                 network = self.enter_context(netns.Network(len(names)))
@@ -193,6 +212,7 @@ class Job(contextlib.ExitStack):
             address = self.addresses = f"127.0.0.1:{self.enter_context(reserved_port())}"
         self.options = {"size": len(self.places), "address": address, "token": secrets.token_hex()}
         self.options |= {"transport": self.transport, "timeout": 2 * self.patience}
+        self.options["trust_network"] = False  # So all that leaves a host goes through TLS.
         self.callback(lambda: [each.close() for each in self.living.values()])
         for place in range(len(self.places)):
             self._start(place, place)
@@ -210,7 +230,7 @@ class Job(contextlib.ExitStack):
                     self.hosts[self.places[place]].enter()
                 if self.prepare:
                     self.prepare()
-                Member(pipe, self.options, self.addresses, self.round).live(rank)
+                Member(pipe, self.options, self.addresses, self.round, self.extra).live(rank)
             except Exception:
                 pipe.send(("raised", traceback.format_exc()))
 
@@ -287,8 +307,8 @@ class Job(contextlib.ExitStack):
             case "moved" | "rests", generation, pids:
                 if self.groups.setdefault(generation, pids) != pids:
                     self._fail(f"two groups of generation {generation}")
-            case "agreed", key, verdict, calls:
-                self.counts["checked results"] += calls
+            case "agreed", key, verdict, counts:
+                self.counts.update(dict(counts))
                 if self.verdicts.setdefault(key, verdict) != verdict:
                     self._fail(f"two verdicts in agreement {key}")
             case ("done",):

@@ -10,7 +10,7 @@ import os
 import pathlib
 import threading
 
-from soak import calls
+from soak import calls, messages
 from sockets_of import descriptors
 
 import coterie
@@ -18,6 +18,7 @@ from coterie._recovery import growth
 
 CALM = "calm"  # From the supervisor: the fault is over, and was too short to break anything.
 _CALLS_IN_A_BATCH = 4
+_CHECKED = collections.Counter({"checked results": _CALLS_IN_A_BATCH})
 _LOSSES = (coterie.PeerLostError, coterie.DeadlineError)
 
 
@@ -27,6 +28,7 @@ class Round:
 
     seed: str
     timeout: float | None = None
+    focus: str = ""  # Of calls.FOCUSES.
 
 
 class Leak(AssertionError):
@@ -34,16 +36,22 @@ class Leak(AssertionError):
 
 
 class Member:
-    """`options` are those of `init`, and `addresses` those for `join`."""
+    """`options` are those of `init`, and `addresses` those for `join`.
 
-    def __init__(self, pipe, options, addresses, round):
+    `extra` has kinds of call that each batch ends with.
+    """
+
+    def __init__(self, pipe, options, addresses, round, extra):
         self.pipe, self.options, self.addresses, self.round = pipe, options, addresses, round
-        self.group, self.lent = None, []
+        self.group, self.lent, self.extra = None, [], extra
+        self.faults = collections.Counter()
+        messages.handle_interrupts()
 
     def live(self, rank):
         """Without a `rank` it is a newcomer."""
         with coterie.init(rank=0, size=1) as alone:  # What this sets up stays, for all worlds.
             alone.window(alone.zeros(1)).close()
+            calls.Caller(alone, "", None, []).run(len(self.extra), self.extra)
         at_first = _holdings()
         while True:
             if rank is None:
@@ -94,13 +102,17 @@ class Member:
             # A rank that is late for this is left out, so it must outlast a call's timeout.
             verdict = self.group.agree(is_calm or self.pipe.poll(), timeout=timeout and timeout + 4)
             key = self.round.seed, self.group.generation, is_calm, number
-            self._tell("agreed", key, verdict, _CALLS_IN_A_BATCH)
+            self._tell("agreed", key, verdict, tuple((self.faults + _CHECKED).items()))
+            self.faults.clear()
             if verdict:
                 return
 
     def _batch(self, name, timeout):
         seed = f"{self.round.seed}/{self.group.generation}/{name}"
-        calls.Caller(self.group, seed, timeout, self.lent).run(_CALLS_IN_A_BATCH)
+        caller = calls.Caller(self.group, seed, timeout, self.lent)
+        caller.run(_CALLS_IN_A_BATCH, calls.FOCUSES.get(self.round.focus))
+        caller.run(len(self.extra), self.extra)
+        self.faults += caller.faults
 
     def _shrink(self):
         try:
@@ -132,7 +144,7 @@ def _pids(group):
 def _holdings():
     gc.collect()
     helpers = {each.name for each in threading.enumerate()} & {
-        "coterie-rounds",
+        "coterie-steps",
         "coterie-callbacks",
     }
     held = collections.Counter(f"descriptor {each.partition(':[')[0]}" for each in descriptors())

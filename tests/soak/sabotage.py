@@ -36,12 +36,31 @@ def wrong_element():
 def late_write():
     real = calls.Caller.run
 
-    def run(caller, count):
+    def run(caller, *args):
         caller.give_up(array := np.zeros(3))
         array[1] = 1
-        real(caller, count)
+        real(caller, *args)
 
     calls.Caller.run = run
+
+
+def _send_small_ones(times):
+    def send(real, group, x, *args, **options):
+        if np.size(x) > 30 or options.get("tag") != 0 or options.get("async_op"):
+            return real(group, x, *args, **options)
+        for _ in range(times):
+            real(group, x, *args, **options | {"synchronous": False})
+        return None
+
+    _wrap("send", send)
+
+
+def lost_message():
+    _send_small_ones(0)
+
+
+def doubled_message():
+    _send_small_ones(2)
 
 
 def needless_error():

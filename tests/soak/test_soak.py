@@ -1,10 +1,12 @@
 """A short soak, and the proof that each of its checks can fail."""
 
+import re
+
 import pytest
 from processes import Processes
 from soak import job, sabotage
 
-SHM, TCP, MIXED = 3, 1, 2  # Seeds of small jobs with these layouts.
+SHM, TCP, MIXED, LARGE, TORCH = 15, 1, 2, 3, 4  # Seeds of small jobs with these layouts.
 
 
 def outcome(*args, **options):
@@ -15,14 +17,18 @@ def outcome(*args, **options):
         return str(failure)
 
 
-def test_each_layout_survives_each_fault():
-    faults = ["kill", "pause", "freeze", "blip", "partition", "kill"]
+@pytest.mark.parametrize(
+    "seeds", [(SHM, TCP, MIXED), pytest.param((LARGE, TORCH), marks=pytest.mark.slow)]
+)
+def test_each_layout_survives_each_fault(seeds):
+    faults = ["kill", "pause", "freeze", "blip", "partition", "interrupt", "kill"]
     with Processes() as processes:
-        jobs = [processes.start(outcome, seed, faults) for seed in (SHM, TCP, MIXED)]
+        jobs = [processes.start(outcome, seed, faults) for seed in seeds]
         for each in jobs:
             counts = each.value(patience=110)
             assert isinstance(counts, dict), counts
             assert counts["kill"] == 2 and counts["freeze"] == 1 and counts["checked results"] > 50
+            assert {"Ctrl-C", "cancellation"} & counts.keys()
 
 
 @pytest.mark.slow
@@ -40,9 +46,13 @@ def test_each_check_can_fail():
     }
     with Processes() as processes:
         hung = processes.start(outcome, SHM, ["kill"], sabotage.hang, patience=15)
+        harms = sabotage.lost_message, sabotage.doubled_message
+        mangled = [processes.start(outcome, SHM, ["cancel"] * 3, each, patience=15) for each in harms]
         for harm, complaint in complaints.items():
             first_line = f"seed {SHM} (shm, hosts "
             found = processes.start(outcome, SHM, ["kill"] * 2, harm).value(patience=60)
             assert isinstance(found, str) and found.startswith(first_line), (harm, found)
             assert complaint in found.partition("What led up to it")[0], found
+        for each in mangled:
+            assert re.search("wrong answer from numbered_messages|hang in", each.value(patience=60))
         assert "hang in the recovery" in hung.value(patience=60)

@@ -162,6 +162,7 @@ class _Attempt:
                 (progress.overdue.add if envelope.overdue else progress.overdue.discard)(sender)
                 (progress.alarms.add if envelope.alarm else progress.alarms.discard)(sender)
                 self.changed = self.now
+                self.laggards.discard(sender)
         if len(ends) > len(self.gone):
             self.gone = {blame.rank: blame for blame in reports.blames(self.group, ends)}
             self._confirm_exits()
@@ -334,11 +335,12 @@ class _Attempt:
 
     def _name_laggards(self, view: View) -> None:
         """Once this rank has voted, a suspect loses no place, and only becomes a witness."""
-        has_voted = self.progress.messages[view.me].ballot == view.me
-        if has_voted and self.now >= self.changed + _ANSWER_SECONDS:
-            silent = {r for r in view.awaited() if (m := view.messages[r]) is None or m.ballot != view.me}
-            if view.is_quorum([r for r in range(self.group.size) if view.trusts(r) and r not in silent]):
-                self.laggards |= silent
+        own = self.progress.messages[view.me]
+        if own.ballot != view.me or self.now < self.changed + _ANSWER_SECONDS:
+            return
+        voted = [rank for rank, each in self.progress.messages.items() if each.ballot == view.me]
+        if view.is_quorum(voted):
+            self.laggards.update(set(view.awaited()).difference(voted))
 
     def _raise_alarm(self, view: View) -> None:
         if not self.progress.alarms:
@@ -357,8 +359,8 @@ class _Attempt:
         request, group = self.request, self.group
         # Withdraw this rank's timeout, so that the others don't evict anyone because of it.
         self.progress.overdue.discard(view.me)
-        self._raise_alarm(view)
-        self._send(view, sorted(self.told_overdue))
+        self.progress.alarms.add(view.me)
+        self._send(view, range(group.size))
         need = f"min_size is {request.min_size}"
         if request.min_size is None:
             need = f"it takes more than half of the {group.size - len(view.exited)} ranks "

@@ -1,0 +1,131 @@
+"""A failure and the agreement after it take few links and few messages, in a job of many hosts."""
+
+import collections
+import functools
+import math
+import os
+import signal
+
+import many_hosts
+import pytest
+from faulting import stop
+from harness import TCP
+from sockets_of import tcp_connections
+
+import coterie
+from coterie._recovery import runner
+
+
+def count_messages():
+    """From now on, the ranks to which this process sends each message of an agreement."""
+    sent = []
+
+    def counted(send, group, ranks, *rest):
+        sent.extend(ranks)
+        send(group, ranks, *rest)
+
+    for name in "post", "conclude":
+        setattr(runner.native, name, functools.partial(counted, getattr(runner.native, name)))
+    return sent
+
+
+def test_an_agreement_goes_through_its_leader():
+    def ranks(world):
+        sent, before = count_messages(), len(tcp_connections())
+        assert world.agree(True) and not world.agree(world.rank != 3)
+        opened = len(tcp_connections()) - before
+        world.barrier()
+        return collections.Counter(sent), opened
+
+    leader, *others = TCP.run(ranks, 6)
+    assert leader[0].keys() == {1, 2, 3, 4, 5} and max(leader[0].values()) <= 2 * 3
+    for sent, opened in others:
+        assert sent.keys() == {0} and sent[0] <= 2 * 2 and opened <= 2
+
+
+def test_a_rank_that_has_decided_answers_those_whom_the_leader_did_not_tell(layout, board):
+    def ranks(world):
+        if world.rank == 0:
+            conclude = runner.native.conclude
+
+            def tell_only_rank_1(group, _, *rest):
+                conclude(group, [1], *rest)
+                board.when("decided.1")
+                os._exit(0)
+
+            runner.native.conclude = tell_only_rank_1
+        verdict = world.agree(True)
+        board.meet("decided", world.rank, [1, 2, 3])
+        return verdict
+
+    assert [each.value for each in layout.outcomes(ranks, 4)] == [None, True, True, True]
+
+
+def test_a_follower_that_never_votes_does_not_hold_up_the_decision(layout, board):
+    def ranks(world):
+        if world.rank == 2:
+            post = runner.native.post
+            runner.native.post = lambda *args: (post(*args), board.last("decided", [0, 1, 3]))
+        verdict = world.agree(True, timeout=math.inf)
+        board.meet("decided", world.rank, range(4))
+        return verdict, world.all_reduce(1)
+
+    assert layout.run(ranks, 4) == [(True, 4)] * 4
+
+
+def test_a_failure_spreads_past_a_frozen_rank(board):
+    def ranks(world):
+        pid = world.broadcast(os.getpid(), root=1)
+        board.meet("ready", world.rank, range(world.size))
+        if world.rank == 1:
+            return board.when("over")
+        if world.rank == 0:
+            stop(pid)
+            world.abort("enough")
+        with pytest.raises(coterie.ClosedError, match="enough"):
+            world.recv(world.rank)  # This asks no other rank.
+        board.meet("told", world.rank, {*range(world.size)} - {1})
+        if world.rank == 0:
+            os.kill(pid, signal.SIGCONT)
+            board.post("over")
+
+    TCP.run(ranks, 10)
+
+
+def lose_a_rank(world):
+    world.all_reduce(1)
+    sent = count_messages()
+    yield
+    with pytest.raises(coterie.PeerLostError) as caught:
+        while True:
+            world.all_reduce(1)
+    group = world.shrink()
+    yield caught.value.ranks, len(sent)
+    yield group.all_reduce(world.rank)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_64_hosts_lose_a_rank_and_shrink():
+    size, victim = 64, 0
+
+    def links(ranks):
+        return [len(many_hosts.linked_hosts(rank.pid)) for rank in ranks]
+
+    with many_hosts.job(lose_a_rank, size) as (_, ranks):
+        many_hosts.values(ranks)
+        before = links(ranks)
+        for rank in ranks:
+            rank.resume()
+        ranks.pop(victim).signal(signal.SIGKILL)
+        blamed, messages = zip(*many_hosts.values(ranks), strict=True)
+        after = links(ranks)
+        assert set(many_hosts.step(ranks)) == {sum(range(size)) - victim}
+    counts = {"messages": sum(messages), "pairs before": sum(before) // 2}
+    counts |= {"pairs after": sum(after) // 2, "most but the leader's": max(after[1:])}
+    print(counts)
+    assert all(each == [victim] for each in blamed)
+    # Each follower writes to the dead leader at most once, and five times to or from the new one.
+    assert counts["messages"] <= 7 * size
+    assert counts["pairs after"] <= counts["pairs before"] + size * (math.log2(size) + 2)
+    assert counts["most but the leader's"] < size // 2
