@@ -33,7 +33,9 @@ def tcp_connections(pid="self"):
 def unix_listeners(pid="self"):
     """Their addresses, for those in the abstract namespace that take streams."""
     rows = _rows(pid, "unix", 6)
-    accepting = [row[7] for row in rows if int(row[3], 16) & _ACCEPTS_CONNECTIONS and row[4] == _STREAM]
+    accepting = [
+        row[7] for row in rows if int(row[3], 16) & _ACCEPTS_CONNECTIONS and row[4] == _STREAM
+    ]
     return ["\0" + name[1:] for name in accepting if name.startswith("@")]
 
 

@@ -67,7 +67,7 @@ class Job:
     def wait(self) -> None:
         """Wait for the end of ranks that were started with `arguments` of their own."""
         try:
-            failed = any([process.wait(PATIENCE) for process in self._launched])
+            failed = any(process.wait(PATIENCE) for process in self._launched)
         except subprocess.TimeoutExpired:
             raise TooSlowError(f"{self.name} took over {PATIENCE:g} s") from None
         if failed:

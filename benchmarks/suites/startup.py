@@ -1,4 +1,4 @@
-"""How long `import coterie` and `spawn` take, each in a fresh interpreter, and a large empty job."""
+"""How long `import coterie` and `spawn` take in a fresh interpreter, and a large empty job."""
 
 import os
 import statistics

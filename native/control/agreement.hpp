@@ -33,7 +33,7 @@ struct Agreement {
     std::string text;
   };
 
-  std::shared_ptr<const GroupHealth> parent;   // of a subgroup
+  std::shared_ptr<const GroupHealth> parent;  // of a subgroup
   std::vector<Note> notes;
   std::uint64_t entered = 0, summoned_to = 0;  // agreements count from 1
   // The last one that this rank has left. Its service thread answers notes for it with `decision`.

@@ -20,7 +20,8 @@ std::string words_for(int error) { return std::generic_category().message(error)
 
 }  // namespace
 
-Connections::Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares, LocalLinks& local_links, int rank, const tls::Key& key,
+Connections::Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares,
+                         LocalLinks& local_links, int rank, const tls::Key& key,
                          std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
                          verbs::Fabric fabric)
     : owner_(owner),
@@ -130,8 +131,7 @@ Nanos Connections::tend(Nanos now) {
   for (const std::uint64_t tag : std::exchange(probing_, {})) upgrade(tag, connections_.at(tag));
   if (!probing_.empty()) return now + kMillisecond;
   if (gathers_until_) return gathers_until_;
-  if (congested_ || deaf_until_ || !dials_.empty())
-    return now + kRetryAfter;
+  if (congested_ || deaf_until_ || !dials_.empty()) return now + kRetryAfter;
   return strangers_.empty() ? kNever : now + kSecond;
 }
 

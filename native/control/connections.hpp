@@ -39,9 +39,9 @@ class Connections {
     ~Owner() = default;
   };
 
-  Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares, LocalLinks& local_links, int rank, const tls::Key& key,
-              std::vector<os::Address> addresses, std::vector<os::Fd> listeners,
-              verbs::Fabric fabric);
+  Connections(Owner& owner, os::Poller& poller, SpareDescriptors& spares, LocalLinks& local_links,
+              int rank, const tls::Key& key, std::vector<os::Address> addresses,
+              std::vector<os::Fd> listeners, verbs::Fabric fabric);
 
   const verbs::Fabric& fabric() const { return fabric_; }
 
@@ -52,7 +52,9 @@ class Connections {
   void link(int peer);
   bool is_linked(int peer) const { return peers_[peer].links > 0; }
   bool is_open(int peer) const { return peers_[peer].proven > 0; }
-  bool has_unsent(int peer) const { return !peers_[peer].unsent.empty() || local_links_.has_unpassed(peer); }
+  bool has_unsent(int peer) const {
+    return !peers_[peer].unsent.empty() || local_links_.has_unpassed(peer);
+  }
   void dial_stream(int peer, std::uint64_t channel) {
     dials_.push_back({peer, channel}), owner_.on_chore();
   }

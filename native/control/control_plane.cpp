@@ -37,12 +37,13 @@ ControlPlane::ControlPlane(int rank, const tls::Key& key, std::vector<os::Addres
                            std::vector<os::Fd> listeners, verbs::Fabric fabric)
     : rank_(rank),
       peers_(addresses.size()),
-      spares_(std::in_place, [this] { record_shortages(rank_, peers_[rank_].shortages + 1); },
-              [this] { wake_service(); }),
+      spares_(
+          std::in_place, [this] { record_shortages(rank_, peers_[rank_].shortages + 1); },
+          [this] { wake_service(); }),
       local_links_(*this, poller_, *spares_, rank, key, addresses, listeners) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
-  connections_.emplace(static_cast<Owner&>(*this), poller_, *spares_, local_links_, rank, key, std::move(addresses),
-                       std::move(listeners), std::move(fabric));
+  connections_.emplace(static_cast<Owner&>(*this), poller_, *spares_, local_links_, rank, key,
+                       std::move(addresses), std::move(listeners), std::move(fabric));
   poller_.watch(local_links_.event(), os::Poller::kRead, kEventTag);
 
   Frame hello(Topic::kHello);
@@ -126,7 +127,8 @@ std::vector<int> ControlPlane::fingers(const GroupHealth& health, bool first_han
   if (health.members.size() <= kMostToldDirectly) return first_hand ? members : std::vector<int>();
   std::erase_if(members, [&](int member) { return health.missed.contains(member); });
   std::vector<int> found;
-  for (std::size_t ahead = 1; ahead <= members.size(); ahead *= 2) found.push_back(members[ahead - 1]);
+  for (std::size_t ahead = 1; ahead <= members.size(); ahead *= 2)
+    found.push_back(members[ahead - 1]);
   return found;
 }
 

@@ -30,7 +30,7 @@ class ControlPlane : Connections::Owner {
     Nanos ended_at = 0;
     bool was_altered = false;  // its data was, which counts for more than any leaving of its own
     std::optional<std::string> goodbye;
-    std::uint64_t shortages = 0;  // how often it has run out of descriptors or recovered
+    std::uint64_t shortages = 0;       // how often it has run out of descriptors or recovered
     std::unique_ptr<ArenaView> arena;  // for a local peer, set once by its hello
     std::atomic<std::uint64_t> messages_sent = 0;
   };

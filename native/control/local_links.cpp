@@ -55,14 +55,17 @@ LocalLinks::LocalLinks(Owner& owner, os::Poller& poller, SpareDescriptors& spare
 }
 
 void LocalLinks::on_hello(int rank, const os::Fd& segment) {
-  if (indices_[rank] < 0 || os::segment_size(segment) != RankSegment::size(size())) throw BadFrame();
+  if (indices_[rank] < 0 || os::segment_size(segment) != RankSegment::size(size()))
+    throw BadFrame();
   Peer& peer = peer_of(rank);
   if (peer.segment) throw BadFrame();
   peer.segment = std::make_unique<RankSegment>(
-      segment, size(), [socket = wake_socket_, name = wake_name(peer.name)] { os::wake(*socket, name); });
+      segment, size(),
+      [socket = wake_socket_, name = wake_name(peer.name)] { os::wake(*socket, name); });
   unread_.insert(indices_[rank]);
   // There was no flag to raise until now.
-  if (!own().ring_to(indices_[rank]).is_empty()) call_on(peer, RankSegment::kSentFrames, own_index());
+  if (!own().ring_to(indices_[rank]).is_empty())
+    call_on(peer, RankSegment::kSentFrames, own_index());
   for (int index = 0; index < size(); ++index) {
     if (peers_[index].has_ended) call_on(peer, RankSegment::kHasEnded, index);
   }
@@ -187,7 +190,8 @@ void LocalLinks::take_one_passed() {
     return;
   }
   Peer& peer = peer_of(route.from);
-  std::string frame(reinterpret_cast<const char*>(buffer) + sizeof route, body.size() - sizeof route);
+  std::string frame(reinterpret_cast<const char*>(buffer) + sizeof route,
+                    body.size() - sizeof route);
   read_from(peer, [&] {
     take_frames(frame, [&](Fields fields) { owner_.on_frame(peer.rank, fields, passed); });
   });
@@ -226,7 +230,8 @@ void LocalLinks::patrol(Nanos now) {
     if (peer.has_ended) continue;
     if (!os::is_bound(probe_socket_, wake_name(peer.name))) {
       ending_.insert(index);
-    } else if (peer.segment && std::abs(now - peer.segment->standing().patrolled_at) < kPatrolLasts) {
+    } else if (peer.segment &&
+               std::abs(now - peer.segment->standing().patrolled_at) < kPatrolLasts) {
       break;
     }
   }

@@ -6,8 +6,8 @@
 // neither kind needs the reader to be running, and both outlive their sender.
 //
 // Each rank has a control link to the next one that lives, only to see its end, and then tells all.
-// In case that rank is frozen, each also patrols: it looks whether the next ranks' sockets are still
-// there, up to the first rank that patrols too.
+// In case that rank is frozen, each also patrols: it looks whether the next ranks' sockets are
+// still there, up to the first rank that patrols too.
 #pragma once
 
 #include <map>
@@ -35,7 +35,8 @@ class LocalLinks {
 
   static constexpr std::uint64_t kTag = ~std::uint64_t{0} - 1;  // for the poller
 
-  // A peer with a Unix address is local. It takes the two sockets that are its own out of `sockets`.
+  // A peer with a Unix address is local. It takes the two sockets that are its own out of
+  // `sockets`.
   LocalLinks(Owner& owner, os::Poller& poller, SpareDescriptors& spares, int rank,
              const tls::Key& key, const std::vector<os::Address>& addresses,
              std::vector<os::Fd>& sockets);

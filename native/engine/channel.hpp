@@ -52,7 +52,9 @@ class Channel {
   // channel also expects to write soon to each member that it has heard from. It must be open.
   void be_eager(bool eager) { polls_ = eager ? 32 : 1; }
   // For a channel whose ends are different engines: what rings here, and what at the other end.
-  void set_bells(std::uint32_t own, std::uint32_t theirs) { own_bell_ = own, post_bell_ = bell_ = theirs; }
+  void set_bells(std::uint32_t own, std::uint32_t theirs) {
+    own_bell_ = own, post_bell_ = bell_ = theirs;
+  }
   // For a caller that rings by itself after each `post`.
   void mute_posts() { post_bell_ = 0; }
   bool is_local(int member) const { return routes_[member].local; }

@@ -95,7 +95,8 @@ void Messages::find_work() {
     std::lock_guard lock(control_.mutex);
     for (const int rank : control_.take_drain_requests()) engage(rank).draining = true;
   }
-  if (listening_to_all_) channels_.find_senders([&](int rank) { engage(rank).may_have_sent = true; });
+  if (listening_to_all_)
+    channels_.find_senders([&](int rank) { engage(rank).may_have_sent = true; });
 }
 
 // Takes a step each way, and returns whether anything moved.
@@ -189,7 +190,8 @@ void Messages::arm(Peer& peer, bool listens) {
   std::lock_guard control_lock(control_.mutex);
   control_.request_drain(peer.rank);
   if (!peer.channel.is_short_of_pool() || os::now() < asks_holders_at_) return;
-  // Messages that nobody has asked for yet have filled the pool. Their receivers have credit for them.
+  // Messages that nobody has asked for yet have filled the pool. Their receivers have credit for
+  // them.
   asks_holders_at_ = os::now() + 10 * kMillisecond;
   for (const int rank : channels_.holders()) remind(rank, os::now());
 }

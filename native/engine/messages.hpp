@@ -155,7 +155,7 @@ class Messages final : public Engine {
     std::size_t filling = 0;    // envelopes whose data is on its way
     bool draining = false;
     bool may_have_sent = false;  // and a receive from anyone has yet to find its channel empty
-    bool stuck = false;  // on a full channel
+    bool stuck = false;          // on a full channel
     bool nudged = false;
     bool starved = false;  // a small message waits for credit
     Reminder reminder;
@@ -180,9 +180,7 @@ class Messages final : public Engine {
   void find_work();
   bool exchange(Peer& peer);
   // The count of unmatched receives that name a rank, or for -1 anyone.
-  std::size_t& listeners(int rank) {
-    return rank < 0 ? listening_to_all_ : engage(rank).listeners;
-  }
+  std::size_t& listeners(int rank) { return rank < 0 ? listening_to_all_ : engage(rank).listeners; }
   bool listens_to(const Peer& peer) const;
   void listen(Message& receive);
   void unlink(Message& message);

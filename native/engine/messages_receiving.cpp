@@ -191,7 +191,8 @@ bool Messages::match(Message& receive, Envelope& envelope, const std::byte* data
   if (!envelope.is_accepted) {
     peer.notes.push_back({.flags = kAccept, .signature = envelope.transfer});
   } else if (data && into != data) {
-    copy_bytes(into, data, std::min(envelope.moved + peer.channel.chunk(), envelope.size));  // as in salvage
+    copy_bytes(into, data,
+               std::min(envelope.moved + peer.channel.chunk(), envelope.size));  // as in salvage
   }
   return true;
 }

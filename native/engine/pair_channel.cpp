@@ -54,7 +54,8 @@ std::size_t chunk_for(PairChannels::Role role, int local_size, int world_size) {
   return ring ? std::min<std::size_t>(ring / 4, 128 << 10) : local_size <= 4 ? 128 << 10 : 64 << 10;
 }
 
-Channel::Capacity capacity_for(PairChannels::Role role, int local_size, int world_size, bool is_self) {
+Channel::Capacity capacity_for(PairChannels::Role role, int local_size, int world_size,
+                               bool is_self) {
   const bool has_pair_buffers = role == PairChannels::kMessages && !is_self && local_size > 0 &&
                                 local_size <= kMostWithPairBuffers;
   // With sixteen slots, a channel takes one page.
@@ -110,9 +111,10 @@ PairChannel::PairChannel(PairChannels& all, int rank, int local_size)
       rings_itself_(is_pooled_ || (local_size > 0 && all.role_ != PairChannels::kMessages)),
       chunk_(chunk_for(all.role_, local_size, all.control_.size())),
       far_bell_(bell_of(opposite(all.role_))),
-      channel_(all.control_, health_of(all.control_, all.id_for(rank)), {rank},
-               capacity_for(all.role_, local_size, all.control_.size(), rank == all.control_.rank()),
-               &traffic_) {
+      channel_(
+          all.control_, health_of(all.control_, all.id_for(rank)), {rank},
+          capacity_for(all.role_, local_size, all.control_.size(), rank == all.control_.rank()),
+          &traffic_) {
   channel_.set_bells(bell_of(all.role_), far_bell_);
   if (rings_itself_) channel_.mute_posts();
 }
@@ -152,7 +154,8 @@ Channel::Room PairChannel::reserve_pooled(std::size_t size) {
     return channel_.reserve(kPeer, size);
   }
   if (!channel_.reserve(kPeer, 0).data) return {};
-  if (std::byte* const payload = find_block(size)) return source_ = Source::kPool, Channel::Room{payload, true};
+  if (std::byte* const payload = find_block(size))
+    return source_ = Source::kPool, Channel::Room{payload, true};
   if (!blocks_.empty()) return {};  // This channel's own reader will make room, and ring.
   source_ = Source::kHeap;
   heap_room_ = os::allocate(size);
@@ -279,7 +282,8 @@ std::span<std::byte> PairChannel::payload_in_pool() {
 
 // The block goes first, since releasing the slot is what wakes a sender that waits for either.
 void PairChannel::release_slot() {
-  if (in_pool_) is_released(std::exchange(in_pool_, nullptr)).store(true, std::memory_order_release);
+  if (in_pool_)
+    is_released(std::exchange(in_pool_, nullptr)).store(true, std::memory_order_release);
   channel_.release(0);
 }
 

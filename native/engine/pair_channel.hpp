@@ -28,9 +28,9 @@ class PairChannels {
     if (news_ != control_.news()) find_streams();
     for (const int rank : polled_) visit(rank);
     if (pool_.empty()) return;
-    local_.own().take(role_ == kMessages ? shm::RankSegment::kSentMessages
-                                         : shm::RankSegment::kSentRequests,
-                      [&](int index) { visit(local_.rank_at(index)); });
+    local_.own().take(
+        role_ == kMessages ? shm::RankSegment::kSentMessages : shm::RankSegment::kSentRequests,
+        [&](int index) { visit(local_.rank_at(index)); });
   }
   // Those whose readers have yet to let go of some of the pool.
   std::vector<int> holders() const;

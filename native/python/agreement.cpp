@@ -76,7 +76,8 @@ void summon(Owner owner, const std::string& why) {
     agreement.summons = std::make_shared<Failure>(std::move(failure));
     agreement.summoned_to = agreement.entered;
   }
-  if (!agreement.evicted) sitting.control.spread(sitting.health, summons_frame(sitting.health), true);
+  if (!agreement.evicted)
+    sitting.control.spread(sitting.health, summons_frame(sitting.health), true);
 }
 
 void evict(Owner owner, const Members& members) {

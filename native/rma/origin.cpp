@@ -40,7 +40,10 @@ Cause cause_of(QueueError::Kind kind) {
 }  // namespace
 
 Origin::Origin(ControlPlane& control, Target& target)
-    : Endpoint(control, Doorbell::kOrigin), target_(target), channels_(control, PairChannels::kOrigin), busy_(control.size()) {
+    : Endpoint(control, Doorbell::kOrigin),
+      target_(target),
+      channels_(control, PairChannels::kOrigin),
+      busy_(control.size()) {
   for (int rank = 0; rank < control.size(); ++rank) peers_.emplace_back(channels_, rank);
 }
 

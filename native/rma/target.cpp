@@ -4,7 +4,10 @@
 
 namespace coterie::rma {
 
-Target::Target(ControlPlane& control) : Endpoint(control, Doorbell::kTarget), channels_(control, PairChannels::kTarget), active_(control.size()) {
+Target::Target(ControlPlane& control)
+    : Endpoint(control, Doorbell::kTarget),
+      channels_(control, PairChannels::kTarget),
+      active_(control.size()) {
   for (int rank = 0; rank < control.size(); ++rank) {
     peers_.emplace_back(channels_, rank);
     has_remote_peer_ |= !control.peer(rank).local;
@@ -46,7 +49,8 @@ Progress Target::advance() {
 void Target::find_work() {
   if (peers_.empty()) return;  // the world has ended
   if (news_ != control_.news()) take_news();
-  channels_.find_senders([&](int rank) { peers_[rank].may_have_sent = true, active_.insert(rank); });
+  channels_.find_senders(
+      [&](int rank) { peers_[rank].may_have_sent = true, active_.insert(rank); });
 }
 
 void Target::take_news() {
@@ -64,7 +68,8 @@ void Target::take_news() {
       }
       waits_changed_ = true;
     }
-    if (!peers_.empty()) ended.assign(control_.ended().begin() + ends_seen_, control_.ended().end());
+    if (!peers_.empty())
+      ended.assign(control_.ended().begin() + ends_seen_, control_.ended().end());
     ends_seen_ += ended.size();
   }
   for (const int rank : ended) {

@@ -91,7 +91,7 @@ class Target final : public Endpoint {
     RmaChannel channel;
     std::map<std::uint32_t, FetchRequest> fetches;  // by ticket
     std::deque<std::uint32_t> sending, retracting;
-    bool blocked = false;  // the next request has no room for its reply
+    bool blocked = false;        // the next request has no room for its reply
     bool may_have_sent = false;  // its channel has yet to be found empty
     bool ended = false;
   };

@@ -48,7 +48,8 @@ void Target::retire(Publication& publication, Publication::State state) {
     Peer& peer = peers_[rank];
     for (auto& [ticket, fetch] : peer.fetches) {
       if (fetch.value.get() != &publication || fetch.part == publication.parts.size()) continue;
-      if (fetch.part || fetch.moved) peer.retracting.push_back(ticket), active_.insert(rank), busy_ = true;
+      if (fetch.part || fetch.moved)
+        peer.retracting.push_back(ticket), active_.insert(rank), busy_ = true;
       std::erase(peer.sending, ticket);
       fetch = {name};
       waiting_.insert({name, {rank, ticket}});

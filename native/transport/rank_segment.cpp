@@ -36,7 +36,8 @@ RankSegment::RankSegment(const os::Fd& segment, int local_size, std::function<vo
 
 // The sizes here and in engine/pair_channel.cpp keep a rank under 6 MiB, up to 256 on a host.
 std::size_t RankSegment::ring_offset(int index, int local_size) {
-  const std::size_t each = std::clamp((256 << 10) / local_size, 2 << 10, 32 << 10) / kApart * kApart;
+  const std::size_t each =
+      std::clamp((256 << 10) / local_size, 2 << 10, 32 << 10) / kApart * kApart;
   return flags_offset(kFlags, local_size) + (local_size > 1 ? index * each : 0);
 }
 

@@ -77,7 +77,10 @@ def use_everything(world, board, length):
         def wait():
             with pytest.raises(coterie.DeadlineError):
                 world.recv(timeout=0.1)
-            assert window.get(np.empty(1), (world.rank + 1) % world.size) == (world.rank + 1) % world.size
+            assert (
+                window.get(np.empty(1), (world.rank + 1) % world.size)
+                == (world.rank + 1) % world.size
+            )
 
         if world.rank == 0:
             wait()  # It looks once more at each rank that has sent since the last such receive.

@@ -93,6 +93,8 @@ def test_a_failure_spreads_past_a_frozen_rank(board):
 
 
 def lose_a_rank(world):
+    # On a busy machine, a leader that is slow to answer would have the others look past it.
+    runner.SILENCE = runner._ANSWER_SECONDS = many_hosts.PATIENCE
     world.all_reduce(1)
     sent = count_messages()
     yield
@@ -100,7 +102,7 @@ def lose_a_rank(world):
         while True:
             world.all_reduce(1)
     group = world.shrink()
-    yield caught.value.ranks, len(sent)
+    yield caught.value.ranks, sum(rank in group.ranks for rank in sent)
     yield group.all_reduce(world.rank)
 
 
@@ -125,7 +127,7 @@ def test_64_hosts_lose_a_rank_and_shrink():
     counts |= {"pairs after": sum(after) // 2, "most but the leader's": max(after[1:])}
     print(counts)
     assert all(each == [victim] for each in blamed)
-    # Each follower writes to the dead leader at most once, and five times to or from the new one.
-    assert counts["messages"] <= 7 * size
+    # Two go from each follower to the leader and three back, and a few cross the decision.
+    assert counts["messages"] <= 6 * size
     assert counts["pairs after"] <= counts["pairs before"] + size * (math.log2(size) + 2)
     assert counts["most but the leader's"] < size // 2

@@ -4,9 +4,9 @@
 
 It explores `View.next_message` and `View.recipients`, which are the code that runs. A state has the
 messages that each rank has sent, and the decision if any rank has made one. In a step, a rank looks
-at any one message that each other rank has sent it, or none, and suspects whom it likes. That covers every delay,
-cut link and freeze, and more: a real rank never goes back to an older message. It may also learn
-that a rank has exited, before or after that rank's last message had been sent its way.
+at any one message that each other rank has sent it, or none, and suspects whom it likes. That
+covers every delay, cut link and freeze, and more: a real rank never goes back to an older message.
+It may also learn that a rank has exited, before or after that rank's last message had been sent.
 
 No step may make a second decision, or a wrong one. With suspicion only of the dead, the living must
 also get to a decision, whoever crashes next, and all be in it.
@@ -71,7 +71,10 @@ class Explorer:
         self.size, self.view, self.accurate = size, view, accurate
         ranks = range(size)
         self.relevant = [
-            DEAD | SENT | CUT | sum({told(r, me) for r in ranks} | {told(me, r) << 1 for r in ranks})
+            DEAD
+            | SENT
+            | CUT
+            | sum({told(r, me) for r in ranks} | {told(me, r) << 1 for r in ranks})
             for me in ranks
         ]
         self.histories = [()]  # A state refers to them by their place here.
@@ -131,7 +134,9 @@ class Explorer:
         everything = (None, *self.histories[history])
         latest = everything[-1]
         is_last = latest is not None and self.order(rank, latest)[-1] == me
-        readable = dict.fromkeys(self.sent_to(me, rank, history) if self.accurate else everything, 0)
+        readable = dict.fromkeys(
+            self.sent_to(me, rank, history) if self.accurate else everything, 0
+        )
         if is_last:
             readable[latest] = SENT
             if facts & CUT:
@@ -139,7 +144,10 @@ class Explorer:
         found = [(message, TRUSTED, needs) for message, needs in readable.items()]
         found += [(message, SUSPECTED, n | DEAD * self.accurate) for message, n in readable.items()]
         # It reads the last message that came its way. The very last may have been cut short.
-        for messages, needs in (everything, DEAD), (everything[:-1] * (not facts & SENT), DEAD | CUT):
+        for messages, needs in (
+            (everything, DEAD),
+            (everything[:-1] * (not facts & SENT), DEAD | CUT),
+        ):
             for message in reversed(messages):
                 if message in readable:
                     found.append((message, EXITED, needs | readable[message]))

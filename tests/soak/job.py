@@ -33,7 +33,15 @@ LAYOUTS = {
     "large": ("auto", ["a" * 10, "aabbccddee", "abcabcabca"]),
     "torch": ("auto", ["aaa", "aaaa", "abac"]),
 }
-FAULTS = {"kill": 12, "pause": 3, "freeze": 3, "blip": 1, "partition": 2, "interrupt": 3, "cancel": 1}
+FAULTS = {
+    "kill": 12,
+    "pause": 3,
+    "freeze": 3,
+    "blip": 1,
+    "partition": 2,
+    "interrupt": 3,
+    "cancel": 1,
+}
 # The ranks count these themselves, since only a call that was broken off is one.
 _MANY_TO_A_ROUND = ("interrupt", "cancel")
 _NEED_A_NETWORK = ("blip", "partition")

@@ -47,7 +47,9 @@ def test_each_check_can_fail():
     with Processes() as processes:
         hung = processes.start(outcome, SHM, ["kill"], sabotage.hang, patience=15)
         harms = sabotage.lost_message, sabotage.doubled_message
-        mangled = [processes.start(outcome, SHM, ["cancel"] * 3, each, patience=15) for each in harms]
+        mangled = [
+            processes.start(outcome, SHM, ["cancel"] * 3, each, patience=15) for each in harms
+        ]
         for harm, complaint in complaints.items():
             first_line = f"seed {SHM} (shm, hosts "
             found = processes.start(outcome, SHM, ["kill"] * 2, harm).value(patience=60)

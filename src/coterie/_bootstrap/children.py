@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import sys
 
-from coterie._bootstrap import sockets
+from coterie._bootstrap import launcher_socket, sockets
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import CoterieError
 from coterie._system import network, processes
@@ -36,7 +36,8 @@ def claim(info: RankInfo) -> None:
     global tag
     place = f"{info.rank} {info.size} {info.job} {info.address}"
     wanted = hashlib.blake2b(place.encode(errors="replace"), digest_size=5).hexdigest()
-    if (holder := _ancestor_with(wanted)) is not None:
+    # A launcher's own child needn't read the table of sockets, which grows with the host's ranks.
+    if launcher_socket.current() is None and (holder := _ancestor_with(wanted)) is not None:
         raise CoterieError(
             f"this process was started by rank {info.rank} (pid {holder}) and has inherited its "
             "launcher's variables, but is not a rank. Pass it what it needs as arguments, or call "

@@ -9,13 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from coterie._bootstrap import launcher_socket
-from coterie._bootstrap.launchers import Launcher, mpich, openmpi, own, plain, slurm, torchrun
+from coterie._bootstrap.launchers import Launcher, own
 from coterie._bootstrap.rank_info import RankInfo
 from coterie._errors import CoterieError
 from coterie._system import processes, settings
-
-# In the order that decides where the process tree can't, as in a container.
-_LAUNCHERS = (own.LAUNCHER, torchrun.LAUNCHER, openmpi.LAUNCHER, mpich.LAUNCHER, slurm.LAUNCHER)
 
 # What launchers that Coterie can't use, or a part of one that it can, say about a job's tasks.
 _SIZES = (
@@ -34,7 +31,11 @@ def find_rank_info() -> RankInfo | None:
     """None if no launcher started this process. It only reads: nothing is opened or waited for."""
     if launcher_socket.current() is not None:
         return own.LAUNCHER.rank_info()
-    found = [launcher for launcher in _LAUNCHERS if launcher.shows()]
+    from coterie._bootstrap.launchers import mpich, openmpi, plain, slurm, torchrun
+
+    # In the order that decides where the process tree can't, as in a container.
+    modules = own, torchrun, openmpi, mpich, slurm
+    found = [module.LAUNCHER for module in modules if module.LAUNCHER.shows()]
     if plain.LAUNCHER.shows():
         if found == [slurm.LAUNCHER] and slurm.is_one_task():
             found = []  # srun only placed this process; the variables say what it is part of.
@@ -45,7 +46,7 @@ def find_rank_info() -> RankInfo | None:
         return _innermost(found).rank_info()
     if settings.get("RANK") or settings.get("WORLD_SIZE", "1") != "1":
         return plain.rank_info()
-    _refuse_unknown_launchers()
+    _refuse_unknown_launchers(plain.ADVICE)
     return None
 
 
@@ -68,7 +69,7 @@ def _agree(names: Sequence[str], inherited: dict[str, str]) -> bool:
     return all(settings.get(name) == inherited.get(name, "").strip() for name in names)
 
 
-def _refuse_unknown_launchers() -> None:
+def _refuse_unknown_launchers(advice: str) -> None:
     sizes, ranks = list(filter(settings.get, _SIZES)), filter(settings.get, _RANKS)
     # Without a size, rank 0 can't know that it is alone.
     signs = [name for name in sizes if settings.get(name) != "1"] or [
@@ -80,6 +81,6 @@ def _refuse_unknown_launchers() -> None:
     if signs:
         raise CoterieError(
             f"{signs[0]}={settings.get(signs[0])} says that this process is one task of a job, but "
-            f"Coterie can't find the others under this launcher. {plain.ADVICE} To run alone, "
+            f"Coterie can't find the others under this launcher. {advice} To run alone, "
             "call init(rank=0, size=1)."
         )

@@ -6,7 +6,6 @@ import errno
 import ipaddress
 import os
 import re
-import secrets
 import socket
 from collections.abc import Iterator
 
@@ -112,7 +111,7 @@ def listen_unix(name: str | None = None, *, tag: str = "") -> tuple[socket.socke
 
     A name that is made up here starts with the hexadecimal digits of `tag`, and the rest is random.
     """
-    name = name or rank_prefix(tag) + secrets.token_hex(16)[len(tag) :]
+    name = name or rank_prefix(tag) + os.urandom(16).hex()[len(tag) :]
     return socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=BACKLOG), name
 
 

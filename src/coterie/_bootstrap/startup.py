@@ -41,7 +41,10 @@ def start(
     files.make_room_for(_SPARE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * info.size)
     with contextlib.ExitStack() as stack:
         unix, name = sockets.listen_unix(tag=children.tag)
-        listeners = [stack.enter_context(unix), *map(stack.enter_context, sockets.local_sockets(name))]
+        listeners = [
+            stack.enter_context(unix),
+            *map(stack.enter_context, sockets.local_sockets(name)),
+        ]
         rendezvous = (RendezvousClient if info.rank else RendezvousServer)(info, secret, timeout)
         stack.callback(rendezvous.close)
 

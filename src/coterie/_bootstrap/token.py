@@ -7,8 +7,6 @@ import contextlib
 import hmac
 import os
 import pwd
-import secrets
-import tempfile
 
 from coterie._errors import AuthError
 from coterie._system import settings
@@ -79,9 +77,11 @@ def _from_home() -> bytes:
 
 def _create(path: str) -> None:
     """Ranks race to do this. A link can't replace a file, so all end up with the first one's."""
+    import tempfile  # It is slow to load, and few ranks come here.
+
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(path)) as draft:
-        print(secrets.token_hex(32), file=draft, flush=True)
+        print(os.urandom(32).hex(), file=draft, flush=True)
         os.fsync(draft.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)

@@ -116,7 +116,7 @@ class _Attempt:
         self.told_overdue: set[int] = set()
         # Each watched rank's latest answer, and its time.
         self.last_answers: dict[int, tuple[int, float]] = {}
-        self.unanswered: set[int] = set()  # They have not yet had the time to, nor cause to write.
+        self.unanswered: set[int] = set()  # They have not yet had the time to.
         self.has_failure = self.has_summoned = self.warned = False
         self.now = self.changed = 0.0
         self.hopeless_since = math.inf
@@ -228,7 +228,9 @@ class _Attempt:
         """Summon the late ranks, suspect those that time out, and raise if no quorum is left."""
         self._confirm_exits()
         self.unanswered = {
-            rank for rank in self.unanswered if self.now - self.last_answers[rank][1] < _ANSWER_SECONDS
+            rank
+            for rank in self.unanswered
+            if self.now - self.last_answers[rank][1] < _ANSWER_SECONDS
         }
         progress, overdue = self.progress, self.now - self.request.timeout
         if overdue >= 0:
@@ -290,18 +292,17 @@ class _Attempt:
         ranks = {*lower[: 2 * missing + 1], *(r for r in lower if r < self._claimant(view))}
         if sees_all:
             ranks |= {*view.awaited(), *filter(self._is_late, trusted)}
-        return {rank: self._silence(view, rank) for rank in ranks}, sees_all
+        return {rank: self._silence(rank) for rank in ranks}, sees_all
 
     def _is_late(self, rank: int) -> bool:
         return rank not in self.progress.messages and rank not in self.come
 
-    def _silence(self, view: View, rank: int) -> float:
+    def _silence(self, rank: int) -> float:
         """For how long that rank's service thread has not answered."""
         answer, ahead, has_come = native.sound_out(self.group, rank)
         if rank not in self.last_answers:
             self.last_answers[rank] = answer, self.now
-            if view.leader() not in (view.me, rank) or self.given_up:
-                self.unanswered.add(rank)
+            self.unanswered.add(rank)
         elif self.last_answers[rank][0] != answer:
             self.last_answers[rank] = answer, self.now
             self.unanswered.discard(rank)
@@ -324,7 +325,9 @@ class _Attempt:
     def _claimant(self, view: View) -> int:
         """The last rank before this one that has said that it leads, or 0."""
         messages = self.progress.messages.items()
-        return max((r for r, each in messages if each.leader == r < view.me and view.trusts(r)), default=0)
+        return max(
+            (r for r, each in messages if each.leader == r < view.me and view.trusts(r)), default=0
+        )
 
     def _follow_chair(self, view: View, trusted: set[int], lost: set[int]) -> None:
         """A chair takes the lead only if a quorum is left, so this rank need not look."""
