@@ -122,7 +122,6 @@ def test_descriptors_segments_and_reads_are_bounded(board, size):
     most = {name: max(each.get(name, 0) for each in counts) for name in counts[0]}
     print(most)
     assert len(counts) == size - 1
-    # The harness gives each rank six descriptors besides the standard streams.
     assert most["descriptors"] < 32 and most["after a shrink"] < 32
     assert MIB < most["bytes"] < 6 * MIB
     # Its own, both channels to the one that it reads from, and those of the ranks that it watches.

@@ -4,6 +4,7 @@ It tells the supervisor what happens as tuples, and rests between rounds until i
 """
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import os
@@ -60,7 +61,9 @@ class Member:
             else:
                 self.group, rank = coterie.init(rank=rank, **self.options), None
             is_over = self._take_part()
-            self.group.close()
+            # A rank that was cut off learns here that what it had sent is lost.
+            with contextlib.suppress(*() if is_over else [coterie.PeerLostError]):
+                self.group.close()
             self.group = None
             calls.check_lent(self.lent)
             while growth._old_worlds:
