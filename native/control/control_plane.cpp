@@ -42,6 +42,7 @@ ControlPlane::ControlPlane(int rank, const tls::Key& key, std::vector<os::Addres
           [this] { wake_service(); }),
       local_links_(*this, poller_, *spares_, rank, key, addresses, listeners) {
   for (int i = 0; i < size(); ++i) peers_[i].local = i == rank || addresses[i].is_unix();
+  for (int i = 0; i < size(); ++i) peers_[i].node = addresses[i].node;
   connections_.emplace(static_cast<Owner&>(*this), poller_, *spares_, local_links_, rank, key,
                        std::move(addresses), std::move(listeners), std::move(fabric));
   poller_.watch(local_links_.event(), os::Poller::kRead, kEventTag);

@@ -26,6 +26,7 @@ class ControlPlane : Connections::Owner {
 
   struct Peer {
     bool local = false;  // reached through shared memory
+    int node = -1;       // as in its address
     std::optional<Blame> end;
     Nanos ended_at = 0;
     bool was_altered = false;  // its data was, which counts for more than any leaving of its own
@@ -57,7 +58,7 @@ class ControlPlane : Connections::Owner {
   // Whether one has come since the last call, and whether `take_drain_requests` has any.
   bool has_new_drain_request() { return has_new_drain_request_.exchange(false); }
   bool has_drain_requests() const { return has_drain_requests_.load(std::memory_order_relaxed); }
-  // Only `local` and the atomics may be used without the lock.
+  // Only `local`, `node` and the atomics may be used without the lock.
   Peer& peer(int rank) { return peers_[rank]; }
 
   // Everything below needs this lock. It is taken last, and never held across a wait.

@@ -18,6 +18,7 @@ constexpr std::pair<const char*, Slot> kNames[] = {{"x", kInput},
                                                    {"obj", kInput},
                                                    {"objs", kInput},
                                                    {"color", kInput},
+                                                   {"buffer", kInput},
                                                    {"key", kNumber},
                                                    {"op", kOp},
                                                    {"out", kOutput},
@@ -30,6 +31,7 @@ constexpr std::pair<const char*, Slot> kNames[] = {{"x", kInput},
                                                    {"exclusive", kFlag},
                                                    {"periodic", kFlag},
                                                    {"synchronous", kFlag},
+                                                   {"poll", kFlag},
                                                    {"axis", kAxis},
                                                    {"split_axis", kAxis},
                                                    {"concat_axis", kConcatAxis},
@@ -79,6 +81,10 @@ std::optional<std::int64_t> plain_integer(PyObject* value) {
   int overflow;
   const std::int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
   return overflow ? std::nullopt : std::optional(number);
+}
+
+bool plain_integers(PyObject* values, SmallVector<std::int64_t, 4>& into) {
+  return read_integers(values, into, INT64_MAX);
 }
 
 Slot slot_named(PyObject* name) {

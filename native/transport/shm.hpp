@@ -92,7 +92,8 @@ class Inbox {
 class Outbox {
  public:
   // Unless `reserved`, pages are taken only when they are used.
-  Outbox(const Dimensions& dimensions, bool reserved);
+  // `nodes` has the NUMA node of each reader that is on another than this rank, or -1.
+  Outbox(const Dimensions& dimensions, bool reserved, std::span<const int> nodes);
 
   std::byte* segment() const { return mapping_.data(); }
   std::byte* pair_buffers(std::size_t reader) const { return layout_.pair_buffers(reader); }
@@ -108,6 +109,10 @@ class Outbox {
   // Room in the ring for the next payload, or null while `slowest()` holds on to it.
   // Nothing is used up until `commit`.
   std::byte* reserve(std::size_t size);
+  // Goes back to the start of the ring, which may still be in the cache, if `size` bytes fit there.
+  void rewind(std::size_t size) {
+    if ((head_ & (ring_bytes_ - 1)) > size) head_ = round_up(head_, ring_bytes_);
+  }
   std::size_t slowest() const { return slowest_; }
   std::uint64_t reserved_offset() const { return start_ & (ring_bytes_ - 1); }
   void commit(std::size_t size) { head_ = start_ + round_up(size, kApart); }

@@ -30,7 +30,7 @@ def start_alone(network: NetworkOptions) -> tuple[_native.Origin, Directory]:
         fabric, obstacle = _open_fabric(directory, "", 0)
         _offer(fabric, directory, [obstacle])
     return _native.open_world(
-        0, os.urandom(32), [("", 0, True)], [], False, verbs.Fabric()
+        0, os.urandom(32), [("", 0, True, -1)], [], False, verbs.Fabric()
     ), directory
 
 
@@ -80,6 +80,7 @@ def start(
             (
                 *((each.socket, 0) if directory.is_near(rank) else directory.endpoints[rank]),
                 directory.is_in_the_clear(rank),
+                directory.other_node(rank),
             )
             for rank, each in enumerate(members)
         ]
@@ -87,7 +88,7 @@ def start(
         for listener in listeners:
             listener.setblocking(False)
         descriptors = [listener.detach() for listener in listeners]
-        crowded = directory.hosts[info.rank] in directory.crowded_hosts
+        crowded = directory.ranks_per_core[directory.hosts[info.rank]] > 1
         origin = _native.open_world(info.rank, key, addresses, descriptors, crowded, fabric)
     return origin, directory
 
@@ -135,13 +136,17 @@ def _offer(fabric: verbs.Fabric, directory: Directory, obstacles: list[str]) -> 
 
 
 def _introduce(name: str, network: NetworkOptions) -> Member:
+    # Tests put ranks on some CPUs of a made-up machine.
+    made_up = os.environ.get("_COTERIE_MACHINE", "").rpartition(":")
+    sysfs, cpus = made_up[0] or "/sys", cores.cpu_list(made_up[2]) or cores.affinity()
     return Member(
         host=socket.gethostname(),
         pid=os.getpid(),
         socket=name,
         label=os.environ.get("_COTERIE_HOST", ""),
         network=network,
-        cpus=cores.affinity(),
+        cpus=cpus,
+        domain=cores.domain(cpus, sysfs),
         quota=cores.cpu_quota(),
     )
 
