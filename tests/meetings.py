@@ -63,8 +63,8 @@ def checked_init(**options):
         return coterie.init(**options)
     except BaseException as error:
         error.began, error.ended = began, time.monotonic()
-        for thread in set(threading.enumerate()) - {threading.current_thread()}:
-            thread.join()
+        # Not a join, which raises for a thread that Ctrl-C caught as it was being started.
+        eventually(lambda: threading.active_count() == 1, LONG)
         assert descriptors() == before, f"init turned {before} into {descriptors()}"
         raise
 

@@ -68,6 +68,8 @@ class Member:
             calls.check_lent(self.lent)
             while growth._old_worlds:
                 growth._old_worlds.pop().close()
+            if _holdings() - at_first:
+                _await_helpers(self.options["timeout"] / 4)
             if leaked := _holdings() - at_first:
                 raise Leak(f"leak, with all groups closed: {dict(leaked)}")
             if is_over:
@@ -144,12 +146,15 @@ def _pids(group):
     return tuple(group._directory.members[rank].pid for rank in group._ranks)
 
 
+def _await_helpers(seconds):
+    """They free the arrays of calls that nobody waited for, and end when they have been idle."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("coterie-"):
+            thread.join(seconds)
+
+
 def _holdings():
     gc.collect()
-    helpers = {each.name for each in threading.enumerate()} & {
-        "coterie-steps",
-        "coterie-callbacks",
-    }
     held = collections.Counter(f"descriptor {each.partition(':[')[0]}" for each in descriptors())
     held["shared mapping"] = pathlib.Path("/proc/self/maps").read_text().count(" rw-s ")
     for thread in os.listdir("/proc/self/task"):
@@ -161,5 +166,4 @@ def _holdings():
         # A thread that has been joined is listed for a moment longer, with PF_EXITING.
         held["thread"] += not int(stat.split()[6]) & 4
         held["child process"] += len(children)
-    # There is at most one of each, and it ends by itself when it has been idle for a while.
-    return held - collections.Counter(thread=len(helpers))
+    return held
