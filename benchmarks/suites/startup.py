@@ -67,10 +67,11 @@ def _compare_jobs(settings: Settings, result: Result) -> None:
     for name, times in seconds.items():
         row = f"an empty job of {LARGE} ranks, from launch to end: {CONTENDERS[name].label}"
         result.table.append([row, figure(statistics.median(times) * 1e3), figure(max(times) * 1e3)])
-    if ratios := [speedup(seconds["coterie"], seconds[name]) for name in MPIS if name in seconds]:
-        target = f"a job of {LARGE} ranks starts and ends no slower than under mpiexec"
-        outcome: Outcome = "met" if min(ratios) >= 1 else "missed"
-        result.verdicts.append(Verdict(target, f"{min(ratios):.2f} times as fast", outcome))
+    for name in filter(seconds.__contains__, MPIS):
+        ratio = speedup(seconds["coterie"], seconds[name])
+        target = f"that job takes no longer than under {CONTENDERS[name].label}"
+        outcome: Outcome = "met" if ratio >= 1 else "missed"
+        result.verdicts.append(Verdict(target, f"{ratio:.2f} times as fast", outcome))
 
 
 def _time(build: str, program: str, cache: str) -> float:

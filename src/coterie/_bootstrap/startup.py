@@ -45,10 +45,11 @@ def start(
             stack.enter_context(unix),
             *map(stack.enter_context, sockets.local_sockets(name)),
         ]
+        member = _introduce(name, network)
         rendezvous = (RendezvousClient if info.rank else RendezvousServer)(info, secret, timeout)
         stack.callback(rendezvous.close)
 
-        members = rendezvous.all_gather(_introduce(name, network), Member)
+        members = rendezvous.all_gather(member, Member)
         directory = Directory(
             info.rank, members, rendezvous.all_gather(_host(members, info.rank), int)
         )
