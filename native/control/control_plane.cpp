@@ -121,7 +121,7 @@ void ControlPlane::tell_members(const GroupHealth& health, const Frame& frame) {
 std::vector<int> ControlPlane::fingers(const GroupHealth& health, bool first_hand) const {
   std::vector<int> members = health.members;
   if (members.empty()) return {};
-  std::ranges::rotate(members, std::ranges::find(members, rank_));
+  std::rotate(members.begin(), std::ranges::find(members, rank_), members.end());
   std::erase_if(members, [&](int member) {
     return member == rank_ || peers_[member].end || health.departures.contains(member);
   });

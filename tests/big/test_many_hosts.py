@@ -73,6 +73,20 @@ def test_a_follower_that_never_votes_does_not_hold_up_the_decision(layout, board
     assert layout.run(ranks, 4) == [(True, 4)] * 4
 
 
+def test_late_leaders_are_left_out_at_the_timeout_of_a_rank_that_follows_them(board):
+    def ranks(world):
+        if world.rank < 2:
+            return board.when("agreed")
+        board.meet("start", world.rank, range(2, 7))
+        verdict = world.agree(True, timeout=0.5 if world.rank == 6 else 60)
+        group = world.shrink()
+        if group.rank == 0:
+            board.post("agreed")
+        return verdict, group.ranks
+
+    assert TCP.run(ranks, 7, timeout=60, limit=40)[2:] == [(True, [2, 3, 4, 5, 6])] * 5
+
+
 def test_a_failure_spreads_past_a_frozen_rank(board):
     def ranks(world):
         pid = world.broadcast(os.getpid(), root=1)

@@ -9,7 +9,7 @@ import dataclasses
 import gc
 import os
 import pathlib
-import threading
+import time
 
 from soak import calls, messages
 from sockets_of import descriptors
@@ -68,9 +68,7 @@ class Member:
             calls.check_lent(self.lent)
             while growth._old_worlds:
                 growth._old_worlds.pop().close()
-            if _holdings() - at_first:
-                _await_helpers(self.options["timeout"] / 4)
-            if leaked := _holdings() - at_first:
+            if leaked := _leaked(at_first, self.options["timeout"] / 20):
                 raise Leak(f"leak, with all groups closed: {dict(leaked)}")
             if is_over:
                 return self._tell("done")
@@ -146,11 +144,12 @@ def _pids(group):
     return tuple(group._directory.members[rank].pid for rank in group._ranks)
 
 
-def _await_helpers(seconds):
-    """They free the arrays of calls that nobody waited for, and end when they have been idle."""
-    for thread in threading.enumerate():
-        if thread.name.startswith("coterie-"):
-            thread.join(seconds)
+def _leaked(at_first, seconds):
+    """Coterie's threads free the arrays of calls that nobody waited for, and end when idle."""
+    deadline = time.monotonic() + seconds
+    while (leaked := _holdings() - at_first) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return leaked
 
 
 def _holdings():

@@ -252,7 +252,7 @@ class _Attempt:
         # Some rank is there but doesn't go on, as after an interrupt.
         if stuck := min(overdue, self.now - self.changed) >= 2 * SILENCE:
             lost.update(view.awaited(), self.laggards)
-        self._follow_chair(view, trusted, lost)
+        self._follow_chair(view, lost)
         self._name_laggards(view)
         if not view.is_quorum(trusted):
             self._raise_alarm(view)
@@ -277,7 +277,7 @@ class _Attempt:
         self, view: View, trusted: set[int], overdue: float
     ) -> tuple[dict[int, float], bool]:
         """Sound ranks out. Returns how long each has been silent, and whether it looked at all."""
-        lower = [rank for rank in sorted(trusted) if view.leader() <= rank < view.me]
+        lower = [rank for rank in range(view.leader(), view.me) if rank in trusted]
 
         def is_missing(rank: int) -> bool:
             if rank not in self.last_answers:
@@ -289,7 +289,7 @@ class _Attempt:
         missing = len(list(itertools.takewhile(is_missing, lower)))
         sees_all = missing == len(lower) or bool(self.progress.alarms) or overdue >= SILENCE
         # A whole host may be missing, so the number doubles.
-        ranks = {*lower[: 2 * missing + 1], *(r for r in lower if r < self._claimant(view))}
+        ranks = {*lower[: 2 * missing + 1], *self._skipped(view)}
         if sees_all:
             ranks |= {*view.awaited(), *filter(self._is_late, trusted)}
         return {rank: self._silence(rank) for rank in ranks}, sees_all
@@ -322,17 +322,15 @@ class _Attempt:
             self.has_summoned = True
             native.summon(self.group, f"it has gone on to {self.request.call}")
 
-    def _claimant(self, view: View) -> int:
-        """The last rank before this one that has said that it leads, or 0."""
+    def _skipped(self, view: View) -> set[int]:
+        """The trusted ranks before the last earlier one that has said that it leads."""
         messages = self.progress.messages.items()
-        return max(
-            (r for r, each in messages if each.leader == r < view.me and view.trusts(r)), default=0
-        )
+        leaders = [r for r, each in messages if each.leader == r < view.me and view.trusts(r)]
+        return set(filter(view.trusts, range(view.leader(), max(leaders, default=0))))
 
-    def _follow_chair(self, view: View, trusted: set[int], lost: set[int]) -> None:
+    def _follow_chair(self, view: View, lost: set[int]) -> None:
         """A chair takes the lead only if a quorum is left, so this rank need not look."""
-        skipped = {rank for rank in trusted if view.leader() <= rank < self._claimant(view)}
-        if skipped and skipped <= lost:
+        if (skipped := self._skipped(view)) and skipped <= lost:
             self.given_up |= skipped
             self.changed = self.now
 
