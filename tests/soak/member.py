@@ -4,13 +4,14 @@ It tells the supervisor what happens as tuples, and rests between rounds until i
 """
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import os
 import pathlib
-import threading
+import time
 
-from soak import calls
+from soak import calls, messages
 from sockets_of import descriptors
 
 import coterie
@@ -18,6 +19,7 @@ from coterie._recovery import growth
 
 CALM = "calm"  # From the supervisor: the fault is over, and was too short to break anything.
 _CALLS_IN_A_BATCH = 4
+_CHECKED = collections.Counter({"checked results": _CALLS_IN_A_BATCH})
 _LOSSES = (coterie.PeerLostError, coterie.DeadlineError)
 
 
@@ -27,6 +29,7 @@ class Round:
 
     seed: str
     timeout: float | None = None
+    focus: str = ""  # Of calls.FOCUSES.
 
 
 class Leak(AssertionError):
@@ -34,16 +37,22 @@ class Leak(AssertionError):
 
 
 class Member:
-    """`options` are those of `init`, and `addresses` those for `join`."""
+    """`options` are those of `init`, and `addresses` those for `join`.
 
-    def __init__(self, pipe, options, addresses, round):
+    `extra` has kinds of call that each batch ends with.
+    """
+
+    def __init__(self, pipe, options, addresses, round, extra):
         self.pipe, self.options, self.addresses, self.round = pipe, options, addresses, round
-        self.group, self.lent = None, []
+        self.group, self.lent, self.extra = None, [], extra
+        self.faults = collections.Counter()
+        messages.handle_interrupts()
 
     def live(self, rank):
         """Without a `rank` it is a newcomer."""
         with coterie.init(rank=0, size=1) as alone:  # What this sets up stays, for all worlds.
             alone.window(alone.zeros(1)).close()
+            calls.Caller(alone, "", None, []).run(len(self.extra), self.extra)
         at_first = _holdings()
         while True:
             if rank is None:
@@ -52,12 +61,14 @@ class Member:
             else:
                 self.group, rank = coterie.init(rank=rank, **self.options), None
             is_over = self._take_part()
-            self.group.close()
+            # A rank that was cut off learns here that what it had sent is lost.
+            with contextlib.suppress(*() if is_over else [coterie.PeerLostError]):
+                self.group.close()
             self.group = None
             calls.check_lent(self.lent)
             while growth._old_worlds:
                 growth._old_worlds.pop().close()
-            if leaked := _holdings() - at_first:
+            if leaked := _leaked(at_first, self.options["timeout"] / 20):
                 raise Leak(f"leak, with all groups closed: {dict(leaked)}")
             if is_over:
                 return self._tell("done")
@@ -94,13 +105,17 @@ class Member:
             # A rank that is late for this is left out, so it must outlast a call's timeout.
             verdict = self.group.agree(is_calm or self.pipe.poll(), timeout=timeout and timeout + 4)
             key = self.round.seed, self.group.generation, is_calm, number
-            self._tell("agreed", key, verdict, _CALLS_IN_A_BATCH)
+            self._tell("agreed", key, verdict, tuple((self.faults + _CHECKED).items()))
+            self.faults.clear()
             if verdict:
                 return
 
     def _batch(self, name, timeout):
         seed = f"{self.round.seed}/{self.group.generation}/{name}"
-        calls.Caller(self.group, seed, timeout, self.lent).run(_CALLS_IN_A_BATCH)
+        caller = calls.Caller(self.group, seed, timeout, self.lent)
+        caller.run(_CALLS_IN_A_BATCH, calls.FOCUSES.get(self.round.focus))
+        caller.run(len(self.extra), self.extra)
+        self.faults += caller.faults
 
     def _shrink(self):
         try:
@@ -129,12 +144,16 @@ def _pids(group):
     return tuple(group._directory.members[rank].pid for rank in group._ranks)
 
 
+def _leaked(at_first, seconds):
+    """Coterie's threads free the arrays of calls that nobody waited for, and end when idle."""
+    deadline = time.monotonic() + seconds
+    while (leaked := _holdings() - at_first) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return leaked
+
+
 def _holdings():
     gc.collect()
-    helpers = {each.name for each in threading.enumerate()} & {
-        "coterie-rounds",
-        "coterie-callbacks",
-    }
     held = collections.Counter(f"descriptor {each.partition(':[')[0]}" for each in descriptors())
     held["shared mapping"] = pathlib.Path("/proc/self/maps").read_text().count(" rw-s ")
     for thread in os.listdir("/proc/self/task"):
@@ -146,5 +165,4 @@ def _holdings():
         # A thread that has been joined is listed for a moment longer, with PF_EXITING.
         held["thread"] += not int(stat.split()[6]) & 4
         held["child process"] += len(children)
-    # There is at most one of each, and it ends by itself when it has been idle for a while.
-    return held - collections.Counter(thread=len(helpers))
+    return held
