@@ -10,6 +10,7 @@ import many_hosts
 import pytest
 from faulting import stop
 from harness import TCP
+from simulator import calls
 from sockets_of import tcp_connections
 
 import coterie
@@ -104,6 +105,32 @@ def test_a_failure_spreads_past_a_frozen_rank(board):
             board.post("over")
 
     TCP.run(ranks, 10)
+
+
+def make_calls(world):
+    yield calls.sent(world, [8 * world.size])
+    yield calls.sent(world, [8192 * world.size])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_64_hosts_send_and_connect_as_the_simulator_counts():
+    size = 64
+
+    def compare(results):
+        topology, connected = results[0][0], [set() for _ in results]
+        for name, length in results[0][1]:
+            count = calls.counted_call(name, topology, length)
+            assert [moved[name, length][1] for _, moved in results] == count.network_bytes, name
+            connected = [*map(set.union, connected, count.connected)]
+        # A barrier ends init. It includes the ring along which deaths are told.
+        return [*map(set.union, connected, calls.counted_call("barrier", topology, 0).connected)]
+
+    with many_hosts.job(make_calls, size) as (_, ranks):
+        expected = compare(many_hosts.values(ranks))
+        assert [many_hosts.linked_hosts(rank.pid) for rank in ranks] == expected
+        assert max(map(len, expected)) < 3 * math.log2(size)
+        compare(many_hosts.step(ranks))
 
 
 def lose_a_rank(world):

@@ -233,7 +233,7 @@ def test_jax():
             with pytest.raises(ValueError, match="read-only"):
                 world.all_reduce(x, out=x)
         same_jax(world.all_reduce(jax.device_put(np.float32(2))), np.array(4, "f4"))
-        with pytest.raises(TypeError):
+        with pytest.raises(coterie.CoterieError, match=r"coterie\.jax"):
             jax.jit(world.all_reduce)(1.0)
 
         # JAX would keep only 32 bits of these, or nothing.

@@ -115,8 +115,8 @@ class Relay:
 
         def open_world(rank, key, addresses, *rest):
             listener = socket.create_server(("127.0.0.1", 0))
-            *target, is_trusted = addresses[1 - rank]
-            addresses[1 - rank] = (*listener.getsockname(), is_trusted)
+            target, facts = addresses[1 - rank][:2], addresses[1 - rank][2:]
+            addresses[1 - rank] = (*listener.getsockname(), *facts)
             threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
             return real(rank, key, addresses, *rest)
 

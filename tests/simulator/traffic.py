@@ -32,6 +32,7 @@ class Traffic(NamedTuple):
     seconds: float
     lines: list[int]
     bytes_across_sockets: int
+    connected: list[set[int]]
 
 
 @dataclass
@@ -101,7 +102,7 @@ def count(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[R
     connections = [len(peers) for peers in connected]
     lines = [read + len(peers) for read, peers in zip(lines, receipts, strict=True)]
     steps = [len(each) for each in plans]
-    return Traffic(steps, memory_bytes, network_bytes, connections, seconds, lines, across_sockets)
+    return Traffic(steps, memory_bytes, network_bytes, connections, seconds, lines, across_sockets, connected)
 
 
 def _messages(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[Role]) -> list:
