@@ -233,7 +233,9 @@ void Connections::shake_hands(std::uint64_t tag, Connection& connection) {
   if (!connection.dial) ++peer.links, os::keep_watch(connection.socket);
   ++peer.proven;
   if (!peer.writing) peer.writing = tag;
+  peer.knows_of_link |= !connection.dial || address.is_unix();
   flush(connection.peer);
+  if (!connection.dial && !address.is_unix()) owner_.on_accepted(connection.peer);
 }
 
 void Connections::upgrade(std::uint64_t tag, Connection& connection) {
@@ -273,6 +275,7 @@ bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
   const os::Transfer transfer =
       session ? session->read(connection.socket, buffer) : os::read(connection.socket, buffer);
   connection.input.append(reinterpret_cast<const char*>(buffer), transfer.bytes);
+  peers_[connection.peer].knows_of_link |= transfer.bytes > 0;
   std::string trouble;
   try {
     std::deque<os::Fd> none;
@@ -291,7 +294,9 @@ bool Connections::read_frames(std::uint64_t tag, Connection& connection) {
   drop(tag);
   --peers_[rank].links;
   if (--peers_[rank].proven == 0 || !trouble.empty()) {
-    owner_.on_ending(rank, trouble.empty() ? Ending::kHungUp : Ending::kUnreachable, trouble);
+    // A rank that left as the link was opening could not say goodbye on it.
+    const Ending plain = peers_[rank].knows_of_link ? Ending::kHungUp : Ending::kRefused;
+    owner_.on_ending(rank, trouble.empty() ? plain : Ending::kUnreachable, trouble);
   }
   return false;
 }

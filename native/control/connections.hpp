@@ -31,6 +31,8 @@ class Connections {
     // A proven connection that is for a channel's data and not for control frames.
     virtual void on_stream(int peer, std::uint64_t channel,
                            std::unique_ptr<ByteStream> byte_stream) = 0;
+    // A rank on another host has opened a control link.
+    virtual void on_accepted(int peer) = 0;
     virtual void on_ending(int peer, Ending ending, const std::string& detail) = 0;
     // `tend` has work that it didn't have when it was last called.
     virtual void on_chore() = 0;
@@ -102,6 +104,7 @@ class Connections {
     os::Address address;
     int links = 0;  // being dialed, or proven
     int proven = 0;
+    bool knows_of_link = false;  // A dialer's handshake ends before the other end's does.
     std::uint64_t writing = 0;  // the tag of the link that frames go to
     std::deque<Frame> unsent;
     std::size_t sent = 0;  // of the first unsent frame

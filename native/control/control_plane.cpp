@@ -250,10 +250,8 @@ void ControlPlane::forget_if_over(const GroupHealth& health) {
 }
 
 void ControlPlane::say_goodbye(const std::string& error) {
-  leaving_ = true;
-  for (int peer = 0; peer < size(); ++peer) {
-    tell(peer, Frame(Topic::kGoodbye).text(error), peers_[peer].local);
-  }
+  goodbye_ = Frame(Topic::kGoodbye).text(error);
+  for (int peer = 0; peer < size(); ++peer) tell(peer, *goodbye_, peers_[peer].local);
 }
 
 bool ControlPlane::has_unsent() const {
@@ -313,6 +311,8 @@ void ControlPlane::on_frame(int rank, Fields fields, std::deque<os::Fd>& passed)
         hear_agreement(*this, *group, rank, fields);
       }
       return announce();
+    case Topic::kWelcome:
+      return;
     case Topic::kGoodbye:
       peer.goodbye = fields.text();
       return;
@@ -391,7 +391,7 @@ void ControlPlane::on_local_end(int rank, const std::string& trouble) {
 
 void ControlPlane::watch_next_local() {
   const int next = local_links_.next_living();
-  if (next != rank_ && !leaving_) connections_->link(next);
+  if (next != rank_ && !goodbye_) connections_->link(next);
 }
 
 void ControlPlane::record_end(int rank, Ending ending, const std::string& detail) {
@@ -445,7 +445,7 @@ std::vector<Blame> ControlPlane::blame_shortages(std::vector<Blame> blames) cons
 }
 
 void ControlPlane::link_to_next() {
-  if (!spans_hosts_ || leaving_ || (next_ >= 0 && !peers_[next_].end)) return;
+  if (!spans_hosts_ || goodbye_ || (next_ >= 0 && !peers_[next_].end)) return;
   next_ = (rank_ + 1) % size();
   while (peers_[next_].end) next_ = (next_ + 1) % size();
   if (!peers_[next_].local) connections_->link(next_);

@@ -107,6 +107,9 @@ class ControlPlane : Connections::Owner {
  private:
   void on_frame(int peer, Fields fields, std::deque<os::Fd>& passed) override;
   void on_stream(int peer, std::uint64_t channel, std::unique_ptr<ByteStream> byte_stream) override;
+  void on_accepted(int peer) override {
+    tell(peer, goodbye_.value_or(Frame(Topic::kWelcome)), false);
+  }
   void on_ending(int peer, Ending ending, const std::string& detail) override;
   void on_local_end(int peer, const std::string& trouble) override;
   void on_chore() override { wake_service(); }
@@ -133,7 +136,7 @@ class ControlPlane : Connections::Owner {
   const int rank_;
   std::vector<Peer> peers_;
   bool spans_hosts_ = false;
-  bool leaving_ = false;
+  std::optional<Frame> goodbye_;  // once it has been said
   std::vector<int> ended_;
   int next_ = -1;  // the living rank that this one passes news of deaths to
   os::Poller poller_;

@@ -23,6 +23,7 @@ enum class Topic : std::uint8_t {
   kGoodbye,    // my last frame
   kQuit,       // window, and why none of my requests for it count any more
   kGone,       // news of a third rank's end
+  kWelcome,    // I have accepted your link, and so will say goodbye on it
   kShortage,   // rank, and a count that is odd while it is out of descriptors
 };
 

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import signal
+import time
 
 import many_hosts
 import pytest
@@ -105,6 +106,23 @@ def test_a_failure_spreads_past_a_frozen_rank(board):
             board.post("over")
 
     TCP.run(ranks, 10)
+
+
+@pytest.mark.slow
+def test_ranks_that_finish_early_are_not_taken_for_dead():
+    def ranks(world):
+        if world.rank % 2:
+            return time.sleep(world.rank / 1000)
+        # These open links to ranks just as those leave.
+        for rank in range(1, world.size, 2):
+            world.send(1, rank, async_op=True, synchronous=True)
+        for rank in range(1, world.size, 2):
+            with pytest.raises(coterie.PeerLostError) as caught:
+                world.recv(rank)
+            assert "killed" not in str(caught.value)
+
+    for _ in range(5):
+        TCP.run(ranks, 24)
 
 
 def make_calls(world):
