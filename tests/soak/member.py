@@ -6,6 +6,7 @@ It tells the supervisor what happens as tuples, and rests between rounds until i
 import collections
 import contextlib
 import dataclasses
+import faulthandler
 import gc
 import os
 import pathlib
@@ -15,6 +16,7 @@ from soak import calls, messages
 from sockets_of import descriptors
 
 import coterie
+from coterie import _native
 from coterie._recovery import growth
 
 CALM = "calm"  # From the supervisor: the fault is over, and was too short to break anything.
@@ -69,7 +71,9 @@ class Member:
             while growth._old_worlds:
                 growth._old_worlds.pop().close()
             if leaked := _leaked(at_first, self.options["timeout"] / 20):
-                raise Leak(f"leak, with all groups closed: {dict(leaked)}")
+                faulthandler.dump_traceback(2)
+                works = [repr(work) for work in _native.unsettled_works()]
+                raise Leak(f"leak, with all groups closed: {dict(leaked)}, under way: {works}")
             if is_over:
                 return self._tell("done")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import queue
+import threading
 import time
 from collections.abc import Callable
 
@@ -27,19 +27,21 @@ def wait_until(
 
 
 class Bell:
-    """Wakes one thread. Unlike an Event, it has no lock that a signal could find or leave held."""
+    """Wakes one thread. Each method is one step, so a signal can't leave it half done.
+
+    An Event's are not. A SimpleQueue waits for ever if a signal holds it up past its timeout.
+    """
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._silence = threading.Lock()
+        self._silence.acquire()
 
     def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+        try:  # noqa: SIM105  With `suppress`, signals would have more places to land.
+            self._silence.release()
+        except RuntimeError:
+            pass
 
     def wait(self, timeout: float) -> bool:
         """Whether it has rung since the last wait, or does in this time."""
-        try:
-            self._rings.get(timeout=timeout)
-        except queue.Empty:
-            return False
-        return True
+        return self._silence.acquire(timeout=timeout)
