@@ -17,6 +17,11 @@ SMALLEST = np.float32(2.0**-126)
 DOUBLINGS = 228
 
 
+def batch_length(ranks: int) -> int:
+    """How many sums in place can follow each other."""
+    return DOUBLINGS // (ranks.bit_length() - 1)
+
+
 def random_values(seed: int, rank: int) -> Array:
     return np.random.default_rng([seed, rank]).integers(1, 2**16, PERIOD).astype(np.float32)
 
@@ -74,11 +79,11 @@ class AllReduce(Case):
 
     def __init__(self, library: Library, count: int, shared: bool) -> None:
         super().__init__(library, count, shared)
-        self.loop = library.all_reduce(self.x)
+        self.loop, self.refills = library.all_reduce(self.x), library.refills
 
     def reset(self, calls: int) -> None:
         super().reset(calls)
-        length = DOUBLINGS // (self.size.bit_length() - 1)
+        length = batch_length(self.size)
         self.batches = [self.roots[start : start + length] for start in range(0, calls, length)]
 
     def values(self, rank: int) -> Array:
@@ -87,6 +92,8 @@ class AllReduce(Case):
         return (super().values(rank) % (2**bits - 1) + 1) * SMALLEST
 
     def run(self) -> None:
+        if self.refills:
+            return self.loop(self.roots)
         self.loop(self.batches[0])
         for batch in self.batches[1:]:
             self.fill()

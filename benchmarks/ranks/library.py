@@ -25,6 +25,8 @@ class Library:
     world: Any
     """Coterie's group or MPI's communicator, for workers that make their own calls."""
     is_mpi = False
+    refills = False
+    """Whether its `all_reduce` loop itself starts over from `x` before the sums would overflow."""
 
     def empty(self, count: int, shared: bool) -> Array:
         """Return a buffer. A library without shared arrays competes with ordinary ones."""

@@ -5,14 +5,24 @@ from functools import partial
 
 import jax
 
+from ranks.cases import batch_length
 from ranks.library import Array, Library, Loop
 
 
 class _Jitted(Library):
     total: Callable[[jax.Array], jax.Array]
+    refills = True
 
     def all_reduce(self, x: Array) -> Loop:
-        run = jax.jit(lambda x, calls: jax.lax.fori_loop(0, calls, lambda _, y: self.total(y), x))
+        length = batch_length(self.size)
+
+        @jax.jit
+        def run(x: jax.Array, calls: int) -> jax.Array:
+            def batch(number: jax.Array, _: jax.Array) -> jax.Array:
+                count = jax.numpy.minimum(calls - number * length, length)
+                return jax.lax.fori_loop(0, count, lambda _, y: self.total(y), x)
+
+            return jax.lax.fori_loop(0, (calls + length - 1) // length, batch, x)
 
         def loop(roots: Sequence[int]) -> None:
             x[:] = run(x, len(roots))

@@ -67,7 +67,7 @@ class Channel {
 
   // Before a call that sends about `size` bytes. It may then have to wait for room until earlier
   // calls' messages are read, but those need nothing more of this rank.
-  void expect_to_send(std::size_t size) { outbox_->rewind(size); }
+  void expect_to_send(std::size_t size, std::size_t lap) { outbox_->rewind(size, lap); }
   // Room for a message to all of `to`. Nothing is used up until `post`.
   Room reserve(std::span<const int> to, std::size_t size) {
     bool shared = false;

@@ -65,7 +65,7 @@ void ExecutorOn<Link>::start_part() {
   if constexpr (Link::kLends) {
     if (in && part.in_size >= kLeastLent) look_for_shared_arrays(in);
     // Two ranks have their pair buffers for that.
-    if (size_ > 2) channel_.expect_to_send(2 * part.in_size + kLeastLap);
+    if (size_ > 2) channel_.expect_to_send(2 * part.in_size + kLeastLap, part.plan->lap);
   }
   start_plan(offer_ ? *part.shared_plan : *part.plan);
 }

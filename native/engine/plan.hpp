@@ -55,6 +55,7 @@ struct Plan {
   bool is_swap = false;     // it only sends its whole input, and reduces that with what arrives
   std::vector<Phase> later_phases;
   std::size_t held = 0;          // blocks
+  std::size_t lap = -1;          // bytes of the ring that are enough for it
   std::size_t most_bundled = 0;  // bytes of an input block
 };
 

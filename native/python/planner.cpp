@@ -24,7 +24,7 @@ Block block_from(nb::handle block) {
   return {field<Buffer>(block, "buffer"), field<int>(block, "number")};
 }
 
-Plan plan_from(nb::iterable steps, std::size_t stride, std::size_t most_bundled, bool is_swap) {
+Plan plan_from(nb::iterable steps, std::size_t stride) {
   constexpr int kFirstPhaseVerb = int(Step::Verb::kUnpack) + 1;
   Plan plan;
   for (nb::handle each : steps) {
@@ -54,8 +54,6 @@ Plan plan_from(nb::iterable steps, std::size_t stride, std::size_t most_bundled,
       plan.later_phases[0].when == Phase::When::kAlways) {
     plan.steps = std::move(std::exchange(plan.later_phases, {})[0].steps);
   }
-  plan.most_bundled = most_bundled;
-  plan.is_swap = is_swap;
   return plan;
 }
 
@@ -81,10 +79,12 @@ void make_planner(BoundPlanner* self, int rank, int size, nb::handle capacity, i
   const auto writer = [function, size, most_bundled, stride = number(capacity, "stride")](
                           Algorithm algorithm, std::span<const int> arguments) {
     const nb::gil_scoped_acquire gil;
-    const nb::object steps =
+    const nb::object written =
         nb::handle(function.get())(int(algorithm), std::vector(arguments.begin(), arguments.end()));
-    return plan_from(nb::cast<nb::iterable>(steps), stride, most_bundled,
-                     algorithm == Algorithm::kEveryoneReduces && size > 1);
+    Plan plan = plan_from(nb::cast<nb::iterable>(written[0]), stride);
+    plan.is_swap = algorithm == Algorithm::kEveryoneReduces && size > 1;
+    plan.lap = nb::cast<std::size_t>(written[1]), plan.most_bundled = most_bundled;
+    return plan;
   };
   auto planner =
       std::make_shared<Planner>(rank, size, needs, slices, may_meet, std::move(choices), writer);

@@ -78,7 +78,7 @@ Outbox::Outbox(const Dimensions& dimensions, bool reserved, std::span<const int>
 std::byte* Outbox::reserve(std::size_t size) {
   std::size_t offset = head_ & (ring_bytes_ - 1);
   start_ = head_;
-  if (offset + size > ring_bytes_) {  // a payload is never split by the end of the ring
+  if (offset + size > lap_) {  // a payload is never split
     start_ += ring_bytes_ - offset;
     offset = 0;
   }

@@ -110,8 +110,10 @@ class Outbox {
   // Room in the ring for the next payload, or null while `slowest()` holds on to it.
   // Nothing is used up until `commit`.
   std::byte* reserve(std::size_t size);
-  // Goes back to the start of the ring, which may still be in the cache, if `size` bytes fit there.
-  void rewind(std::size_t size) {
+  // Goes back to the start of the ring, which may still be in the cache: now, if `size` bytes fit
+  // there, and from then on after each `lap`.
+  void rewind(std::size_t size, std::size_t lap) {
+    lap_ = std::min(lap, ring_bytes_);
     if ((head_ & (ring_bytes_ - 1)) > size) head_ = round_up(head_, ring_bytes_);
   }
   std::size_t slowest() const { return slowest_; }
@@ -164,6 +166,7 @@ class Outbox {
   os::Mapping mapping_;
   Layout layout_;
   const std::size_t depth_, ring_bytes_;
+  std::size_t lap_ = ring_bytes_;
   std::vector<Queue> queues_;
   // Positions count all bytes ever put in the ring. Everything before `tail_` is released.
   std::uint64_t tail_ = 0, head_ = 0, start_ = 0;

@@ -14,7 +14,14 @@ import coterie
 import coterie.iter
 from coterie._tools.cli import app
 
-MODULES = ["coterie", "coterie.iter", "coterie.jax", "coterie.mpi", "coterie.torch", "coterie.train"]
+MODULES = [
+    "coterie",
+    "coterie.iter",
+    "coterie.jax",
+    "coterie.mpi",
+    "coterie.torch",
+    "coterie.train",
+]
 # Their constructors are not public.
 MADE_BY_CALLS = {"Batch", "Group", "ParallelIterator", "Publication", "Window", "Work"}
 # Set by a constructor, so their class doesn't show them.

@@ -116,6 +116,9 @@ def test_shared_all_reduce_for_1_to_64_ranks():
         check(whole, topology, uneven, shared=range(size))
         check(whole, topology, uneven, shared=set(range(size)) - {size * 2 // 3})
         if size <= 16:
+            crowded = Topology.of([0] * size, ranks_per_core=4)
+            for shared in (range(size), range(size - 1), range(1, size), [size // 2]):
+                check(sliced, crowded, uneven, saturate=True, shared=shared)
             check(sliced, topology, uneven, saturate=True, shared=range(size))
             check(sliced, topology, uneven, saturate=True, shared=range(size - 1))
 

@@ -61,6 +61,10 @@ def check(
             roles = specification.roles(topology, lengths, *arguments)
             channels = Channels(topology, capacity)
             ranks = make_ranks(channels, plans, roles, shared)
+            for outbox, steps in (
+                zip(channels.outboxes, plans, strict=True) if topology.crowded else ()
+            ):
+                outbox.ring = min(outbox.ring, cost.lap(topology, steps))
             for rank, script in specification.shared_scripts(topology, roles, shared):
                 ranks[rank].begin_with(script)
             try:

@@ -71,7 +71,8 @@ class Outbox:
         self.local = frozenset(local)
         self.queues: defaultdict[int, list[Message]] = defaultdict(list)
         self._channels = channels
-        self._depth, self._ring = channels.capacity.depth, channels.capacity.ring
+        self._depth, self._most_backlog = channels.capacity.depth, channels.capacity.ring
+        self.ring = channels.capacity.ring
         self._head = self._tail = self._largest = self._backlog = 0
 
     def post(self, to: Sequence[int], message: Message) -> Wait | None:
@@ -84,7 +85,7 @@ class Outbox:
             # A group with no channel of its own has that limit for remote ranks too.
             if len(queues[rank]) >= self._depth:
                 return Wait(f"one of its {self._depth} slots to be released by", rank)
-        if remote and self._backlog + size > self._ring:
+        if remote and self._backlog + size > self._most_backlog:
             waiting = (rank for rank in queues if queues[rank] and rank not in local)
             slowest = max(waiting, key=lambda rank: len(queues[rank]), default=to[0])
             return Wait(f"its TCP backlog of {self._backlog} bytes to be read by", slowest)
@@ -93,11 +94,11 @@ class Outbox:
             if size > self._largest:
                 self._largest = size
             end = self._head + self._largest + size
-            if end - self._tail > self._ring:
+            if end - self._tail > self.ring:
                 held = ((queues[rank][0].hold, rank) for rank in local if queues[rank])
                 self._tail, slowest = min(held, default=(self._head, to[0]))
-                if end - self._tail > self._ring:
-                    return Wait(f"room in its ring of {self._ring} bytes, held by", slowest)
+                if end - self._tail > self.ring:
+                    return Wait(f"room in its ring of {self.ring} bytes, held by", slowest)
             if remote < len(to):
                 self._head += (size + _SLOT - 1) & -_SLOT
         self._backlog += remote * (_FRAMING + size)

@@ -10,12 +10,12 @@ from coterie._plans import (
     all_reduce,
     barrier,
     broadcast,
-    cost,
     pairwise,
     reduce,
     reduce_scatter,
     relayed,
     scan,
+    slicing,
 )
 from coterie._plans.cost import Algorithm
 from coterie._plans.steps import Plan, Step
@@ -55,7 +55,7 @@ class Specification(NamedTuple):
     def shared_scripts(
         self, topology: Topology, ordinary: Sequence[Role], shared: Collection[int]
     ) -> Iterator[tuple[int, Script]]:
-        if self.shared_algorithm and shared and cost.may_meet(topology):
+        if self.shared_algorithm and shared and slicing.is_flat(topology):
             role = roles.sliced_anew(topology, ordinary[0])
             for rank in shared:
                 yield rank, Script(_write(self.shared_algorithm, topology, rank), role)

@@ -102,7 +102,9 @@ def count(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[R
     connections = [len(peers) for peers in connected]
     lines = [read + len(peers) for read, peers in zip(lines, receipts, strict=True)]
     steps = [len(each) for each in plans]
-    return Traffic(steps, memory_bytes, network_bytes, connections, seconds, lines, across_sockets, connected)
+    return Traffic(
+        steps, memory_bytes, network_bytes, connections, seconds, lines, across_sockets, connected
+    )
 
 
 def _messages(topology: Topology, plans: Sequence[Sequence[Step]], roles: Sequence[Role]) -> list:

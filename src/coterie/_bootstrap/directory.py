@@ -75,7 +75,9 @@ class Directory:
     def topology(self, ranks: Sequence[int]) -> Topology:
         hosts = [self.hosts[rank] for rank in ranks]
         domains = [self.members[rank].domain for rank in ranks]
-        return Topology.of(hosts, self.shared, max(map(self.ranks_per_core.__getitem__, hosts)), domains)
+        return Topology.of(
+            hosts, self.shared, max(map(self.ranks_per_core.__getitem__, hosts)), domains
+        )
 
     def other_node(self, rank: int) -> int:
         """The NUMA node of a rank that shares memory with this one from another, or else -1."""

@@ -16,7 +16,7 @@ Undelivered = tuple[list[tuple[int, int, str]], float, bool, bool]
 error to deal with, and whether delivery goes on in the background."""
 
 class Planner:
-    """`choices` has the all_reduce from each size up, and `write` gives an algorithm's steps."""
+    """`choices` has the all_reduce from each size up, and `write` gives a plan's steps and lap."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Planner:
         may_meet: bool,
         most_bundled: int,
         choices: Sequence[tuple[int, int]],
-        write: Callable[[int, Sequence[int]], Iterable[Any]],
+        write: Callable[[int, Sequence[int]], tuple[Iterable[Any], int]],
         signing_key: bytes,
         /,
     ) -> None: ...

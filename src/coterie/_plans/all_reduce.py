@@ -68,7 +68,13 @@ def slices(plan: Plan) -> None:
     """A reduce-scatter and an all-gather in one pipeline, with a tree of its own for each slice."""
     topology, rank = plan.topology, plan.rank
     up, down = trees.wide(topology, ordered=True), trees.wide(topology, ordered=False)
-    for i, owner in enumerate(slicing.slice_owners(topology)):
+    owners = slicing.slice_owners(topology)
+    if slicing.is_flat(topology):
+        # A rank with shared arrays must hear from each that has none, and so sends no offer.
+        plan.signal([peer for peer in plan.peers if peer not in owners])
+        plan.stage = 1
+        plan.wait([] if rank in owners else plan.peers)
+    for i, owner in enumerate(owners):
         plan.stage = 0
         place = slicing.place(topology, up, rank, owner)
         sources = walks.reduce_up(plan, place, up.height, IN.block(i))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from coterie._plans import (
     slicing,
     trees,
 )
+from coterie._plans.steps import Step, Verb
 from coterie._plans.topology import MOST_DIRECT, WIDEST, Topology
 from coterie._plans.trees import Tree
 
@@ -62,7 +64,9 @@ def all_reduce_times(topology: Topology, size: int) -> dict[Algorithm, float]:
         times[all_reduce.tree] = whole + inside + across
     # A host's ranks share its network, so their bytes add up while their overheads overlap.
     slices, at_once = len(slicing.slice_owners(topology)), max(trees.hosts_at_once(topology), 2)
-    inside = turns * near.round(slices * (local - 1) / min(local, slices), size / slices)
+    inside = turns * near.round(slices * (local - 1) / local, size / slices)
+    if slices < ranks and slicing.is_flat(topology):
+        inside += turns * (ranks - 1) * near.overhead / 2  # The signals, which go only one way.
     across, left = 0.0, hosts
     while left > 1:
         fan = min(left, at_once)
@@ -121,12 +125,6 @@ def choose_all_gather(topology: Topology) -> Algorithm:
     return all_gather.direct if is_direct else all_gather.relayed
 
 
-def may_meet(topology: Topology) -> bool:
-    """Whether shared arrays are reduced in place, which has every rank read all the others."""
-    heights = (trees.wide(topology, ordered).height for ordered in (True, False))
-    return topology.is_shared_memory and topology.size <= WIDEST and max(heights) == 1
-
-
 def most_bundled(topology: Topology) -> int:
     """The longest block that travels in a bundle, and so may cross the network several times."""
     return max(64 * KiB // topology.size, 128)
@@ -160,6 +158,7 @@ class Capacity(NamedTuple):
     pair_buffer: int = 0
 
 
+@functools.lru_cache(maxsize=32)
 def capacity(topology: Topology) -> Capacity:
     ranks, stride = topology.size, 1
     chunks_a_round, to_one_rank = _busiest_round(topology)
@@ -170,7 +169,9 @@ def capacity(topology: Topology) -> Capacity:
     if not topology.is_shared_memory:
         best = Chunking(256 * KiB, 256 * KiB, 1)  # Each chunk costs system calls.
     elif topology.crowded:
-        best = Chunking(64 * KiB, 64 * KiB, 1)  # Each may cost a turn on a core.
+        # Each may cost a turn on a core, and all who share that share its cache.
+        chunk = 64 * KiB if topology.ranks_per_core <= 4 else 32 * KiB
+        best = Chunking(chunk, chunk, 1)
     else:
         # One rank reads a chunk as another writes one. A round's chunks stay in a core's cache.
         best = Chunking(32 * KiB, 256 * KiB if ranks == 2 else 128 * KiB, 2)
@@ -182,6 +183,13 @@ def capacity(topology: Topology) -> Capacity:
     # With more ranks, a pair buffer would have left the cache by the time that it is used again.
     has_pair_buffers = topology.shared and 1 < max(map(len, topology.hosts)) <= 8
     return Capacity(depth, ring, stride, chunking, most if has_pair_buffers else 0)
+
+
+def lap(topology: Topology, steps: Sequence[Step]) -> int:
+    """How much of its ring a rank uses for a plan. On a crowded host less stays in the cache."""
+    _, ring, stride, chunking, _ = capacity(topology)
+    sends = sum(bool(step.to) and step.verb in (Verb.COPY, Verb.REDUCE) for step in steps)
+    return min(((stride + 1) * sends + 3) * chunking.most, ring) if topology.crowded else ring
 
 
 def _busiest_round(topology: Topology) -> tuple[int, int]:

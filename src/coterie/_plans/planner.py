@@ -85,7 +85,7 @@ class Planner(_native.Planner):
         choices = [(least, _ALGORITHMS.index(each)) for least, each in cost.all_reduces(topology)]
         write = functools.partial(_write, topology, rank)
         slices = len(slicing.slice_owners(topology))
-        cuts = slices, cost.may_meet(topology), cost.most_bundled(topology)
+        cuts = slices, slicing.is_flat(topology), cost.most_bundled(topology)
         super().__init__(rank, self.size, self.capacity, *cuts, choices, write, signing_key)
 
     @staticmethod
@@ -94,7 +94,10 @@ class Planner(_native.Planner):
         return Planner(topology, rank, signing_key)
 
 
-def _write(topology: Topology, rank: int, algorithm: int, arguments: Sequence[int]) -> list[Step]:
+def _write(
+    topology: Topology, rank: int, algorithm: int, arguments: Sequence[int]
+) -> tuple[list[Step], int]:
     plan = Plan(topology, rank)
     _ALGORITHMS[algorithm](plan, *(arguments if algorithm >= len(_WITHOUT_ARGUMENTS) else ()))
-    return plan.steps
+    steps = plan.steps
+    return steps, cost.lap(topology, steps)

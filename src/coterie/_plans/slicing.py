@@ -8,12 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from coterie._plans.topology import WIDEST, Topology
-from coterie._plans.trees import Place, Tree, hosts_at_once
+from coterie._plans.trees import Place, Tree, hosts_at_once, wide
 
 
 def width(topology: Topology) -> int:
     """Blocks are dealt by their tops' places among all carriers, modulo this."""
     return WIDEST if len(topology.hosts) == 1 else topology.lanes * hosts_at_once(topology)
+
+
+def is_flat(topology: Topology) -> bool:
+    """Whether each owner reads all ranks' memory itself. Only then can shared arrays meet."""
+    heights = (wide(topology, ordered).height for ordered in (True, False))
+    return topology.is_shared_memory and max(heights) == 1
 
 
 def top(topology: Topology, owner: int) -> int:
@@ -35,7 +41,11 @@ def place(topology: Topology, tree: Tree, rank: int, owner: int) -> Place:
 def slice_owners(topology: Topology) -> list[int]:
     """For a call that is free to cut its array: an owner for each slice, spread over all hosts."""
     carriers = [rank for host in topology.hosts for rank in host[: topology.lanes]]
-    columns = [carriers[i :: width(topology)] for i in range(min(width(topology), len(carriers)))]
+    count = min(width(topology), len(carriers))
+    if topology.crowded and is_flat(topology):
+        # One for each core keeps all busy, and few chunks under way stay in the cache.
+        count = min(max(-(-count // topology.ranks_per_core), 2), count)
+    columns = [carriers[i::count] for i in range(count)]
     return [column[i % len(column)] for i, column in enumerate(columns)]
 
 

@@ -98,7 +98,12 @@ def _lower(context: Any, *operands: Any, call: Call) -> list[Any]:
     inner = context.replace(
         avals_in=[token, *context.avals_in[:read]], avals_out=[token, *context.avals_out]
     )
-    done, *results = jax.ffi.ffi_lowering(_runtime.TARGET, has_side_effect=True)(
+    # In place is quicker, and saves a loop the copy of what it carries.
+    aliases = {i + 1: i + 1 for i in range(read) if call.kind == "all_reduce"}
+    lowering = jax.ffi.ffi_lowering(
+        _runtime.TARGET, has_side_effect=True, operand_output_aliases=aliases
+    )
+    done, *results = lowering(
         inner,
         context.tokens_in.get(_runtime.EFFECT),
         *operands[:read],

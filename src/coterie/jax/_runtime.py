@@ -28,7 +28,6 @@ class _Calls(effects.Effect):  # type: ignore[misc]
         return "Coterie"
 
 
-
 class _OrderedCalls(_Calls):
     pass
 
