@@ -83,6 +83,8 @@ def _draw_sweep(results: Mapping[str, Result], picture: Any) -> None:
         loc="outside lower center",
         ncols=len(COLOURS),
         frameon=False,
+        fontsize=9,
+        columnspacing=1,
     )
 
 
