@@ -1,5 +1,6 @@
 import os
 import pathlib
+import signal
 
 import pytest
 from harness import LAYOUTS
@@ -11,6 +12,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Jobs get a home of their own, and must not each compile the adapters.
 os.environ.setdefault(
     "COTERIE_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/adapters")

@@ -13,7 +13,7 @@ from coterie import ClosedError, PeerLostError
 
 def call_until_it_fails(group, seed):
     # With no shrink to fetch them, ranks in a subgroup would wait for one that has stopped.
-    kinds = [kind for kind in calls.KINDS if kind is not calls.subgroup]
+    kinds = [kind for kind in calls.KINDS if kind not in calls.IN_SUBGROUPS]
     for turn in itertools.count():
         calls.Caller(group, f"{seed}/{turn}", None, []).run(4, kinds)
 

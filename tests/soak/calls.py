@@ -214,3 +214,4 @@ KINDS = [
 ]
 # For the rounds in which calls are broken off.
 FOCUSES = {"interrupt": [numbered_messages, interrupted_collectives], "cancel": [numbered_messages]}
+IN_SUBGROUPS = [subgroup, many_groups, numbered_messages, interrupted_collectives]

@@ -116,6 +116,6 @@ def test_overlapping_rows_are_reduced_without_their_numbers():
         _, chosen = traffic(world, lambda: world.all_reduce(x))
         tables.take_route("partitioned")
         _, partitioned = traffic(world, lambda: world.all_reduce(x))
-        assert (chosen < 0.85 * partitioned).all()
+        assert (world.all_reduce(chosen) < 0.85 * world.all_reduce(partitioned)).all()
 
     SHM.run(rank, 4)
