@@ -93,6 +93,7 @@ def test_memory_is_registered_only_while_it_is_in_use():
                 win.put(np.full(size, value, np.uint8), 1 - world.rank)
                 assert (win.get(np.empty(size, np.uint8), 1 - world.rank) == value).all()
                 assert pinned() == idle
+            world.barrier()  # The other rank may still be reading this one's array.
             if os.fork() == 0:
                 os._exit(0)
             os.wait()
