@@ -105,7 +105,7 @@ class Connections {
     int links = 0;  // being dialed, or proven
     int proven = 0;
     bool knows_of_link = false;  // A dialer's handshake ends before the other end's does.
-    std::uint64_t writing = 0;  // the tag of the link that frames go to
+    std::uint64_t writing = 0;   // the tag of the link that frames go to
     std::deque<Frame> unsent;
     std::size_t sent = 0;  // of the first unsent frame
     // Of frames that may wait, each soon after the last.

@@ -93,7 +93,8 @@ template <bool kAny>
 struct Logical {
   template <class T>
   static T apply(T a, T b) {
-    return (kAny ? truth(a) | truth(b) : truth(a) & truth(b)) ? 1 : 0;
+    const bool one = truth(a), other = truth(b);
+    return (kAny ? one | other : one & other) ? 1 : 0;
   }
 };
 

@@ -6,9 +6,9 @@
 #include "python/method.hpp"
 #include "python/operands.hpp"
 #include "python/rma.hpp"
-#include "python/tracers.hpp"
 #include "python/signals.hpp"
 #include "python/tensors.hpp"
+#include "python/tracers.hpp"
 
 namespace coterie::rma {
 namespace {

@@ -35,22 +35,14 @@ const auto& dtypes() {
   static const auto all = [] {
     using enum ffi::DataType;
     constexpr std::pair<ffi::DataType, const char*> kNames[] = {
-        {PRED, "bool"},
-        {S8, "int8"},
-        {S16, "int16"},
-        {S32, "int32"},
-        {S64, "int64"},
-        {U8, "uint8"},
-        {U16, "uint16"},
-        {U32, "uint32"},
-        {U64, "uint64"},
-        {F16, "float16"},
-        {BF16, "bfloat16"},
-        {F32, "float32"},
-        {F64, "float64"},
-        {C64, "complex64"},
-        {C128, "complex128"},
-        {F8E4M3FN, "float8_e4m3fn"},
+        {PRED, "bool"},          {S8, "int8"},
+        {S16, "int16"},          {S32, "int32"},
+        {S64, "int64"},          {U8, "uint8"},
+        {U16, "uint16"},         {U32, "uint32"},
+        {U64, "uint64"},         {F16, "float16"},
+        {BF16, "bfloat16"},      {F32, "float32"},
+        {F64, "float64"},        {C64, "complex64"},
+        {C128, "complex128"},    {F8E4M3FN, "float8_e4m3fn"},
         {F8E5M2, "float8_e5m2"},
     };
     std::array<const coterie_dtype*, 256> found{};
@@ -82,7 +74,8 @@ ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results, std::str
   // JAX takes no derivative on a rank that sees no need, and its next call must not stand in.
   if (numbers[kIsDerivative]) call.remark = ", for a derivative";
   const std::int64_t* counts = numbers.begin() + kNumbers;
-  if (numbers[kHasCounts]) call.counts = std::exchange(counts, counts + core->size(group->communicator));
+  if (numbers[kHasCounts])
+    call.counts = std::exchange(counts, counts + core->size(group->communicator));
   if (numbers[kHasOutCounts]) call.out_counts = counts;
 
   const auto operand = [&](std::size_t i) { return *operands.get<ffi::AnyBuffer>(i); };

@@ -8,7 +8,8 @@ namespace {
 PyObject* add_group(PyObject*, PyObject* arguments) try {
   long long number;
   PyObject *capsule, *reference, *describe;
-  if (!PyArg_ParseTuple(arguments, "LOOO", &number, &capsule, &reference, &describe)) return nullptr;
+  if (!PyArg_ParseTuple(arguments, "LOOO", &number, &capsule, &reference, &describe))
+    return nullptr;
   void* const communicator = PyCapsule_GetPointer(capsule, "coterie.communicator");
   if (!communicator) return nullptr;
   Group::add(number, std::make_shared<Group>(static_cast<coterie_communicator*>(communicator),
