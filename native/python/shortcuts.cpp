@@ -22,15 +22,18 @@ namespace {
 constexpr long kAnyone = -1, kNobody = -2;  // ANY_SOURCE and ANY_TAG; PROC_NULL
 
 constinit Hook failures("coterie.mpi._errors", "FAILURES"),
-    has_finished("coterie.mpi._errors", "has_finished"),
     in_place("coterie.mpi._memory", "IN_PLACE"), stall("coterie.mpi._context", "STALL"),
     op_class("coterie.mpi._ops", "Op"), place("coterie.mpi._moves", "place"),
     reduce_pickles("coterie.mpi._objects", "reduce_pickles");
 
+constinit Hook request_class("coterie.mpi._requests", "Request"),
+    no_work("coterie.mpi._requests", "NO_WORK"),
+    describe_later("coterie.mpi._messages", "describe");
+
 constexpr char kBuffers[] = "coterie.mpi._buffers";
 constinit Hook readable(kBuffers, "readable"), writable(kBuffers, "writable"),
-    readable_bytes(kBuffers, "readable_bytes"), equal_blocks(kBuffers, "equal_blocks"),
-    varying_blocks(kBuffers, "varying_blocks");
+    readable_bytes(kBuffers, "readable_bytes"), writable_bytes(kBuffers, "writable_bytes"),
+    equal_blocks(kBuffers, "equal_blocks"), varying_blocks(kBuffers, "varying_blocks");
 
 // An entry of a class's __slots__. It is reached by its offset, as the interpreter would, since the
 // look-ups by name came to as much as a small call itself.
@@ -72,9 +75,9 @@ constexpr char kContext[] = "coterie.mpi._context", kOperators[] = "coterie.mpi.
                kRequests[] = "coterie.mpi._requests";
 constinit Field state("coterie.mpi._handles", "Handle", "_state"),
     group_of(kContext, "Context", "group"), eager(kContext, "Context", "eager"),
-    backlog(kContext, "Context", "backlog"), op_number(kOperators, "Operator", "number"),
-    on_objects(kOperators, "Operator", "on_objects"), kernel(kOperators, "Operator", "kernel"),
-    dtypes(kOperators, "Operator", "dtypes"),
+    backlog(kContext, "Context", "backlog"), pickle(kContext, "Context", "pickle"),
+    op_number(kOperators, "Operator", "number"), on_objects(kOperators, "Operator", "on_objects"),
+    kernel(kOperators, "Operator", "kernel"), dtypes(kOperators, "Operator", "dtypes"),
     status_fields[] = {{kRequests, "Status", "source"},
                        {kRequests, "Status", "tag"},
                        {kRequests, "Status", "count"},
@@ -129,12 +132,16 @@ struct Comm {
     if (!result) raise_translated(nb::python_error());
     return result;
   }
-  // Gives null if the senders have finished. A thread may yet send, and Python sees to that.
+  // Gives null if the senders have finished, but a thread here has sent since. Python takes that.
   template <class... Values>
-  nb::object wait_for_message(const GroupCall& what, Values... values) const {
+  nb::object wait_for_message(const GroupCall& what, nb::handle source, nb::handle tag,
+                              Values... values) const {
     if (nb::object result = try_call(what, values...)) return result;
     const nb::python_error cause;
-    if (!is_true(has_finished(cause.value()))) raise_translated(cause);
+    if (!cause.matches(failures.get()) ||
+        !is_true(context.attr("hears_from_itself")(source, tag, cause.value()))) {
+      raise_translated(cause);
+    }
     return {};
   }
   [[noreturn, gnu::noinline]] void raise_translated(const nb::python_error& cause) const {
@@ -151,19 +158,33 @@ struct Comm {
 
 // Messages.
 
-// Returns false, with nothing sent, for a message that is not small or can't leave soon.
-bool send_small(const Comm& comm, PyObject* buffer, PyObject* dest, PyObject* tag) {
+bool is_small(const Comm& comm, long size) { return size <= number(eager.get(comm.context).ptr()); }
+
+// Returns false, with nothing sent, if it can't leave soon.
+bool try_to_send(const Comm& comm, PyObject* data, PyObject* dest, PyObject* tag) {
   static const GroupCall send(comm.group, "send", "tag", "timeout");
-  if (!comm.can_send(dest, tag)) return false;
-  const nb::object data = view_of(buffer, readable);
-  if (long(size_of(data)) > number(eager.get(comm.context).ptr()) ||
-      is_true(backlog.get(comm.context))) {
-    return false;
-  }
-  if (comm.try_call(send, data.ptr(), dest, tag, stall.get().ptr())) return true;
+  if (is_true(backlog.get(comm.context))) return false;
+  if (comm.try_call(send, data, dest, tag, stall.get().ptr())) return true;
   nb::python_error error;
   if (!error.matches(failures.get())) throw error;
   return false;
+}
+
+// The same, and also false for a message that is not small.
+bool send_small(const Comm& comm, PyObject* buffer, PyObject* dest, PyObject* tag) {
+  if (!comm.can_send(dest, tag)) return false;
+  const nb::object data = view_of(buffer, readable);
+  return is_small(comm, size_of(data)) && try_to_send(comm, data.ptr(), dest, tag);
+}
+
+// As in coterie/mpi/_requests.py.
+nb::object started(const Comm& comm, nb::handle work, nb::handle finish, bool receives) {
+  static PyObject *const active = PyUnicode_InternFromString("_active"), *const none =
+                                                                             PyTuple_New(0);
+  auto* const type = reinterpret_cast<PyTypeObject*>(request_class.get().ptr());
+  nb::object request = checked(PyBaseObject_Type.tp_new(type, none, nullptr));
+  nb::setattr(request, active, nb::make_tuple(work, comm.context, finish, receives));
+  return request;
 }
 
 // `found` is a tuple or an Envelope, either of which starts with the source, the tag and the size.
@@ -183,8 +204,46 @@ nb::object recv(const Comm& comm, const Arguments& given) {
   const auto [buffer, source, tag, status] = std::tuple(given[0], given[1], given[2], given[3]);
   if (!comm.can_receive(source, tag)) return {};
   const nb::object room = view_of(buffer, writable);
-  const nb::object found = comm.wait_for_message(method, room.ptr(), or_none(source), or_none(tag));
+  const nb::object found =
+      comm.wait_for_message(method, source, tag, room.ptr(), or_none(source), or_none(tag));
   return found ? describe(status, found) : found;
+}
+
+nb::object isend(const Comm& comm, const Arguments& given) {
+  if (!send_small(comm, given[0], given[1], given[2])) return {};
+  return started(comm, no_work.get(), nb::none(), false);
+}
+
+nb::object irecv(const Comm& comm, const Arguments& given) {
+  static const GroupCall method(comm.group, "recv_into", "tag", "async_op");
+  const auto [buffer, source, tag] = std::tuple(given[0], given[1], given[2]);
+  if (!comm.can_receive(source, tag)) return {};
+  const nb::object room = view_of(buffer, writable);
+  const nb::object work = comm.call(method, room.ptr(), or_none(source), or_none(tag), Py_True);
+  return started(comm, work, describe_later.get(), true);
+}
+
+nb::object send_object(const Comm& comm, const Arguments& given) {
+  static PyObject* const dumps = PyUnicode_InternFromString("dumps");
+  const nb::handle dest = given[1], tag = given[2];
+  if (!comm.can_send(dest.ptr(), tag.ptr())) return {};
+  const nb::object data =
+      checked(PyObject_CallMethodOneArg(pickle.get(comm.context).ptr(), dumps, given[0]));
+  const bool small = is_small(comm, nb::len(data));
+  if (small && try_to_send(comm, data.ptr(), dest.ptr(), tag.ptr())) return nb::none();
+  return comm.context.attr(small ? "send_small" : "send")(data, dest, tag);
+}
+
+nb::object recv_object(const Comm& comm, const Arguments& given) {
+  static const GroupCall method(comm.group, "recv", "tag", "return_source", "return_tag");
+  static PyObject* const load = PyUnicode_InternFromString("load");
+  const auto [buffer, source, tag, status] = std::tuple(given[0], given[1], given[2], given[3]);
+  if (buffer != Py_None || !comm.can_receive(source, tag)) return {};
+  const nb::object taken =
+      comm.wait_for_message(method, source, tag, or_none(source), or_none(tag), Py_True, Py_True);
+  if (!taken) return {};
+  PyObject* const arguments[] = {comm.context.ptr(), taken.ptr(), status};
+  return checked(PyObject_VectorcallMethod(load, arguments, std::size(arguments), nullptr));
 }
 
 nb::object sendrecv(const Comm& comm, const Arguments& given) {
@@ -205,7 +264,8 @@ nb::object probe(const Comm& comm, const Arguments& given) {
   static const GroupCall method(comm.group, "probe", "tag");
   const auto [source, tag, status] = std::tuple(given[0], given[1], given[2]);
   if (!comm.can_receive(source, tag)) return {};
-  const nb::object found = comm.wait_for_message(method, or_none(source), or_none(tag));
+  const nb::object found =
+      comm.wait_for_message(method, source, tag, or_none(source), or_none(tag));
   if (!found) return {};
   describe(status, found);
   return nb::bool_(true);
@@ -223,6 +283,21 @@ bool is_in_place(PyObject* buffer) {
 // Null unless it is an Op.
 nb::object operator_of(nb::handle op) {
   return op.type().is(op_class.get()) ? state.get(op) : nb::object();
+}
+
+nb::object barrier(const Comm& comm, const Arguments&) {
+  static const GroupCall method(comm.group, "barrier");
+  return comm.call(method);
+}
+
+nb::object broadcast(const Comm& comm, const Arguments& given) {
+  static const GroupCall method(comm.group, "broadcast", "root", "out");
+  const long root = number(given[1]);
+  if (root < 0 || root >= comm.size) return {};
+  const nb::object data = view_of(given[0], root == comm.rank ? readable_bytes : writable_bytes);
+  if (PyArray_NDIM(as_array(data)) != 1 || !PyArray_ISWRITEABLE(as_array(data))) return {};
+  comm.call(method, data.ptr(), given[1], data.ptr());
+  return nb::none();
 }
 
 nb::object all_reduce(const Comm& comm, const Arguments& given) {
@@ -364,8 +439,14 @@ PyObject* call(PyObject* self, PyObject* const* args, std::size_t flags, PyObjec
 constexpr std::pair<std::string_view, vectorcallfunc> kCalls[] = {
     {"Send", call<send>},
     {"Recv", call<recv>},
+    {"Isend", call<isend>},
+    {"Irecv", call<irecv>},
+    {"send", call<send_object>},
+    {"recv", call<recv_object>},
     {"Sendrecv", call<sendrecv>},
     {"Probe", call<probe>},
+    {"Barrier", call<barrier>},
+    {"Bcast", call<broadcast>},
     {"Allreduce", call<all_reduce>},
     {"Allgather", call<all_gather<false>>},
     {"Allgatherv", call<all_gather<true>>},

@@ -153,7 +153,8 @@ def test_what_is_left_behind_at_exit_ends_without_a_word(jobs):
 
         owner = Owner()
         owner.comm, owner.win = comm.Dup(), MPI.Win.Allocate(8, comm=comm)
-        threading.Thread(target=comm.recv, daemon=True).start()
+        for listen, *args in [comm.recv], [comm.Probe], [comm.Recv, bytearray(8)]:
+            threading.Thread(target=listen, args=args, daemon=True).start()
         comm.Barrier()
         time.sleep(0.2 * comm.rank)
         say(comm.rank)

@@ -43,7 +43,8 @@ def shortcut(function: F) -> F:
 
 
 class Context:
-    __slots__ = ("__dict__", "__weakref__", "backlog", "eager", "group")  # For the shortcuts.
+    # For the shortcuts.
+    __slots__ = ("__dict__", "__weakref__", "backlog", "eager", "group", "pickle")
 
     name = ""
     is_predefined = False

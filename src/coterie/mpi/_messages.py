@@ -48,6 +48,7 @@ class Messages(Communicating):
         if not self._state.is_nobody(dest, tag, 0):
             self._state.send_copy(readable(buf), dest, tag)
 
+    @shortcut
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         context = self._state
         if (0 <= dest < context.size and tag >= 0) or not context.is_nobody(dest, tag, 0):
@@ -75,18 +76,19 @@ class Messages(Communicating):
     ) -> None:
         context = self._state
         room = None if context.is_nobody(source, tag, -1) else writable(buf)
-        _describe(_receive(context, room, source, tag), status)
+        describe(_receive(context, room, source, tag), status)
 
+    @shortcut
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         context = self._state
         if not (-1 <= source < context.size and tag >= -1) and context.is_nobody(source, tag, -1):
-            return ended(context, _describe, _FROM_NOBODY)
+            return ended(context, describe, _FROM_NOBODY)
         room, src = writable(buf), _or_none(source)
         try:
             work = context.group.recv_into(room, src, tag=_or_none(tag), async_op=True)
         except FAILURES as error:
             raise context.failure(error) from error
-        return started(context, work, _describe, True)
+        return started(context, work, describe, True)
 
     @shortcut
     def Sendrecv(
@@ -108,7 +110,7 @@ class Messages(Communicating):
                 context.send_small(data, dest, sendtag)
             else:
                 sending = started(context, context.start_send(data, dest, sendtag))
-        _describe(_receive(context, room, source, recvtag), status)
+        describe(_receive(context, room, source, recvtag), status)
         if sending is not None:
             sending.wait()
 
@@ -204,6 +206,7 @@ class Messages(Communicating):
 
     # Objects.
 
+    @shortcut
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         context = self._state
         if (0 <= dest < context.size and tag >= 0) or not context.is_nobody(dest, tag, 0):
@@ -241,6 +244,7 @@ class Messages(Communicating):
         Messages.isend(self, obj, dest, tag)
         return started(self._state)
 
+    @shortcut
     def recv(
         self,
         buf: Any = None,
@@ -281,7 +285,7 @@ def _or_none(number: int) -> int | None:
     return None if number < 0 else int(number)
 
 
-def _describe(found: tuple[int, int, int], status: Status | None) -> None:
+def describe(found: tuple[int, int, int], status: Status | None) -> None:
     if status is not None:
         status._reset(*found)
 
@@ -300,7 +304,7 @@ def _receive(context: Context, room: Any, source: int, tag: int) -> Any:
 
 def _probe(context: Context, source: int, tag: int, status: Status | None, poll: bool) -> bool:
     if context.is_nobody(source, tag, -1):
-        _describe(_FROM_NOBODY, status)
+        describe(_FROM_NOBODY, status)
         return True
     try:
         found = context.group.probe(_or_none(source), tag=_or_none(tag), poll=poll)
@@ -311,7 +315,7 @@ def _probe(context: Context, source: int, tag: int, status: Status | None, poll:
             return _probe(context, context.rank, tag, status, poll)
         raise context.failure(error) from error
     if found is not None:
-        _describe((found.source, found.tag, found.nbytes), status)
+        describe((found.source, found.tag, found.nbytes), status)
     return found is not None
 
 

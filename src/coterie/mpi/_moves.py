@@ -32,6 +32,7 @@ Reader = Callable[[Any, int, bool], Blocks]
 
 
 class Moves(Messages):
+    @shortcut
     def Barrier(self) -> None:
         try:
             self._state.group.barrier()
@@ -40,6 +41,7 @@ class Moves(Messages):
 
     barrier = Barrier
 
+    @shortcut
     def Bcast(self, buf: Any, root: int = 0) -> None:
         _broadcast(self._state, buf, root, False)
 

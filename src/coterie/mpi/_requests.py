@@ -117,7 +117,7 @@ class _Orphan(_Ended):
         return False
 
 
-_SUCCESS = _Ended()
+NO_WORK = _Ended()
 
 
 class Request(Handle):
@@ -335,7 +335,7 @@ REQUEST_NULL = predefine("REQUEST_NULL", Request())
 
 
 def started(
-    context: Context, work: Any = _SUCCESS, finish: Finish | None = None, receives: bool = False
+    context: Context, work: Any = NO_WORK, finish: Finish | None = None, receives: bool = False
 ) -> Request:
     """Without a Work, it is for a call that has nothing left to do."""
     request = object.__new__(Request)
