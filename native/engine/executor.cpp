@@ -328,7 +328,11 @@ template <class Link>
     // A reduction in place has just read these lines, so they are in the cache anyway.
     const bool just_read = bases_[kIn] == bases_[kOut] && part_->aliasing == Aliasing::kOverwrites;
     const bool past_cache = total >= kLargerThanCache && !just_read;
-    if (into && into != data) copy_bytes(into, data, chunk.size, past_cache);
+    if (into && into != data) {
+      // A rank with no input has nothing to keep in the cache, so the quicker way will do.
+      past_cache && !bases_[kIn] ? result_stores_.copy(into, data, chunk.size)
+                                 : copy_bytes(into, data, chunk.size, past_cache);
+    }
   }
   if (borrowed && !channel_.still_lent(source.member)) return false;
   if (room.data) channel_.post(step.to, header_for(chunk.size, total), staged ? room.data : data);

@@ -110,6 +110,7 @@ class ExecutorOn final : public Executor {
   std::optional<Offer> offer_;
   Extents shared_slices_;
   HeldBlocks held_;
+  shm::Stores result_stores_;
 
   // In round r, a step works on its chunk r - lag. The steps before `first_` have finished.
   const Plan* plan_ = nullptr;

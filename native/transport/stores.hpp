@@ -1,4 +1,4 @@
-// Chooses between ordinary and streaming stores for filling a ring.
+// Chooses between ordinary and streaming stores for filling a ring, or a long result.
 #pragma once
 
 #include "kernels/copy.hpp"
