@@ -43,6 +43,10 @@ world = coterie.init()
 for x in np.empty(10 << 20), world.empty(10 << 20):  # Each is larger than /dev/shm.
     x[:] = world.rank
     assert (world.all_reduce(x, out=x) == 3).all()
+for step in range(3):  # The second would be pulled from its sender's memory.
+    sending = world.send(np.full(50_000, step), (world.rank + 1) % 3, async_op=True)
+    assert (world.recv((world.rank - 1) % 3) == step).all()
+    sending.wait()
 with world.window(x) as window:
     window.fetch_add(1, 0)
     world.barrier()

@@ -179,7 +179,7 @@ void LocalLinks::take_one_passed() {
   std::byte buffer[256];
   std::deque<os::Fd> passed;
   const os::Bytes packet(buffer, os::read(accepted_, buffer, passed).bytes);
-  accepted_ = os::Fd();
+  const int process = os::process_of(std::exchange(accepted_, {}));
 
   Route route;
   if (packet.size() < sizeof route + sizeof(tls::Signature)) return;
@@ -190,6 +190,7 @@ void LocalLinks::take_one_passed() {
     return;
   }
   Peer& peer = peer_of(route.from);
+  if (!peer.segment) peer.process = process;
   std::string frame(reinterpret_cast<const char*>(buffer) + sizeof route,
                     body.size() - sizeof route);
   read_from(peer, [&] {

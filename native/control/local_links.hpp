@@ -51,6 +51,8 @@ class LocalLinks {
 
   // Null until its hello has come. It then stays until `hang_up`.
   const shm::RankSegment* segment(int rank) const { return peers_[indices_[rank]].segment.get(); }
+  // Its process id, or 0. It needs no lock once a channel has had a message from that rank.
+  int process(int rank) const { return peers_[indices_[rank]].process; }
   void on_hello(int rank, const os::Fd& segment);
 
   // Returns how many of the bytes it took.
@@ -74,6 +76,7 @@ class LocalLinks {
     int rank;
     std::string name;
     std::unique_ptr<shm::RankSegment> segment{};
+    int process = 0;
     std::string input{};
     bool has_ended = false, is_unreadable = false;
   };

@@ -114,6 +114,8 @@ bool Messages::exchange(Peer& peer) {
       peer.may_have_sent &= !peer.channel.is_quiet();
     }
   }
+  // Its own envelopes leave first, so that the ranks pull at the same time.
+  if (!peer.pulls.empty() && (peer.unsent.empty() || peer.stuck)) moved |= pull_some(peer);
   moved |= send_some(peer);
   return moved || peer.channel.activity() != activity;
 }
@@ -170,10 +172,11 @@ void Messages::update_idle() {
   bool is_busy = under_way_ > 0;
   active_.retain([&](int rank) {
     const Peer& peer = *peers_[rank];
-    is_busy |= peer.stuck || (peer.filling && !peer.silent) || !peer.notes.empty();
+    is_busy |=
+        peer.stuck || (peer.filling && !peer.silent) || !peer.notes.empty() || !peer.pulls.empty();
     return peer.listeners || peer.may_have_sent || peer.draining || peer.stuck || peer.filling ||
            peer.has_more() || !peer.unaccepted.empty() || !peer.receiving.empty() ||
-           !peer.uncommitted.empty();
+           !peer.uncommitted.empty() || !peer.pulls.empty();
   });
   idle_.store(!is_busy, std::memory_order_release);
 }

@@ -5,6 +5,10 @@
 // matched it (a rendezvous), or for a small one when credit has come back. So a channel can always
 // be drained, at bounded cost, and no message holds up another.
 //
+// On a host, the receiver of a large one may pull the data from the sender's memory before it
+// accepts. The sender still has the last word, an empty chunk. Without that the receive doesn't
+// end, so nothing counts that was read after the send had been withdrawn.
+//
 // The channels also carry the collectives of groups that have none of their own: see
 // multiplexed_channel.hpp.
 #pragma once
@@ -12,6 +16,7 @@
 #include <deque>
 #include <mutex>
 
+#include "engine/copy_costs.hpp"
 #include "engine/message.hpp"
 #include "engine/pair_channel.hpp"
 
@@ -69,7 +74,7 @@ class Messages final : public Engine {
     kStreamed,  // The same, and the data comes unasked.
     // `signature` is the transfer's number, and `total` credit: what is given back, or in the last
     // chunk or a retraction what the data has cost.
-    kAccept,
+    kAccept,  // Here `total` is how much has been pulled.
     kData,
     kRetract,
     kCredit,
@@ -80,6 +85,14 @@ class Messages final : public Engine {
   // Its number has 64 bits, since a send may wait while any number of others pass it.
   struct Transfer {
     std::uint64_t number, size;
+    std::uint64_t address = 0;  // of the data. It travels only if that may be pulled.
+
+    std::size_t length() const { return address ? sizeof *this : offsetof(Transfer, address); }
+  };
+  // A matched transfer that has yet to be accepted.
+  struct Pull {
+    std::uint64_t transfer, address;
+    std::size_t moved = 0;
   };
 
   // A message that has come, or been announced.
@@ -94,8 +107,9 @@ class Messages final : public Engine {
     bool is_accepted = false;    // its data comes without being asked for again
     os::Memory data;
     std::size_t moved = 0;
-    bool filled = false;    // the last of a transfer's data has come
-    std::size_t price = 0;  // the credit that it holds
+    bool filled = false;        // the last of a transfer's data has come
+    std::size_t price = 0;      // the credit that it holds
+    std::uint64_t address = 0;  // from which it may be pulled
 
     int from() const { return selector.source; }
     bool is_filling() const { return transfer && is_accepted && !filled; }
@@ -147,12 +161,14 @@ class Messages final : public Engine {
     std::unordered_map<std::uint64_t, Message*> sends, receives;
     std::unordered_map<std::uint64_t, Envelope*> envelopes;
     std::deque<Header> notes;
+    std::vector<Pull> pulls;
     Pieces pieces;
     std::size_t spent = 0;  // credit in use at the peer
     std::size_t owed = 0;   // credit to give back to it
     std::uint64_t transfers = 0;
-    std::size_t listeners = 0;  // unmatched receives that name it
-    std::size_t filling = 0;    // envelopes whose data is on its way
+    std::size_t listeners = 0;   // unmatched receives that name it
+    std::size_t filling = 0;     // envelopes whose data is on its way
+    bool is_unreadable = false;  // a pull from it has failed
     bool draining = false;
     bool may_have_sent = false;  // and a receive from anyone has yet to find its channel empty
     bool stuck = false;          // on a full channel
@@ -206,6 +222,8 @@ class Messages final : public Engine {
   // messages_receiving.cpp
   bool receive_one(Peer& peer);
   bool receive_data(Peer& peer, const Header& header);
+  bool pull_some(Peer& peer);
+  bool sends_on_host() const;
   void on_envelope(Peer& peer, const Header& header, const std::byte* payload);
   void on_retract(Peer& peer, std::uint64_t transfer);
   void on_collective(Peer& peer, const Header& header, const std::byte* payload);
@@ -234,6 +252,7 @@ class Messages final : public Engine {
   std::atomic<int> knocking_ = 0;
   PairChannels channels_;
   std::vector<std::unique_ptr<Peer>> peers_;
+  CopyCosts costs_;
   RankSet active_;  // has all peers with something under way. Only `update_idle` takes any out.
   MatchQueue<Envelope> unexpected_;  // that nothing has matched. It owns them.
   MatchQueue<Message> posted_;       // receives and probes that have matched nothing

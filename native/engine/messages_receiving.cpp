@@ -2,6 +2,12 @@
 #include "engine/messages.hpp"
 
 namespace coterie {
+namespace {
+
+// Between pulls of this much, the other messages, deadlines and signals get their turn.
+constexpr std::size_t kLongestPull = 1 << 20;
+
+}  // namespace
 
 bool Messages::receive_one(Peer& peer) {
   const Header* const next = peer.channel.header();
@@ -19,6 +25,8 @@ bool Messages::receive_one(Peer& peer) {
     case kAccept:
       if (Message* send = find(peer.sends, header.signature);
           send && send->list == &peer.unaccepted) {
+        if (header.total > send->size) throw BadFrame();
+        send->moved = header.total;
         move_to(peer.sending, *send);
       }
       break;
@@ -57,7 +65,14 @@ bool Messages::receive_data(Peer& peer, const Header& header) {
   const std::byte* const payload = peer.channel.payload(into);
   if (!payload) return false;
 
-  if (into && payload != into) copy_bytes(into, payload, header.size);
+  if (into && payload != into) {
+    const bool is_timed =
+        receive && receive->arrived_size > kLargestEager && peer.channel.is_local();
+    const Nanos start = is_timed ? os::now() : 0;
+    copy_bytes(into, payload, header.size);
+    if (is_timed)
+      costs_.note(receive->arrived_size, CopyCosts::kShared, header.size, os::now() - start);
+  }
   if (envelope) {
     envelope->price = header.total;
     envelope->filled = (envelope->moved += header.size) == envelope->size;
@@ -70,6 +85,38 @@ bool Messages::receive_data(Peer& peer, const Header& header) {
   return true;
 }
 
+// Takes a step in the oldest pull, and accepts the transfer once there is no more to gain by one.
+// The sender then sends the rest, as when the receive has given up meanwhile, or a read has failed.
+bool Messages::pull_some(Peer& peer) {
+  Pull& pull = peer.pulls.front();
+  Message* const receive = find(peer.receives, pull.transfer);
+  // A rank that only receives gains nothing, since the sender's core copies beside its own.
+  if (receive && !peer.is_unreadable &&
+      (pull.moved ||
+       (sends_on_host() && costs_.choose(receive->arrived_size) == CopyCosts::kPulled))) {
+    const std::size_t size = receive->arrived_size;
+    const std::span into(receive->received() + pull.moved,
+                         std::min(size - pull.moved, kLongestPull));
+    const Nanos start = os::now();
+    const std::size_t got = os::read_process(control_.local_links().process(peer.rank),
+                                             pull.address + pull.moved, into);
+    costs_.note(size, CopyCosts::kPulled, got, os::now() - start);
+    receive->moved = pull.moved += got;
+    peer.is_unreadable = got < into.size();
+    if (pull.moved < size) return true;
+  }
+  peer.notes.push_back({.flags = kAccept, .signature = pull.transfer, .total = pull.moved});
+  peer.pulls.erase(peer.pulls.begin());
+  return true;
+}
+
+bool Messages::sends_on_host() const {
+  bool sends = false;
+  active_.for_each(
+      [&](int rank) { sends |= !peers_[rank]->sends.empty() && peers_[rank]->channel.is_local(); });
+  return sends;
+}
+
 void Messages::on_envelope(Peer& peer, const Header& header, const std::byte* payload) {
   const std::size_t described = header.call, rest = header.size - described;
   if (described > std::min<std::size_t>(kLongestDescriptor, header.size)) throw BadFrame();
@@ -79,10 +126,13 @@ void Messages::on_envelope(Peer& peer, const Header& header, const std::byte* pa
   if (header.flags == kWhole) {
     envelope.price = cost(described, rest);
   } else {
-    Transfer transfer;
-    if (rest != sizeof transfer) throw BadFrame();
-    std::memcpy(&transfer, payload + described, sizeof transfer);
+    Transfer transfer{};
+    std::memcpy(&transfer, payload + described, std::min(rest, sizeof transfer));
+    if (rest != transfer.length()) throw BadFrame();
+    if (transfer.address && (!peer.channel.is_local() || transfer.size <= kLargestEager))
+      throw BadFrame();
     envelope.transfer = transfer.number, envelope.size = transfer.size;
+    envelope.address = transfer.address;
     envelope.is_accepted = header.flags == kStreamed;
     const bool is_known =
         peer.envelopes.contains(transfer.number) || peer.receives.contains(transfer.number);
@@ -190,7 +240,9 @@ bool Messages::match(Message& receive, Envelope& envelope, const std::byte* data
   peer.receives.emplace(envelope.transfer, &receive);
   move_to(peer.receiving, receive);
   receive.rank = peer.rank, receive.transfer = envelope.transfer, receive.moved = envelope.moved;
-  if (!envelope.is_accepted) {
+  if (!envelope.is_accepted && envelope.address) {
+    peer.pulls.push_back({envelope.transfer, envelope.address});
+  } else if (!envelope.is_accepted) {
     peer.notes.push_back({.flags = kAccept, .signature = envelope.transfer});
   } else if (data && into != data) {
     copy_bytes(into, data,

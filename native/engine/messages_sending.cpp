@@ -162,9 +162,12 @@ bool Messages::send_envelope(Peer& peer) {
   }
   const bool is_eager = is_small && peer.spent + price <= credit_;
   const bool is_whole = is_eager && (send.size <= kLargestWhole || !peer.channel.is_local());
-  const Transfer transfer{peer.transfers + 1, send.size};
-  const os::Bytes rest =
-      is_whole ? os::Bytes(send.data, send.size) : std::as_bytes(std::span(&transfer, 1));
+  Transfer transfer{peer.transfers + 1, send.size};
+  if (send.size > kLargestEager && peer.channel.is_local() && peer.rank != control_.rank()) {
+    transfer.address = reinterpret_cast<std::uintptr_t>(send.data);
+  }
+  const os::Bytes rest = is_whole ? os::Bytes(send.data, send.size)
+                                  : std::as_bytes(std::span(&transfer, 1)).first(transfer.length());
   const std::uint32_t size = descriptor.size() + rest.size();
   const Channel::Room room = peer.channel.reserve(size);
   if (!room.data || (is_whole && holds_back(peer, send))) return false;

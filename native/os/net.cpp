@@ -138,6 +138,12 @@ bool may_be_same_user(const Fd& socket) {
          peer.uid == geteuid();
 }
 
+int process_of(const Fd& socket) {
+  ucred peer;
+  socklen_t length = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 ? peer.pid : 0;
+}
+
 void keep_watch(const Fd& socket) {
   set(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set(socket, IPPROTO_TCP, TCP_KEEPIDLE, 2);

@@ -47,6 +47,9 @@ bool is_bound(const Fd& probe, const std::string& name);
 bool is_unix(const Fd& socket);
 // False for a Unix socket whose other end belongs to another user.
 bool may_be_same_user(const Fd& socket);
+// The process at the other end of a Unix socket, as this one numbers it. 0 if it can't see that
+// one.
+int process_of(const Fd& socket);
 // Has the kernel probe an idle TCP connection, and end it once the other host has been silent for
 // ten seconds. The other kernel answers, so a busy or stopped process is not taken for dead.
 void keep_watch(const Fd& socket);

@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -225,6 +226,11 @@ Memory allocate(std::size_t size) {
     madvise(reinterpret_cast<void*>(page), size - (page - start), MADV_HUGEPAGE);
   }
   return Memory(static_cast<std::byte*>(memory));
+}
+
+std::size_t read_process(int process, std::uint64_t address, std::span<std::byte> into) {
+  const iovec here{into.data(), into.size()}, there{reinterpret_cast<void*>(address), into.size()};
+  return std::max<ssize_t>(process_vm_readv(process, &here, 1, &there, 1, 0), 0);
 }
 
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, std::uint32_t bits,

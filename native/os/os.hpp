@@ -154,6 +154,10 @@ using Memory = std::unique_ptr<std::byte[], Free>;
 // pages. Throws std::bad_alloc.
 Memory allocate(std::size_t size);
 
+// Copies from another process's memory, and returns how many bytes it got. That takes the right to
+// trace the process, and memory that the kernel can pin.
+std::size_t read_process(int process, std::uint64_t address, std::span<std::byte> into);
+
 // Sleeps while `word` is `expected`, until `deadline` or a wake that shares one of `bits`.
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, std::uint32_t bits,
                 Nanos deadline);

@@ -7,7 +7,7 @@
 namespace coterie {
 
 // Ranks with different versions refuse each other when they meet.
-constexpr std::uint32_t kProtocolVersion = 4;
+constexpr std::uint32_t kProtocolVersion = 5;
 
 // Counts of 32 bits start just short of where they wrap, so that every run shows that they can.
 constexpr std::uint32_t kFirstCount = -256u;
