@@ -222,13 +222,18 @@ def test_no_interrupt_is_swallowed_by_a_call_that_raises_anyway():
     def ranks(world):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         world.send(1, 0)
+
+        # In Python 3.13.0, an interrupt at the end of a `while` escapes a `with` around the loop.
+        def fail_for(seconds):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                with contextlib.suppress(ValueError):
+                    world.recv_object(0)
+            time.sleep(2)
+
         for trial in range(200):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 1e-4 + trial * 1e-6)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    with contextlib.suppress(ValueError):
-                        world.recv_object(0)
-                time.sleep(2)
+                fail_for(1e-4 + trial * 1e-6)
 
     SHM.run(ranks, 1)
 
