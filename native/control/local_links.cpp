@@ -41,6 +41,9 @@ LocalLinks::LocalLinks(Owner& owner, os::Poller& poller, SpareDescriptors& spare
   peer_of(rank).segment =
       std::make_unique<RankSegment>(*descriptor_, size(), [this] { os::raise_event(*event_); });
   own().doorbell().start();
+  os::random_bytes(std::as_writable_bytes(std::span(&mark_, 1)));
+  own().standing().mark = mark_;
+  own().standing().mark_address = reinterpret_cast<std::uintptr_t>(&mark_);
 
   os::Fd wake_socket = os::take_socket(sockets, os::SocketKind::kDatagram);
   os::Fd listener = os::take_socket(sockets, os::SocketKind::kPacket);
@@ -52,6 +55,16 @@ LocalLinks::LocalLinks(Owner& owner, os::Poller& poller, SpareDescriptors& spare
   probe_socket_ = os::datagram_socket();
   if (!probe_socket_) os::fail("creating a socket");
   if (size() > 2) patrol_at_ = os::now() + kBetweenPatrols;
+}
+
+// Some sandboxes give a socket's own process for its peer's, so the id must prove itself.
+int LocalLinks::readable_process(int rank) const {
+  const Peer& peer = peers_[indices_[rank]];
+  const RankSegment::Standing& standing = peer.segment->standing();
+  std::uint64_t found = ~standing.mark;
+  os::read_process(peer.process, standing.mark_address,
+                   std::as_writable_bytes(std::span(&found, 1)));
+  return found == standing.mark ? peer.process : 0;
 }
 
 void LocalLinks::on_hello(int rank, const os::Fd& segment) {

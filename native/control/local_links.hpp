@@ -51,8 +51,9 @@ class LocalLinks {
 
   // Null until its hello has come. It then stays until `hang_up`.
   const shm::RankSegment* segment(int rank) const { return peers_[indices_[rank]].segment.get(); }
-  // Its process id, or 0. It needs no lock once a channel has had a message from that rank.
-  int process(int rank) const { return peers_[indices_[rank]].process; }
+  // Its process id, or 0 if its memory can't be read from here. It needs no lock once a channel has
+  // had a message from that rank.
+  int readable_process(int rank) const;
   void on_hello(int rank, const os::Fd& segment);
 
   // Returns how many of the bytes it took.
@@ -100,6 +101,7 @@ class LocalLinks {
   std::vector<Peer> peers_;   // by index, this rank too
   const os::SharedFd event_ = os::make_event();
   os::SharedFd descriptor_;
+  std::uint64_t mark_;
 
   // A rank that is alone on its host has none of these.
   os::SharedFd wake_socket_;

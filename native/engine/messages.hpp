@@ -168,7 +168,7 @@ class Messages final : public Engine {
     std::uint64_t transfers = 0;
     std::size_t listeners = 0;   // unmatched receives that name it
     std::size_t filling = 0;     // envelopes whose data is on its way
-    bool is_unreadable = false;  // a pull from it has failed
+    std::optional<int> process;  // to pull from, or 0, once that is known
     bool draining = false;
     bool may_have_sent = false;  // and a receive from anyone has yet to find its channel empty
     bool stuck = false;          // on a full channel
@@ -223,7 +223,7 @@ class Messages final : public Engine {
   bool receive_one(Peer& peer);
   bool receive_data(Peer& peer, const Header& header);
   bool pull_some(Peer& peer);
-  bool sends_on_host() const;
+  bool begins_pull(Peer& peer, std::size_t size);
   void on_envelope(Peer& peer, const Header& header, const std::byte* payload);
   void on_retract(Peer& peer, std::uint64_t transfer);
   void on_collective(Peer& peer, const Header& header, const std::byte* payload);

@@ -88,33 +88,34 @@ bool Messages::receive_data(Peer& peer, const Header& header) {
 // Takes a step in the oldest pull, and accepts the transfer once there is no more to gain by one.
 // The sender then sends the rest, as when the receive has given up meanwhile, or a read has failed.
 bool Messages::pull_some(Peer& peer) {
+  // A retraction may be waiting, and then the sender's memory has other uses by now.
+  for (std::size_t most = kDepth; most > 0 && receive_one(peer); --most) {
+  }
   Pull& pull = peer.pulls.front();
   Message* const receive = find(peer.receives, pull.transfer);
-  // A rank that only receives gains nothing, since the sender's core copies beside its own.
-  if (receive && !peer.is_unreadable &&
-      (pull.moved ||
-       (sends_on_host() && costs_.choose(receive->arrived_size) == CopyCosts::kPulled))) {
+  if (receive && (pull.moved || begins_pull(peer, receive->arrived_size))) {
     const std::size_t size = receive->arrived_size;
     const std::span into(receive->received() + pull.moved,
                          std::min(size - pull.moved, kLongestPull));
     const Nanos start = os::now();
-    const std::size_t got = os::read_process(control_.local_links().process(peer.rank),
-                                             pull.address + pull.moved, into);
+    const std::size_t got = os::read_process(*peer.process, pull.address + pull.moved, into);
     costs_.note(size, CopyCosts::kPulled, got, os::now() - start);
     receive->moved = pull.moved += got;
-    peer.is_unreadable = got < into.size();
-    if (pull.moved < size) return true;
+    if (got == into.size() && pull.moved < size) return true;
   }
   peer.notes.push_back({.flags = kAccept, .signature = pull.transfer, .total = pull.moved});
   peer.pulls.erase(peer.pulls.begin());
   return true;
 }
 
-bool Messages::sends_on_host() const {
+// A rank that only receives gains nothing, since the sender's core copies beside its own.
+bool Messages::begins_pull(Peer& peer, std::size_t size) {
   bool sends = false;
   active_.for_each(
       [&](int rank) { sends |= !peers_[rank]->sends.empty() && peers_[rank]->channel.is_local(); });
-  return sends;
+  if (!sends) return false;
+  if (!peer.process) peer.process = control_.local_links().readable_process(peer.rank);
+  return *peer.process && costs_.choose(size) == CopyCosts::kPulled;
 }
 
 void Messages::on_envelope(Peer& peer, const Header& header, const std::byte* payload) {

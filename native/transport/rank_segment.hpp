@@ -80,6 +80,8 @@ class RankSegment {
   struct Standing {
     std::atomic<Nanos> patrolled_at;  // when its owner last looked whether the next ranks live
     std::atomic<bool> end_is_known;   // every other rank has been told that its owner has ended
+    std::uint64_t mark,
+        mark_address;  // a random word, and where its owner keeps it in private memory
   };
   Standing& standing() const { return *reinterpret_cast<Standing*>(mapping_.data() + kApart); }
 

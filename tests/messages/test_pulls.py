@@ -78,6 +78,26 @@ def test_what_was_pulled_counts_only_once_its_sender_says_so(fate):
         pytest.skip("ranks may not read each other's memory here")
 
 
+def test_a_send_that_was_withdrawn_earlier_is_not_pulled(board):
+    def ranks(world):
+        x, standing = np.ones(50_000), keep_sending(world)
+        if world.rank == 0:
+            world.send(x, 1)  # The next of its size would be pulled.
+            with pytest.raises(DeadlineError):
+                world.send(x, 1, timeout=0.05)
+            world.send(np.full(1, 2.0), 1)
+            board.post("sent")
+            return world.recv(1, tag=9)
+        world.recv(0)
+        board.when("sent")
+        room = np.zeros_like(x)
+        world.recv_into(room, 0)
+        assert room[0] == 2 and not room[1:].any()
+        standing.wait()
+
+    SHM.run(ranks, 2)
+
+
 def test_sends_and_receives_that_time_out_midway_lose_and_spoil_nothing():
     def ranks(world):
         random, standing = np.random.default_rng(world.rank), keep_sending(world)
