@@ -57,6 +57,9 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "coterie_torch", nullptr, -1, m
 PyMODINIT_FUNC PyInit_coterie_torch() {
   using namespace coterie::backend;
   HANDLE_TH_ERRORS
+  // torch's python_error takes the GIL through pybind11, whose first use keeps the caller's thread
+  // state for good. That of a thread of the backend's lasts only while it holds the GIL.
+  const pybind11::gil_scoped_acquire first_use;
   const Object native(PyImport_ImportModule("coterie._native"));
   const auto capsule = [&](const char* name) {
     return Object(PyObject_GetAttrString(native.get(), name));

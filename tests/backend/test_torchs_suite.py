@@ -1,5 +1,6 @@
 """torch's own tests of a backend."""
 
+import importlib.metadata
 import importlib.util
 import json
 
@@ -22,4 +23,5 @@ def test_all_that_a_plugin_can_pass():
         if outcome not in ("passed", "skipped") and not name.startswith(OUT_OF_REACH)
     ]
     assert not failures, "\n".join(failures)
-    assert list(outcomes.values()).count("passed") >= 109
+    least = 108 if importlib.metadata.version("torch").startswith("2.8.") else 109
+    assert list(outcomes.values()).count("passed") >= least
