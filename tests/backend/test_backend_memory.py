@@ -77,8 +77,9 @@ def dropped_messages_are_delivered_and_let_go(world, folder):
         else:
             dist.recv(x, 0)
             assert x.item() == number
+    assert not never.is_completed()  # After the barrier the other rank may leave, which ends it.
     world.barrier()
-    assert sum(not each.expired() for each in kept) < 100 and not never.is_completed()
+    assert sum(not each.expired() for each in kept) < 100
 
 
 def linear():
