@@ -18,10 +18,10 @@ RANKS = range(4)
 @contextlib.contextmanager
 def no_descriptors(limit=128):
     limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    # The limit falls last. At it, this could take a spare that the core has closed for a moment.
+    while not taken or taken[-1] < limit:
+        taken.append(os.open(os.devnull, os.O_RDONLY))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
-    with contextlib.suppress(OSError):
-        while True:
-            taken.append(os.open(os.devnull, os.O_RDONLY))
     yield
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     for descriptor in taken:

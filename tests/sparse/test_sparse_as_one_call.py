@@ -163,9 +163,9 @@ def test_one_deadline_covers_all_rounds(board, async_op):
         group = world.subgroup([2, 1, 0])
         world.barrier()
         reducing.STRETCH = 1  # So that there are many rounds, none of which takes too long.
-        if world.rank == 0:
+        if world.rank == 0:  # The deadline falls in the middle of a sleep, when only this is late.
             to_each = prepared.to_each
-            prepared.to_each = lambda *arguments: (time.sleep(0.2), to_each(*arguments))[1]
+            prepared.to_each = lambda *arguments: (time.sleep(0.4), to_each(*arguments))[1]
         with pytest.raises(coterie.DeadlineError, match=r"call 1 of .*SparseRows.* 1 s") as caught:
             group.all_reduce(ones(), timeout=1 if world.rank else 30, async_op=async_op).wait()
         assert caught.value.ranks == [2]
