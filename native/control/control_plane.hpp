@@ -66,6 +66,8 @@ class ControlPlane : Connections::Owner {
 
   Connections& connections() { return *connections_; }
   SpareDescriptors& spare_descriptors() { return *spares_; }
+  // Taken before `mutex`, from making a segment until it is shared. The spares suffice for one.
+  std::mutex sharing;
   // Reads what has come, and returns when to tend it again. `tags` are the poller's.
   Nanos serve(std::span<const std::uint64_t> tags);
   std::shared_ptr<GroupHealth> health(std::uint64_t group);

@@ -44,8 +44,9 @@ class SpareDescriptors {
   }
 
  private:
-  // A segment, and the connection that it travels on.
-  static constexpr std::size_t kKept = 2;
+  // A segment and the connection that brings it, and one segment on its way out. With only two,
+  // each direction could hold one and wait for the other.
+  static constexpr std::size_t kKept = 3;
   // Whatever lacks a descriptor tries again well within this time, so then nothing lacks one.
   static constexpr Nanos kShortageLasts = 500 * kMillisecond;
 

@@ -35,6 +35,7 @@ void Channel::make_outbox() {
 
 void Channel::open() {
   if (outbox_) return;
+  const std::lock_guard sharing(control_.sharing);
   std::unique_lock lock(control_.mutex, std::defer_lock);
   try {
     make_outbox();
