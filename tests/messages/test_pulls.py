@@ -7,13 +7,11 @@ import signal
 import numpy as np
 import pytest
 from faulting import stop
-from harness import Layout
+from harness import SHM
 from numpy.testing import assert_array_equal
 from polling import eventually
 
 from coterie import DeadlineError, PeerLostError
-
-SHM = Layout("shm")
 
 
 def keep_sending(world):
